@@ -1,0 +1,1 @@
+"""Races between HARL, TVM's own tuners and the vendor libraries."""

@@ -1,0 +1,84 @@
+"""One MetaSchedule run, in a process of its own, so that its wall time includes its start.
+
+`warm` is TVM's default search, sketches, cost model and runner, spared the intrinsics import and
+the restart of the build workers for each batch. `droplet` adds TVM's descent to `warm`. `stock`
+changes nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+from tvm.support.popen_pool import PopenPoolExecutor, StatusKind
+
+from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.workloads.names import parse
+
+STOCK_BUILD_TIMEOUT_S = 30.0
+
+
+def _build(job: tuple[tvm.IRModule, tvm.target.Target]) -> str:
+    mod = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(job[0])
+    export = tvm.get_global_func("s_tir.meta_schedule.builder.default_export")
+    return str(export(tvm.tirx.build(mod, target=job[1])))
+
+
+@derived_object
+class WarmBuilder(ms.builder.PyBuilder):
+    """`LocalBuilder`'s work, in workers that are started once."""
+
+    def __init__(self, workers: int) -> None:
+        self.pool = PopenPoolExecutor(max_workers=workers, timeout=STOCK_BUILD_TIMEOUT_S)
+
+    def build(self, build_inputs: list[Any]) -> list[Any]:
+        jobs = [(each.mod, each.target) for each in build_inputs]
+        return [
+            ms.builder.BuilderResult(result.value, None)
+            if result.status == StatusKind.COMPLETE
+            else ms.builder.BuilderResult(None, str(result.value))
+            for result in self.pool.map_with_error_catching(_build, jobs)
+        ]
+
+
+@click.command()
+@click.argument("workload")
+@click.argument("target")
+@click.argument("variant", type=click.Choice(["warm", "stock", "droplet"]))
+@click.argument("trials", type=int)
+@click.argument("output", type=Path)
+def main(workload: str, target: str, variant: str, trials: int, output: Path) -> None:
+    """Tune WORKLOAD for TARGET (JSON), and write the winning trace to OUTPUT."""
+    func = tvm.te.create_prim_func(parse(workload).tensors())
+    config = json.loads(target)
+    cores = config["num-cores"]
+    if variant != "stock":
+        import_intrinsics()
+    with tempfile.TemporaryDirectory() as folder:
+        ms.tune_tir(
+            func,
+            tvm.target.Target(config),
+            folder,
+            max_trials_global=trials,
+            builder="local" if variant == "stock" else WarmBuilder(cores),
+            num_tuning_cores=cores,
+            seed=1,
+            post_optimization=variant == "droplet",
+        )
+        # Droplet writes to the folder, not to the database that `tune_tir` returns.
+        database = ms.database.JSONDatabase(work_dir=folder)
+        winner = ms.tir_integration.compile_tir(database, func, tvm.target.Target(config))
+        tvm.tirx.build(winner.mod, target=tvm.target.Target(config))
+        lines = (Path(folder) / "database_tuning_record.json").read_text().splitlines()
+    result = {"trials": len(lines), "trace": winner.trace.as_json()}
+    output.write_text(json.dumps(result, default=lambda number: number.value))
+
+
+if __name__ == "__main__":
+    main()

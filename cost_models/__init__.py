@@ -1,0 +1,1 @@
+"""Ranking schedules without running them: features, a hardware prior, and XGBoost on top."""

@@ -1,0 +1,99 @@
+"""The cost model: XGBoost, trained on what the hardware prior gets wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from harl.core.sketch import Floats
+from harl.cost_models.features import Described
+
+if TYPE_CHECKING:
+    import xgboost
+
+MIN_ROWS = 6
+MAX_ROWS = 2048
+"""A fit sees the fastest and the latest trials, up to this many, so its cost stays bounded."""
+TREES = 40
+FAILURE_SLOWDOWN = 8.0
+_BOOSTER = {
+    "eta": 0.15,
+    "max_depth": 4,
+    "min_child_weight": 0.5,
+    "lambda": 1.0,
+    "subsample": 0.8,
+    "colsample_bynode": 0.4,
+    "max_bin": 32,
+    "base_score": 0.0,
+    "nthread": 1,
+    "verbosity": 0,
+}
+
+
+@dataclass
+class _Task:
+    rows: list[Described] = field(default_factory=list)
+    log_latencies: list[Floats] = field(default_factory=list)
+    offset: float = 0.0
+    """The prior's error on this task's fast schedules. It ranks nothing, so no tree learns it."""
+
+
+class CostModel:
+    """Predicts the logarithm of latency. One model serves any number of tasks."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._tasks: dict[Hashable, _Task] = {}
+        self._booster: xgboost.Booster | None = None
+        self._stale = False
+
+    def add(self, task: Hashable, schedules: Described, latencies_s: Floats) -> None:
+        """Note measured latencies. Infinity stands for a failed trial."""
+        history = self._tasks.setdefault(task, _Task())
+        history.rows.append(schedules)
+        history.log_latencies.append(np.log(latencies_s))
+        self._stale = True
+
+    def predict(self, task: Hashable, schedules: Described) -> Floats:
+        if self._stale:
+            self._fit()
+        estimate = schedules.prior + self._tasks.get(task, _Task()).offset
+        if self._booster is not None:
+            estimate = estimate + self._booster.inplace_predict(
+                schedules.features, validate_features=False
+            )
+        return estimate
+
+    def _fit(self) -> None:
+        self._stale = False
+        share = max(MAX_ROWS // len(self._tasks), 64)
+        sets = [part for task in self._tasks.values() if (part := _training_set(task, share))]
+        if sum(len(errors) for _, errors, _ in sets) < MIN_ROWS:
+            return
+        import xgboost  # Half a second, which the first batch need not wait for.
+
+        features, errors, weights = (np.concatenate(column) for column in zip(*sets, strict=True))
+        data = xgboost.DMatrix(features, errors, weight=weights, nthread=1)
+        # A new seed makes each round's model a new guess where the data leaves room for one.
+        seed = int(self._rng.integers(2**31))
+        self._booster = xgboost.train({**_BOOSTER, "seed": seed}, data, TREES)
+
+
+def _training_set(task: _Task, most: int) -> tuple[Floats, Floats, Floats] | None:
+    """Features, the prior's errors, and weights that favour fast schedules. Sets the offset."""
+    rows, measured = Described.join(task.rows), np.concatenate(task.log_latencies)
+    task.rows, task.log_latencies = [rows], [measured]
+    best = measured.min()
+    if not np.isfinite(best):
+        return None
+    keep = np.union1d(np.argsort(measured)[: most // 2], np.arange(len(measured))[-most // 2 :])
+    rows, measured = rows[keep], measured[keep]
+    failed = np.maximum(best + np.log(FAILURE_SLOWDOWN), rows.prior + task.offset)
+    measured = np.where(np.isfinite(measured), measured, failed)
+    weights = np.maximum(np.exp(best - measured), 0.2)
+    errors = measured - rows.prior
+    task.offset = float(np.average(errors, weights=weights**2))
+    return rows.features, np.clip(errors - task.offset, -1.5, 1.5), weights

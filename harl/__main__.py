@@ -1,0 +1,3 @@
+from harl.cli import main
+
+main(prog_name="harl")

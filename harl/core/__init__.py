@@ -1,0 +1,1 @@
+"""Words that every layer shares. Nothing here imports TVM."""

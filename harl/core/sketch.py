@@ -1,0 +1,217 @@
+"""How a host describes a sketch to the engine: knobs, stages and limits.
+
+A schedule of a sketch is a *decision vector*: integers, one in each *slot*. A tiling owns one slot
+for each of its levels, which holds that level's factor. A choice owns one, which holds its value.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.floating]
+Mask = NDArray[np.bool_]
+Candidate_co = TypeVar("Candidate_co", covariant=True)
+
+INLINE = -2
+"""The compute-at value that folds a stage into its consumer."""
+ROOT = -1
+"""The compute-at value that gives a stage a loop nest of its own."""
+
+
+class Head(enum.IntEnum):
+    """The agent's action heads. Each knob is moved by one."""
+
+    TILING = 0
+    COMPUTE_AT = 1
+    PARALLEL = 2
+    UNROLL = 3
+    OTHER = 4
+
+
+class Kind(enum.Enum):
+    """How a loop runs. `PARALLEL` and `VECTOR` say that it may: the decisions settle whether."""
+
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+    VECTOR = "vector"
+    GPU_BLOCK = "block"
+    GPU_VIRTUAL_THREAD = "vthread"
+    GPU_THREAD = "thread"
+
+
+@dataclass(frozen=True)
+class Term:
+    """A constant times the product of some slots."""
+
+    scale: float = 1
+    slots: tuple[int, ...] = ()
+
+    def __mul__(self, other: Term) -> Term:
+        return Term(self.scale * other.scale, self.slots + other.slots)
+
+    def __call__(self, decisions: Ints) -> Floats:
+        """Its value for one decision vector, or for each row of a batch."""
+        value: Floats = self.scale * decisions[..., self.slots].prod(axis=-1, dtype=np.float64)
+        return value
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Factors whose product is `extent`, outermost first."""
+
+    slots: tuple[int, ...]
+    extent: int
+    max_innermost: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of `values`, which ascend. Any decision that a host doesn't understand is one of these.
+
+    A value that names a loop exists only while that loop has more than one iteration. `needs` then
+    holds, for each value, the extent that must exceed 1; a missing value means the next one down.
+    """
+
+    slot: int
+    values: tuple[int, ...]
+    head: Head = Head.OTHER
+    needs: tuple[Term | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Loop:
+    """One level of one axis. A fused loop is several of these with the same `depth`.
+
+    Loops that always have one iteration are left out, so depths may skip.
+    """
+
+    depth: int
+    axis: int
+    extent: Term
+    step: Term = Term()
+    """How far one iteration moves along the axis."""
+    reduction: bool = False
+    kind: Kind = Kind.SERIAL
+
+
+@dataclass(frozen=True)
+class Access:
+    """A read or a write of a buffer."""
+
+    buffer: str
+    shape: tuple[int, ...]
+    item_bytes: int
+    slopes: tuple[tuple[float, ...], ...]
+    """For each axis, how far a step moves each index. Where an index is not affine, the mean; where
+    it depends on data, the whole dimension. A write ignores reduction loops."""
+    write: bool = False
+    scope: str = "global"
+
+
+@dataclass(frozen=True)
+class Attach:
+    """A stage runs inside the loop of stage `host` at `depth`, or at the depth held in `slot`."""
+
+    host: int
+    buffer: str | None
+    """What the two stages exchange. The host's use of it sets the size of the attached tile."""
+    depth: int = ROOT
+    slot: int | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One statement in its loops. An attached stage lists the loops that it would have alone."""
+
+    name: str
+    loops: tuple[Loop, ...]
+    accesses: tuple[Access, ...]
+    operations: int = 1
+    """Arithmetic operations in one iteration."""
+    calls: int = 0
+    """Calls of the maths library in one iteration."""
+    branches: int = 0
+    attach: Attach | None = None
+    parallel_slot: int | None = None
+    """Holds a depth: the `PARALLEL` loops above it are fused and run in parallel."""
+    unroll_slot: int | None = None
+    """Holds the most statements that inner loops may be unrolled into."""
+    max_vector: int = 0
+    """The longest `VECTOR` loop that TVM vectorises."""
+
+    def loop_extent(self, depth: int) -> Term:
+        """The extent of the whole loop at a depth."""
+        return math.prod((x.extent for x in self.loops if x.depth == depth), start=Term())
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What a device demands: the sum of `terms` is at most `most`."""
+
+    name: str
+    terms: tuple[Term, ...]
+    most: float
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A family of schedules."""
+
+    name: str
+    tilings: tuple[Tiling, ...]
+    choices: tuple[Choice, ...]
+    stages: tuple[Stage, ...]
+    limits: tuple[Limit, ...] = ()
+
+    @property
+    def width(self) -> int:
+        """The length of a decision vector."""
+        return sum(len(tiling.slots) for tiling in self.tilings) + len(self.choices)
+
+    def outermost(self) -> Ints:
+        """The decision vector that tiles nothing and takes each choice's first value."""
+        decisions = np.ones(self.width, np.int64)
+        for tiling in self.tilings:
+            decisions[tiling.slots[0]] = tiling.extent
+        for choice in self.choices:
+            decisions[choice.slot] = choice.values[0]
+        return decisions
+
+    def work(self, stage: Stage) -> float:
+        """A stage's operations, were it computed once."""
+        decisions = self.outermost()
+        iterations = math.prod(float(loop.extent(decisions)) for loop in stage.loops)
+        return iterations * max(stage.operations + stage.calls, 1)
+
+
+@dataclass(frozen=True)
+class Realised(Generic[Candidate_co]):
+    """A host's candidate."""
+
+    candidate: Candidate_co
+    decisions: Ints
+    """What TVM really applied: it silently replaces decisions that don't fit."""
+    program: Hashable
+    """Equal for candidates that are the same program."""
+
+
+class HostSketch(Protocol[Candidate_co]):
+    """All that the engine knows of a host. tests/search_policies/contract.py holds hosts to it."""
+
+    @property
+    def description(self) -> Sketch:
+        """Its root stages have the extents that the realised program has."""
+
+    def realise(self, decisions: Ints) -> Realised[Candidate_co] | None:
+        """The candidate, or None where TVM refuses it; a refusal never raises.
+
+        Realising the applied decisions again gives the same program.
+        """

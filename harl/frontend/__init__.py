@@ -1,0 +1,1 @@
+"""What comes in: targets, operators and limits, as people type them."""

@@ -1,0 +1,61 @@
+"""Targets as people type them. No TVM, so this can run while TVM is being imported."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from harl.core.errors import HarlError
+
+HOW = "Type llvm or native for this machine, 'llvm -mcpu=NAME', JSON, or one of TVM's tags."
+_LISTS = ("mattr", "keys", "libs", "cl-opt")
+_NUMBERS = ("num-cores", "opt-level", "vector-width")
+
+
+def target_config(target: Any) -> dict[str, Any] | str:
+    """A target's attributes, or the name of a tag. TVM no longer reads `llvm -mcpu=...` itself."""
+    if target is None:
+        return {"kind": "llvm"}
+    if isinstance(target, Mapping):
+        return dict(target)
+    if not isinstance(target, str) and type(target).__name__ != "Target":
+        raise HarlError(f"A target can't be a {type(target).__name__}. {HOW}")
+    text = str(target).strip()
+    try:
+        if text.startswith("{"):
+            return dict(json.loads(text))
+        return _from_words(shlex.split(text))
+    except ValueError as error:
+        raise HarlError(f"Can't read the target {text!r}: {error}. {HOW}") from None
+
+
+def _from_words(words: list[str]) -> dict[str, Any] | str:
+    if not words:
+        raise ValueError("it is empty")
+    if len(words) == 1 and "/" in words[0]:
+        return words[0]
+    kind = "llvm" if words[0].startswith("-") else words.pop(0).lower()
+    config: dict[str, Any] = {"kind": "llvm" if kind in ("native", "cpu") else kind}
+    while words:
+        option = re.fullmatch(r"--?([A-Za-z][\w-]*)(?:=(.*))?", word := words.pop(0))
+        if option is None:
+            raise ValueError(f"{word!r} is not an option such as -mcpu=NAME")
+        key, value = option[1].lower(), option[2]
+        key = key.replace("_", "-") if config["kind"] == "llvm" else key
+        if value is None and words and not words[0].startswith("-"):
+            value = words.pop(0)
+        config[key] = _value(key, value)
+    return config
+
+
+def _value(key: str, text: str | None) -> Any:
+    if key in _NUMBERS and not re.fullmatch(r"-?[0-9]+", text or ""):
+        raise ValueError(f"-{key} takes a whole number")
+    if text is None or text.lower() in ("true", "false"):
+        return text is None or text.lower() == "true"
+    if key in _LISTS:
+        return text.split(",")
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text

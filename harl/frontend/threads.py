@@ -1,0 +1,27 @@
+"""The thread count. A kernel must be tuned, timed and deployed with the same one."""
+
+from __future__ import annotations
+
+import os
+
+from harl.core.errors import HarlError
+from harl.core.hardware import usable_cores
+
+VARIABLE = "TVM_NUM_THREADS"
+
+
+def claim_threads(target_cores: int | None) -> int:
+    """The target's cores, as far as this machine has them; else the variable; else all usable ones.
+
+    Left alone, TVM's runtime uses half of the CPUs, so the variable is set where it is unset.
+    """
+    typed = os.environ.get(VARIABLE, "").strip()
+    if typed and not (typed.isascii() and typed.isdigit() and int(typed) > 0):
+        raise HarlError(
+            f"{VARIABLE} is {typed!r}. Set it to a whole number above 0, such as "
+            f"{usable_cores()}, or unset it."
+        )
+    threads = min(target_cores, usable_cores()) if target_cores else int(typed or usable_cores())
+    if not typed:
+        os.environ[VARIABLE] = str(threads)
+    return threads

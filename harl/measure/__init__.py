@@ -1,0 +1,1 @@
+"""Building, timing and checking kernels, in processes that may crash."""

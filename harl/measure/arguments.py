@@ -1,0 +1,136 @@
+"""The data that kernels are run on, and whether their outputs agree. No TVM."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+MAX_TOLERANCE = 1 / 8
+_SAFETY_SIGMAS = 6
+
+
+class Role(enum.Enum):
+    INPUT = "input"
+    """Read, and perhaps updated in place."""
+    INDEX = "index"
+    """Its values index another buffer."""
+    OUTPUT = "output"
+    UNKNOWN = "unknown"
+    """All that is known is its shape: as an integer it may be an index or a divisor."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role
+    bound: int = 1
+    """An index is less than this."""
+    sample: Array | None = None
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How a program rounds: its coarsest float type, and the most terms that meet in one sum."""
+
+    dtype: str = "float32"
+    reduction: int = 1
+
+    @property
+    def epsilon(self) -> float:
+        return float(ml_dtypes.finfo(numpy_dtype(self.dtype)).eps)
+
+    @property
+    def tolerance(self) -> float:
+        """Rounding errors add up like a random walk, or, in a long sum of one sign, in step."""
+        roundings = 4 + max(4 * math.sqrt(self.reduction), self.reduction / 8)
+        return min(self.epsilon * roundings, MAX_TOLERANCE)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def initial_values(argument: Argument, precision: Precision, rng: np.random.Generator) -> Array:
+    dtype, size = numpy_dtype(argument.dtype), math.prod(argument.shape)
+    values: Array
+    if argument.sample is not None:
+        values = argument.sample
+    elif argument.role is Role.OUTPUT:
+        values = _poison(dtype, size)
+    elif argument.role is Role.INDEX:
+        values = rng.integers(min(argument.bound, np.iinfo(dtype).max), size=size)
+    elif dtype.kind == "b":
+        values = rng.integers(2, size=size)
+    elif dtype.kind in "iu" and argument.role is Role.UNKNOWN:
+        values = np.ones(size, dtype)
+    else:
+        values = _small_integers(size, precision, rng)
+        values = abs(values) if dtype.kind == "u" else values
+    return np.array(values, dtype, order="C").reshape(argument.shape)
+
+
+def mismatch(name: str, actual: Array, expected: Array, precision: Precision) -> str | None:
+    """Where and how an output is wrong; None if it is right."""
+    if actual.tobytes() == expected.tobytes():
+        return None
+    if expected.dtype.kind in "iub":
+        wrong = actual != expected
+    else:
+        wrong = _beyond_tolerance(actual.astype(np.float64), expected.astype(np.float64), precision)
+    if not wrong.any():
+        return None
+    first = np.unravel_index(np.argmax(wrong), wrong.shape)
+    return (
+        f"wrong output: {wrong.sum()} of the {wrong.size} elements of {name} differ; "
+        f"{name}{[int(i) for i in first]} is {actual[first]}, not {expected[first]}"
+    )
+
+
+def _beyond_tolerance(actual: Array, expected: Array, precision: Precision) -> Array:
+    finite = np.isfinite(expected)
+    sizes = abs(expected[finite])
+    # The median, because an element that the program doesn't write still holds its poison.
+    scale = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
+    allowed = precision.tolerance * (abs(expected) + scale)
+    if (sizes == sizes.round()).all():
+        # Sums of small integers are exact in any order, and one lost term is off by at least 1.
+        allowed = np.where(abs(expected) < 1 / precision.epsilon, np.minimum(allowed, 0.5), allowed)
+    with np.errstate(invalid="ignore"):
+        close = finite & (abs(actual - expected) <= allowed)
+    beyond: Array = ~(close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+    return beyond
+
+
+def _small_integers(size: int, precision: Precision, rng: np.random.Generator) -> Array:
+    """Signed, and small enough that a sum of their products stays an integer that the type holds.
+
+    None is zero, which would hide a factor or be divided by, unless the sum is too long otherwise.
+    """
+    room = 2 / precision.epsilon / _SAFETY_SIGMAS / math.sqrt(precision.reduction)
+    magnitudes = [1, 2, 3] if room >= 14 / 3 else [1]
+    choices = np.array([*magnitudes, *(-m for m in magnitudes)], np.int8)
+    values: Array = choices[rng.integers(len(choices), size=size, dtype=np.int8)]
+    return values if room >= 1 else values * (rng.random(size) < room)
+
+
+def _poison(dtype: np.dtype[Any], size: int) -> Array:
+    """Huge values of both signs. A NaN would be lost in a maximum, or match an expected NaN."""
+    if dtype.kind == "b":
+        return np.arange(size) % 2
+    limits = np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype)
+    values = np.full(size, limits.max, dtype)
+    values[1::2] = limits.min
+    return values

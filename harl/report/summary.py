@@ -1,0 +1,50 @@
+"""What a run says when it ends."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from harl.core.trial import Trial
+from harl.report import units
+
+if TYPE_CHECKING:
+    from harl.result import Result
+
+
+def summary(result: Result) -> str:
+    operator, failed = result._operator, sum(trial.error is not None for trial in result.trials)
+    lines = [
+        f"{operator.name}: {units.speed(result.latency_s, operator.flops)}, output checked",
+        f"  trials   {len(result.trials)}" + (f", {failed} failed" if failed else ""),
+        f"  stopped  {result._stopped}",
+        f"  target   {result.target.attrs['mcpu']}, {units.count(result.threads, 'thread')}",
+        f"  folder   {result.work_dir}",
+        f"To use the kernel, with TVM_NUM_THREADS={result.threads}:",
+        f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={str(result.work_dir)!r})",
+        '  result.build()["main"](*inputs, *outputs)',
+        "Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).",
+    ]
+    return "\n".join(lines)
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    from harl.search_policies.meta_schedule.targets import config_of
+
+    return {
+        "workload": result._operator.name,
+        "latency_s": result.latency_s,
+        "gflops": result._operator.flops / result.latency_s / 1e9,
+        "trials": len(result.trials),
+        "failed_trials": sum(trial.error is not None for trial in result.trials),
+        "target": config_of(result.target),
+        "threads": result.threads,
+        "work_dir": str(result.work_dir),
+    }
+
+
+def failures(trials: Sequence[Trial]) -> str:
+    """The commonest reasons, a line each."""
+    reasons = Counter(trial.error for trial in trials if trial.error)
+    return "\n".join(f"  {times} x {reason}" for reason, times in reasons.most_common(3))

@@ -1,0 +1,199 @@
+"""The rounds of a run: propose, build, time, store, learn. Then the play-off."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+from tvm import s_tir
+
+from harl.measure.bench import Measured, OutOfTimeError
+from harl.measure.builds import Built
+from harl.measure.contest import FINALISTS, Contest
+from harl.report.progress import Progress, Status
+from harl.search_policies.engine.learners import Learners
+from harl.search_policies.engine.search import Proposal
+from harl.search_policies.meta_schedule.sketch import REFUSALS
+from harl.search_policies.meta_schedule.task import Task, stock_context
+from harl.search_policies.meta_schedule.traces import replay, to_json
+from harl.store.history import History, fastest
+from harl.tuning import Request
+
+FIRST_BATCH = 6
+BATCH = 12
+MAX_BATCH = 64
+PATIENCE = 128
+"""Converged: no gain of `MIN_GAIN` in this many trials, nor in the latter half of all."""
+MIN_GAIN = 0.02
+HOPELESS_TRIALS = 48
+"""A run whose first trials all fail stops after this many."""
+PLAY_OFF_S = 1.0
+PLAY_OFF_ROUNDS = 4
+EXIT_S = 0.3
+
+
+class Rounds:
+    def __init__(
+        self, request: Request, run: str, history: History, contest: Contest, progress: Progress
+    ) -> None:
+        self._request, self._limits, self._run = request, request.limits, run
+        self._history, self._contest, self._progress = history, contest, progress
+        self._spent = dict.fromkeys(("search", "build", "timing", "play_off"), 0.0)
+        self._made = 0
+        self._last_gain, self._to_beat_s = 0, math.inf
+
+    def search(self) -> str:
+        """Run rounds until there is a reason to stop, and give it."""
+        self._contest.open()
+        self._enter_veterans()
+        task = None
+        while (reason := self._reason_to_stop()) is None:
+            with self._phase("search") as clock:
+                task = task or self._resumed_task()
+                proposals = task.search.propose(self._batch_size())
+                search_s = (time.monotonic() - clock) / max(len(proposals), 1)
+            if not proposals:
+                return "every schedule has been tried"
+            with self._phase("build"):
+                builds = self._contest.build([p.candidate.mod for p in proposals], self._deadline())
+            results = []
+            with self._phase("timing"), contextlib.suppress(OutOfTimeError):
+                for proposal, built in zip(proposals, builds, strict=True):
+                    if built is not None and time.monotonic() < self._deadline():
+                        sketch = task.sketches[proposal.sketch].description.name
+                        results.append((proposal, self._trial(proposal, sketch, built, search_s)))
+            with self._phase("search"):
+                task.search.observe(results)
+        return reason
+
+    def play_off(self) -> bool:
+        """Settle the winner, and store it. False if no kernel is right."""
+        with self._phase("play_off"):
+            outcome = self._contest.play_off(self._play_off_s())
+        if outcome is not None:
+            source, latency_s, samples_s = outcome
+            self._history.log.append(
+                "winner",
+                task=self._history.task["id"],
+                run=self._run,
+                source=source,
+                latency_s=latency_s,
+                samples_s=samples_s,
+            )
+        return outcome is not None
+
+    def seconds(self) -> dict[str, float]:
+        """Where the time went. Start-up is the imports, the reference and earlier runs' kernels."""
+        return {"start_up": self._elapsed_s() - sum(self._spent.values()), **self._spent}
+
+    def _trial(
+        self, proposal: Proposal[s_tir.Schedule], sketch: str, built: Built, search_s: float
+    ) -> float | None:
+        name, began = f"{self._run}-{self._made}", time.monotonic()
+        measured = self._contest.enter(name, built, self._deadline())
+        self._history.add_trial(
+            id=name,
+            run=self._run,
+            sketch=sketch,
+            program=proposal.program,
+            predicted_s=proposal.predicted_s,
+            latency_s=measured.latency_s,
+            error=measured.error,
+            check=_verdict(measured),
+            samples_s=measured.samples_s,
+            rival_samples_s=measured.rival_samples_s,
+            device="local",
+            seconds={"search": search_s, "build": built.seconds, "timing": time.monotonic() - began},
+            finished_at_s=self._elapsed_s(),
+            trace=to_json(proposal.candidate.trace),
+        )
+        self._made += 1
+        best_s = self._contest.best_s
+        if best_s < self._to_beat_s:
+            self._last_gain, self._to_beat_s = self._made, best_s * (1 - MIN_GAIN)
+        self._progress.update(Status(len(self._history.trial_entries), best_s, self._elapsed_s()))
+        return measured.latency_s
+
+    def _enter_veterans(self) -> None:
+        """Earlier runs' best, and stock TVM's, compete again. They are not trials."""
+        history = self._history
+        trials, leader = fastest(history.trial_records()), history.leader()
+        field = [leader[0]] if leader else []
+        field += trials[: FINALISTS // 2] + fastest(history.stock_records())[:FINALISTS]
+        mods = {}
+        for record in field:
+            with contextlib.suppress(*REFUSALS, TypeError):
+                mods[record.id] = replay(self._contest.mod, record.trace).mod
+        stored = {record.id: record.latency_s for record in trials}
+        for name, built in zip(mods, self._contest.build(list(mods.values())), strict=True):
+            assert built is not None
+            first = self._contest.best_s == math.inf
+            if self._contest.enter(name, built).latency_s and first and (was_s := stored.get(name)):
+                self._contest.rescale(was_s)
+
+    def _resumed_task(self) -> Task:
+        context = stock_context(self._contest.mod, self._contest.target)
+        task = Task(context, context.generate_design_space(), Learners(self._request.seed))
+        records = self._history.trial_records() + self._history.stock_records()
+        task.recall((record.trace, record.latency_s) for record in records)
+        task.search.exclude(entry.get("program") for entry in self._history.trial_entries)
+        return task
+
+    def _reason_to_stop(self) -> str | None:
+        if self._trials_left() <= 0:
+            return "at the trial limit"
+        if time.monotonic() + self._round_s(1) >= self._deadline():
+            return "at the time limit"
+        if self._contest.best_s == math.inf:
+            return "because every trial failed" if self._made >= HOPELESS_TRIALS else None
+        unlimited = self._limits.time_limit_s is None and self._limits.max_trials is None
+        if unlimited and self._made - self._last_gain >= max(PATIENCE, self._made / 2):
+            return "once it had converged"
+        return None
+
+    def _batch_size(self) -> int:
+        """Small, to learn soon; large enough to keep search cheap and the builders busy."""
+        size = min(max(BATCH, self._made // 16), MAX_BATCH) if self._made else FIRST_BATCH
+        size = int(min(max(size, self._contest.builders), self._trials_left()))
+        overdue = self._elapsed_s() > (self._limits.time_limit_s or math.inf)
+        while size > 1 and (overdue or time.monotonic() + self._round_s(size) > self._deadline()):
+            size -= 1
+        return size
+
+    def _round_s(self, size: int) -> float:
+        """What a round of this many trials is likely to take."""
+        each = {phase: seconds / max(self._made, 1) for phase, seconds in self._spent.items()}
+        return (each["search"] * BATCH + (each["build"] + each["timing"]) * size) * bool(self._made)
+
+    def _trials_left(self) -> float:
+        most = self._limits.max_trials
+        return math.inf if most is None else most - len(self._history.trial_entries)
+
+    def _deadline(self) -> float:
+        """When trials must end. There is no deadline until there is a kernel to return."""
+        if self._limits.time_limit_s is None or self._contest.best_s == math.inf:
+            return math.inf
+        reserve_s = self._play_off_s() + 2 * FINALISTS * self._contest.best_s + EXIT_S
+        return self._request.began + self._limits.time_limit_s - reserve_s
+
+    def _play_off_s(self) -> float:
+        wanted_s = max(PLAY_OFF_S, PLAY_OFF_ROUNDS * FINALISTS * self._contest.best_s)
+        wanted_s = min(wanted_s, 0.1 + self._made / 50)
+        return min(wanted_s, (self._limits.time_limit_s or math.inf) / 20)
+
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self._request.began
+
+    @contextlib.contextmanager
+    def _phase(self, name: str) -> Iterator[float]:
+        began = time.monotonic()
+        try:
+            yield began
+        finally:
+            self._spent[name] += time.monotonic() - began
+
+
+def _verdict(measured: Measured) -> str | None:
+    return "wrong" if measured.wrong else None if measured.error else "right"

@@ -1,0 +1,1 @@
+"""The trial log, and its export to TVM's record formats."""

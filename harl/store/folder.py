@@ -1,0 +1,49 @@
+"""The work folder."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from harl.core.errors import HarlError
+
+RUNS = "harl-runs"
+
+
+def work_folder(work_dir: str | os.PathLike[str] | None, name: str) -> Path:
+    """The folder, made if need be. None is a fresh one, named after the workload."""
+    if work_dir is not None and not (isinstance(work_dir, str | os.PathLike) and str(work_dir)):
+        raise HarlError(f"The work folder must be a path, not {work_dir!r}.")
+    try:
+        if work_dir is not None:
+            folder = Path(work_dir).expanduser().absolute()
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        Path(RUNS).mkdir(exist_ok=True)
+        prefix = re.sub(r"[^A-Za-z0-9_]+", "-", name)[-60:].strip("-")
+        return Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=RUNS)).absolute()
+    except OSError as error:
+        raise unwritable(work_dir or RUNS, error) from None
+
+
+def unwritable(path: str | os.PathLike[str], error: OSError) -> HarlError:
+    cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
+    return HarlError(
+        f"Can't write to {os.fspath(path)}: {cause}. Name a folder that can be written, with "
+        "--work-dir or work_dir=."
+    )
+
+
+def replace_file(path: Path, text: str) -> None:
+    """A reader finds the old file or the new one, whenever the writer dies."""
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise unwritable(path, error) from None

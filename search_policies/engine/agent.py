@@ -1,0 +1,192 @@
+"""The PPO actor-critic that edits schedules (Schulman et al., 2017)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from harl.core.sketch import Floats, Head, Ints
+from harl.search_policies.engine.observation import SLOT_WIDTH, Observation
+from harl.search_policies.engine.space import NO_MOVE, Space
+
+HIDDEN = 32
+ACTOR_RATE = 4e-3
+CRITIC_RATE = 4e-3
+CLIP = 0.2
+VALUE_WEIGHT = 0.5
+ENTROPY_WEIGHT = 0.01
+MAX_GRADIENT_NORM = 1.0
+MINIBATCH = 192
+MAX_MINIBATCHES = 10
+"""An update's cost is bounded, so that search keeps its small share of a run."""
+STAY_LOGIT = 2.0
+"""At first a choice mostly stays, or the changes of five heads would hide each other's effect."""
+
+
+@dataclass(frozen=True)
+class Action:
+    moves: Ints
+    """[track, head]: a move of the space, or `NO_MOVE`."""
+    log_probability: Floats
+    value: Floats
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A walk's steps, in any order."""
+
+    observation: Observation
+    action: Action
+    advantage: Floats
+
+
+@dataclass(frozen=True)
+class Update:
+    """Signs of whether the agent learns."""
+
+    kl: float
+    clip_fraction: float
+    entropy: float
+    explained_variance: float
+
+
+class _Linear(nn.Module):
+    """`nn.Linear` would draw from torch's global generator, which is the user's."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float, generator: torch.Generator) -> None:
+        super().__init__()
+        weight = nn.init.orthogonal_(torch.empty(outputs, inputs, dtype=torch.float32), gain, generator)
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float32))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight, self.bias)
+
+
+class _Actor(nn.Module):
+    """Scores each slot as a source and as a sink; a move's logit is the sum of its two ends."""
+
+    def __init__(self, width: int, generator: torch.Generator) -> None:
+        super().__init__()
+        gain = math.sqrt(2)
+        self.state = _Linear(width, HIDDEN, 1.0, generator)
+        self.slot = _Linear(SLOT_WIDTH, HIDDEN, gain, generator)
+        self.mix = _Linear(HIDDEN, HIDDEN, gain, generator)
+        self.ends = _Linear(HIDDEN, 2, 0.01, generator)
+        self.stay = _Linear(HIDDEN, len(Head), 0.01, generator)
+        self.stay.bias.data[Head.TILING + 1 :] = STAY_LOGIT
+
+    def forward(self, space: Space, observation: Observation) -> list[Tensor]:
+        """For each head, the log-probabilities of its moves and, last, of making none."""
+        state = torch.tanh(self.state(torch.from_numpy(observation.features)))
+        slots = torch.relu(self.slot(torch.from_numpy(observation.slots)) + state[:, None])
+        # The padding is what NO_MOVE, being -1, indexes.
+        ends = nn.functional.pad(self.ends(torch.relu(self.mix(slots))), (0, 0, 0, 1))
+        logits = ends[:, space.source, 0] + ends[:, space.sink, 1]
+        logits = logits.masked_fill(~torch.from_numpy(observation.legal), -1e9)
+        stay = self.stay(state)
+        return [
+            torch.cat([logits[:, m[0] : m[-1] + 1], stay[:, space.head[m[0]], None]], 1).log_softmax(1)
+            for m in space.heads
+        ]
+
+
+class _Adam:
+    """`torch.optim.Adam`'s step, without the second that its constructor spends on imports."""
+
+    def __init__(self, network: nn.Module, rate: float) -> None:
+        self._parameters: list[Tensor] = list(network.parameters())
+        self._rate = rate
+        self._means = [torch.zeros_like(p) for p in self._parameters]
+        self._squares = [torch.zeros_like(p) for p in self._parameters]
+        self._steps = [torch.zeros(()) for _ in self._parameters]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        adam(
+            *(self._parameters, gradients, self._means, self._squares, [], self._steps),
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.99,
+            lr=self._rate,
+            weight_decay=0.0,
+            eps=1e-5,
+            maximize=False,
+            foreach=True,
+        )
+        for parameter in self._parameters:
+            parameter.grad = None
+
+
+class Agent:
+    """Its weights don't depend on the sketch, so one agent serves every task."""
+
+    def __init__(self, feature_width: int, rng: np.random.Generator) -> None:
+        self._rng = rng
+        generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
+        self._actor = _Actor(feature_width, generator)
+        self._critic = nn.Sequential(
+            _Linear(feature_width, HIDDEN, 1.0, generator),
+            nn.Tanh(),
+            _Linear(HIDDEN, 1, 0.01, generator),
+        )
+        self._optimisers = [_Adam(self._actor, ACTOR_RATE), _Adam(self._critic, CRITIC_RATE)]
+
+    @torch.no_grad()
+    def value(self, features: Floats) -> Floats:
+        """The discounted gain that the critic expects from each state."""
+        values: Floats = self._critic(torch.from_numpy(features))[:, 0].numpy()
+        return values
+
+    @torch.no_grad()
+    def act(self, space: Space, observation: Observation) -> Action:
+        tracks = np.arange(len(observation.features))
+        moves, total = [], np.zeros(len(tracks), np.float32)
+        for options, head in zip(space.heads, self._actor(space, observation), strict=True):
+            picks = np.argmax(head.numpy() + self._rng.gumbel(size=head.shape), axis=1)
+            moves.append(np.append(options, NO_MOVE)[picks])
+            total += head.numpy()[tracks, picks]
+        return Action(np.stack(moves, axis=1), total, self.value(observation.features))
+
+    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    def learn(self, space: Space, rollout: Rollout) -> Update:
+        """Descend the clipped objective on random minibatches of a walk."""
+        steps = len(rollout.advantage)
+        returns = (rollout.advantage + rollout.action.value).astype(np.float32)
+        advantage = rollout.advantage - rollout.advantage.mean()
+        advantage = (advantage / (advantage.std() + 1e-6)).astype(np.float32)
+        signs = []
+        for _ in range(min(math.ceil(2 * steps / MINIBATCH), MAX_MINIBATCHES)):
+            rows = self._rng.choice(steps, min(steps, MINIBATCH), replace=False)
+            observation = rollout.observation[rows]
+            log_probability, entropy = self._evaluate(space, observation, rollout.action.moves[rows])
+            log_ratio = log_probability - torch.from_numpy(rollout.action.log_probability[rows])
+            ratio, gain = log_ratio.exp(), torch.from_numpy(advantage[rows])
+            policy_loss = -torch.min(ratio * gain, ratio.clamp(1 - CLIP, 1 + CLIP) * gain).mean()
+            values = self._critic(torch.from_numpy(observation.features))[:, 0]
+            value_loss = (values - torch.from_numpy(returns[rows])).square().mean()
+            (policy_loss + VALUE_WEIGHT * value_loss - ENTROPY_WEIGHT * entropy).backward()
+            for optimiser in self._optimisers:
+                optimiser.step()
+            kl, clipped = (ratio - 1 - log_ratio).mean(), ((ratio - 1).abs() > CLIP).float().mean()
+            signs.append([kl.item(), clipped.item(), entropy.item()])
+        explained = 1 - float(rollout.advantage.var() / (returns.var() + 1e-9))
+        mean_kl, clip_fraction, mean_entropy = np.mean(signs, axis=0).tolist()
+        return Update(mean_kl, clip_fraction, mean_entropy, explained)
+
+    def _evaluate(self, space: Space, observation: Observation, moves: Ints) -> tuple[Tensor, Tensor]:
+        """The log-probability of each track's moves, and the mean entropy, summed over heads."""
+        chosen, entropies = [], []
+        heads = self._actor(space, observation)
+        for options, head, made in zip(space.heads, heads, moves.T, strict=True):
+            picks = np.where(made == NO_MOVE, len(options), made - options[0])
+            chosen.append(head.gather(1, torch.from_numpy(picks)[:, None])[:, 0])
+            entropies.append(-(head.exp() * head).sum(1).mean())
+        return torch.stack(chosen).sum(0), torch.stack(entropies).sum()

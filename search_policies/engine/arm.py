@@ -1,0 +1,99 @@
+"""One sketch under search: what was tried, and the best of what wasn't."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from harl.core.hardware import Hardware
+from harl.core.sketch import Floats, Ints, Sketch
+from harl.cost_models.features import Described, Featuriser
+from harl.search_policies.engine.space import Space
+
+SHORTLIST = 192
+SAMPLES = 384
+SMALL_SPACE = 4096
+"""A space this small is listed whole, so that it is known when it is used up."""
+ELITES = 8
+
+
+class Arm:
+    """Keeps a shortlist of untried schedules, best first."""
+
+    def __init__(
+        self, sketch: Sketch, hardware: Hardware, rate: Callable[[Described], Floats]
+    ) -> None:
+        self.space = Space(sketch)
+        self.describe = Featuriser(sketch, hardware)
+        self._rate = rate
+        self._whole = self.space.everything() if self.space.size() <= SMALL_SPACE else None
+        self._tried: set[bytes] = set()
+        self._elites: list[tuple[float, tuple[int, ...]]] = []
+        self.shortlist = np.zeros((0, sketch.width), np.int64)
+        self.described = self.describe(sketch.outermost()[None])[:0]
+        self.scores: Floats = np.zeros(0)
+
+    @property
+    def listed_whole(self) -> bool:
+        return self._whole is not None
+
+    def score(self, rows: Ints) -> tuple[Floats, Floats]:
+        described = self.describe(self.space.canonical(rows))
+        return described.features, self._rate(described)
+
+    def fresh(self, rng: np.random.Generator) -> Ints:
+        """Schedules that owe nothing to the search so far."""
+        return self.space.sample(SAMPLES, rng) if self._whole is None else self._whole
+
+    def elites(self) -> Ints:
+        """The fastest schedules that were measured."""
+        rows = [row for _, row in self._elites]
+        return np.array(rows, np.int64).reshape(len(rows), self.space.sketch.width)
+
+    def around(self, rows: Ints) -> Ints:
+        after, legal = self.space.neighbours(rows)
+        return after[legal]
+
+    def consider(self, *batches: Ints) -> None:
+        """Rank these and the shortlist under today's model, and keep the best."""
+        rows = np.concatenate([self.shortlist, *batches])
+        untried: dict[bytes, int] = {}
+        for index, row in enumerate(self.space.canonical(rows)):
+            if (key := row.tobytes()) not in self._tried:
+                untried.setdefault(key, index)
+        self.shortlist = rows[list(untried.values())]
+        if not untried:
+            self.described, self.scores = self.described[:0], self.scores[:0]
+            return
+        self.described = self.describe(self.space.canonical(self.shortlist))
+        self.scores = self._rate(self.described)
+        order = np.argsort(-self.scores, kind="stable")
+        # Many decision vectors are one program but for loops of one iteration. Such twins go last.
+        first: dict[bytes, int] = {}
+        for index in order:
+            first.setdefault(self.described.features[index].tobytes(), index)
+        unique = np.array(list(first.values()))
+        self._keep(np.concatenate([unique, order[~np.isin(order, unique)]])[:SHORTLIST])
+
+    def take(self, index: int) -> Ints:
+        """Remove a schedule from the shortlist, for good."""
+        row: Ints = self.space.canonical(self.shortlist[[index]])[0]
+        self.mark_tried(row)
+        self._keep(np.delete(np.arange(len(self.shortlist)), index))
+        return row
+
+    def mark_tried(self, row: Ints) -> None:
+        self._tried.add(row.tobytes())
+
+    def note(self, rows: Ints, latencies_s: Floats) -> None:
+        measured = [
+            (float(latency), tuple(row))
+            for latency, row in zip(latencies_s, rows.tolist(), strict=True)
+            if np.isfinite(latency)
+        ]
+        self._elites = sorted(self._elites + measured)[:ELITES]
+
+    def _keep(self, indices: Ints) -> None:
+        self.shortlist = self.shortlist[indices]
+        self.described, self.scores = self.described[indices], self.scores[indices]

@@ -1,0 +1,42 @@
+"""The sliding-window UCB bandit (Garivier and Moulines), which picks the sketch."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from harl.core.sketch import Mask
+
+WINDOW = 256
+EXPLORATION = 0.25
+
+
+class Bandit:
+    """Rewards lie in [0, 1]. Only the last `window` count, so the best arm may change.
+
+    Each arm has one imagined pull that earned its entry in `expected`. A run may have fewer trials
+    than a forced round over all arms would take.
+    """
+
+    def __init__(self, expected: Sequence[float], *, window: int = WINDOW) -> None:
+        self._expected = np.array(expected)
+        self._pulls: deque[tuple[int, float]] = deque(maxlen=window)
+
+    def choose(self, count: int, available: Mask | None = None) -> list[int]:
+        """Arms for a batch. Each choice shrinks that arm's bonus, so a batch may mix arms."""
+        pulls, totals = np.ones(len(self._expected)), self._expected.astype(float)
+        for arm, reward in self._pulls:
+            pulls[arm] += 1
+            totals[arm] += reward
+        means = np.where(True if available is None else available, totals / pulls, -np.inf)
+        chosen = []
+        for _ in range(count):
+            arm = int(np.argmax(means + EXPLORATION * np.sqrt(np.log(pulls.sum()) / pulls)))
+            pulls[arm] += 1
+            chosen.append(arm)
+        return chosen
+
+    def reward(self, arm: int, reward: float) -> None:
+        self._pulls.append((arm, reward))

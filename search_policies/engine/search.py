@@ -1,0 +1,167 @@
+"""The round: choose sketches, walk, rank; then learn from what the hardware said."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from harl.core.hardware import Hardware
+from harl.core.sketch import Floats, HostSketch, Ints
+from harl.cost_models.features import Described
+from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
+from harl.search_policies.engine.agent import Update
+from harl.search_policies.engine.arm import SHORTLIST, Arm
+from harl.search_policies.engine.bandit import Bandit
+from harl.search_policies.engine.learners import Learners
+from harl.search_policies.engine.walk import walk
+
+Candidate = TypeVar("Candidate")
+
+TRACKS = 96
+BUILD_COST = 0.03
+"""The speed, as a logarithm, that a schedule must promise for each doubling of its build time."""
+CHEAP_CODE_SIZE = 96
+"""The instructions at which unrolled code doubles a build's time."""
+LIKENESS_COST = 0.12
+"""The speed, as a logarithm, that a schedule must promise beyond a just-proposed one like it."""
+LIKENESS_RADIUS = 1.5
+RECENT_PROPOSALS = 128
+MAX_REFUSALS = 512
+"""A large space counts as used up when TVM refuses, or repeats, this many schedules in a row."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One schedule of one sketch."""
+
+    sketch: int
+    decisions: Ints
+
+
+@dataclass(frozen=True)
+class Proposal(Point, Generic[Candidate]):
+    candidate: Candidate
+    program: Hashable
+    predicted_s: float
+
+
+class Search(Generic[Candidate]):
+    """The search for one task, by ask and tell. Results may come late, out of order, or never.
+
+    The same seed and the same results give the same proposals.
+    """
+
+    def __init__(
+        self, sketches: Sequence[HostSketch[Candidate]], hardware: Hardware, learners: Learners
+    ) -> None:
+        self._sketches, self._learners = sketches, learners
+        self._arms = [Arm(sketch.description, hardware, self._rate) for sketch in sketches]
+        self._programs: set[Hashable] = set()
+        self._recent: deque[Floats] = deque(maxlen=RECENT_PROPOSALS)
+        self._refusals = np.zeros(len(sketches), np.int64)
+        self._best_s = np.inf
+        self.last_update: Update | None = None
+        with learners.alone():
+            for arm in self._arms:
+                arm.consider(arm.fresh(learners.rng))
+                self._climb(arm)
+        promise = np.array([arm.scores.max(initial=-1e9) for arm in self._arms])
+        self._bandit = Bandit(np.exp(promise - promise.max(initial=-1e9)).tolist())
+
+    def propose(self, count: int) -> list[Proposal[Candidate]]:
+        """Up to `count` programs that were never proposed before. None left: an empty list."""
+        batch: list[Proposal[Candidate]] = []
+        walked = False
+        with self._learners.alone():
+            while len(batch) < count and (open_arms := self._refusals < MAX_REFUSALS).any():
+                pulls = Counter(self._bandit.choose(count - len(batch), open_arms))
+                for index, wanted in pulls.most_common():
+                    self._refresh(self._arms[index], with_walk=not walked)
+                    walked = True
+                    self._fill(batch, index, len(batch) + wanted)
+        return batch
+
+    def observe(self, results: Iterable[tuple[Point, float | None]]) -> None:
+        """Learn from latencies in seconds; None is a failed trial. Stored ones count too."""
+        by_sketch: dict[int, list[tuple[Ints, float]]] = {}
+        for point, latency_s in results:
+            # No kernel takes no time. Such a reading says nothing about the schedule.
+            if latency_s is None or 0 < latency_s < np.inf:
+                by_sketch.setdefault(point.sketch, []).append((point.decisions, latency_s or np.inf))
+                self._best_s = min(self._best_s, latency_s or np.inf)
+        for index, pairs in by_sketch.items():
+            arm = self._arms[index]
+            rows = arm.space.canonical(np.array([row for row, _ in pairs]))
+            latencies_s = np.array([latency for _, latency in pairs])
+            self._learners.model.add(self, arm.describe(rows), latencies_s)
+            arm.note(rows, latencies_s)
+            fastest = latencies_s.min()
+            for row in rows:
+                arm.mark_tried(row)
+                self._bandit.reward(index, self._best_s / fastest if fastest < np.inf else 0.0)
+
+    def exclude(self, programs: Iterable[Hashable]) -> None:
+        """Never propose these programs: an earlier run has."""
+        self._programs.update(programs)
+
+    def _rate(self, schedules: Described) -> Floats:
+        build = BUILD_COST * np.log2(1 + schedules.code_size / CHEAP_CODE_SIZE)
+        scores: Floats = -self._learners.model.predict(self, schedules) - build
+        return scores
+
+    def _refresh(self, arm: Arm, *, with_walk: bool) -> None:
+        """Renew an arm's shortlist. A walk is dear, so a round has one, for its favourite arm."""
+        fresh, agent = arm.fresh(self._learners.rng), self._learners.agent
+        if arm.listed_whole:
+            arm.consider(fresh)
+            return
+        arm.consider(fresh, arm.around(arm.elites()[:3]))
+        if with_walk and len(arm.shortlist):
+            known = np.concatenate([arm.elites(), arm.shortlist[::4]])[: TRACKS // 2]
+            starts = np.concatenate([known, fresh])[:TRACKS]
+            result = walk(arm.space, starts, arm.score, agent, AdaptiveStopping())
+            self.last_update = agent.learn(arm.space, result.rollout)
+            arm.consider(result.visited[np.argsort(-result.scores, kind="stable")[: 2 * SHORTLIST]])
+        self._climb(arm)
+
+    def _climb(self, arm: Arm) -> None:
+        """A walk passes near the model's peaks; a few greedy steps reach them."""
+        for _ in range(0 if arm.listed_whole else 2):
+            arm.consider(arm.around(arm.shortlist[:32:4]))
+
+    def _fill(self, batch: list[Proposal[Candidate]], index: int, size: int) -> None:
+        """Add an arm's best schedules to the batch, until it has `size` or the shortlist ends."""
+        arm = self._arms[index]
+        if not len(arm.shortlist):
+            self._refusals[index] = MAX_REFUSALS
+        while len(batch) < size and len(arm.shortlist) and self._refusals[index] < MAX_REFUSALS:
+            merit = arm.scores - self._likeness(arm.described.features, len(batch))
+            realised = self._sketches[index].realise(arm.take(int(np.argmax(merit))))
+            if realised is None or realised.program in self._programs:
+                self._refusals[index] += not arm.listed_whole
+                continue
+            self._refusals[index] = 0
+            self._programs.add(realised.program)
+            applied = arm.space.canonical(realised.decisions[None])
+            arm.mark_tried(applied[0])
+            described = arm.describe(applied)
+            self._recent.append(described.features[0])
+            predicted_s = float(np.exp(self._learners.model.predict(self, described)[0]))
+            batch.append(
+                Proposal(index, applied[0], realised.candidate, realised.program, predicted_s)
+            )
+
+    def _likeness(self, features: Floats, in_batch: int) -> Floats | float:
+        """The cost of resembling recent proposals: full for this batch's, half for older ones."""
+        if not self._recent:
+            return 0.0
+        recent = np.array(self._recent)
+        squares = (features**2).sum(1)[:, None] + (recent**2).sum(1) - 2 * features @ recent.T
+        likeness = np.exp(-np.sqrt(np.maximum(squares, 0)) / LIKENESS_RADIUS)
+        likeness[:, : max(len(recent) - in_batch, 0)] /= 2
+        costs: Floats = LIKENESS_COST * likeness.max(axis=1) + (squares < 1e-4).any(axis=1)
+        return costs

@@ -1,0 +1,78 @@
+"""A walk: many tracks edit their schedules step by step, guided by the agent and a score."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from harl.core.sketch import Floats, Ints
+from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
+from harl.search_policies.engine.agent import Action, Agent, Rollout
+from harl.search_policies.engine.observation import Observation, Observer
+from harl.search_policies.engine.space import Space
+
+DISCOUNT = 0.9
+GAE_LAMBDA = 0.5
+
+Scorer = Callable[[Ints], tuple[Floats, Floats]]
+"""Decision vectors to their features and their scores: logarithms of speed."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    visited: Ints
+    scores: Floats
+    steps: Ints
+    """How many steps each track made."""
+    rollout: Rollout
+
+
+def walk(
+    space: Space, starts: Ints, score: Scorer, agent: Agent, stopping: AdaptiveStopping
+) -> Walk:
+    """Run one track from each start. The reward is the gain in score, so a detour earns nothing."""
+    observe = Observer(space)
+    rows, tracks = starts, np.arange(len(starts))
+    features, scores = score(rows)
+    visited, visited_scores = [rows], [scores]
+    observations, actions, walkers = [], [], []
+    errors = np.zeros((stopping.max_steps, len(starts)))
+    while len(tracks):
+        after, legal = space.neighbours(rows)
+        observation = observe(rows, features, legal)
+        action = agent.act(space, observation)
+        rows, before = space.step(rows, after, action.moves), scores
+        features, scores = score(rows)
+        outlook = DISCOUNT * agent.value(features)
+        errors[len(actions), tracks] = scores - before + outlook - action.value
+
+        visited.append(rows)
+        visited_scores.append(scores)
+        observations.append(observation)
+        actions.append(action)
+        walkers.append(tracks)
+        keep = stopping.survivors(len(actions), errors[: len(actions), tracks])
+        rows, tracks, features, scores = rows[keep], tracks[keep], features[keep], scores[keep]
+
+    advantages = _advantages(errors)
+    rollout = Rollout(
+        Observation.join(observations),
+        Action(
+            np.concatenate([action.moves for action in actions]),
+            np.concatenate([action.log_probability for action in actions]),
+            np.concatenate([action.value for action in actions]),
+        ),
+        np.concatenate([advantages[step, who] for step, who in enumerate(walkers)]),
+    )
+    steps = np.bincount(np.concatenate(walkers))
+    return Walk(np.concatenate(visited), np.concatenate(visited_scores), steps, rollout)
+
+
+def _advantages(errors: Floats) -> Floats:
+    """Generalised advantage estimates from temporal-difference errors, which are 0 after a stop."""
+    advantages = errors.copy()
+    for step in reversed(range(len(errors) - 1)):
+        advantages[step] += DISCOUNT * GAE_LAMBDA * advantages[step + 1]
+    return advantages

@@ -1,0 +1,165 @@
+"""Reading a PrimFunc: its innermost blocks, the loops around each, and what each touches."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from harl.search_policies.slopes import evaluate, slope
+
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.Min, tirx.Max)
+_LIBRARY_CALLS = frozenset(
+    ("exp", "exp2", "exp10", "erf", "log", "log2", "log10", "log1p", "pow", "sigmoid")
+    + ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "atan2")
+)
+
+
+@dataclass(frozen=True)
+class Touch:
+    buffer: Any
+    indices: list[Any]
+    write: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(constant(size) for size in self.buffer.shape)
+
+
+@dataclass(frozen=True)
+class Block:
+    """An innermost block. `realizes` are the blocks around it, outermost first, and itself."""
+
+    loops: tuple[Any, ...]
+    realizes: tuple[Any, ...]
+
+    @cached_property
+    def node(self) -> Any:
+        return self.realizes[-1].block
+
+    @cached_property
+    def name(self) -> str:
+        return str(self.node.name_hint)
+
+    @cached_property
+    def extents(self) -> list[int]:
+        return [constant(loop.extent) for loop in self.loops]
+
+    @cached_property
+    def axes(self) -> list[tuple[Any, int, bool]]:
+        """Each block variable, its extent, and whether it is a reduction."""
+        return [
+            (axis.var, constant(axis.dom.extent), axis.iter_type == tirx.IterVar.CommReduce)
+            for axis in self.node.iter_vars
+        ]
+
+    @property
+    def iterations(self) -> int:
+        return math.prod(extent for _, extent, _ in self.axes)
+
+    @cached_property
+    def reductions(self) -> list[bool]:
+        """For each loop, whether it feeds a reduction variable."""
+        feeding: set[int] = set()
+        for realize in self.realizes:
+            for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
+                if axis.iter_type == tirx.IterVar.CommReduce:
+                    feeding.update(identity(var) for var in find(value, tirx.Var))
+        return [identity(loop.loop_var) in feeding for loop in self.loops]
+
+    @cached_property
+    def touches(self) -> list[Touch]:
+        """Its stores, then its loads; the load of an accumulator is left out."""
+        stores = [Touch(s.buffer, s.indices, True) for s in find(self.node.body, tirx.BufferStore)]
+        written = {identity(store.buffer) for store in stores}
+        loads = find(self.node.body, tvm.ir.TensorLoad)
+        return stores + [
+            Touch(load.source, load.indices, False)
+            for load in loads
+            if identity(load.source) not in written
+        ]
+
+    def count_operations(self) -> tuple[int, int, int]:
+        """Arithmetic, calls of the maths library and branches, outside of indices."""
+        counts: Counter[str] = Counter()
+
+        def visit(node: Any) -> Any:
+            if isinstance(node, tvm.ir.TensorLoad):
+                return tvm_ffi.WalkResult.SKIP
+            if isinstance(node, tvm.ir.Call):
+                name = str(getattr(node.op, "name", "")).rpartition(".")[2]
+                counts["call" if name in _LIBRARY_CALLS else name] += 1
+            counts["arithmetic"] += isinstance(node, _ARITHMETIC)
+            return None
+
+        for store in find(self.node.body, tirx.BufferStore):
+            tvm_ffi.structural_walk(store.value, (tvm.ir.Expr, visit), order="pre")
+        return counts["arithmetic"], counts["call"], counts["if_then_else"]
+
+    def slopes(self, var: Any, extent: int) -> list[tuple[float, ...]]:
+        """For each touch, how far a step of a loop's or a block's variable moves each index."""
+        points = [self._indices_at(var, step) for step in (0, 1, extent - 1)]
+        return [
+            tuple(
+                slope([point[t][d] for point in points], extent, size)
+                for d, size in enumerate(touch.shape)
+            )
+            for t, touch in enumerate(self.touches)
+        ]
+
+    def _indices_at(self, var: Any, step: int) -> list[list[int | None]]:
+        values: dict[int, int | None] = {identity(var): step}
+
+        def lookup(variable: Any) -> int | None:
+            return values.get(identity(variable), 0)
+
+        for realize in self.realizes:
+            for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
+                values.setdefault(identity(axis.var), evaluate(value, lookup))
+        return [[evaluate(index, lookup) for index in touch.indices] for touch in self.touches]
+
+
+def blocks_of(mod: tvm.IRModule) -> list[Block]:
+    """The blocks of a module's one function that store something, in program order."""
+    (func,) = mod.functions.values()
+    return [b for b in _leaves(func.body, (), ()) if find(b.node.body, tirx.BufferStore)]
+
+
+def _leaves(node: Any, loops: tuple[Any, ...], realizes: tuple[Any, ...]) -> Iterator[Block]:
+    if isinstance(node, tirx.For):
+        yield from _leaves(node.body, (*loops, node), realizes)
+    elif isinstance(node, tirx.SeqStmt):
+        for child in node.seq:
+            yield from _leaves(child, loops, realizes)
+    elif isinstance(node, s_tir.SBlockRealize):
+        realizes = (*realizes, node)
+        yield from list(_leaves(node.block.body, loops, realizes)) or [Block(loops, realizes)]
+    elif isinstance(node, tirx.IfThenElse):
+        for branch in (node.then_case, node.else_case):
+            yield from _leaves(branch, loops, realizes)
+    elif hasattr(node, "body"):
+        yield from _leaves(node.body, loops, realizes)
+
+
+def find(root: Any, kind: type) -> list[Any]:
+    """Every node of a kind under a statement or an expression."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
+
+
+def identity(node: Any) -> int:
+    """A key for one IR node. `==` on expressions builds a comparison instead."""
+    return int(node.__chandle__())
+
+
+def constant(extent: Any) -> int:
+    """An extent that isn't a constant is described as 1."""
+    return int(extent.value) if isinstance(extent, tirx.IntImm) else 1

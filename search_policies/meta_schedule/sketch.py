@@ -1,0 +1,234 @@
+"""A MetaSchedule design space, as a sketch that the engine can search."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import s_tir
+
+from harl.core.hardware import Hardware
+from harl.core.sketch import (
+    INLINE,
+    ROOT,
+    Choice,
+    Head,
+    Ints,
+    Kind,
+    Realised,
+    Sketch,
+    Stage,
+    Tiling,
+)
+from harl.search_policies.gpu_limits import gpu_limits
+from harl.search_policies.meta_schedule import parallel
+from harl.search_policies.meta_schedule.blocks import Block, blocks_of
+from harl.search_policies.meta_schedule.knobs import Knobs
+from harl.search_policies.meta_schedule.stages import find_stages
+from harl.search_policies.meta_schedule.traces import TraceJson, to_json
+
+REFUSALS = (s_tir.ScheduleError, tvm.error.InternalError, ValueError, RuntimeError)
+"""What TVM raises when a schedule can't be made."""
+
+_STRUCTURE = {
+    "RFactor": "rfactor",
+    "Reorder": "tiled",
+    "CacheWrite": "cache_write",
+    "CacheRead": "cache_read",
+    "ReverseComputeAt": "fused",
+    "Blockize": "tensorize",
+}
+
+
+class TraceSketch:
+    """Implements `HostSketch`. Its candidates are postprocessed schedules."""
+
+    def __init__(
+        self,
+        number: int,
+        mod: tvm.IRModule,
+        trace: s_tir.Trace,
+        postprocs: Sequence[Any],
+        hardware: Hardware,
+    ) -> None:
+        self._mod, self._postprocs = mod, list(postprocs)
+        trace = trace.simplified(remove_postproc=True)
+        self._instructions = list(trace.insts)
+        self._json = to_json(trace)
+        self._signature, _ = _split_parallel(self._json)
+        self._knobs = Knobs.of(self._json, self._resample)
+        self._parallel: parallel.ParallelKnob | None = None
+        parts = dict.fromkeys(_STRUCTURE[i[0]] for i in self._json[0] if i[0] in _STRUCTURE)
+        self.description = self._describe(f"{number}:{'+'.join(parts) or 'plain'}", hardware)
+
+    def realise(self, decisions: Ints) -> Realised[s_tir.Schedule] | None:
+        try:
+            schedule, applied = self._apply(decisions)
+            if self._annotation(applied) != self._annotation(decisions):
+                schedule, applied = self._apply(applied)
+            schedule.enter_postproc()
+            if not all(postproc.apply(schedule) for postproc in self._postprocs):
+                return None
+        except REFUSALS:
+            return None
+        return Realised(schedule, applied, program_key(schedule.mod))
+
+    def recover(self, trace: TraceJson) -> Ints | None:
+        """The decision vector of a stored trace, or None if another sketch made it."""
+        signature, annotation = _split_parallel(trace)
+        if signature != self._signature:
+            return None
+        decisions = self._vector([decision for _, decision in trace[1]])
+        if self._parallel:
+            decisions[self._parallel.slot] = self._parallel.count(decisions, annotation)
+        return decisions
+
+    def _apply(self, decisions: Ints) -> tuple[s_tir.Schedule, Ints]:
+        instructions = self._instructions
+        if self._parallel:
+            instructions = _with_parallel(instructions, self._json, self._annotation(decisions))
+        schedule = self._replay(self._knobs.decisions(decisions), instructions)
+        applied = self._vector(_decisions_of(schedule))
+        if self._parallel:
+            applied[self._parallel.slot] = decisions[self._parallel.slot]
+            applied[self._parallel.slot] = self._parallel.count(applied, self._annotation(applied))
+        return schedule, applied
+
+    def _annotation(self, decisions: Ints) -> int | None:
+        return self._parallel.annotation(decisions) if self._parallel else None
+
+    def _vector(self, decisions: list[Any]) -> Ints:
+        return np.array(self._knobs.vector(decisions) + [0] * bool(self._parallel), np.int64)
+
+    def _replay(
+        self, decisions: dict[int, Any], instructions: list[Any] | None = None, seed: int = 1
+    ) -> s_tir.Schedule:
+        # Rendering a refusal prints the whole module, which costs more than the replay.
+        schedule = s_tir.Schedule(self._mod, seed=seed, error_render_level="none")
+        chosen = {self._instructions[index]: decision for index, decision in decisions.items()}
+        trace = s_tir.Trace(self._instructions if instructions is None else instructions, chosen)
+        trace.apply_to_schedule(schedule, remove_postproc=True)
+        return schedule
+
+    def _resample(self, index: int, seed: int) -> Any:
+        before = {i: decision for i, decision in self._json[1] if i < index}
+        try:
+            return _decisions_of(self._replay(before, self._instructions[: index + 1], seed))[-1]
+        except REFUSALS:
+            return None
+
+    def _describe(self, name: str, hardware: Hardware) -> Sketch:
+        knobs = self._knobs
+        tilings, choices = tuple(knobs.tilings.values()), list(knobs.choices.values())
+        stages = self._stages()
+        choices += [self._location(slot, stages) for slot in knobs.locations.values()]
+        sketch = Sketch(name, tilings, tuple(choices), tuple(stages))
+
+        anchors = [
+            index
+            for index, stage in enumerate(stages)
+            if (stage.attach is None or stage.attach.slot is not None)
+            and any(loop.kind is Kind.PARALLEL for loop in stage.loops)
+        ]
+        if anchors and _split_parallel(self._json)[1] is not None:
+            anchor = max(anchors, key=lambda index: sketch.work(stages[index]))
+            self._parallel = parallel.ParallelKnob(knobs.width, stages, anchor)
+            choices.append(self._parallel.choice())
+        annotated = {
+            "parallel_slot": self._parallel.slot if self._parallel else None,
+            "unroll_slot": next((c.slot for c in choices if c.head is Head.UNROLL), None),
+            "max_vector": _annotated(self._json, "meta_schedule.vectorize") or 0,
+        }
+        described = tuple(replace(stage, **annotated) for stage in stages)  # type: ignore[arg-type]
+        limits = gpu_limits(described, hardware.gpu) if hardware.gpu else ()
+        return Sketch(name, tilings, tuple(choices), described, limits)
+
+    def _stages(self) -> list[Stage]:
+        """Empty where TVM refuses the untiled schedule: the sketch is then searched blind."""
+        knobs = self._knobs
+
+        def probe(tiling: Tiling, slot: int) -> list[Block] | None:
+            vector = knobs.untiled()
+            vector[tiling.slots[0]], vector[slot] = 1, tiling.extent
+            try:
+                return blocks_of(self._replay(knobs.decisions(vector)).mod)
+            except REFUSALS:
+                return None
+
+        try:
+            untiled = self._replay(knobs.decisions(knobs.untiled()))
+            instructions = untiled.trace.insts
+            located = {
+                str(untiled.get(instructions[index].inputs[0]).name_hint): slot
+                for index, slot in knobs.locations.items()
+            }
+        except REFUSALS:
+            return []
+        return find_stages(blocks_of(untiled.mod), list(knobs.tilings.values()), probe, located)
+
+    def _location(self, slot: int, stages: list[Stage]) -> Choice:
+        """TVM offers the consumer's outer spatial loops, and the reductions that follow them."""
+        vector = self._knobs.untiled()
+        vector[slot] = INLINE
+        try:
+            schedule = self._replay(self._knobs.decisions(vector))
+            inlines = self._knobs.vector(_decisions_of(schedule))[slot] == INLINE
+        except REFUSALS:
+            inlines = False
+        values = (INLINE, ROOT) if inlines else (ROOT,)
+        attach = next((s.attach for s in stages if s.attach and s.attach.slot == slot), None)
+        if attach is None:
+            return Choice(slot, values, Head.COMPUTE_AT)
+        host = stages[attach.host]
+        runs = [(r, list(loops)) for r, loops in itertools.groupby(host.loops, lambda x: x.reduction)]
+        if runs and runs[-1][0]:
+            runs.pop()
+        offered = runs[: 1 if runs and runs[0][0] else 2]
+        depths = sorted({loop.depth for _, loops in offered for loop in loops})
+        needs = (*[None] * len(values), *map(host.loop_extent, depths))
+        return Choice(slot, (*values, *depths), Head.COMPUTE_AT, needs)
+
+
+def program_key(mod: tvm.IRModule) -> str:
+    return f"{tvm_ffi.structural_hash(mod) % 2**64:016x}"
+
+
+def _decisions_of(schedule: s_tir.Schedule) -> list[Any]:
+    return [decision for _, decision in to_json(schedule.trace)[1]]
+
+
+def _annotates(instruction: list[Any], key: str) -> bool:
+    kind, inputs, attributes, _ = instruction
+    return kind == "Annotate" and attributes[0] == key and isinstance(inputs[1], int)
+
+
+def _annotated(trace: TraceJson, key: str) -> int | None:
+    return next((i[1][1] for i in trace[0] if _annotates(i, key)), None)
+
+
+def _split_parallel(trace: TraceJson) -> tuple[list[Any], int | None]:
+    """What all the traces of one sketch have in common, and this one's parallel extent.
+
+    Attributes are left out: a database rounds probabilities, and stores booleans as numbers.
+    """
+    before = itertools.takewhile(lambda i: i[0] != "EnterPostproc", trace[0])
+    signature = [(i[0], i[1], i[3]) for i in before if not _annotates(i, parallel.KEY)]
+    return signature, _annotated(trace, parallel.KEY)
+
+
+def _with_parallel(instructions: list[Any], trace: TraceJson, extent: int | None) -> list[Any]:
+    rewritten = []
+    for instruction, plain in zip(instructions, trace[0], strict=True):
+        if not _annotates(plain, parallel.KEY):
+            rewritten.append(instruction)
+        elif extent is not None:
+            inputs = [instruction.inputs[0], tvm.tirx.IntImm("int32", min(extent, 2**31 - 1))]
+            rewritten.append(
+                s_tir.schedule.Instruction(instruction.kind, inputs, instruction.attrs, [])
+            )
+    return rewritten

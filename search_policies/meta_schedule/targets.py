@@ -1,0 +1,39 @@
+"""What a TVM target says about its hardware."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import tvm
+from tvm.target import codegen
+
+from harl.core import hardware
+from harl.core.hardware import Gpu, Hardware
+
+_CODE_KEYS = ("kind", "mcpu", "mattr", "mtriple", "arch")
+
+
+def hardware_of(target: tvm.target.Target) -> Hardware:
+    attrs = target.attrs
+    if "gpu" in target.keys:
+        threads = attrs.get("max_threads_per_block", attrs.get("max_num_threads", 256))
+        shared = attrs.get("max_shared_memory_per_block", 16384)
+        return Hardware(gpu=Gpu(int(threads), int(shared), int(attrs.get("thread_warp_size", 1))))
+    cores = max(int(attrs.get("num-cores", 1)), 1)
+    if target.kind.name != "llvm":
+        return Hardware(cores)
+    # The features, because `llvm_get_vector_width` says 512 for CPUs that have only AVX2.
+    local = attrs.get("mcpu") == codegen.llvm_get_system_cpu()
+    return hardware.cpu(codegen.llvm_get_cpu_features(target), cores, local=local)
+
+
+def same_device(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    """Whether two exported targets generate code for the same kind of device."""
+    return all((a.get(key) or None) == (b.get(key) or None) for key in _CODE_KEYS)
+
+
+def config_of(target: tvm.target.Target) -> dict[str, Any]:
+    """A target as plain JSON."""
+    config: dict[str, Any] = json.loads(str(target))
+    return config

@@ -1,0 +1,1 @@
+"""Operators that can be tuned by name."""

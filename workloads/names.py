@@ -1,0 +1,94 @@
+"""Workload names, such as `conv2d:14x14x256x256,stride=2`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from harl.core.errors import HarlError, suggestion
+from harl.workloads.catalogue import ACTIVATIONS, FAMILIES, Family
+
+_OPTION = re.compile(r"([a-z_]+)\s*=\s*([^\s,:]*)")
+
+
+@dataclass(frozen=True)
+class Named:
+    """A named workload with every option filled in."""
+
+    family: str
+    sizes: tuple[int, ...]
+    options: dict[str, Any]
+
+    def tensors(self) -> list[Any]:
+        """The operator's TE tensors: its inputs, then its output."""
+        from harl.workloads import operators
+
+        tensors: list[Any] = getattr(operators, self.family)(*self.sizes, **self.options)
+        return tensors
+
+
+def parse(name: str) -> Named:
+    """Read `family:sizes[,option=value...]`."""
+    head, _, rest = name.lower().partition(":")
+    head = head.strip().replace("-", "_")
+    if head not in FAMILIES:
+        raise HarlError(
+            f"Unknown workload {name!r}.{suggestion(head, FAMILIES)} Type a name and its sizes, "
+            f"such as gemm:512x512x512, or file.py:function. The names are {', '.join(FAMILIES)}."
+        )
+    family = FAMILIES[head]
+    try:
+        sizes = _sizes(_OPTION.sub("", rest), family)
+        options = _options(_OPTION.findall(rest), family)
+    except ValueError as error:
+        raise HarlError(
+            f"Can't read the workload {name!r}: {error}. Type {head}:{'x'.join(family.sizes)}, "
+            f"such as {head}:{family.example}."
+        ) from None
+    return Named(head, sizes, options)
+
+
+def spelling(name: str) -> str:
+    """The general form of a family's names, with each option's default."""
+    family = FAMILIES[name]
+    defaults = {k: "(kernel-1)//2" if v is None else v for k, v in family.options.items()}
+    return f"{name}:{'x'.join(family.sizes)}" + "".join(f"[,{k}={v}]" for k, v in defaults.items())
+
+
+def _sizes(text: str, family: Family) -> tuple[int, ...]:
+    words = [word for word in re.split(r"[x\u00d7*,:\s]+", text) if word]
+    if len(words) != len(family.sizes):
+        raise ValueError(f"it takes {len(family.sizes)} sizes, not {len(words)}")
+    return tuple(_count(label, word) for label, word in zip(family.sizes, words, strict=True))
+
+
+def _options(typed: list[tuple[str, str]], family: Family) -> dict[str, Any]:
+    options: dict[str, Any] = {**family.options, "dtype": "float32"}
+    words = {"dtype": family.dtypes, "activation": ACTIVATIONS}
+    if len(dict(typed)) < len(typed):
+        raise ValueError("an option is given twice")
+    for key, value in typed:
+        if key not in options:
+            raise ValueError(f"it has no option {key!r}, only {', '.join(options)}")
+        if key not in words:
+            options[key] = _count(key, value, least=0 if key == "padding" else 1)
+        elif value in words[key]:
+            options[key] = value
+        else:
+            raise ValueError(f"{key} is one of {', '.join(words[key])}, not {value!r}")
+    if "padding" in options and options["padding"] is None:
+        options["padding"] = (options["kernel"] - 1) // 2
+    if "int" in options["dtype"] and options.get("activation", "none") not in ("relu", "none"):
+        raise ValueError(f"{options['activation']} needs a floating-point dtype")
+    return options
+
+
+def _count(label: str, word: str, least: int = 1) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]+", word):
+        raise ValueError(f"{label} must be a whole number, not {word!r}")
+    if int(word) < least:
+        raise ValueError(f"{label} must be at least {least}, not {word}")
+    if int(word) >= 2**31:
+        raise ValueError(f"{label} is too large: it must be below {2**31:,}")
+    return int(word)

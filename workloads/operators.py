@@ -1,0 +1,192 @@
+"""The named operators as tensor expressions. Each returns its inputs, then its output.
+
+Only `te` is used, whose API is the same in the TVMs of both hosts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import te
+
+from harl.core.errors import HarlError
+
+Tensors = list[te.Tensor]
+LAYER_NORM_EPSILON = 1e-5
+
+
+def gemm(m: int, n: int, k: int, *, dtype: str) -> Tensors:
+    a, b = te.placeholder((m, k), dtype, "A"), te.placeholder((k, n), dtype, "B")
+    r = te.reduce_axis((0, k), "k")
+    return [a, b, te.compute((m, n), lambda i, j: _dot(a[i, r], b[r, j], [r]), "C")]
+
+
+def dense(m: int, n: int, k: int, *, activation: str, dtype: str) -> Tensors:
+    x, w = te.placeholder((m, k), dtype, "X"), te.placeholder((n, k), dtype, "W")
+    r = te.reduce_axis((0, k), "k")
+    product = te.compute((m, n), lambda i, j: _dot(x[i, r], w[j, r], [r]), "product")
+    bias = te.placeholder((n,), str(product.dtype), "bias")
+    biased = te.compute((m, n), lambda i, j: product[i, j] + bias[j], "biased")
+    if activation == "none":
+        return [x, w, bias, biased]
+    activate = _activation(activation, str(product.dtype))
+    return [x, w, bias, te.compute((m, n), lambda i, j: activate(biased[i, j]), activation)]
+
+
+def batch_matmul(batch: int, m: int, n: int, k: int, *, dtype: str) -> Tensors:
+    x, y = te.placeholder((batch, m, k), dtype, "A"), te.placeholder((batch, k, n), dtype, "B")
+    r = te.reduce_axis((0, k), "k")
+    return [x, y, te.compute((batch, m, n), lambda b, i, j: _dot(x[b, i, r], y[b, r, j], [r]), "C")]
+
+
+def _conv(*sizes: int, kernel: int, stride: int, padding: int, batch: int, dtype: str) -> Tensors:
+    *image, c_in, c_out = sizes
+    data = te.placeholder((batch, *image, c_in), dtype, "data")
+    weight = te.placeholder((*[kernel] * len(image), c_in, c_out), dtype, "weight")
+    padded = _pad(data, padding)
+    window = [te.reduce_axis((0, kernel), f"r{i}") for i in range(len(image))]
+    rc = te.reduce_axis((0, c_in), "rc")
+
+    def element(*index: Any) -> Any:
+        n, *at, co = index
+        taps = [x * stride + r for x, r in zip(at, window, strict=True)]
+        return _dot(padded(n, *taps, rc), weight(*window, rc, co), [*window, rc])
+
+    shape = (batch, *_windows(image, kernel, stride, padding), c_out)
+    return [data, weight, te.compute(shape, element, "conv")]
+
+
+conv1d = conv2d = conv3d = _conv
+
+
+def depthwise_conv2d(
+    h: int, w: int, channels: int, *, kernel: int, stride: int, padding: int, batch: int, dtype: str
+) -> Tensors:
+    data = te.placeholder((batch, h, w, channels), dtype, "data")
+    weight = te.placeholder((kernel, kernel, channels), dtype, "weight")
+    padded = _pad(data, padding)
+    ry, rx = te.reduce_axis((0, kernel), "ry"), te.reduce_axis((0, kernel), "rx")
+
+    def element(n: Any, y: Any, x: Any, c: Any) -> Any:
+        return _dot(padded[n, y * stride + ry, x * stride + rx, c], weight[ry, rx, c], [ry, rx])
+
+    shape = (batch, *_windows((h, w), kernel, stride, padding), channels)
+    return [data, weight, te.compute(shape, element, "conv")]
+
+
+def conv2d_transpose(
+    *sizes: int, kernel: int, stride: int, padding: int, batch: int, dtype: str
+) -> Tensors:
+    """Each output sums only the taps that land on an input pixel: one in `stride` an axis."""
+    h, w, c_in, c_out = sizes
+    image = [(extent - 1) * stride + kernel - 2 * padding for extent in (h, w)]
+    if min(image) < 1:
+        raise HarlError(f"A padding of {padding} leaves no output. Type a smaller padding.")
+    taps = math.ceil(kernel / stride)
+    data = te.placeholder((batch, h, w, c_in), dtype, "data")
+    weight = te.placeholder((kernel, kernel, c_in, c_out), dtype, "weight")
+    padded = _pad(data, taps - 1)
+    whole = weight
+    if taps * stride > kernel:
+        whole = te.compute(
+            (taps * stride, taps * stride, c_in, c_out),
+            lambda y, x, i, o: te.if_then_else(
+                te.all(y < kernel, x < kernel), weight[y, x, i, o], te.const(0, dtype)
+            ),
+            "padded_weight",
+        )
+    ry, rx = te.reduce_axis((0, taps), "ry"), te.reduce_axis((0, taps), "rx")
+    rc = te.reduce_axis((0, c_in), "rc")
+
+    def element(n: Any, y: Any, x: Any, co: Any) -> Any:
+        y, x = y + padding, x + padding
+        pixel = padded[n, y // stride + taps - 1 - ry, x // stride + taps - 1 - rx, rc]
+        tap = whole[y % stride + ry * stride, x % stride + rx * stride, rc, co]
+        return _dot(pixel, tap, [ry, rx, rc])
+
+    return [data, weight, te.compute((batch, *image, c_out), element, "conv")]
+
+
+def softmax(rows: int, columns: int, *, dtype: str) -> Tensors:
+    x = te.placeholder((rows, columns), dtype, "X")
+    j, k = te.reduce_axis((0, columns), "j"), te.reduce_axis((0, columns), "k")
+    peak = te.compute((rows,), lambda i: te.max(x[i, j], axis=j), "peak")
+    exp = te.compute(x.shape, lambda i, c: te.exp(_wide(x[i, c]) - _wide(peak[i])), "exp")
+    total = te.compute((rows,), lambda i: te.sum(exp[i, k], axis=k), "total")
+    return [x, te.compute(x.shape, lambda i, c: (exp[i, c] / total[i]).astype(dtype), "softmax")]
+
+
+def layer_norm(rows: int, columns: int, *, dtype: str) -> Tensors:
+    x = te.placeholder((rows, columns), dtype, "X")
+    gain, bias = (te.placeholder((columns,), dtype, name) for name in ("gain", "bias"))
+    j, k = te.reduce_axis((0, columns), "j"), te.reduce_axis((0, columns), "k")
+    total = te.compute((rows,), lambda i: te.sum(_wide(x[i, j]), axis=j), "total")
+    wide = str(total.dtype)
+    share = te.const(1 / columns, wide)
+
+    def centred(i: Any, c: Any) -> Any:
+        return _wide(x[i, c]) - total[i] * share
+
+    def element(i: Any, c: Any) -> Any:
+        deviation = te.sqrt(squares[i] * share + te.const(LAYER_NORM_EPSILON, wide))
+        return (centred(i, c) / deviation * _wide(gain[c]) + _wide(bias[c])).astype(dtype)
+
+    squares = te.compute((rows,), lambda i: _dot(centred(i, k), centred(i, k), [k]), "squares")
+    return [x, gain, bias, te.compute(x.shape, element, "layer_norm")]
+
+
+def _dot(a: Any, b: Any, axes: list[Any]) -> Any:
+    """A sum of products. Those of int8 accumulate in int32."""
+    if _dtype(a) == "int8":
+        a, b = a.astype("int32"), b.astype("int32")
+    return te.sum(a * b, axis=axes)
+
+
+def _wide(value: Any) -> Any:
+    """Normalisations of 16-bit floats compute in float32, as PyTorch's do."""
+    return value.astype("float32") if _dtype(value).endswith("16") else value
+
+
+def _dtype(value: Any) -> str:
+    return str(value.dtype if hasattr(value, "dtype") else value.ty.dtype)
+
+
+def _pad(data: te.Tensor, padding: int) -> te.Tensor:
+    """Zeros around each axis but the first (batch) and the last (channels)."""
+    if not padding:
+        return data
+    batch, *image, channels = data.shape
+
+    def element(*index: Any) -> Any:
+        n, *at, c = index
+        inside = [te.all(x >= padding, x < e + padding) for x, e in zip(at, image, strict=True)]
+        source = data(n, *[x - padding for x in at], c)
+        return te.if_then_else(te.all(*inside), source, te.const(0, str(data.dtype)))
+
+    return te.compute((batch, *[e + 2 * padding for e in image], channels), element, "padded")
+
+
+def _windows(image: Sequence[int], kernel: int, stride: int, padding: int) -> list[int]:
+    if min(image) + 2 * padding < kernel:
+        raise HarlError(
+            f"A kernel of {kernel} doesn't fit in an image of {min(image)} with a padding of "
+            f"{padding}. Type a smaller kernel or a larger padding."
+        )
+    return [(extent + 2 * padding - kernel) // stride + 1 for extent in image]
+
+
+def _activation(name: str, dtype: str) -> Callable[[Any], Any]:
+    def gelu(x: Any) -> Any:
+        x = _wide(x)
+        half, one, root = (te.const(value, _dtype(x)) for value in (0.5, 1, math.sqrt(0.5)))
+        return (x * half * (one + te.erf(x * root))).astype(dtype)
+
+    activations: dict[str, Callable[[Any], Any]] = {
+        "relu": lambda x: te.max(x, te.const(0, dtype)),
+        "gelu": gelu,
+        "sigmoid": lambda x: te.sigmoid(_wide(x)).astype(dtype),
+        "tanh": lambda x: te.tanh(_wide(x)).astype(dtype),
+    }
+    return activations[name]
