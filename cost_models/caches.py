@@ -12,7 +12,7 @@ from harl.cost_models.nest import Nest
 
 USABLE_SHARE = (0.9, 0.7, 0.5)
 """Outer caches are indexed by physical address, or shared, and start to miss before they fill."""
-PREFETCH_BYTES = 64
+PREFETCH_BYTES = 96
 """What starting a new stretch of memory costs, in bytes, before the prefetcher follows it."""
 
 

@@ -20,7 +20,9 @@ OPERANDS = 2
 INNER_LOOPS = 6
 SIDE_STAGES = 3
 OTHER_KNOBS = 4
-WIDTH = 1 + 25 + 4 * OPERANDS + INNER_LOOPS + 4 * SIDE_STAGES + OTHER_KNOBS
+REGISTER_TILE = slice(1, 3)
+"""The features that tell one register tile from another: its row, and its count of rows."""
+WIDTH = 1 + 26 + 4 * OPERANDS + INNER_LOOPS + 4 * SIDE_STAGES + OTHER_KNOBS
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,13 @@ class Featuriser:
         nest, tile, hardware = cost.nest, cost.tile, self._hardware
         total, points = nest.iterations[0], _tile_points(cost)
         return [
-            _log(tile.cycles / total),
             _log(tile.vector),
+            _log(points / tile.vector),
+            _log(tile.cycles / total),
             tile.vector / tile.vector_registers / lanes_of(nest, hardware),
             tile.explicit,
             _log(tile.accumulators / hardware.registers),
-            _log(points / tile.vector),
+            _log(_initialised(cost) / lanes_of(nest, hardware)),
             tile.spilled / tile.accumulators,
             _log(1 / 16 + tile.loads / tile.accumulators),
             _log(1 + tile.gathers),
@@ -114,6 +117,13 @@ class Featuriser:
 
 def _tile_points(cost: StageCost) -> Floats:
     return at(cost.nest.iterations, cost.tile.position)
+
+
+def _initialised(cost: StageCost) -> Floats:
+    """The outputs that are zeroed at once, and revisited by the outermost reduction loop."""
+    layout = cost.nest.layout
+    written: Floats = cost.nest.elements[np.argmax(layout.reduction), np.argmax(layout.write)]
+    return written
 
 
 def _shared_between_cores(cost: StageCost, cores: int) -> Floats:

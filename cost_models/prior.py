@@ -16,7 +16,7 @@ from harl.cost_models.nest import Layout, Nest, at
 from harl.cost_models.registers import Tile, lanes_of, register_tile, vector_registers
 
 CLOCK_HZ = 3e9
-MISS_CYCLES_PER_BYTE = np.array([[1 / 96], [1 / 40], [1 / 10]], np.float32)
+MISS_CYCLES_PER_BYTE = np.array([[1 / 96], [1 / 56], [1 / 10]], np.float32)
 """The stall for a byte that misses each cache, net of what overlaps with arithmetic."""
 LAUNCH_CYCLES = 4000
 TILE_ENTRY_CYCLES = 8

@@ -19,6 +19,10 @@ CALL_CYCLES = 12
 BRANCH_CYCLES = 1
 GATHER_LOADS = 2
 LOOP_INSTRUCTIONS = 2
+LOAD_CYCLES = 0.15
+"""What a load costs even where the arithmetic is the bottleneck."""
+SPILL_CYCLES = 1.3
+WRITE_BACK_CYCLES = 0.75
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ def register_tile(nest: Nest, hardware: Hardware) -> Tile:
             ACCUMULATE_CYCLES * (chain > 8),
         ]
     )
-    step += spilled * 0.5 + (stores + 1) / chain
+    step += loads * LOAD_CYCLES + spilled * SPILL_CYCLES + (stores + 1) * WRITE_BACK_CYCLES / chain
     step += points * stage.calls * CALL_CYCLES + accumulators * stage.branches * BRANCH_CYCLES
     return Tile(
         position=position,

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from tvm import s_tir
@@ -29,6 +31,9 @@ PATIENCE = 128
 MIN_GAIN = 0.02
 HOPELESS_TRIALS = 48
 """A run whose first trials all fail stops after this many."""
+STRAGGLER_SLOWDOWN = 5
+STRAGGLER_SHARE = 1 / 50
+"""A build is given up once it takes both this many times the usual and this share of the run."""
 PLAY_OFF_S = 1.0
 PLAY_OFF_ROUNDS = 4
 EXIT_S = 0.3
@@ -42,6 +47,7 @@ class Rounds:
         self._history, self._contest, self._progress = history, contest, progress
         self._spent = dict.fromkeys(("search", "build", "timing", "play_off"), 0.0)
         self._made = 0
+        self._builds_s: deque[float] = deque(maxlen=MAX_BATCH)
         self._last_gain, self._to_beat_s = 0, math.inf
 
     def search(self) -> str:
@@ -57,13 +63,16 @@ class Rounds:
             if not proposals:
                 return "every schedule has been tried"
             with self._phase("build"):
-                builds = self._contest.build([p.candidate.mod for p in proposals], self._deadline())
+                mods = [proposal.candidate.mod for proposal in proposals]
+                builds = self._contest.build(mods, self._deadline(), self._build_patience_s())
             results = []
             with self._phase("timing"), contextlib.suppress(OutOfTimeError):
                 for proposal, built in zip(proposals, builds, strict=True):
                     if built is not None and time.monotonic() < self._deadline():
                         sketch = task.sketches[proposal.sketch].description.name
-                        results.append((proposal, self._trial(proposal, sketch, built, search_s)))
+                        latency_s = self._trial(proposal, sketch, built, search_s)
+                        if not built.timed_out:  # That says nothing about its speed.
+                            results.append((proposal, latency_s))
             with self._phase("search"):
                 task.search.observe(results)
         return reason
@@ -105,11 +114,16 @@ class Rounds:
             samples_s=measured.samples_s,
             rival_samples_s=measured.rival_samples_s,
             device="local",
-            seconds={"search": search_s, "build": built.seconds, "timing": time.monotonic() - began},
+            seconds={
+                "search": search_s,
+                "build": built.seconds,
+                "timing": time.monotonic() - began,
+            },
             finished_at_s=self._elapsed_s(),
             trace=to_json(proposal.candidate.trace),
         )
         self._made += 1
+        self._builds_s.append(built.seconds)
         best_s = self._contest.best_s
         if best_s < self._to_beat_s:
             self._last_gain, self._to_beat_s = self._made, best_s * (1 - MIN_GAIN)
@@ -161,6 +175,13 @@ class Rounds:
         while size > 1 and (overdue or time.monotonic() + self._round_s(size) > self._deadline()):
             size -= 1
         return size
+
+    def _build_patience_s(self) -> float:
+        """LLVM takes twenty times as long on some loops as on their neighbours, for no better code."""
+        if self._limits.time_limit_s is None or not self._builds_s:
+            return math.inf
+        usual_s = statistics.median(self._builds_s)
+        return max(STRAGGLER_SLOWDOWN * usual_s, STRAGGLER_SHARE * self._limits.time_limit_s)
 
     def _round_s(self, size: int) -> float:
         """What a round of this many trials is likely to take."""

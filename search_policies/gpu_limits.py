@@ -16,7 +16,9 @@ MAX_VIRTUAL_THREADS = 8
 def gpu_limits(stages: Sequence[Stage], gpu: Gpu) -> tuple[Limit, ...]:
     limits = []
     for index, stage in enumerate(stages):
-        threads, virtual = (_bound(stage, kind) for kind in (Kind.GPU_THREAD, Kind.GPU_VIRTUAL_THREAD))
+        threads, virtual = (
+            _bound(stage, kind) for kind in (Kind.GPU_THREAD, Kind.GPU_VIRTUAL_THREAD)
+        )
         if threads.slots:
             limits.append(Limit("threads per block", (threads,), gpu.max_threads))
         if virtual.slots:

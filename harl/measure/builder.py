@@ -37,7 +37,11 @@ class HarlBuilder(ms.builder.PyBuilder):
         strip = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
         # A folder each: the default callback deletes an artifact's whole parent.
         jobs = [
-            Job(strip(each.mod), each.target, Path(tempfile.mkdtemp(dir=self._workers.folder), "kernel.tar"))
+            Job(
+                strip(each.mod),
+                each.target,
+                Path(tempfile.mkdtemp(dir=self._workers.folder), "kernel.tar"),
+            )
             for each in build_inputs
         ]
         return [

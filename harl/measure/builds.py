@@ -28,6 +28,7 @@ class Built:
     path: Path
     seconds: float
     error: str | None = None
+    timed_out: bool = False
 
 
 class BuildPool:
@@ -59,7 +60,8 @@ class BuildPool:
                             raise worker.timed_out(timeout_s)
                         results[index] = Built(jobs[index].path, worker.receive())
                     except WorkerError as error:
-                        results[index] = Built(jobs[index].path, elapsed_s, f"build: {error}")
+                        late = connection not in ready
+                        results[index] = Built(jobs[index].path, elapsed_s, f"build: {error}", late)
                     del running[connection]
                     idle.append(worker)
         finally:

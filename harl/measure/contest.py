@@ -64,9 +64,11 @@ class Contest:
                 "values, give them as inputs=."
             ) from None
 
-    def build(self, mods: Sequence[tvm.IRModule], deadline: float = math.inf) -> list[Built | None]:
+    def build(
+        self, mods: Sequence[tvm.IRModule], deadline: float = math.inf, patience_s: float = math.inf
+    ) -> list[Built | None]:
         jobs = [Job(mod, self.target, self._workers.new_path(".so")) for mod in mods]
-        return self._pool.build(jobs, self._build_timeout_s, deadline)
+        return self._pool.build(jobs, min(self._build_timeout_s, patience_s), deadline)
 
     def enter(self, name: str, built: Built, deadline: float = math.inf) -> Measured:
         if built.error:

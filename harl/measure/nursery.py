@@ -35,6 +35,7 @@ def main(descriptor: int, folder: str, cpus: list[int]) -> NoReturn:
         gc.disable()
         for name in _PRELOADED:
             importlib.import_module(name)
+        del sys.modules["torch"]
         gc.freeze()
         gc.enable()
         _serve_parent(Connection(descriptor), Path(folder), children)

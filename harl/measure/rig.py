@@ -22,7 +22,12 @@ class Rig:
     """`answers` is where the reference's outputs are kept, so that they outlive a crash."""
 
     def __init__(
-        self, threads: int, arguments: Sequence[Argument], precision: Precision, device: str, answers: Path
+        self,
+        threads: int,
+        arguments: Sequence[Argument],
+        precision: Precision,
+        device: str,
+        answers: Path,
     ) -> None:
         os.environ["TVM_NUM_THREADS"] = str(threads)
         rng = np.random.default_rng(0)
@@ -76,7 +81,9 @@ class Rig:
     def _load_answers(self) -> list[Any]:
         with np.load(self._answers) as outputs:
             return [
-                outputs[str(i)].view(array.dtype).reshape(array.shape) if str(i) in outputs else array
+                outputs[str(i)].view(array.dtype).reshape(array.shape)
+                if str(i) in outputs
+                else array
                 for i, array in enumerate(self._initial)
             ]
 

@@ -78,14 +78,18 @@ class HarlRunner(ms.runner.PyRunner):
             device, *tensors = signature
             arguments = [Argument(f"#{i}", *each, Role.UNKNOWN) for i, each in enumerate(tensors)]
             device = "cpu" if device in ("llvm", "c") else device
-            self._benches[signature] = Bench(self._workers, self._threads, arguments, Precision(), device)
+            self._benches[signature] = Bench(
+                self._workers, self._threads, arguments, Precision(), device
+            )
         for other, bench in self._benches.items():
             if other != signature:
                 bench.rest()
         return self._benches[signature]
 
 
-def _settle(bench: Bench, results: dict[Path, Measured], holder: Path | None, holder_s: float) -> None:
+def _settle(
+    bench: Bench, results: dict[Path, Measured], holder: Path | None, holder_s: float
+) -> None:
     """Time the batch's fastest again. A database ranks by latency, so those must be in order."""
     timed = {k: m.latency_s for k, m in results.items() if m.latency_s is not None}
     field = sorted(timed, key=timed.__getitem__)[:FINALISTS]

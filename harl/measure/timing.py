@@ -6,6 +6,7 @@ moment before. A `Timer` takes one sample of one kernel, and gives seconds per c
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,9 @@ Timer = Callable[[], float]
 
 SAMPLE_S = 0.002
 """A kernel that is quicker than this is called several times for one sample."""
-DUEL_S = 1.0
+DUEL_S = 0.4
+LOSER_S = 0.1
+"""No more than this is spent on a contender that is behind, once it has had two rounds."""
 GIVE_UP = {2: 1.25, 4: 1.10, 8: 1.02}
 """After this many rounds, a contender that is this much slower than the best is dropped."""
 MAX_ROUNDS = 14
@@ -28,8 +31,9 @@ def duel(contender: Timer, best: Timer) -> tuple[list[float], list[float]]:
     for done in range(1, MAX_ROUNDS + 1):
         for timer, samples in [(best, theirs), (contender, ours)][:: 1 if done % 2 else -1]:
             samples.append(timer())
-        lost = done in GIVE_UP and ratio(ours, theirs) > GIVE_UP[done]
-        if lost or time.monotonic() - began > DUEL_S:
+        slowdown, spent_s = ratio(ours, theirs), time.monotonic() - began
+        lost = slowdown > GIVE_UP.get(done, math.inf) or (slowdown > 1 and spent_s > LOSER_S)
+        if (lost and done > 1) or spent_s > DUEL_S:
             break
     return ours, theirs
 

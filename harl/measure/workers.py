@@ -55,7 +55,9 @@ class Workers:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the caller's to handle.
             )
-        self.close = weakref.finalize(self, _close, self._control, process, self.folder, os.getpid())
+        self.close = weakref.finalize(
+            self, _close, self._control, process, self.folder, os.getpid()
+        )
 
     def new_path(self, suffix: str) -> Path:
         """A name that was never used: the loader would take a reused one for the old library."""

@@ -37,9 +37,10 @@ def import_stock(log: Log) -> None:
             known.add(digest([task["workload"], trial["trace"], task["target"]]))
     for number, text, value in _lines(log, RECORDS):
         match value:
-            case [int(index), [[list(), list()] as trace, runs, dict() | None as target, _] as record] if (
-                0 <= index < len(workloads) and workloads[index] and _are_timings(runs)
-            ):
+            case [
+                int(index),
+                [[list(), list()] as trace, runs, dict() | None as target, _] as record,
+            ] if 0 <= index < len(workloads) and workloads[index] and _are_timings(runs):
                 if (key := digest([workloads[index], trace, target])) not in known:
                     known.add(key)
                     log.append("stock", id=key, workload=workloads[index], record=record)
@@ -104,7 +105,9 @@ def _module(line: Any) -> tvm.IRModule | None:
 
 
 def _are_timings(runs: Any) -> bool:
-    return runs is None or (isinstance(runs, list) and all(isinstance(r, int | float) for r in runs))
+    return runs is None or (
+        isinstance(runs, list) and all(isinstance(r, int | float) for r in runs)
+    )
 
 
 def _keep_unreadable(log: Log, name: str, number: int, text: str) -> None:

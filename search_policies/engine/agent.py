@@ -60,7 +60,9 @@ class _Linear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, gain: float, generator: torch.Generator) -> None:
         super().__init__()
-        weight = nn.init.orthogonal_(torch.empty(outputs, inputs, dtype=torch.float32), gain, generator)
+        weight = nn.init.orthogonal_(
+            torch.empty(outputs, inputs, dtype=torch.float32), gain, generator
+        )
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float32))
 
@@ -91,7 +93,9 @@ class _Actor(nn.Module):
         logits = logits.masked_fill(~torch.from_numpy(observation.legal), -1e9)
         stay = self.stay(state)
         return [
-            torch.cat([logits[:, m[0] : m[-1] + 1], stay[:, space.head[m[0]], None]], 1).log_softmax(1)
+            torch.cat(
+                [logits[:, m[0] : m[-1] + 1], stay[:, space.head[m[0]], None]], 1
+            ).log_softmax(1)
             for m in space.heads
         ]
 
@@ -166,7 +170,9 @@ class Agent:
         for _ in range(min(math.ceil(2 * steps / MINIBATCH), MAX_MINIBATCHES)):
             rows = self._rng.choice(steps, min(steps, MINIBATCH), replace=False)
             observation = rollout.observation[rows]
-            log_probability, entropy = self._evaluate(space, observation, rollout.action.moves[rows])
+            log_probability, entropy = self._evaluate(
+                space, observation, rollout.action.moves[rows]
+            )
             log_ratio = log_probability - torch.from_numpy(rollout.action.log_probability[rows])
             ratio, gain = log_ratio.exp(), torch.from_numpy(advantage[rows])
             policy_loss = -torch.min(ratio * gain, ratio.clamp(1 - CLIP, 1 + CLIP) * gain).mean()
@@ -181,7 +187,9 @@ class Agent:
         mean_kl, clip_fraction, mean_entropy = np.mean(signs, axis=0).tolist()
         return Update(mean_kl, clip_fraction, mean_entropy, explained)
 
-    def _evaluate(self, space: Space, observation: Observation, moves: Ints) -> tuple[Tensor, Tensor]:
+    def _evaluate(
+        self, space: Space, observation: Observation, moves: Ints
+    ) -> tuple[Tensor, Tensor]:
         """The log-probability of each track's moves, and the mean entropy, summed over heads."""
         chosen, entropies = [], []
         heads = self._actor(space, observation)

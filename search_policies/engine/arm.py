@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Sketch
-from harl.cost_models.features import Described, Featuriser
+from harl.cost_models.features import REGISTER_TILE, Described, Featuriser
 from harl.search_policies.engine.space import Space
 
 SHORTLIST = 192
@@ -16,6 +18,8 @@ SAMPLES = 384
 SMALL_SPACE = 4096
 """A space this small is listed whole, so that it is known when it is used up."""
 ELITES = 8
+SAME_TILE_COST = 0.05
+"""Each doubling of the better schedules with the same register tile costs this much score."""
 
 
 class Arm:
@@ -68,13 +72,7 @@ class Arm:
             return
         self.described = self.describe(self.space.canonical(self.shortlist))
         self.scores = self._rate(self.described)
-        order = np.argsort(-self.scores, kind="stable")
-        # Many decision vectors are one program but for loops of one iteration. Such twins go last.
-        first: dict[bytes, int] = {}
-        for index in order:
-            first.setdefault(self.described.features[index].tobytes(), index)
-        unique = np.array(list(first.values()))
-        self._keep(np.concatenate([unique, order[~np.isin(order, unique)]])[:SHORTLIST])
+        self._keep(_varied_order(self.described.features, self.scores)[:SHORTLIST])
 
     def take(self, index: int) -> Ints:
         """Remove a schedule from the shortlist, for good."""
@@ -97,3 +95,21 @@ class Arm:
     def _keep(self, indices: Ints) -> None:
         self.shortlist = self.shortlist[indices]
         self.described, self.scores = self.described[indices], self.scores[indices]
+
+
+def _varied_order(features: Floats, scores: Floats) -> Ints:
+    """Best first, but so that no register tile crowds out the others.
+
+    Many decision vectors are one program but for loops of one iteration. Such twins go last.
+    """
+    merit = scores.copy()
+    seen: set[bytes] = set()
+    tiles: Counter[bytes] = Counter()
+    for index in np.argsort(-scores, kind="stable").tolist():
+        if (whole := features[index].tobytes()) in seen:
+            merit[index] -= 100
+            continue
+        seen.add(whole)
+        tiles[tile := features[index, REGISTER_TILE].tobytes()] += 1
+        merit[index] -= SAME_TILE_COST * math.log2(tiles[tile])
+    return np.argsort(-merit, kind="stable")

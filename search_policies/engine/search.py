@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -17,6 +17,7 @@ from harl.search_policies.engine.agent import Update
 from harl.search_policies.engine.arm import SHORTLIST, Arm
 from harl.search_policies.engine.bandit import Bandit
 from harl.search_policies.engine.learners import Learners
+from harl.search_policies.engine.novelty import Novelty
 from harl.search_policies.engine.walk import walk
 
 Candidate = TypeVar("Candidate")
@@ -26,10 +27,6 @@ BUILD_COST = 0.03
 """The speed, as a logarithm, that a schedule must promise for each doubling of its build time."""
 CHEAP_CODE_SIZE = 96
 """The instructions at which unrolled code doubles a build's time."""
-LIKENESS_COST = 0.12
-"""The speed, as a logarithm, that a schedule must promise beyond a just-proposed one like it."""
-LIKENESS_RADIUS = 1.5
-RECENT_PROPOSALS = 128
 MAX_REFUSALS = 512
 """A large space counts as used up when TVM refuses, or repeats, this many schedules in a row."""
 
@@ -61,7 +58,7 @@ class Search(Generic[Candidate]):
         self._sketches, self._learners = sketches, learners
         self._arms = [Arm(sketch.description, hardware, self._rate) for sketch in sketches]
         self._programs: set[Hashable] = set()
-        self._recent: deque[Floats] = deque(maxlen=RECENT_PROPOSALS)
+        self._novelty = Novelty()
         self._refusals = np.zeros(len(sketches), np.int64)
         self._best_s = np.inf
         self.last_update: Update | None = None
@@ -91,7 +88,9 @@ class Search(Generic[Candidate]):
         for point, latency_s in results:
             # No kernel takes no time. Such a reading says nothing about the schedule.
             if latency_s is None or 0 < latency_s < np.inf:
-                by_sketch.setdefault(point.sketch, []).append((point.decisions, latency_s or np.inf))
+                by_sketch.setdefault(point.sketch, []).append(
+                    (point.decisions, latency_s or np.inf)
+                )
                 self._best_s = min(self._best_s, latency_s or np.inf)
         for index, pairs in by_sketch.items():
             arm = self._arms[index]
@@ -121,7 +120,7 @@ class Search(Generic[Candidate]):
             return
         arm.consider(fresh, arm.around(arm.elites()[:3]))
         if with_walk and len(arm.shortlist):
-            known = np.concatenate([arm.elites(), arm.shortlist[::4]])[: TRACKS // 2]
+            known = np.concatenate([arm.elites(), arm.shortlist[::2]])[: TRACKS // 2]
             starts = np.concatenate([known, fresh])[:TRACKS]
             result = walk(arm.space, starts, arm.score, agent, AdaptiveStopping())
             self.last_update = agent.learn(arm.space, result.rollout)
@@ -131,7 +130,7 @@ class Search(Generic[Candidate]):
     def _climb(self, arm: Arm) -> None:
         """A walk passes near the model's peaks; a few greedy steps reach them."""
         for _ in range(0 if arm.listed_whole else 2):
-            arm.consider(arm.around(arm.shortlist[:32:4]))
+            arm.consider(arm.around(arm.shortlist[:10]))
 
     def _fill(self, batch: list[Proposal[Candidate]], index: int, size: int) -> None:
         """Add an arm's best schedules to the batch, until it has `size` or the shortlist ends."""
@@ -139,7 +138,7 @@ class Search(Generic[Candidate]):
         if not len(arm.shortlist):
             self._refusals[index] = MAX_REFUSALS
         while len(batch) < size and len(arm.shortlist) and self._refusals[index] < MAX_REFUSALS:
-            merit = arm.scores - self._likeness(arm.described.features, len(batch))
+            merit = arm.scores - self._novelty.cost(arm.described.features, len(batch))
             realised = self._sketches[index].realise(arm.take(int(np.argmax(merit))))
             if realised is None or realised.program in self._programs:
                 self._refusals[index] += not arm.listed_whole
@@ -149,19 +148,8 @@ class Search(Generic[Candidate]):
             applied = arm.space.canonical(realised.decisions[None])
             arm.mark_tried(applied[0])
             described = arm.describe(applied)
-            self._recent.append(described.features[0])
+            self._novelty.note(described.features[0])
             predicted_s = float(np.exp(self._learners.model.predict(self, described)[0]))
             batch.append(
                 Proposal(index, applied[0], realised.candidate, realised.program, predicted_s)
             )
-
-    def _likeness(self, features: Floats, in_batch: int) -> Floats | float:
-        """The cost of resembling recent proposals: full for this batch's, half for older ones."""
-        if not self._recent:
-            return 0.0
-        recent = np.array(self._recent)
-        squares = (features**2).sum(1)[:, None] + (recent**2).sum(1) - 2 * features @ recent.T
-        likeness = np.exp(-np.sqrt(np.maximum(squares, 0)) / LIKENESS_RADIUS)
-        likeness[:, : max(len(recent) - in_batch, 0)] /= 2
-        costs: Floats = LIKENESS_COST * likeness.max(axis=1) + (squares < 1e-4).any(axis=1)
-        return costs

@@ -50,7 +50,9 @@ class Knobs:
             elif kind == "SampleCategorical":
                 possible = enumerate(zip(*attributes, strict=True))
                 table = {value: i for i, (value, chance) in possible if chance > 0}
-                knobs._add_choice(index, table, Head.UNROLL if outputs[0] in unrolled else Head.OTHER)
+                knobs._add_choice(
+                    index, table, Head.UNROLL if outputs[0] in unrolled else Head.OTHER
+                )
             else:
                 seen = [decision]
                 for seed in range(1, _SAMPLES_OF_UNKNOWN):

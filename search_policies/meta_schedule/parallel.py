@@ -41,7 +41,9 @@ class ParallelKnob:
         if annotation is None:
             return 0
         products = self._products(decisions, math.inf)
-        return next((count for count, product in products[1:] if product > annotation), products[-1][0])
+        return next(
+            (count for count, product in products[1:] if product > annotation), products[-1][0]
+        )
 
     def _products(self, decisions: Ints, most: float) -> list[tuple[int, int]]:
         """Each count up to `most` that adds iterations, and the fused extent that it gives."""

@@ -185,7 +185,9 @@ class TraceSketch:
         if attach is None:
             return Choice(slot, values, Head.COMPUTE_AT)
         host = stages[attach.host]
-        runs = [(r, list(loops)) for r, loops in itertools.groupby(host.loops, lambda x: x.reduction)]
+        runs = [
+            (r, list(loops)) for r, loops in itertools.groupby(host.loops, lambda x: x.reduction)
+        ]
         if runs and runs[-1][0]:
             runs.pop()
         offered = runs[: 1 if runs and runs[0][0] else 2]

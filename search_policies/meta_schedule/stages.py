@@ -172,4 +172,6 @@ def _stage(block: Block, loops: list[Loop], axes: list[Slopes], variants: list[B
             )
         )
     operations, calls, branches = block.count_operations()
-    return Stage(block.name, tuple(loops), tuple(dict.fromkeys(accesses)), operations, calls, branches)
+    return Stage(
+        block.name, tuple(loops), tuple(dict.fromkeys(accesses)), operations, calls, branches
+    )

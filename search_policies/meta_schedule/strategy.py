@@ -81,7 +81,9 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
         if self._task is None:
             raise HarlError("HarlSearch was asked for candidates before pre_tuning.")
-        count = min(self._budget - self._proposed, self._batch_limit, max(FIRST_BATCH, self._proposed))
+        count = min(
+            self._budget - self._proposed, self._batch_limit, max(FIRST_BATCH, self._proposed)
+        )
         proposals = self._task.search.propose(count)
         self._proposed += len(proposals)
         self._pending.update({str(proposal.program): proposal for proposal in proposals})

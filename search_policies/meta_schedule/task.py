@@ -61,7 +61,9 @@ def stock_context(mod: tvm.IRModule, target: tvm.target.Target) -> ms.TuneContex
         import_intrinsics()
         generator = _context(mod, target, ms.space_generator.PostOrderApply()).space_generator
     postprocs = [p for p in generator.postprocs if not isinstance(p, ms.postproc.RewriteLayout)]
-    return _context(mod, target, ms.space_generator.PostOrderApply(None, generator.sch_rules, postprocs, {}))
+    return _context(
+        mod, target, ms.space_generator.PostOrderApply(None, generator.sch_rules, postprocs, {})
+    )
 
 
 def _context(mod: tvm.IRModule, target: tvm.target.Target, generator: object) -> ms.TuneContext:

@@ -31,7 +31,9 @@ def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
 def recorded_latency_s(run_secs: Iterable[Any] | None) -> float | None:
     """None for a trial that failed."""
     runs = [float(run) for run in run_secs or []]
-    return statistics.median(runs) if runs and 0 < min(runs) <= max(runs) < STOCK_FAILURE_S else None
+    return (
+        statistics.median(runs) if runs and 0 < min(runs) <= max(runs) < STOCK_FAILURE_S else None
+    )
 
 
 def _plain(value: Any) -> Any:

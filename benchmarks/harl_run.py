@@ -1,0 +1,72 @@
+"""One run of the `harl` command from an empty folder, watched from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from harl.store import log
+
+WATCH_S = 1.0
+
+
+@dataclass(frozen=True)
+class HarlRun:
+    limit_s: float
+    wall_s: float
+    """From the start of the process to its exit."""
+    first_kernel_s: float
+    trials: int
+    seconds: dict[str, float]
+    peak_bytes: int
+    """The resident memory of the whole process tree. Pages that workers share count for each."""
+    trace: Any
+
+
+def harl_run(workload: str, limit_s: float, seed: int) -> HarlRun:
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--time", f"{limit_s:.2f}", "--work-dir", folder, "--seed", str(seed)]
+        began, peak_bytes = time.time(), 0
+        with subprocess.Popen(
+            [sys.executable, "-m", "harl", "tune", workload, *options],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        ) as process:
+            while process.returncode is None:
+                peak_bytes = max(peak_bytes, _tree_bytes(process.pid))
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(WATCH_S)
+        wall_s = time.time() - began
+        if process.returncode:
+            raise RuntimeError(f"`harl tune {workload}` failed. Run it by hand to see why.")
+        entries = log.read(Path(folder) / log.FILE_NAME)
+    last = {entry["kind"]: entry for entry in entries}
+    trials = {entry["id"]: entry for entry in entries if entry["kind"] == "trial"}
+    first_s = min(trial["finished_at_s"] for trial in trials.values() if trial["latency_s"])
+    return HarlRun(
+        limit_s=limit_s,
+        wall_s=wall_s,
+        first_kernel_s=last["run"]["began_at"] - began + first_s,
+        trials=len(trials),
+        seconds=last["end"]["seconds"],
+        peak_bytes=peak_bytes,
+        trace=trials[last["winner"]["source"]]["trace"],
+    )
+
+
+def _tree_bytes(pid: int) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_info().rss
+    return total

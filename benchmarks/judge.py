@@ -1,0 +1,90 @@
+"""Checks the winners' outputs, then times them in turn with the libraries and the machine's peak.
+
+No figure that a tuner reports about itself counts.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+
+from benchmarks.libraries import as_array, library_calls
+from benchmarks.peak import peak_kernel
+from harl.frontend.operator import operator_of
+from harl.search_policies.meta_schedule.traces import TraceJson, replay
+from harl.workloads.names import parse
+
+ROUNDS = 11
+SAMPLE_S = 0.05
+PAUSE_S = 0.2
+"""For the threads of the pool that ran last to stop spinning."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Each side's GFLOPS in each round."""
+
+    kernels: dict[str, list[float]]
+    libraries: dict[str, list[float]]
+    peak: list[float]
+
+    def best_library(self) -> str:
+        return max(self.libraries, key=lambda name: statistics.median(self.libraries[name]))
+
+
+def paired(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def judge(workload: str, config: dict[str, Any], traces: dict[str, TraceJson]) -> Verdict:
+    operator, target = operator_of(workload), tvm.target.Target(config)
+    rng = np.random.default_rng(0)
+    *shapes, out_shape = [tuple(map(int, p.shape)) for p in operator.mod["main"].params]
+    a, b = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    libraries = library_calls(parse(workload), a, b, config["num-cores"])
+    expected = as_array(libraries["torch"]()).copy()
+    tensors = [tvm.runtime.tensor(x) for x in (a, b, expected)]
+
+    def check(name: str, output: Any) -> None:
+        np.testing.assert_allclose(
+            output, expected, atol=1e-4 * expected.std(), rtol=1e-4, err_msg=name
+        )
+
+    def kernel(name: str) -> Callable[[], object]:
+        main = tvm.tirx.build(replay(operator.mod, traces[name]).mod, target=target)["main"]
+        tensors[-1].copyfrom(np.full(out_shape, np.nan, np.float32))
+        main(*tensors)
+        check(name, tensors[-1].numpy())
+        return lambda: main(*tensors)
+
+    kernels = {name: kernel(name) for name in traces}
+    for name, call in libraries.items():
+        check(name, as_array(call()))
+    peak, peak_flops = peak_kernel(target)
+
+    verdict = Verdict({name: [] for name in kernels}, {name: [] for name in libraries}, [])
+    for number in range(ROUNDS):
+        time.sleep(PAUSE_S)
+        verdict.peak.append(_gflops(peak, peak_flops))
+        for name in list(kernels)[:: -1 if number % 2 else 1]:
+            verdict.kernels[name].append(_gflops(kernels[name], operator.flops))
+        for name, call in libraries.items():
+            time.sleep(PAUSE_S)
+            verdict.libraries[name].append(_gflops(call, operator.flops))
+    return verdict
+
+
+def _gflops(call: Callable[[], object], flops: float) -> float:
+    call()
+    samples: list[float] = []
+    while len(samples) < 3 or sum(samples) < SAMPLE_S:
+        began = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - began)
+    return flops / statistics.median(samples) / 1e9

@@ -1,0 +1,74 @@
+"""The vendor libraries' versions of an operator. Both operands are given at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from onnx import TensorProto, helper
+
+from harl.workloads.names import Named
+
+Calls = dict[str, Callable[[], Any]]
+"""Each returns the output in our layout, as a view where the library has another."""
+
+
+def library_calls(named: Named, a: Any, b: Any, threads: int) -> Calls:
+    torch.set_num_threads(threads)
+    if named.family == "conv2d":
+        return _conv2d(a, b, named.options["stride"], named.options["padding"], threads)
+    x, y, out = torch.from_numpy(a), torch.from_numpy(b), a @ b
+    product, session = torch.from_numpy(out.copy()), _session("MatMul", a, b, threads)
+    calls: Calls = {
+        "torch": lambda: torch.matmul(x, y, out=product),
+        "NumPy": lambda: np.matmul(a, b, out=out),
+        "ONNX Runtime": session,
+    }
+    if named.family == "gemm" and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        data, weight = x.to_mkldnn(), y.T.contiguous()
+        calls["oneDNN"] = lambda: torch._C._nn.mkldnn_linear(data, weight)
+    return calls
+
+
+def as_array(output: Any) -> Any:
+    return output.to_dense().numpy() if isinstance(output, torch.Tensor) else output
+
+
+def _conv2d(data: Any, weight: Any, stride: int, padding: int, threads: int) -> Calls:
+    x, w = torch.from_numpy(data).permute(0, 3, 1, 2), torch.from_numpy(weight).permute(3, 2, 0, 1)
+
+    def conv(layout: torch.memory_format) -> Callable[[], Any]:
+        operands = [each.contiguous(memory_format=layout) for each in (x, w)]
+        return lambda: torch.conv2d(operands[0], operands[1], None, stride, padding).permute(
+            0, 2, 3, 1
+        )
+
+    planar = [each.contiguous().numpy() for each in (x, w)]
+    session = _session(
+        "Conv", planar[0], planar[1], threads, strides=[stride] * 2, pads=[padding] * 4
+    )
+    return {
+        "torch": conv(torch.contiguous_format),
+        "oneDNN": conv(torch.channels_last),
+        "ONNX Runtime": lambda: session().transpose(0, 2, 3, 1),
+    }
+
+
+def _session(operator: str, a: Any, b: Any, threads: int, **attributes: Any) -> Callable[[], Any]:
+    feed = {"a": a, "b": b}
+    graph = helper.make_graph(
+        [helper.make_node(operator, ["a", "b"], ["c"], **attributes)],
+        operator,
+        [helper.make_tensor_value_info(k, TensorProto.FLOAT, v.shape) for k, v in feed.items()],
+        [helper.make_tensor_value_info("c", TensorProto.FLOAT, None)],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return lambda: session.run(None, feed)[0]

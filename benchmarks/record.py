@@ -1,0 +1,63 @@
+"""Records timings for the cost model's tests: `python -m benchmarks.record WORKLOAD FILE`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+import numpy as np
+
+from harl.cost_models.features import Featuriser
+from harl.frontend.operator import operator_of
+from harl.frontend.target import local_target
+from harl.frontend.threads import claim_threads
+from harl.measure.contest import Contest
+from harl.measure.reference import arguments_of
+from harl.measure.workers import Workers
+from harl.search_policies.engine.space import Space
+from harl.search_policies.meta_schedule.targets import config_of, hardware_of
+from harl.search_policies.meta_schedule.task import sketches_of, stock_context
+
+DRAWS = 24
+"""Each schedule is the prior's favourite among this many random ones, so that few are hopeless."""
+
+
+@click.command()
+@click.argument("workload")
+@click.argument("output", type=Path)
+@click.option("--count", default=240, show_default=True)
+def main(workload: str, output: Path, count: int) -> None:
+    """Time random schedules of WORKLOAD's stock sketches, and write them to OUTPUT."""
+    mod, target = operator_of(workload).mod, local_target({"kind": "llvm"}, claim_threads(None))
+    context, hardware, rng = (
+        stock_context(mod, target),
+        hardware_of(target),
+        np.random.default_rng(0),
+    )
+    sketches = sketches_of(context, context.generate_design_space())
+    rows, programs = [], set()
+    with contextlib.closing(Workers()) as workers:
+        contest = Contest(workers, mod, target, arguments_of(mod))
+        contest.open()
+        chosen = []
+        for number in range(count):
+            sketch = sketches[index := number % len(sketches)]
+            space = Space(sketch.description)
+            drawn = space.canonical(space.sample(DRAWS, rng))
+            favourite = drawn[Featuriser(sketch.description, hardware)(drawn).prior.argmin()]
+            if (realised := sketch.realise(favourite)) and realised.program not in programs:
+                programs.add(realised.program)
+                chosen.append((index, realised))
+        builds = contest.build([realised.candidate.mod for _, realised in chosen])
+        for (index, realised), built in zip(chosen, builds, strict=True):
+            if built and (latency_s := contest.enter("", built).latency_s):
+                rows.append([index, realised.decisions.tolist(), float(f"{latency_s:.4g}")])
+    recorded = {"workload": workload, "target": config_of(target), "hardware": asdict(hardware)}
+    output.write_text(json.dumps({**recorded, "timings": rows}, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    main()

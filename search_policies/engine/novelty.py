@@ -1,0 +1,46 @@
+"""Keeps a batch diverse. A tree model scores near-twins alike, and timing them teaches little."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import numpy as np
+
+from harl.core.sketch import Floats
+from harl.cost_models.features import REGISTER_TILE
+
+MEMORY = 192
+RADIUS = 0.7
+TILE_RADIUS = 0.12
+COST = 0.05
+"""The speed, as a logarithm, that a schedule must promise beyond one in a less crowded place."""
+BOLDNESS = (0.3, 1.0, 2.5)
+"""A batch's picks take turns: some refine the best, and some look far from it."""
+TWIN_COST = 1.0
+
+
+class Novelty:
+    def __init__(self) -> None:
+        self._recent: deque[Floats] = deque(maxlen=MEMORY)
+
+    def note(self, features: Floats) -> None:
+        self._recent.append(features)
+
+    def cost(self, features: Floats, pick: int) -> Floats:
+        """For each schedule, the cost of resembling recent ones, as a whole or in register tile."""
+        if not self._recent:
+            return np.zeros(len(features))
+        recent = np.array(self._recent)
+        whole = _distances(features, recent)
+        tile = _distances(features[:, REGISTER_TILE], recent[:, REGISTER_TILE])
+        crowding = np.log1p(2 * np.exp(-whole / RADIUS).sum(axis=1))
+        crowding += np.log1p(np.exp(-tile / TILE_RADIUS).sum(axis=1))
+        twin = (whole < 0.01).any(axis=1)
+        costs: Floats = COST * BOLDNESS[pick % len(BOLDNESS)] * crowding + TWIN_COST * twin
+        return costs
+
+
+def _distances(a: Floats, b: Floats) -> Floats:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    distances: Floats = np.sqrt(np.maximum((a**2).sum(1)[:, None] + (b**2).sum(1) - 2 * a @ b.T, 0))
+    return distances

@@ -1,0 +1,59 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harl.core.hardware import usable_cores
+
+os.environ["TVM_NUM_THREADS"] = str(usable_cores())
+# Tests share the cores with each other, where a spinning or pinned thread only gets in the way.
+os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
+os.environ["TVM_BIND_THREADS"] = "0"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def workers():
+    from harl.measure.workers import Workers
+
+    with contextlib.closing(Workers()) as started:
+        yield started
+
+
+@pytest.fixture
+def shared_workers(workers, monkeypatch):
+    """Spares each `harl.tune` of a test the start of its own nursery."""
+    from harl import tuning
+    from harl.measure.workers import Worker
+
+    started = []
+    stock = Worker.__init__
+
+    def noted(self, *arguments):
+        stock(self, *arguments)
+        started.append(self)
+
+    class Borrowed:
+        def __getattr__(self, name):
+            return getattr(workers, name)
+
+        def close(self):
+            while started:
+                started.pop().stop()
+
+    monkeypatch.setattr(Worker, "__init__", noted)
+    monkeypatch.setattr(tuning, "Workers", Borrowed)

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from harl.core.hardware import Hardware
+from harl.cost_models.features import Featuriser
+from harl.cost_models.nest import Layout, Nest
+from tests.search_policies.engine.landscapes import gemm
+
+AVX2, AVX512 = Hardware(2, 32, 16), Hardware(2, 64, 32)
+
+
+def schedule(rows=4, columns=16, depth=32, parallel=2):
+    return [4, 96 // rows, rows, 384 // columns, 1, columns, 384 // depth, depth, parallel, 64, 1]
+
+
+def estimate(decisions, hardware=AVX2):
+    return Featuriser(gemm(384, 384, 384), hardware)(np.array([decisions])).prior[0]
+
+
+@pytest.mark.parametrize(
+    "worse",
+    [{"columns": 1}, {"rows": 1, "columns": 8}, {"rows": 16}, {"depth": 1}, {"parallel": 0}],
+)
+def test_scalar_code_stalls_spills_short_chains_and_idle_cores_cost_time(worse):
+    assert estimate(schedule(**worse)) > estimate(schedule()) + 0.2
+
+
+def test_the_best_tile_follows_the_targets_registers():
+    wide, narrow = schedule(columns=64), schedule(columns=16)
+    assert estimate(narrow, AVX2) < estimate(wide, AVX2)
+    assert estimate(wide, AVX512) < estimate(narrow, AVX512)
+
+
+def test_footprints_are_counted_in_elements_and_in_cache_lines():
+    sketch = gemm(384, 384, 384)
+    nest = Nest(Layout(sketch.stages[0], sketch.width), np.array([schedule(columns=8)]))
+    below_inner_reduction = 5
+    assert nest.elements[below_inner_reduction, :, 0].tolist() == [4 * 8, 4 * 32, 32 * 8]
+    assert nest.line_bytes[below_inner_reduction, :, 0].tolist() == [4 * 64, 4 * 128, 32 * 64]
+    assert nest.line_bytes[0, :, 0].tolist() == [384 * 384 * 4] * 3

@@ -1,0 +1,78 @@
+import math
+import time
+
+import pytest
+import tvm
+from tvm import s_tir
+
+from harl.frontend.operator import operator_of
+from harl.measure.bench import OutOfTimeError
+from harl.measure.builds import BuildPool, Job
+from harl.measure.contest import Contest
+from harl.measure.reference import arguments_of
+from tests.helpers import this_machine
+from tests.measure import bad_kernels
+
+GEMM = operator_of(bad_kernels.WORKLOAD).mod
+
+
+@pytest.fixture
+def contest(workers):
+    opened = Contest(workers, GEMM, this_machine(), arguments_of(GEMM))
+    opened.open()
+    return opened
+
+
+def enter(contest, name, mod, deadline=math.inf):
+    return contest.enter(name, contest.build([mod])[0], deadline)
+
+
+def test_no_bad_kernel_wins_each_keeps_its_reason_and_the_contest_goes_on(contest):
+    reasons = {
+        "wrong": "wrong output",
+        "crashing": "crashed (SIGABRT)",
+        "one_term_short": "wrong output: 256 of the 256 elements of C",
+        "hanging": "timed out",
+        "unbuildable": "build: ",
+    }
+    for name, reason in reasons.items():
+        measured = enter(contest, name, getattr(bad_kernels, name)())
+        assert measured.latency_s is None
+        assert reason in measured.error
+    assert contest.play_off(0.05) is None
+    assert enter(contest, "right", GEMM).latency_s > 0
+    assert enter(contest, "crashing", bad_kernels.crashing()).latency_s is None
+    assert contest.play_off(0.05)[0] == "right"
+
+
+def test_a_kernel_that_leaves_its_accumulator_unset_is_wrong(contest):
+    schedule = s_tir.Schedule(GEMM)
+    block = schedule.get_sblock("C")
+    schedule.decompose_reduction(block, schedule.get_loops(block)[0])
+    root = schedule.mod["main"].body.block
+    without_init = s_tir.SBlock([], [], [], "root", root.body.seq[1])
+    func = GEMM["main"].with_body(s_tir.SBlockRealize([], True, without_init))
+    func = schedule.mod["main"].with_body(func.body)
+    assert enter(contest, "right", GEMM).error is None
+    assert enter(contest, "unset", tvm.IRModule({"main": func})).wrong
+
+
+def test_a_contender_is_timed_in_turn_with_the_best(contest):
+    assert enter(contest, "first", GEMM).rival_samples_s == ()
+    second = enter(contest, "second", GEMM)
+    assert len(second.samples_s) == len(second.rival_samples_s) >= 1
+
+
+def test_the_deadline_is_not_charged_to_the_kernel(contest):
+    with pytest.raises(OutOfTimeError):
+        enter(contest, "hanging", bad_kernels.hanging(), time.monotonic() + 0.5)
+
+
+def test_a_build_that_takes_too_long_costs_only_itself(workers):
+    slow = s_tir.Schedule(operator_of("gemm:64x64x64").mod)
+    for loop in slow.get_loops(slow.get_sblock("C")):
+        slow.unroll(loop)
+    jobs = [Job(mod, this_machine(), workers.new_path(".so")) for mod in (slow.mod, GEMM)]
+    late, built = BuildPool(workers, 1).build(jobs, timeout_s=2)
+    assert "timed out" in late.error
+    assert built.error is None

@@ -1,0 +1,111 @@
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tvm
+from tvm.s_tir import meta_schedule as ms
+
+import harl
+from harl.frontend.operator import operator_of
+from harl.search_policies.meta_schedule.task import stock_context
+from harl.search_policies.meta_schedule.traces import replay
+from harl.store import database
+from harl.store.history import History
+from harl.store.log import Log
+from tests.helpers import FIXTURES, assert_same_output, log_entries, this_machine
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
+GEMM, OTHER = "gemm:16x24x8", "gemm:8x8x8"
+
+
+def tune(trials, workload=GEMM):
+    return harl.tune(workload, max_trials=trials, work_dir="work", seed=0, verbose=False)
+
+
+def commit_stock(workload, seconds, target=None, count=2):
+    Path("work").mkdir(exist_ok=True)
+    stock, mod = ms.database.JSONDatabase(work_dir="work"), operator_of(workload).workload
+    context = stock_context(mod, this_machine())
+    for schedule in context.generate_design_space()[:count]:
+        schedule.enter_postproc()
+        assert all(postproc.apply(schedule) for postproc in context.space_generator.postprocs)
+        info = ms.arg_info.ArgInfo.from_prim_func(mod["main"])
+        stock.commit_tuning_record(
+            ms.database.TuningRecord(
+                schedule.trace,
+                stock.commit_workload(mod),
+                [seconds],
+                target or this_machine(),
+                info,
+            )
+        )
+
+
+def stock_winner(workload):
+    stock = ms.database.JSONDatabase(work_dir="work")
+    return ms.tir_integration.compile_tir(stock, operator_of(workload).workload, this_machine())
+
+
+def test_stock_tvm_finds_each_workloads_winner():
+    results = {name: tune(4, name) for name in (GEMM, OTHER)}
+    for name, result in results.items():
+        tvm.ir.assert_structural_equal(stock_winner(name).mod, result.schedule.mod)
+        ours = result.database.query_schedule(operator_of(name).workload, result.target, "main")
+        tvm.ir.assert_structural_equal(ours.mod, result.schedule.mod)
+    assert len(ms.database.JSONDatabase(work_dir="work")) == 8
+
+
+def test_stock_records_are_imported_once_kept_and_cannot_win_on_their_word():
+    commit_stock(GEMM, 1e-12)
+    commit_stock(OTHER, 1e-3)
+    tune(2)
+    result = tune(3)
+    assert len(result.trials) == 3
+    assert result.latency_s > 1e-9
+    assert len(log_entries("work", "stock")) == 4
+    assert len(ms.database.JSONDatabase(work_dir="work")) == 3 + 4
+    tvm.ir.assert_structural_equal(stock_winner(GEMM).mod, result.schedule.mod)
+
+
+def test_a_stock_folder_gives_a_checked_winner_without_a_trial():
+    commit_stock(GEMM, 1e-3)
+    result = tune(0)
+    assert result.trials == []
+    assert_same_output(result.schedule.mod, operator_of(GEMM).mod)
+
+
+def test_another_targets_records_stay_in_the_log_and_are_not_applied():
+    commit_stock(GEMM, 1e-12, tvm.target.Target("nvidia/geforce-rtx-3090"))
+    tune(2)
+    assert len(log_entries("work", "stock")) == 2
+    assert len(ms.database.JSONDatabase(work_dir="work")) == 2
+
+
+def test_a_damaged_stock_line_is_reported_and_kept():
+    commit_stock(GEMM, 1e-3)
+    with Path("work", database.RECORDS).open("a") as file:
+        file.write('\n[0,[[["GetS')
+    with pytest.warns(UserWarning, match="line 4"):
+        tune(1)
+    assert [entry["text"] for entry in log_entries("work", "unreadable")] == ['[0,[[["GetS']
+    assert len(ms.database.JSONDatabase(work_dir="work")) == 3
+
+
+def test_a_log_of_version_1_opens_whole():
+    Path("work").mkdir()
+    shutil.copy(FIXTURES / "trials_v1.jsonl", "work/trials.jsonl")
+    with Path("work/trials.jsonl").open("a") as file:
+        file.write(json.dumps({"version": 1, "kind": "from_the_future"}) + "\n")
+    with contextlib.closing(Log(Path("work"))) as log:
+        (task,) = log.of_kind("task")
+        mod = operator_of(GEMM).workload
+        history = History.of(log, GEMM, mod, tvm.target.Target(task["target"]))
+        assert history.task == task
+        assert (len(history.trials()), len(history.stock_records())) == (3, 1)
+        winner, latency_s = history.leader()
+        assert latency_s == log.of_kind("winner")[-1]["latency_s"]
+        assert_same_output(replay(mod, winner.trace).mod, mod)
+        database.export(log, task["target"])
+    assert len(ms.database.JSONDatabase(work_dir="work")) == 4

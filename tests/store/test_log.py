@@ -1,0 +1,58 @@
+import contextlib
+import json
+
+import pytest
+
+from harl import HarlError
+from harl.store import log
+
+
+@pytest.fixture
+def path(tmp_path):
+    with contextlib.closing(log.Log(tmp_path)) as opened:
+        for number in range(3):
+            opened.append("note", number=number)
+    return tmp_path / log.FILE_NAME
+
+
+def numbers(path):
+    return [entry["number"] for entry in log.read(path)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: b"\xef\xbb\xbf" + data,
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\n \n"),
+        lambda data: data.rstrip(),
+        lambda data: data + data,
+    ],
+)
+def test_a_log_that_was_saved_another_way_loads_whole(path, change):
+    path.write_bytes(change(path.read_bytes()))
+    assert numbers(path) == [0, 1, 2]
+
+
+def test_a_torn_line_is_reported_and_kept_and_takes_no_later_line_with_it(path):
+    path.write_bytes(torn := path.read_bytes()[:-9])
+    with (
+        pytest.warns(UserWarning, match="line 3"),
+        contextlib.closing(log.Log(path.parent)) as opened,
+    ):
+        opened.append("note", number=3)
+    with pytest.warns(UserWarning, match="line 3"):
+        assert numbers(path) == [0, 1, 3]
+    assert path.read_bytes().startswith(torn)
+
+
+def test_a_newer_version_is_refused_and_left_alone(path):
+    path.write_text(text := json.dumps({"version": log.VERSION + 1, "kind": "trial"}))
+    with pytest.raises(HarlError, match="Upgrade HARL"):
+        log.Log(path.parent)
+    assert path.read_text() == text
+
+
+def test_a_second_run_in_the_folder_is_refused(path):
+    with contextlib.closing(log.Log(path.parent)), pytest.raises(HarlError, match="Another run"):
+        log.Log(path.parent)

@@ -1,0 +1,82 @@
+"""The package as users get it. Its dependencies come from the environment that runs the tests."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT
+
+SCRIPT = """
+import harl, workloads
+result = harl.tune(workloads.mine(), max_trials=2, verbose=False)
+print(harl.__file__, len(result.trials))
+"""
+WORKLOADS = """
+from tvm import te
+def mine():
+    x = te.placeholder((8, 32), name="x")
+    k = te.reduce_axis((0, 32), "k")
+    return [x, te.compute((8,), lambda i: te.sum(x[i, k], axis=k), "y")]
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the working tree, so that no build leaves anything in it."""
+    copy = tmp_path / "source"
+    for name in ("harl", "search_policies", "cost_models", "workloads"):
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=ignore)
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def wheel(source):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # From the sdist.
+    return str(next((source / "dist").glob("*.whl")))
+
+
+def git_url(source):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Import"]):
+        run(*git, *step, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_an_installed_copy_tunes_beside_the_users_own_workloads_file(package, source, tmp_path):
+    site = tmp_path / "site"
+    options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *options, package(source))
+    shutil.rmtree(source)
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "harl"}
+    assert (site / "harl" / "py.typed").exists()
+
+    Path("workloads.py").write_text(WORKLOADS)
+    Path("script.py").write_text(SCRIPT)
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    output = run(sys.executable, "script.py", env=environment)
+    assert output == f"{site / 'harl' / '__init__.py'} 2\n"
+    command = [site / "bin" / "harl", "tune", "workloads.py:mine", "--max-trials", "2", "--json"]
+    assert json.loads(run(*command, env=environment))["trials"] == 2
+
+
+def test_a_copy_whose_links_were_lost_fails_to_build_and_says_why(source):
+    (source / "harl" / "workloads").unlink()
+    (source / "harl" / "workloads").write_text("../workloads")
+    command = [sys.executable, "-m", "build", "--no-isolation", "--wheel"]
+    done = subprocess.run(command, cwd=source, capture_output=True, text=True)
+    assert done.returncode
+    assert "harl/workloads must be a symbolic link" in done.stdout + done.stderr
