@@ -29,7 +29,7 @@ def library_calls(named: Named, a: Any, b: Any, threads: int) -> Calls:
     }
     if named.family == "gemm" and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         data, weight = x.to_mkldnn(), y.T.contiguous()
-        calls["oneDNN"] = lambda: torch._C._nn.mkldnn_linear(data, weight)
+        calls["oneDNN"] = lambda: torch._C._nn.mkldnn_linear(data, weight, None)
     return calls
 
 

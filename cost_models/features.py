@@ -62,7 +62,7 @@ class Featuriser:
         count = len(decisions)
         features = np.zeros((WIDTH, count), np.float32)
         for row, slot in enumerate(self._others):
-            features[-1 - row] = _log(1 + abs(decisions[:, slot]))
+            features[-1 - row] = _log(1.0 + abs(decisions[:, slot]))
         if not self._sketch.stages:
             return Described(features.T, np.zeros(count), np.zeros(count))
 

@@ -7,7 +7,8 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tvm import s_tir
 
@@ -18,7 +19,7 @@ from harl.report.progress import Progress, Status
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule.sketch import REFUSALS
-from harl.search_policies.meta_schedule.task import Task, stock_context
+from harl.search_policies.meta_schedule.task import Task, stock_context, unscheduled_context
 from harl.search_policies.meta_schedule.traces import replay, to_json
 from harl.store.history import History, fastest
 from harl.tuning import Request
@@ -57,8 +58,12 @@ class Rounds:
         task = None
         while (reason := self._reason_to_stop()) is None:
             with self._phase("search") as clock:
-                task = task or self._resumed_task()
+                task = task or self._resumed_task(stock_context)
                 proposals = task.search.propose(self._batch_size())
+                if not proposals and self._contest.best_s == math.inf:
+                    # TVM refuses to schedule some programs, such as an update in place.
+                    task = self._resumed_task(unscheduled_context)
+                    proposals = task.search.propose(1)
                 search_s = (time.monotonic() - clock) / max(len(proposals), 1)
             if not proposals:
                 return "every schedule has been tried"
@@ -147,8 +152,8 @@ class Rounds:
             if self._contest.enter(name, built).latency_s and first and (was_s := stored.get(name)):
                 self._contest.rescale(was_s)
 
-    def _resumed_task(self) -> Task:
-        context = stock_context(self._contest.mod, self._contest.target)
+    def _resumed_task(self, make_context: Callable[[Any, Any], Any]) -> Task:
+        context = make_context(self._contest.mod, self._contest.target)
         task = Task(context, context.generate_design_space(), Learners(self._request.seed))
         records = self._history.trial_records() + self._history.stock_records()
         task.recall((record.trace, record.latency_s) for record in records)

@@ -24,8 +24,7 @@ class Named:
         """The operator's TE tensors: its inputs, then its output."""
         from harl.workloads import operators
 
-        tensors: list[Any] = getattr(operators, self.family)(*self.sizes, **self.options)
-        return tensors
+        return operators.build(self.family, self.sizes, self.options)
 
 
 def parse(name: str) -> Named:

@@ -15,6 +15,17 @@ from harl.core.errors import HarlError
 
 Tensors = list[te.Tensor]
 LAYER_NORM_EPSILON = 1e-5
+# Eight bits hold no long sum, and TVM can't compile a vectorised one into a bfloat16 argument.
+_ACCUMULATORS = {"int8": "int32", "bfloat16": "float32"}
+
+
+def build(family: str, sizes: Sequence[int], options: dict[str, Any]) -> Tensors:
+    """An operator's tensors. An int8 one gives int32; any other gives the dtype that it takes."""
+    *inputs, output = globals()[family](*sizes, **options)
+    if options["dtype"] == "bfloat16" and str(output.dtype) != "bfloat16":
+        wide = output
+        output = te.compute(wide.shape, lambda *i: wide(*i).astype("bfloat16"), "rounded")
+    return [*inputs, output]
 
 
 def gemm(m: int, n: int, k: int, *, dtype: str) -> Tensors:
@@ -27,11 +38,11 @@ def dense(m: int, n: int, k: int, *, activation: str, dtype: str) -> Tensors:
     x, w = te.placeholder((m, k), dtype, "X"), te.placeholder((n, k), dtype, "W")
     r = te.reduce_axis((0, k), "k")
     product = te.compute((m, n), lambda i, j: _dot(x[i, r], w[j, r], [r]), "product")
-    bias = te.placeholder((n,), str(product.dtype), "bias")
-    biased = te.compute((m, n), lambda i, j: product[i, j] + bias[j], "biased")
+    bias, wide = te.placeholder((n,), "int32" if dtype == "int8" else dtype, "bias"), product.dtype
+    biased = te.compute((m, n), lambda i, j: product[i, j] + bias[j].astype(str(wide)), "biased")
     if activation == "none":
         return [x, w, bias, biased]
-    activate = _activation(activation, str(product.dtype))
+    activate = _activation(activation, str(wide))
     return [x, w, bias, te.compute((m, n), lambda i, j: activate(biased[i, j]), activation)]
 
 
@@ -138,9 +149,8 @@ def layer_norm(rows: int, columns: int, *, dtype: str) -> Tensors:
 
 
 def _dot(a: Any, b: Any, axes: list[Any]) -> Any:
-    """A sum of products. Those of int8 accumulate in int32."""
-    if _dtype(a) == "int8":
-        a, b = a.astype("int32"), b.astype("int32")
+    if wide := _ACCUMULATORS.get(_dtype(a)):
+        a, b = a.astype(wide), b.astype(wide)
     return te.sum(a * b, axis=axes)
 
 

@@ -81,6 +81,7 @@ def _work(caller: Connection, folder: Path) -> NoReturn:
         os.dup2(output, 2)
         module, name, setup = caller.recv()
         service = None
+        reply: tuple[object, str | None]
         while True:
             method, arguments = caller.recv()
             try:

@@ -67,16 +67,16 @@ class HarlRunner(ms.runner.PyRunner):
                 results[kernel] = bench.measure(kernel)
         if bench.best != holder:
             _settle(bench, results, holder, holder_s)
-        for kernel in {holder, *results} - {bench.best}:
-            if kernel is not None:
-                kernel.unlink(missing_ok=True)
+        for loser in {holder, *results} - {bench.best}:
+            if loser is not None:
+                loser.unlink(missing_ok=True)
         return list(results.values())
 
     def _bench(self, signature: tuple[Any, ...]) -> Bench:
         """Kernels with the same arguments share a bench, and only one bench holds its data."""
         if signature not in self._benches:
             device, *tensors = signature
-            arguments = [Argument(f"#{i}", *each, Role.UNKNOWN) for i, each in enumerate(tensors)]
+            arguments = [Argument("", shape, dtype, Role.UNKNOWN) for shape, dtype in tensors]
             device = "cpu" if device in ("llvm", "c") else device
             self._benches[signature] = Bench(
                 self._workers, self._threads, arguments, Precision(), device

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import struct
 import warnings
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from harl.store.log import Log, json_lines
 WORKLOADS = "database_workload.json"
 RECORDS = "database_tuning_record.json"
 RUNNER_UP = 1.001
+_LENGTH = struct.Struct("<Q")
+"""TVM puts a module's length before it."""
 
 
 def import_stock(log: Log) -> None:
@@ -53,7 +56,8 @@ def export(log: Log, target: dict[str, Any]) -> None:
 
     Workloads keep their order, and are written first, so the two files agree at every moment.
     """
-    workloads, records = [], []
+    workloads: list[list[str]] = []
+    records = []
     for entry in log.of_kind("workload"):
         if (mod := load_module(entry["module"])) is None:
             continue
@@ -63,7 +67,8 @@ def export(log: Log, target: dict[str, Any]) -> None:
             # A workload that we haven't tuned for this target stays as stock TVM left it.
             rows = [stock["record"] for stock in log.of_kind("stock", workload=entry["id"])]
         records += [[len(workloads), row] for row in rows]
-        text = base64.b64encode(entry["module"].encode()).decode()
+        data = entry["module"].encode()
+        text = base64.b64encode(_LENGTH.pack(len(data)) + data).decode()
         workloads.append([str(tvm_ffi.structural_hash(mod) % 2**64), text])
     for name, lines in ((WORKLOADS, workloads), (RECORDS, records)):
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
@@ -99,7 +104,7 @@ def _lines(log: Log, name: str) -> list[tuple[int, str, Any]]:
 
 def _module(line: Any) -> tvm.IRModule | None:
     try:
-        return load_module(base64.b64decode(line[1]).decode())
+        return load_module(base64.b64decode(line[1])[_LENGTH.size :].decode())
     except (ValueError, TypeError, LookupError):
         return None
 

@@ -159,7 +159,7 @@ class Agent:
             total += head.numpy()[tracks, picks]
         return Action(np.stack(moves, axis=1), total, self.value(observation.features))
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def learn(self, space: Space, rollout: Rollout) -> Update:
         """Descend the clipped objective on random minibatches of a walk."""
         steps = len(rollout.advantage)

@@ -76,7 +76,7 @@ class Space:
         return rows[self.valid(rows)][:count]
 
     def valid(self, rows: Ints) -> Mask:
-        valid: Mask = (rows <= self._caps).all(axis=-1)
+        valid = np.asarray((rows <= self._caps).all(axis=-1))
         for limit in self.sketch.limits:
             valid &= sum(term(rows) for term in limit.terms) <= limit.most
         return valid

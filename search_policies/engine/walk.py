@@ -37,7 +37,8 @@ def walk(
     rows, tracks = starts, np.arange(len(starts))
     features, scores = score(rows)
     visited, visited_scores = [rows], [scores]
-    observations, actions, walkers = [], [], []
+    actions: list[Action] = []
+    observations, walkers = [], []
     errors = np.zeros((stopping.max_steps, len(starts)))
     while len(tracks):
         after, legal = space.neighbours(rows)

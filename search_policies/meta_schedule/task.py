@@ -66,6 +66,15 @@ def stock_context(mod: tvm.IRModule, target: tvm.target.Target) -> ms.TuneContex
     )
 
 
+def unscheduled_context(mod: tvm.IRModule, target: tvm.target.Target) -> ms.TuneContext:
+    """A context whose one schedule changes nothing. A database ignores an empty trace."""
+
+    def name_the_root(schedule: s_tir.Schedule) -> None:
+        schedule.annotate(schedule.get_sblock("root"), "harl.unscheduled", 1)
+
+    return _context(mod, target, ms.space_generator.ScheduleFn(name_the_root, [], [], {}))
+
+
 def _context(mod: tvm.IRModule, target: tvm.target.Target, generator: object) -> ms.TuneContext:
     context = ms._ffi_api.TuneContext(mod, target, generator, None, "main", 1, 1, None)
     ms._ffi_api.TuneContextInitialize(context)

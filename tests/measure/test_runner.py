@@ -13,7 +13,7 @@ GEMM = operator_of(bad_kernels.WORKLOAD).mod
 
 def run(runner, builds):
     info = ms.arg_info.ArgInfo.from_prim_func(GEMM["main"])
-    inputs = [ms.runner.RunnerInput(built.artifact_path, "llvm", info) for built in builds]
+    inputs = [ms.runner.RunnerInput(built.artifact_path, "cpu", info) for built in builds]
     return [future.result() for future in runner.run(inputs)]
 
 

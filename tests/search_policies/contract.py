@@ -125,7 +125,12 @@ class HostContract:
             limits = {limit.name for limit in sketch.description.limits}
             if program == "cuda_gemm":
                 assert {Kind.GPU_BLOCK, Kind.GPU_VIRTUAL_THREAD, Kind.GPU_THREAD} <= kinds
-                assert limits == {"threads per block", "virtual threads", "shared memory"}
+                assert limits == {
+                    "threads per block",
+                    "a whole warp",
+                    "virtual threads",
+                    "shared memory",
+                }
             else:
                 assert kinds <= {Kind.SERIAL, Kind.PARALLEL, Kind.VECTOR}
                 assert not limits

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from tvm import te, topi
 from tvm.s_tir.meta_schedule.testing import te_workload
 
 import harl
@@ -38,6 +39,9 @@ REFERENCES = {
     "dense:12x32x20,activation=gelu": dense(F.gelu),
     "dense:12x32x20,activation=sigmoid": dense(torch.sigmoid),
     "dense:12x32x20,activation=tanh": dense(torch.tanh),
+    "dense:12x32x20,dtype=bfloat16": dense(F.relu),
+    "dense:12x32x20,dtype=int8": dense(F.relu),
+    "conv2d:6x6x4x16,dtype=bfloat16": conv(F.conv2d, padding=1),
     "dense:1x32x200,activation=none": dense(lambda x: x),
     "batch_matmul:3x8x16x12": torch.bmm,
     "conv1d:20x6x16,kernel=5,stride=2,batch=2": conv(F.conv1d, stride=2, padding=2),
@@ -73,8 +77,14 @@ TVM_FAMILIES = {
     "SFM": (256, 256),
     "CBR": (1, 8, 8, 4, 16, 3, 2, 1),
     "TBG": (1, 16, 3, 8),
-    "C2D_WIN_NHWC": (1, 14, 14, 8, 8, 6),
+    "C2D_WIN_NHWC": (1, 14, 14, 8, 8),
 }
+
+
+def winograd(n, h, w, c_in, c_out):
+    """In TVM 0.27 `te_workload`'s own function raises, for asking this one for packed weights."""
+    data, weight = te.placeholder((n, h, w, c_in)), te.placeholder((3, 3, c_in, c_out))
+    return [data, weight, topi.nn.conv2d_winograd_nhwc(data, weight, 1, 0, 1, "float32")]
 
 
 def test_no_family_is_left_out():
@@ -96,7 +106,8 @@ def test_a_named_workload_tunes_and_matches_torch(name):
 
 @pytest.mark.parametrize("family", TVM_FAMILIES)
 def test_each_of_tvms_families_tunes_and_is_right(family):
-    tensors = te_workload.CONFIGS[family][0](*TVM_FAMILIES[family])
+    define = winograd if family == "C2D_WIN_NHWC" else te_workload.CONFIGS[family][0]
+    tensors = define(*TVM_FAMILIES[family])
     result = harl.tune(tensors, max_trials=4, seed=0, verbose=False)
     assert [trial.error for trial in result.trials] == [None] * 4
     assert_same_output(result.schedule.mod, result._operator.mod)

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -85,11 +86,9 @@ def test_the_parallel_count_sets_the_fused_extent():
 def test_the_shared_memory_limit_counts_what_the_kernel_allocates():
     for sketch, realised in _realised("cuda_gemm"):
         (limit,) = (x for x in sketch.description.limits if x.name == "shared memory")
-        with GPU:
-            passes = tvm.s_tir.analysis.get_vtcm_compaction_passes()
-            lowered = tvm.transform.Sequential(list(passes))(realised.candidate.mod)
-        allocated = tvm.s_tir.analysis.calculate_allocated_bytes(lowered)["main"]["shared"]
         if "software_pipeline" not in str(realised.candidate.trace):
+            source = tvm.tirx.build(realised.candidate.mod, GPU).imports[0].inspect_source("cuda")
+            allocated = 4 * sum(map(int, re.findall(r"__shared__ .*float \w+\[(\d+)\]", source)))
             assert sum(term(realised.decisions) for term in limit.terms) == allocated
 
 

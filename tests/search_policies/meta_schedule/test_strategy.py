@@ -36,24 +36,23 @@ def context(mod, seed=1, target=None):
     )
 
 
-def test_it_is_the_only_changed_argument_beside_the_stock_builder_runner_and_model():
+def test_it_is_the_only_changed_argument_beside_the_stock_builder_runner_and_model(tmp_path):
     mod = operator_of("gemm:32x48x16").workload
-    # The stock builder's workers would each spend 20 s on the intrinsics.
-    builder = ms.builder.LocalBuilder(max_workers=1, initializer=import_intrinsics, timeout_sec=90)
+    builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=180)  # It imports for a while.
     database = ms.tune_tir(
-        mod, this_machine(), "work", 5, builder=builder, strategy=harl.HarlSearch()
+        mod, this_machine(), str(tmp_path), 5, builder=builder, strategy=harl.HarlSearch()
     )
     assert len(set(programs(database))) == 5
     assert all(float(r.run_secs[0]) < 1 for r in database.get_all_tuning_records())
     assert_same_output(ms.tir_integration.compile_tir(database, mod, this_machine()).mod, mod)
 
 
-def test_each_task_keeps_to_its_budget(quick):
+def test_each_task_keeps_to_its_budget(quick, tmp_path):
     mods = [operator_of(name).workload for name in ("gemm:32x48x16", "conv1d:16x4x8")]
     database = ms.tune_tasks(
         tasks=[context(mod) for mod in mods],
         task_weights=[1, 1],
-        work_dir="work",
+        work_dir=str(tmp_path),
         max_trials_global=100,
         max_trials_per_task=7,
         num_trials_per_iter=3,
@@ -63,7 +62,7 @@ def test_each_task_keeps_to_its_budget(quick):
     assert len(database) == 14
 
 
-def test_it_goes_on_from_the_database_and_ends_when_the_space_is_used_up(quick):
+def test_it_goes_on_from_the_database_and_ends_when_the_space_is_used_up(quick, tmp_path):
     x = te.placeholder((6, 10), name="x")
     k = te.reduce_axis((0, 10), "k")
     mod = operator_of([x, te.compute((6,), lambda i: te.max(x[i, k], axis=k), "top")]).workload
@@ -73,18 +72,18 @@ def test_it_goes_on_from_the_database_and_ends_when_the_space_is_used_up(quick):
     sizes = []
     for budget in (2, 500, 500):
         database = ms.tune_tir(
-            mod, this_machine(), "work", budget, strategy=harl.HarlSearch(), space=space, **quick
+            mod, this_machine(), str(tmp_path), budget, strategy=harl.HarlSearch(), space=space, **quick
         )
         sizes.append(len(database))
     assert sizes == [2, 6, 6]  # Three unroll depths, serial and parallel.
     assert len(set(programs(database))) == 6
 
 
-def test_it_learns_from_the_records_of_tvms_own_search(quick):
+def test_it_learns_from_the_records_of_tvms_own_search(quick, tmp_path):
     mod = operator_of("conv1d:16x4x8").workload
     import_intrinsics()
-    database = ms.tune_tir(mod, this_machine(), "work", 8, strategy="replay-trace", seed=1, **quick)
-    database = ms.database.JSONDatabase(work_dir="work")
+    database = ms.tune_tir(mod, this_machine(), str(tmp_path), 8, strategy="replay-trace", seed=1, **quick)
+    database = ms.database.JSONDatabase(work_dir=str(tmp_path))
     tuning = context(mod)
     tuning.pre_tuning(64, database=database)
     arms = tuning.search_strategy._task.search._arms
@@ -93,14 +92,14 @@ def test_it_learns_from_the_records_of_tvms_own_search(quick):
     assert not proposed & set(programs(database))
 
 
-def test_an_operator_with_no_decision_is_tried_once(quick):
+def test_an_operator_with_no_decision_is_tried_once(quick, tmp_path):
     x = te.placeholder((1,), name="x")
     mod = operator_of([x, te.compute((1,), lambda i: x[i] + 1, "y")]).workload
-    database = ms.tune_tir(mod, this_machine(), "work", 50, strategy=harl.HarlSearch(), **quick)
+    database = ms.tune_tir(mod, this_machine(), str(tmp_path), 50, strategy=harl.HarlSearch(), **quick)
     assert len(database) == 1
 
 
-def test_failed_builds_use_the_budget_and_end(quick):
+def test_failed_builds_use_the_budget_and_end(quick, tmp_path):
     @derived_object
     class Broken(ms.builder.PyBuilder):
         def build(self, build_inputs):
@@ -108,7 +107,7 @@ def test_failed_builds_use_the_budget_and_end(quick):
 
     mod = operator_of("gemm:32x48x16").workload
     options = {**quick, "builder": Broken(), "num_trials_per_iter": 8}
-    database = ms.tune_tir(mod, this_machine(), "work", 20, strategy=harl.HarlSearch(), **options)
+    database = ms.tune_tir(mod, this_machine(), str(tmp_path), 20, strategy=harl.HarlSearch(), **options)
     assert len(set(programs(database))) == 20
 
 
