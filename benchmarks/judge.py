@@ -16,12 +16,11 @@ import tvm
 
 from benchmarks.libraries import as_array, library_calls
 from benchmarks.peak import peak_kernel
+from benchmarks.turns import ROUNDS, gflops
 from harl.frontend.operator import operator_of
 from harl.search_policies.meta_schedule.traces import TraceJson, replay
 from harl.workloads.names import parse
 
-ROUNDS = 11
-SAMPLE_S = 0.05
 PAUSE_S = 0.2
 """For the threads of the pool that ran last to stop spinning."""
 
@@ -36,10 +35,6 @@ class Verdict:
 
     def best_library(self) -> str:
         return max(self.libraries, key=lambda name: statistics.median(self.libraries[name]))
-
-
-def paired(ours: list[float], theirs: list[float]) -> float:
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 def judge(workload: str, config: dict[str, Any], traces: dict[str, TraceJson]) -> Verdict:
@@ -71,20 +66,10 @@ def judge(workload: str, config: dict[str, Any], traces: dict[str, TraceJson]) -
     verdict = Verdict({name: [] for name in kernels}, {name: [] for name in libraries}, [])
     for number in range(ROUNDS):
         time.sleep(PAUSE_S)
-        verdict.peak.append(_gflops(peak, peak_flops))
+        verdict.peak.append(gflops(peak, peak_flops))
         for name in list(kernels)[:: -1 if number % 2 else 1]:
-            verdict.kernels[name].append(_gflops(kernels[name], operator.flops))
+            verdict.kernels[name].append(gflops(kernels[name], operator.flops))
         for name, call in libraries.items():
             time.sleep(PAUSE_S)
-            verdict.libraries[name].append(_gflops(call, operator.flops))
+            verdict.libraries[name].append(gflops(call, operator.flops))
     return verdict
-
-
-def _gflops(call: Callable[[], object], flops: float) -> float:
-    call()
-    samples: list[float] = []
-    while len(samples) < 3 or sum(samples) < SAMPLE_S:
-        began = time.perf_counter()
-        call()
-        samples.append(time.perf_counter() - began)
-    return flops / statistics.median(samples) / 1e9

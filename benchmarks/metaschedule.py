@@ -2,7 +2,8 @@
 
 `warm` is TVM's default search, sketches, cost model and runner, spared the intrinsics import and
 the restart of the build workers for each batch. `droplet` adds TVM's descent to `warm`. `stock`
-changes nothing.
+only gets a longer build timeout: on a slow machine the import alone outlasts the default, and no
+build ever ends.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.workloads.names import parse
 
 STOCK_BUILD_TIMEOUT_S = 30.0
+COLD_BUILD_TIMEOUT_S = 120.0
 
 
 def _build(job: tuple[tvm.IRModule, tvm.target.Target]) -> str:
@@ -66,7 +68,9 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
             tvm.target.Target(config),
             folder,
             max_trials_global=trials,
-            builder="local" if variant == "stock" else WarmBuilder(cores),
+            builder=ms.builder.LocalBuilder(max_workers=cores, timeout_sec=COLD_BUILD_TIMEOUT_S)
+            if variant == "stock"
+            else WarmBuilder(cores),
             num_tuning_cores=cores,
             seed=1,
             post_optimization=variant == "droplet",

@@ -9,9 +9,10 @@ import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import tvm
 
 ROOT = Path(__file__).parent.parent
 TRIALS = 256
@@ -23,6 +24,8 @@ class PeerRun:
     """From the start of the process to a built kernel."""
     trials: int
     trace: Any
+    early: dict[str, Any] | None = None
+    """For Ansor, `wall_s` and `trace` after its first trials."""
 
 
 def machine_name(target: dict[str, Any]) -> str:
@@ -30,32 +33,33 @@ def machine_name(target: dict[str, Any]) -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*:\s*(.*)", info.read_text()) if info.exists() else None
     name = f"{model[1] if model else ''} {target['mcpu']} {target['num-cores']}t"
-    return re.sub(r"[^a-z0-9.]+", "-", f"{name} tvm {version('apache-tvm')}".lower()).strip("-")
+    return re.sub(r"[^a-z0-9.]+", "-", f"{name} tvm {tvm.__version__}".lower()).strip("-")
 
 
 def peer_run(workload: str, target: dict[str, Any], variant: str = "warm") -> PeerRun:
-    """The stored run of a MetaSchedule variant, made now if this machine has none."""
+    """The stored run of Ansor or of a MetaSchedule variant, made now if this machine has none."""
     path = ROOT / "benchmarks" / "peer_runs" / f"{machine_name(target)}.jsonl"
     key = {"workload": workload, "peer": variant, "budget": TRIALS}
     for line in path.read_text().splitlines() if path.exists() else []:
         stored = json.loads(line)
         if stored.pop("key") == key:
             return PeerRun(**stored)
-    print(f"Running {variant} MetaSchedule on {workload}, once for this CPU.", file=sys.stderr)
-    run = _run(workload, target, variant)
+    print(f"Running the peer {variant!r} on {workload}, once for this CPU.", file=sys.stderr)
+    run = fresh_run(workload, target, variant)
     path.parent.mkdir(exist_ok=True)
     with path.open("a") as file:
         file.write(json.dumps({"key": key, **asdict(run)}) + "\n")
     return run
 
 
-def _run(workload: str, target: dict[str, Any], variant: str) -> PeerRun:
+def fresh_run(workload: str, target: dict[str, Any], variant: str) -> PeerRun:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "winner.json"
         arguments = [workload, json.dumps(target), variant, str(TRIALS), str(output)]
+        host = "ansor" if variant in ("ansor", "harl") else "metaschedule"
         began = time.time()
         subprocess.run(
-            [sys.executable, "-m", "benchmarks.metaschedule", *arguments],
+            [sys.executable, "-m", f"benchmarks.{host}", *arguments],
             cwd=ROOT,
             check=True,
             stdout=subprocess.DEVNULL,

@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
-import re
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +15,7 @@ import click
 from benchmarks.harl_run import HarlRun, harl_run
 from benchmarks.judge import Verdict, judge
 from benchmarks.peers import machine_name, peer_run
+from benchmarks.resuming import race_folder, result_path
 from benchmarks.suites import REGULAR, SUITES
 from benchmarks.tables import Heat, report
 from harl.frontend.target import local_target
@@ -38,9 +37,7 @@ def main(suite: str, seed: int, folder: Path | None) -> None:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
     target = config_of(local_target({"kind": "llvm"}, claim_threads(None)))
-    folder = folder or Path(tempfile.mkdtemp(prefix="race-"))
-    folder.mkdir(parents=True, exist_ok=True)
-    click.echo(f"To continue this race if it is stopped: --folder {folder}", err=True)
+    folder = race_folder(folder)
     heats = []
     for workload in SUITES[suite]:
         variants = (
@@ -55,7 +52,7 @@ def _heat(
     workload: str, target: dict[str, Any], variants: tuple[str, ...], seed: int, folder: Path
 ) -> Heat:
     peers = {variant: peer_run(workload, target, variant) for variant in variants}
-    path = folder / f"{re.sub(r'[^a-z0-9]+', '-', workload)}-{'-'.join(variants)}-{seed}.json"
+    path = result_path(folder, workload, *variants, seed)
     if path.exists():
         stored = json.loads(path.read_text())
         return Heat(workload, HarlRun(**stored["harl"]), peers, Verdict(**stored["verdict"]))

@@ -10,3 +10,4 @@ REGULAR = (
 )
 AWKWARD = ("gemm:509x521x523", "conv2d:19x19x67x131")
 SUITES = {"core": REGULAR + AWKWARD, "regular": REGULAR, "quick": REGULAR[::2]}
+EARLY_TRIALS = 64

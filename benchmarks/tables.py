@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.harl_run import HarlRun
-from benchmarks.judge import Verdict, paired
+from benchmarks.judge import Verdict
 from benchmarks.peers import PeerRun
 from benchmarks.suites import REGULAR
+from benchmarks.turns import paired, table
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _speeds(heats: Sequence[Heat]) -> str:
             ["Geometric mean, regular shapes", "", "", "", *(f"**{m:.2f}**" for m in means)]
         )
     header = ["GFLOPS (share of peak)", "HARL", "Warm MetaSchedule", "Best library"]
-    return _table([*header, "HARL over MetaSchedule", "HARL over library"], rows)
+    return table([*header, "HARL over MetaSchedule", "HARL over library"], rows)
 
 
 def _times(heats: Sequence[Heat]) -> str:
@@ -70,7 +71,7 @@ def _times(heats: Sequence[Heat]) -> str:
             ]
         )
     header = ["Wall time (trials)", "MetaSchedule", "HARL's limit", "HARL", "First kernel"]
-    return _table([*header, "Start-up", "Search", "Build", "Timing", "Play-off", "Memory"], rows)
+    return table([*header, "Start-up", "Search", "Build", "Timing", "Play-off", "Memory"], rows)
 
 
 def _others(heats: Sequence[Heat]) -> str:
@@ -85,9 +86,5 @@ def _others(heats: Sequence[Heat]) -> str:
         if name != "warm"
     ]
     return (
-        _table(["Other MetaSchedules", "Wall time (trials)", "HARL over it"], rows) if rows else ""
+        table(["Other MetaSchedules", "Wall time (trials)", "HARL over it"], rows) if rows else ""
     )
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -27,6 +27,7 @@ class Layout:
         self.reduction = np.array([loop.reduction for loop in loops])
         self.fixed = not any(loop.extent.slots for loop in loops)
         self.write = np.array([access.write for access in stage.accesses])
+        self.packed = np.array([[access.packed] for access in stage.accesses])
         self.item_bytes = np.array([[a.item_bytes] for a in stage.accesses], np.float32)
         terms = [loop.extent for loop in loops] + [loop.step for loop in loops]
         self._scales = np.array([[term.scale] for term in terms], np.float32)
@@ -89,6 +90,13 @@ class Nest:
             self.run_bytes = self.run_bytes + reach * joins
             alignment += layout.alignment[d] * (~joins & (rows == 1))
             rows *= np.where(joins, 1, count)
+        if layout.packed.any():
+            self.run_bytes = np.where(
+                layout.packed, self.elements * layout.item_bytes, self.run_bytes
+            )
+            rows, alignment = np.where(layout.packed, 1, rows), alignment * ~layout.packed
+            in_order = self.elements[1:] * (self.strides != 0)
+            self.strides = np.where(layout.packed, in_order, self.strides)
         lines = np.ceil(self.run_bytes / LINE_BYTES) * LINE_BYTES
         self.line_bytes = rows * lines
         """The footprint in whole cache lines."""

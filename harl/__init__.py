@@ -1,35 +1,50 @@
-"""HARL: a tensor-program auto-tuner for Apache TVM. The names in `__all__` are the public ones."""
+"""HARL: a tensor-program auto-tuner for Apache TVM.
+
+The public names are `HarlError`; with TVM 0.27, `tune`, `HarlSearch`, `HarlBuilder` and
+`HarlRunner`; and with TVM 0.19 or older, `HarlPolicy` and `ansor_tasks`.
+"""
 
 from __future__ import annotations
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from harl.core.errors import HarlError
+from harl.core.errors import HarlError as HarlError
+from harl.frontend import tvm_found
+from harl.frontend.tvm_found import Host
 
 if TYPE_CHECKING:
-    from harl.measure.builder import HarlBuilder
-    from harl.measure.runner import HarlRunner
-    from harl.search_policies.meta_schedule.strategy import HarlSearch
-    from harl.tuning import tune
+    from harl.frontend.ansor_tasks import ansor_tasks as ansor_tasks
+    from harl.measure.builder import HarlBuilder as HarlBuilder
+    from harl.measure.runner import HarlRunner as HarlRunner
+    from harl.search_policies.ansor.policy import HarlPolicy as HarlPolicy
+    from harl.search_policies.meta_schedule.strategy import HarlSearch as HarlSearch
+    from harl.tuning import tune as tune
 
 __version__ = "0.1.0"
-__all__ = ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "tune"]
 
 # Importing TVM takes seconds, so a name's module is loaded when the name is first used.
-_MODULES = {
-    "HarlBuilder": "harl.measure.builder",
-    "HarlRunner": "harl.measure.runner",
-    "HarlSearch": "harl.search_policies.meta_schedule.strategy",
-    "tune": "harl.tuning",
+_NAMES = {
+    "HarlBuilder": (Host.META_SCHEDULE, "harl.measure.builder"),
+    "HarlPolicy": (Host.ANSOR, "harl.search_policies.ansor.policy"),
+    "HarlRunner": (Host.META_SCHEDULE, "harl.measure.runner"),
+    "HarlSearch": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.strategy"),
+    "ansor_tasks": (Host.ANSOR, "harl.frontend.ansor_tasks"),
+    "tune": (Host.META_SCHEDULE, "harl.tuning"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name == "__all__":
+        return __dir__()
+    if name not in _NAMES:
         raise AttributeError(f"module 'harl' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    host, module = _NAMES[name]
+    tvm_found.require(host, f"harl.{name}")
+    return getattr(importlib.import_module(module), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """The public names that work with the installed TVM."""
+    found = tvm_found.installed_host()
+    return ["HarlError", *(name for name, (host, _) in _NAMES.items() if host is found)]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from harl.frontend import user_file
+from harl.frontend import tvm_found, user_file
 from harl.frontend.limits import Limits, require_count
 from harl.frontend.target_text import target_config
 from harl.measure.workers import Workers
@@ -88,6 +88,7 @@ def tune(
 
 def run(request: Request) -> Result:
     # What can be refused without TVM is refused before the seconds that its import takes.
+    tvm_found.require(tvm_found.Host.META_SCHEDULE, "harl tune")
     require_count("The seed", request.seed)
     target_config(request.target)
     if isinstance(request.workload, str) and not user_file.split_reference(request.workload):

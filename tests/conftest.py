@@ -5,11 +5,23 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harl.core.hardware import usable_cores
+from harl.frontend.tvm_found import Host, installed_host
 
 os.environ["TVM_NUM_THREADS"] = str(usable_cores())
 # Tests share the cores with each other, where a spinning or pinned thread only gets in the way.
 os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
 os.environ["TVM_BIND_THREADS"] = "0"
+
+# The two TVMs never share an environment. Each runs its own host's tests; the new one, the rest.
+if installed_host() is Host.ANSOR:
+    os.environ["TOPHUB_LOCATION"] = "NONE"  # Relay would try a download.
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path.name.startswith("test_"):
+        return (collection_path.parent.name == "ansor") != (installed_host() is Host.ANSOR) or None
+    return None
+
 
 settings.register_profile(
     "seeded",

@@ -5,8 +5,6 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from harl.frontend.target import local_target
-
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
@@ -14,6 +12,8 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 
 
 def this_machine():
+    from harl.frontend.target import local_target  # The old TVM's tests import this module too.
+
     return local_target({"kind": "llvm"}, int(os.environ["TVM_NUM_THREADS"]))
 
 

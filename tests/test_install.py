@@ -73,6 +73,15 @@ def test_an_installed_copy_tunes_beside_the_users_own_workloads_file(package, so
     assert json.loads(run(*command, env=environment))["trials"] == 2
 
 
+def test_the_list_for_old_tvms_is_every_dependency_but_tvm():
+    listed = (ROOT / "requirements-ansor.txt").read_text().splitlines()
+    block = (
+        (ROOT / "pyproject.toml").read_text().partition("\ndependencies = [")[2].partition("\n]")[0]
+    )
+    declared = [line.strip(' ",') for line in block.splitlines() if line.strip().startswith('"')]
+    assert [x for x in listed if x[0] != "#"] == [x for x in declared if "apache-tvm" not in x]
+
+
 def test_a_copy_whose_links_were_lost_fails_to_build_and_says_why(source):
     (source / "harl" / "workloads").unlink()
     (source / "harl" / "workloads").write_text("../workloads")

@@ -179,9 +179,21 @@ def test_bad_input_leaves_no_folder():
 
 
 def test_the_public_names():
-    assert harl.__all__ == ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "tune"]
+    assert sorted(harl.__all__) == ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "tune"]
     options = ["time_limit_s", "max_trials", "work_dir", "seed", "inputs", "verbose"]
     assert list(inspect.signature(harl.tune).parameters) == ["workload", "target", *options]
+
+
+def test_ansors_names_say_which_tvm_was_found_and_what_to_use():
+    with pytest.raises(harl.HarlError, match=r"TVM 0\.27\S* was found.*use harl\.HarlSearch"):
+        harl.HarlPolicy(None)
+
+
+def test_the_ffi_that_segfaults_is_refused_with_the_command_that_mends_it(monkeypatch):
+    versions = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.16"}
+    monkeypatch.setattr("importlib.metadata.version", versions.get)
+    with pytest.raises(harl.HarlError, match=r"pip install .*<0\.1\.15"):
+        harl.tune(GEMM)
 
 
 def test_importing_harl_and_its_command_loads_neither_tvm_nor_torch():

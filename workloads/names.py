@@ -20,6 +20,10 @@ class Named:
     sizes: tuple[int, ...]
     options: dict[str, Any]
 
+    def __str__(self) -> str:
+        options = "".join(f",{key}={value}" for key, value in self.options.items())
+        return f"{self.family}:{'x'.join(map(str, self.sizes))}{options}"
+
     def tensors(self) -> list[Any]:
         """The operator's TE tensors: its inputs, then its output."""
         from harl.workloads import operators

@@ -114,6 +114,8 @@ class Access:
     it depends on data, the whole dimension. A write ignores reduction loops."""
     write: bool = False
     scope: str = "global"
+    packed: bool = False
+    """TVM lays the buffer out in the order in which the loops read it."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,11 @@ class Stage:
     """Holds the most statements that inner loops may be unrolled into."""
     max_vector: int = 0
     """The longest `VECTOR` loop that TVM vectorises."""
+
+    @property
+    def fixed_guest(self) -> bool:
+        """Whether the sketch itself has put it inside another stage."""
+        return self.attach is not None and self.attach.slot is None
 
     def loop_extent(self, depth: int) -> Term:
         """The extent of the whole loop at a depth."""

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+STOCK_FAILURE_S = 1e9
+"""TVM stores a failed trial as a run that took longer than this."""
 
 
 @dataclass(frozen=True)
@@ -17,3 +23,11 @@ class Trial:
     """Where it ran."""
     finished_at_s: float
     """Seconds since its run began."""
+
+
+def recorded_latency_s(run_secs: Iterable[Any] | None) -> float | None:
+    """The latency of timings that TVM has recorded; None for a trial that failed."""
+    runs = [float(run) for run in run_secs or []]
+    return (
+        statistics.median(runs) if runs and 0 < min(runs) <= max(runs) < STOCK_FAILURE_S else None
+    )

@@ -41,7 +41,7 @@ def _hasten(schedule: s_tir.Schedule, block: Block) -> None:
     spatial = len(list(itertools.takewhile(lambda reduces: not reduces, block.reductions)))
     if spatial > 1:
         last = spatial - 1
-        slopes = block.slopes(block.loops[last].loop_var, block.extents[last])
+        slopes = block.loop_slopes(last, block.extents[last])
         if all(not any(each[:-1]) and abs(sum(each[-1:])) <= 1 for each in slopes):
             schedule.reorder(*loops[spatial:], loops[last])
             spatial = last
@@ -52,7 +52,7 @@ def _hasten(schedule: s_tir.Schedule, block: Block) -> None:
 def precision_of(mod: tvm.IRModule) -> Precision:
     stored = {str(store.buffer.dtype) for store in find(mod["main"].body, tirx.BufferStore)}
     floats = [Precision(dtype) for dtype in stored if "float" in dtype] or [Precision()]
-    lengths = [math.prod(e for _, e, reduces in b.axes if reduces) for b in blocks_of(mod)]
+    lengths = [math.prod(e for e, reduces in b.domain if reduces) for b in blocks_of(mod)]
     return Precision(max(floats, key=lambda p: p.epsilon).dtype, max(lengths, default=1))
 
 

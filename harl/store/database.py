@@ -12,10 +12,11 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from harl.core.json_lines import json_lines
 from harl.search_policies.meta_schedule.targets import same_device
 from harl.store.folder import replace_file
 from harl.store.history import History, digest, load_module, workload_id
-from harl.store.log import Log, json_lines
+from harl.store.log import Log
 
 WORKLOADS = "database_workload.json"
 RECORDS = "database_tuning_record.json"

@@ -12,9 +12,9 @@ import tvm
 import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 
-from harl.core.trial import Trial
+from harl.core.trial import Trial, recorded_latency_s
 from harl.search_policies.meta_schedule.targets import config_of, same_device
-from harl.search_policies.meta_schedule.traces import TraceJson, recorded_latency_s
+from harl.search_policies.meta_schedule.traces import TraceJson
 from harl.store.log import Entry, Log
 
 

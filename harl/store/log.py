@@ -6,11 +6,11 @@ import fcntl
 import json
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harl.core.errors import HarlError
+from harl.core.json_lines import json_lines
 from harl.store.folder import unwritable
 
 FILE_NAME = "trials.jsonl"
@@ -97,17 +97,6 @@ def read(path: Path) -> list[Entry]:
             seen.add(text)
             entries.append(entry)
     return entries
-
-
-def json_lines(path: Path) -> Iterator[tuple[int, str, Any]]:
-    """Each line that isn't blank: its number, its text, and its value, or None if it isn't JSON."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(file, 1):
-            if text := line.strip().lstrip("\ufeff"):
-                try:
-                    yield number, text, json.loads(text)
-                except (ValueError, RecursionError):
-                    yield number, text, None
 
 
 def _complete(entry: Entry) -> bool:

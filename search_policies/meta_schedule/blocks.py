@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +13,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from harl.search_policies.slopes import evaluate, slope
-
-_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.Min, tirx.Max)
-_LIBRARY_CALLS = frozenset(
-    ("exp", "exp2", "exp10", "erf", "log", "log2", "log10", "log1p", "pow", "sigmoid")
-    + ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "atan2")
-)
+from harl.search_policies.describe.slopes import evaluate, slope
+from harl.search_policies.describe.statement import Operand, Slopes, operation_kind
 
 
 @dataclass(frozen=True)
@@ -35,10 +30,11 @@ class Touch:
 
 @dataclass(frozen=True)
 class Block:
-    """An innermost block. `realizes` are the blocks around it, outermost first, and itself."""
+    """An innermost block, as a `Statement`. `realizes` are the blocks around it, and itself."""
 
     loops: tuple[Any, ...]
     realizes: tuple[Any, ...]
+    packed: frozenset[int] = frozenset()
 
     @cached_property
     def node(self) -> Any:
@@ -53,16 +49,15 @@ class Block:
         return [constant(loop.extent) for loop in self.loops]
 
     @cached_property
-    def axes(self) -> list[tuple[Any, int, bool]]:
-        """Each block variable, its extent, and whether it is a reduction."""
+    def domain(self) -> list[tuple[int, bool]]:
         return [
-            (axis.var, constant(axis.dom.extent), axis.iter_type == tirx.IterVar.CommReduce)
+            (constant(axis.dom.extent), axis.iter_type == tirx.IterVar.CommReduce)
             for axis in self.node.iter_vars
         ]
 
     @property
     def iterations(self) -> int:
-        return math.prod(extent for _, extent, _ in self.axes)
+        return math.prod(extent for extent, _ in self.domain)
 
     @cached_property
     def reductions(self) -> list[bool]:
@@ -86,25 +81,46 @@ class Block:
             if identity(load.source) not in written
         ]
 
-    def count_operations(self) -> tuple[int, int, int]:
-        """Arithmetic, calls of the maths library and branches, outside of indices."""
+    @cached_property
+    def thread_axes(self) -> list[str]:
+        return [str(getattr(loop.thread_binding, "thread_tag", "")) for loop in self.loops]
+
+    @cached_property
+    def loop_keys(self) -> list[int]:
+        return [identity(loop) for loop in self.loops]
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        return [
+            Operand(
+                buffer=str(touch.buffer.name),
+                shape=touch.shape,
+                item_bytes=max(touch.buffer.dtype.itemsize, 1),
+                write=touch.write,
+                scope=str(touch.buffer.scope()),
+                packed=identity(touch.buffer) in self.packed,
+            )
+            for touch in self.touches
+        ]
+
+    def operations(self) -> Counter[str]:
         counts: Counter[str] = Counter()
 
         def visit(node: Any) -> Any:
-            if isinstance(node, tvm.ir.TensorLoad):
-                return tvm_ffi.WalkResult.SKIP
-            if isinstance(node, tvm.ir.Call):
-                name = str(getattr(node.op, "name", "")).rpartition(".")[2]
-                counts["call" if name in _LIBRARY_CALLS else name] += 1
-            counts["arithmetic"] += isinstance(node, _ARITHMETIC)
-            return None
+            counts[operation_kind(node)] += 1
+            return tvm_ffi.WalkResult.SKIP if isinstance(node, tvm.ir.TensorLoad) else None
 
         for store in find(self.node.body, tirx.BufferStore):
             tvm_ffi.structural_walk(store.value, (tvm.ir.Expr, visit), order="pre")
-        return counts["arithmetic"], counts["call"], counts["if_then_else"]
+        return counts
 
-    def slopes(self, var: Any, extent: int) -> list[tuple[float, ...]]:
-        """For each touch, how far a step of a loop's or a block's variable moves each index."""
+    def loop_slopes(self, depth: int, extent: int) -> Slopes:
+        return self._slopes(self.loops[depth].loop_var, extent)
+
+    def axis_slopes(self, axis: int) -> Slopes:
+        return self._slopes(self.node.iter_vars[axis].var, self.domain[axis][0])
+
+    def _slopes(self, var: Any, extent: int) -> Slopes:
         points = [self._indices_at(var, step) for step in (0, 1, extent - 1)]
         return [
             tuple(
@@ -126,10 +142,13 @@ class Block:
         return [[evaluate(index, lookup) for index in touch.indices] for touch in self.touches]
 
 
-def blocks_of(mod: tvm.IRModule) -> list[Block]:
+def blocks_of(mod: tvm.IRModule, *, packs_weights: bool = False) -> list[Block]:
     """The blocks of a module's one function that store something, in program order."""
     (func,) = mod.functions.values()
-    return [b for b in _leaves(func.body, (), ()) if find(b.node.body, tirx.BufferStore)]
+    free = func.attrs.get("layout_free_buffers", []) if packs_weights and func.attrs else []
+    packed = frozenset(identity(func.params[int(index)]) for index in free)
+    blocks = [replace(block, packed=packed) for block in _leaves(func.body, (), ())]
+    return [block for block in blocks if find(block.node.body, tirx.BufferStore)]
 
 
 def _leaves(node: Any, loops: tuple[Any, ...], realizes: tuple[Any, ...]) -> Iterator[Block]:

@@ -4,37 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import s_tir
+from tvm.s_tir.meta_schedule.postproc import RewriteLayout
 
 from harl.core.hardware import Hardware
-from harl.core.sketch import (
-    INLINE,
-    ROOT,
-    Choice,
-    Head,
-    Ints,
-    Kind,
-    Realised,
-    Sketch,
-    Stage,
-    Tiling,
-)
-from harl.search_policies.gpu_limits import gpu_limits
-from harl.search_policies.meta_schedule import parallel
+from harl.core.sketch import INLINE, Ints, Realised, Sketch, Stage, Tiling
+from harl.search_policies.describe.assemble import assemble
+from harl.search_policies.describe.parallel import ParallelKnob
+from harl.search_policies.describe.stages import find_stages, location_choice
 from harl.search_policies.meta_schedule.blocks import Block, blocks_of
 from harl.search_policies.meta_schedule.knobs import Knobs
-from harl.search_policies.meta_schedule.stages import find_stages
 from harl.search_policies.meta_schedule.traces import TraceJson, to_json
 
 REFUSALS = (s_tir.ScheduleError, tvm.error.InternalError, ValueError, RuntimeError)
 """What TVM raises when a schedule can't be made."""
 
+_PARALLEL = "meta_schedule.parallel"
 _STRUCTURE = {
     "RFactor": "rfactor",
     "Reorder": "tiled",
@@ -62,7 +52,7 @@ class TraceSketch:
         self._json = to_json(trace)
         self._signature, _ = _split_parallel(self._json)
         self._knobs = Knobs.of(self._json, self._resample)
-        self._parallel: parallel.ParallelKnob | None = None
+        self._parallel: ParallelKnob | None = None
         parts = dict.fromkeys(_STRUCTURE[i[0]] for i in self._json[0] if i[0] in _STRUCTURE)
         self.description = self._describe(f"{number}:{'+'.join(parts) or 'plain'}", hardware)
 
@@ -100,7 +90,7 @@ class TraceSketch:
         return schedule, applied
 
     def _annotation(self, decisions: Ints) -> int | None:
-        return self._parallel.annotation(decisions) if self._parallel else None
+        return self._parallel.threshold(decisions) if self._parallel else None
 
     def _vector(self, decisions: list[Any]) -> Ints:
         return np.array(self._knobs.vector(decisions) + [0] * bool(self._parallel), np.int64)
@@ -126,31 +116,18 @@ class TraceSketch:
         knobs = self._knobs
         tilings, choices = tuple(knobs.tilings.values()), list(knobs.choices.values())
         stages = self._stages()
-        choices += [self._location(slot, stages) for slot in knobs.locations.values()]
+        for slot in knobs.locations.values():
+            choices.append(location_choice(slot, stages, inlines=self._inlines(slot)))
         sketch = Sketch(name, tilings, tuple(choices), tuple(stages))
-
-        anchors = [
-            index
-            for index, stage in enumerate(stages)
-            if (stage.attach is None or stage.attach.slot is not None)
-            and any(loop.kind is Kind.PARALLEL for loop in stage.loops)
-        ]
-        if anchors and _split_parallel(self._json)[1] is not None:
-            anchor = max(anchors, key=lambda index: sketch.work(stages[index]))
-            self._parallel = parallel.ParallelKnob(knobs.width, stages, anchor)
-            choices.append(self._parallel.choice())
-        annotated = {
-            "parallel_slot": self._parallel.slot if self._parallel else None,
-            "unroll_slot": next((c.slot for c in choices if c.head is Head.UNROLL), None),
-            "max_vector": _annotated(self._json, "meta_schedule.vectorize") or 0,
-        }
-        described = tuple(replace(stage, **annotated) for stage in stages)  # type: ignore[arg-type]
-        limits = gpu_limits(described, hardware.gpu) if hardware.gpu else ()
-        return Sketch(name, tilings, tuple(choices), described, limits)
+        if _annotated(self._json, _PARALLEL) is not None:
+            self._parallel = ParallelKnob.for_sketch(sketch)
+        max_vector = _annotated(self._json, "meta_schedule.vectorize") or 0
+        return assemble(sketch, self._parallel, max_vector, hardware)
 
     def _stages(self) -> list[Stage]:
         """Empty where TVM refuses the untiled schedule: the sketch is then searched blind."""
         knobs = self._knobs
+        packs = any(isinstance(each, RewriteLayout) for each in self._postprocs)
 
         def probe(tiling: Tiling, slot: int) -> list[Block] | None:
             vector = knobs.untiled()
@@ -169,31 +146,17 @@ class TraceSketch:
             }
         except REFUSALS:
             return []
-        return find_stages(blocks_of(untiled.mod), list(knobs.tilings.values()), probe, located)
+        blocks = blocks_of(untiled.mod, packs_weights=packs)
+        return find_stages(blocks, list(knobs.tilings.values()), probe, located)
 
-    def _location(self, slot: int, stages: list[Stage]) -> Choice:
-        """TVM offers the consumer's outer spatial loops, and the reductions that follow them."""
+    def _inlines(self, slot: int) -> bool:
         vector = self._knobs.untiled()
         vector[slot] = INLINE
         try:
             schedule = self._replay(self._knobs.decisions(vector))
-            inlines = self._knobs.vector(_decisions_of(schedule))[slot] == INLINE
         except REFUSALS:
-            inlines = False
-        values = (INLINE, ROOT) if inlines else (ROOT,)
-        attach = next((s.attach for s in stages if s.attach and s.attach.slot == slot), None)
-        if attach is None:
-            return Choice(slot, values, Head.COMPUTE_AT)
-        host = stages[attach.host]
-        runs = [
-            (r, list(loops)) for r, loops in itertools.groupby(host.loops, lambda x: x.reduction)
-        ]
-        if runs and runs[-1][0]:
-            runs.pop()
-        offered = runs[: 1 if runs and runs[0][0] else 2]
-        depths = sorted({loop.depth for _, loops in offered for loop in loops})
-        needs = (*[None] * len(values), *map(host.loop_extent, depths))
-        return Choice(slot, (*values, *depths), Head.COMPUTE_AT, needs)
+            return False
+        return self._knobs.vector(_decisions_of(schedule))[slot] == INLINE
 
 
 def program_key(mod: tvm.IRModule) -> str:
@@ -219,14 +182,14 @@ def _split_parallel(trace: TraceJson) -> tuple[list[Any], int | None]:
     Attributes are left out: a database rounds probabilities, and stores booleans as numbers.
     """
     before = itertools.takewhile(lambda i: i[0] != "EnterPostproc", trace[0])
-    signature = [(i[0], i[1], i[3]) for i in before if not _annotates(i, parallel.KEY)]
-    return signature, _annotated(trace, parallel.KEY)
+    signature = [(i[0], i[1], i[3]) for i in before if not _annotates(i, _PARALLEL)]
+    return signature, _annotated(trace, _PARALLEL)
 
 
 def _with_parallel(instructions: list[Any], trace: TraceJson, extent: int | None) -> list[Any]:
     rewritten = []
     for instruction, plain in zip(instructions, trace[0], strict=True):
-        if not _annotates(plain, parallel.KEY):
+        if not _annotates(plain, _PARALLEL):
             rewritten.append(instruction)
         elif extent is not None:
             inputs = [instruction.inputs[0], tvm.tirx.IntImm("int32", min(extent, 2**31 - 1))]

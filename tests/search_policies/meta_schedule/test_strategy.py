@@ -25,8 +25,8 @@ def programs(database, mod=None):
     ]
 
 
-def context(mod, seed=1, target=None):
-    strategy = harl.HarlSearch()
+def context(mod, seed=1, target=None, strategy=None):
+    strategy = strategy or harl.HarlSearch()
     return ms.TuneContext(
         mod,
         target=target or this_machine(),
@@ -72,7 +72,13 @@ def test_it_goes_on_from_the_database_and_ends_when_the_space_is_used_up(quick, 
     sizes = []
     for budget in (2, 500, 500):
         database = ms.tune_tir(
-            mod, this_machine(), str(tmp_path), budget, strategy=harl.HarlSearch(), space=space, **quick
+            mod,
+            this_machine(),
+            str(tmp_path),
+            budget,
+            strategy=harl.HarlSearch(),
+            space=space,
+            **quick,
         )
         sizes.append(len(database))
     assert sizes == [2, 6, 6]  # Three unroll depths, serial and parallel.
@@ -82,11 +88,13 @@ def test_it_goes_on_from_the_database_and_ends_when_the_space_is_used_up(quick, 
 def test_it_learns_from_the_records_of_tvms_own_search(quick, tmp_path):
     mod = operator_of("conv1d:16x4x8").workload
     import_intrinsics()
-    database = ms.tune_tir(mod, this_machine(), str(tmp_path), 8, strategy="replay-trace", seed=1, **quick)
+    database = ms.tune_tir(
+        mod, this_machine(), str(tmp_path), 8, strategy="replay-trace", seed=1, **quick
+    )
     database = ms.database.JSONDatabase(work_dir=str(tmp_path))
-    tuning = context(mod)
+    tuning = context(mod, strategy=(strategy := harl.HarlSearch()))
     tuning.pre_tuning(64, database=database)
-    arms = tuning.search_strategy._task.search._arms
+    arms = strategy._task.search._arms
     assert sum(len(arm.elites()) for arm in arms) == 8
     proposed = {program_key(each.sch.mod) for each in tuning.generate_measure_candidates()}
     assert not proposed & set(programs(database))
@@ -95,7 +103,9 @@ def test_it_learns_from_the_records_of_tvms_own_search(quick, tmp_path):
 def test_an_operator_with_no_decision_is_tried_once(quick, tmp_path):
     x = te.placeholder((1,), name="x")
     mod = operator_of([x, te.compute((1,), lambda i: x[i] + 1, "y")]).workload
-    database = ms.tune_tir(mod, this_machine(), str(tmp_path), 50, strategy=harl.HarlSearch(), **quick)
+    database = ms.tune_tir(
+        mod, this_machine(), str(tmp_path), 50, strategy=harl.HarlSearch(), **quick
+    )
     assert len(database) == 1
 
 
@@ -107,7 +117,9 @@ def test_failed_builds_use_the_budget_and_end(quick, tmp_path):
 
     mod = operator_of("gemm:32x48x16").workload
     options = {**quick, "builder": Broken(), "num_trials_per_iter": 8}
-    database = ms.tune_tir(mod, this_machine(), str(tmp_path), 20, strategy=harl.HarlSearch(), **options)
+    database = ms.tune_tir(
+        mod, this_machine(), str(tmp_path), 20, strategy=harl.HarlSearch(), **options
+    )
     assert len(set(programs(database))) == 20
 
 

@@ -21,7 +21,9 @@ def gpu_limits(stages: Sequence[Stage], gpu: Gpu) -> tuple[Limit, ...]:
         )
         if threads.slots:
             limits.append(Limit("threads per block", (threads,), gpu.max_threads))
-            if math.prod(stage.accesses[0].shape) > 2 * gpu.warp:
+            # Where tensor cores hold the output, each of the described threads is a warp.
+            output = stage.accesses[0]
+            if output.scope in ("global", "local") and math.prod(output.shape) > 2 * gpu.warp:
                 limits.append(Limit("a whole warp", (threads * Term(-1),), -gpu.warp))
         if virtual.slots:
             limits.append(Limit("virtual threads", (virtual,), MAX_VIRTUAL_THREADS))

@@ -1,0 +1,54 @@
+"""One Ansor run, in a process of its own. Both policies get Ansor's own builder and runner.
+
+Neither policy looks at the trial limit, so the first 64 trials of a run are a run of 64.
+"""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+
+import click
+import psutil
+from tvm import auto_scheduler
+
+import harl
+from benchmarks.suites import EARLY_TRIALS
+from harl.frontend.ansor_tasks import ansor_tasks
+
+
+@click.command()
+@click.argument("workload")
+@click.argument("target")
+@click.argument("variant", type=click.Choice(["ansor", "harl"]))
+@click.argument("trials", type=int)
+@click.argument("output", type=Path)
+def main(workload: str, target: str, variant: str, trials: int, output: Path) -> None:
+    """Tune WORKLOAD for TARGET (JSON), and write the winning steps to OUTPUT."""
+    (task,), _ = ansor_tasks(workload, f"llvm -mcpu={json.loads(target)['mcpu']}")
+    if variant == "harl":
+        policy = harl.HarlPolicy(task, seed=1)
+    else:
+        policy = auto_scheduler.SketchPolicy(task, auto_scheduler.XGBModel(), seed=1)
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log.json"
+        callbacks = [auto_scheduler.RecordToFile(str(log))]
+        options = auto_scheduler.TuningOptions(trials, measure_callbacks=callbacks)
+        task.tune(options, search_policy=policy)
+        records = [json.loads(line) for line in log.read_text().splitlines()]
+
+    def best_steps(count: int) -> object:
+        """What `apply_best` takes: the lowest mean among the trials that ran."""
+        ran = [record for record in records[:count] if record["r"][1] == 0]
+        return min(ran, key=lambda record: sum(record["r"][0]) / len(record["r"][0]))["i"][1][1]
+
+    early_s = records[:EARLY_TRIALS][-1]["r"][3] - psutil.Process().create_time()
+    early = {"wall_s": round(early_s, 1), "trace": best_steps(EARLY_TRIALS)}
+    output.write_text(
+        json.dumps({"trials": len(records), "trace": best_steps(trials), "early": early})
+    )
+
+
+if __name__ == "__main__":
+    main()

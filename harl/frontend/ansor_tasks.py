@@ -1,0 +1,33 @@
+"""Named workloads and networks as Ansor's tasks."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from tvm import auto_scheduler
+
+from harl.workloads import names
+from harl.workloads.networks import NETWORKS
+
+
+def ansor_tasks(
+    name: str, target: Any, *, hardware_params: Any = None
+) -> tuple[list[auto_scheduler.SearchTask], list[int]]:
+    """The `SearchTask`s of a name, and their weights, as `auto_scheduler.extract_tasks` gives them.
+
+    An operator, such as `"gemm:512x512x512"`, is one task. `"bert"` is the subgraphs of BERT-base
+    at sequence length 128. A task's workload key is its full name, which is also its `desc`.
+    """
+    subgraphs = NETWORKS.get(name.strip().lower(), {name: 1})
+    tasks = []
+    for named in map(names.parse, subgraphs):
+        # Registered as tensors, so that Ansor's workers need not import this package.
+        key = json.dumps([str(named)])
+        auto_scheduler.workload_registry.register_workload_tensors(key, named.tensors())
+        tasks.append(
+            auto_scheduler.SearchTask(
+                workload_key=key, target=target, hardware_params=hardware_params, desc=str(named)
+            )
+        )
+    return tasks, list(subgraphs.values())

@@ -1,0 +1,246 @@
+"""`HarlPolicy`: the engine behind Ansor's search-policy interface."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import auto_scheduler
+from tvm.auto_scheduler import _ffi_api
+from tvm.auto_scheduler.measure import ProgramMeasurer
+
+from harl.core.errors import HarlError
+from harl.core.trial import recorded_latency_s
+from harl.search_policies.ansor import preload
+from harl.search_policies.ansor.logs import Record, read_log, same_device
+from harl.search_policies.ansor.measuring import measure
+from harl.search_policies.ansor.sketch import Options, StateSketch, program_key
+from harl.search_policies.ansor.steps import state_of
+from harl.search_policies.ansor.targets import hardware_of
+from harl.search_policies.ansor.templates import templates_of
+from harl.search_policies.engine.learners import Learners
+from harl.search_policies.engine.search import Point, Search
+
+BATCH = 16
+"""A round is measured in batches, to learn sooner. Each starts the stock workers, so they grow."""
+HOPELESS_TRIALS = 64
+LogFile = str | os.PathLike[str]
+
+
+class HarlPolicy(auto_scheduler.SketchPolicy):
+    """The HARL search, as the `search_policy=` of `SearchTask.tune` or of a `TaskScheduler`.
+
+    It takes `SketchPolicy`'s arguments, and searches the same sketches. As with `SketchPolicy`, no
+    kernel's output is checked.
+
+    Args:
+        program_cost_model: Accepted and unused: HARL trains its own.
+        params: Those that shape the sketches hold. Those of the evolutionary search are unused.
+        seed: The same seed and the same timings give the same states. 0 and None mean any.
+        verbose: Above 0, a line is printed for each batch.
+        init_search_callbacks: `PreloadMeasuredStates` resumes from its log, as `load_log_file`
+            does. `PreloadCustomSketchRule` adds sketches to choose from.
+        load_log_file: A log whose records for this task train the model and aren't tried again.
+    """
+
+    def __init__(
+        self,
+        task: auto_scheduler.SearchTask,
+        program_cost_model: Any = None,
+        params: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        verbose: int = 1,
+        init_search_callbacks: Sequence[Any] | None = None,
+        *,
+        load_log_file: LogFile | None = None,
+    ) -> None:
+        if not isinstance(task, auto_scheduler.SearchTask):
+            raise HarlError(
+                f"HarlPolicy takes one auto_scheduler.SearchTask, not a {type(task).__name__}. "
+                "For a list of tasks, use HarlPolicy.for_tasks(tasks)."
+            )
+        callbacks, files = [], [] if load_log_file is None else [load_log_file]
+        for callback in init_search_callbacks or []:
+            if isinstance(callback, auto_scheduler.PreloadMeasuredStates):
+                files.append(preload.file_of(callback, task))
+            else:
+                callbacks.append(callback)
+        params = dict(params or {})
+        self._options = Options(
+            max_innermost=int(params.get("max_innermost_split_factor", Options.max_innermost)),
+            max_vector=int(params.get("max_vectorize_size", Options.max_vector)),
+            moves_stages=not params.get("disable_change_compute_location"),
+        )
+        super().__init__(
+            task, params=params, seed=1, verbose=0, init_search_callbacks=callbacks or None
+        )
+        self._task, self._verbose = task, verbose
+        self._learners = Learners(abs(seed) if seed else None)
+        self._search: Search[Any] | None = None
+        self._records: list[Record] = []
+        self._measured, self._best_s, self._best_state = 0, math.inf, None
+        for file in dict.fromkeys(files):
+            _preload([self], file)
+
+    @classmethod
+    def for_tasks(
+        cls,
+        tasks: Sequence[auto_scheduler.SearchTask],
+        load_log_file: LogFile | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        verbose: int = 1,
+        init_search_callbacks: Sequence[Any] | None = None,
+    ) -> list[HarlPolicy]:
+        """A `TaskScheduler`'s list of policies, which share one cost model and one agent."""
+        policies = [cls(task, None, params, seed, verbose, init_search_callbacks) for task in tasks]
+        for policy in policies:
+            policy._learners = policies[0]._learners
+        if load_log_file is not None:
+            _preload(policies, load_log_file)
+        return policies
+
+    def set_verbose(self, verbose: int) -> None:
+        self._verbose = verbose
+
+    def continue_search_one_round(
+        self, num_measure: int, measurer: Any
+    ) -> tuple[list[Any], list[Any]]:
+        """Measure up to `num_measure` new states. None are left when the lists are empty."""
+        search = self._started()
+        inputs: list[Any] = []
+        results: list[Any] = []
+        while proposals := search.propose(
+            min(num_measure - len(inputs), max(BATCH, self._measured // 4))
+        ):
+            asked, answers = measure(self._task, [each.candidate for each in proposals], measurer)
+            latencies_s = [_latency_s(result) for result in answers]
+            search.observe(zip(proposals, latencies_s, strict=True))
+            inputs += asked
+            results += answers
+            self._measured += len(asked)
+            for proposal, latency_s in zip(proposals, latencies_s, strict=True):
+                if latency_s is not None and latency_s < self._best_s:
+                    self._best_s, self._best_state = latency_s, proposal.candidate
+            self._say(f"{self._measured} trials, {self._standing()}")
+        return inputs, results
+
+    def _tune(self, options: Any) -> list[Any]:
+        """What the C++ `AutoSchedule` does for a stock policy."""
+        # Below 2, the measurer would only announce a batch of one program, for each program.
+        verbose = options.verbose if options.verbose > 1 else 0
+        measurer = ProgramMeasurer(
+            options.builder, options.runner, options.measure_callbacks or [], verbose
+        )
+        patience = options.early_stopping if options.early_stopping > 0 else math.inf
+        done, best_at, best_s = 0, 0, math.inf
+        own_verbosity, self._verbose = self._verbose, min(self._verbose, options.verbose)
+        try:
+            while done < options.num_measure_trials:
+                count = min(options.num_measures_per_round, options.num_measure_trials - done)
+                _, results = self.continue_search_one_round(count, measurer)
+                for result in results:
+                    done += 1
+                    if (latency_s := _latency_s(result)) is not None and latency_s < best_s:
+                        best_s, best_at = latency_s, done
+                if len(results) < count:
+                    self._say("every state has been tried")
+                    break
+                if best_at and done - best_at >= patience:
+                    self._say(f"stopping early: no gain in the last {done - best_at} trials")
+                    break
+                if not best_at and done >= HOPELESS_TRIALS:
+                    cause = (results[-1].error_msg.strip().splitlines() or ["a timeout"])[-1]
+                    warnings.warn(
+                        f"HarlPolicy stopped: all {done} trials failed, the last with: {cause}",
+                        stacklevel=2,
+                    )
+                    break
+        finally:
+            self._verbose = own_verbosity
+        dag = self._task.compute_dag
+        return list(dag.apply_steps_from_state(self._best_state or dag.init_state))
+
+    def _started(self) -> Search[Any]:
+        if self._search is None:
+            hardware = hardware_of(self._task)
+            self._sketches: list[StateSketch] = []
+            for number, template in enumerate(templates_of(self)):
+                with contextlib.suppress(tvm.TVMError):
+                    self._sketches.append(
+                        StateSketch(number, self._task, template, self._options, hardware)
+                    )
+            self._search = Search(self._sketches, hardware, self._learners)
+            self._recall(self._search)
+        return self._search
+
+    def _recall(self, search: Search[Any]) -> None:
+        results, unfit = [], 0
+        longest_first = sorted(
+            enumerate(self._sketches), key=lambda each: -len(each[1].template.steps)
+        )
+        for record in self._records:
+            try:
+                search.exclude([program_key(state_of(self._task, record.steps))])
+            except tvm.TVMError:
+                unfit += 1
+                continue
+            for index, sketch in longest_first:
+                if sketch.template.matches(record.steps):
+                    results.append((Point(index, sketch.recover(record.steps)), record.latency_s))
+                    break
+        search.observe(results)
+        self._records = []
+        if unfit:
+            warnings.warn(
+                f"Skipped {unfit} record(s) whose steps don't apply to their task.", stacklevel=2
+            )
+
+    def _standing(self) -> str:
+        if self._best_state is None:
+            return "none of which ran"
+        gflops = self._task.compute_dag.flop_ct / self._best_s / 1e9
+        return f"best {self._best_s * 1e3:.4g} ms ({gflops:.1f} GFLOPS)"
+
+    def _say(self, text: str) -> None:
+        if self._verbose > 0:
+            print(f"HarlPolicy: {text}", flush=True)
+
+
+def _preload(policies: Sequence[HarlPolicy], log_file: LogFile) -> None:
+    records, used = read_log(log_file), set()
+    for policy in policies:
+        for index, record in enumerate(records):
+            task = policy._task
+            if record.workload_key == task.workload_key and same_device(record.target, task.target):
+                policy._records.append(record)
+                used.add(index)
+    for policy in policies[:1]:
+        policy._say(
+            f"loaded {len(used)} record(s) from {log_file}, and skipped {len(records) - len(used)} "
+            "of other workloads or targets"
+        )
+
+
+def _latency_s(result: Any) -> float | None:
+    return None if result.error_no else recorded_latency_s(cost.value for cost in result.costs)
+
+
+def _install() -> None:
+    """`SearchTask.tune` calls C++, which would run `SketchPolicy`'s search in the place of ours."""
+    stock = _ffi_api.AutoSchedule
+
+    def auto_schedule(policy: Any, options: Any) -> Any:
+        return policy._tune(options) if isinstance(policy, HarlPolicy) else stock(policy, options)
+
+    _ffi_api.AutoSchedule = auto_schedule
+    preload.note_file_names()
+
+
+_install()

@@ -1,0 +1,47 @@
+"""What a task says about its hardware."""
+
+from __future__ import annotations
+
+from tvm import auto_scheduler
+from tvm.target import Target, codegen
+
+from harl.core import hardware
+from harl.core.hardware import Gpu, Hardware
+
+_WIDE_CPUS = (
+    "avx512",
+    "cascadelake",
+    "cooperlake",
+    "icelake",
+    "tigerlake",
+    "rapids",
+    "znver4",
+    "znver5",
+)
+_AVX_CPUS = ("avx", "haswell", "broadwell", "skylake", "alderlake", "znver")
+
+
+def hardware_of(task: auto_scheduler.SearchTask) -> Hardware:
+    params, target = task.hardware_params, task.target
+    if "gpu" in target.keys:
+        shared = int(params.max_shared_memory_per_block)
+        return Hardware(gpu=Gpu(int(params.max_threads_per_block), shared, int(params.warp_size)))
+    # The count is often TVM's guess, half of this machine's. With 1, no kernel would be parallel.
+    cores = max(int(params.num_cores), 2)
+    if target.kind.name != "llvm":
+        return Hardware(cores)
+    if not hasattr(codegen, "llvm_get_cpu_features"):
+        return hardware.cpu(_features_by_name(target), cores, local=False)
+    features = {
+        *codegen.llvm_get_cpu_features(target),
+        *(a[1:] for a in target.mattr if a[0] == "+"),
+    }
+    local = target.mcpu == codegen.llvm_get_system_cpu()
+    return hardware.cpu(features, cores, local=local)
+
+
+def _features_by_name(target: Target) -> list[str]:
+    """Before 0.14, TVM can't ask LLVM."""
+    text = str(target)
+    hints = {"avx512f": _WIDE_CPUS, "avx": _AVX_CPUS, "neon": ("neon", "aarch64", "arm64")}
+    return [feature for feature, words in hints.items() if any(word in text for word in words)]
