@@ -43,7 +43,8 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
         ran = [record for record in records[:count] if record["r"][1] == 0]
         return min(ran, key=lambda record: sum(record["r"][0]) / len(record["r"][0]))["i"][1][1]
 
-    early_s = records[:EARLY_TRIALS][-1]["r"][3] - psutil.Process().create_time()
+    # A log's timestamps are rounded down.
+    early_s = records[:EARLY_TRIALS][-1]["r"][3] + 1 - psutil.Process().create_time()
     early = {"wall_s": round(early_s, 1), "trace": best_steps(EARLY_TRIALS)}
     output.write_text(
         json.dumps({"trials": len(records), "trace": best_steps(trials), "early": early})

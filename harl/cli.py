@@ -28,8 +28,9 @@ def _workloads_help() -> str:
     ]
     paragraphs += [
         "\b\nfile.py:function\n    your own: it returns TE tensors, a PrimFunc or an IRModule",
-        f"Each name also takes dtype= ({', '.join(catalogue.DTYPES)}; the first is the default), as "
-        f"in gemm:512x512x512,dtype=float16. The activations are {', '.join(catalogue.ACTIVATIONS)}.",
+        f"Each name also takes dtype= ({', '.join(catalogue.DTYPES)}; the first is the default), "
+        "as in gemm:512x512x512,dtype=float16. "
+        f"The activations are {', '.join(catalogue.ACTIVATIONS)}.",
     ]
     return "\n\n".join(paragraphs)
 

@@ -34,7 +34,7 @@ HOPELESS_TRIALS = 48
 """A run whose first trials all fail stops after this many."""
 STRAGGLER_SLOWDOWN = 5
 STRAGGLER_SHARE = 1 / 50
-"""A build is given up once it takes both this many times the usual and this share of the run."""
+"""A build is given up after a second, this many times the usual, and this share of the run."""
 PLAY_OFF_S = 1.0
 PLAY_OFF_ROUNDS = 4
 EXIT_S = 0.3
@@ -69,7 +69,9 @@ class Rounds:
                 return "every schedule has been tried"
             with self._phase("build"):
                 mods = [proposal.candidate.mod for proposal in proposals]
-                builds = self._contest.build(mods, self._deadline(), self._build_patience_s())
+                # What is built by then can still be timed.
+                deadline = self._deadline() - self._per_trial_s("timing") * len(mods) / 2
+                builds = self._contest.build(mods, deadline, self._build_patience_s())
             results = []
             with self._phase("timing"), contextlib.suppress(OutOfTimeError):
                 for proposal, built in zip(proposals, builds, strict=True):
@@ -182,16 +184,19 @@ class Rounds:
         return size
 
     def _build_patience_s(self) -> float:
-        """LLVM takes twenty times as long on some loops as on their neighbours, for no better code."""
+        """LLVM takes twenty times as long on some loops as on others, for no better code."""
         if self._limits.time_limit_s is None or not self._builds_s:
             return math.inf
         usual_s = statistics.median(self._builds_s)
-        return max(STRAGGLER_SLOWDOWN * usual_s, STRAGGLER_SHARE * self._limits.time_limit_s)
+        return max(STRAGGLER_SLOWDOWN * usual_s, STRAGGLER_SHARE * self._limits.time_limit_s, 1.0)
 
     def _round_s(self, size: int) -> float:
         """What a round of this many trials is likely to take."""
-        each = {phase: seconds / max(self._made, 1) for phase, seconds in self._spent.items()}
-        return (each["search"] * BATCH + (each["build"] + each["timing"]) * size) * bool(self._made)
+        trial_s = self._per_trial_s("build") + self._per_trial_s("timing")
+        return self._per_trial_s("search") * BATCH + trial_s * size
+
+    def _per_trial_s(self, phase: str) -> float:
+        return self._spent[phase] / self._made if self._made else 0.0
 
     def _trials_left(self) -> float:
         most = self._limits.max_trials

@@ -101,7 +101,7 @@ def run(request: Request) -> Result:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Imports make a million objects and no garbage. Collecting meanwhile costs most of a second."""
+    """Imports make many objects and no garbage. Collecting meanwhile costs most of a second."""
     enabled = gc.isenabled()
     gc.disable()
     try:

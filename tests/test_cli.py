@@ -56,7 +56,7 @@ def test_a_terminal_gets_a_live_line():
     with subprocess.Popen(command, env=environment, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         screen = b""
-        with open(ours, "rb", buffering=0) as terminal:
+        with os.fdopen(ours, "rb", buffering=0) as terminal:
             while b"JSONDatabase" not in screen:
                 screen += terminal.read(4096)
             assert process.wait() == 0

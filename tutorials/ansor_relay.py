@@ -1,4 +1,7 @@
-"""A Relay network: tuned, compiled from the log, and checked. Usage: python ansor_relay.py [TRIALS]"""
+"""A Relay network: tuned, compiled from the log, and checked.
+
+Usage: python ansor_relay.py [TRIALS]
+"""
 
 import sys
 

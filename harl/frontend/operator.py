@@ -48,8 +48,8 @@ def operator_of(workload: Any) -> Operator:
     mod = _normalize_mod(func)
     if not isinstance(func.body, s_tir.SBlockRealize) or not (blocks := blocks_of(mod)):
         raise HarlError(
-            "The function has no blocks to schedule. Write its loops' bodies in `with T.sblock(...)`"
-            ", and tune it before it is lowered."
+            "The function has no blocks to schedule. Put its loops' bodies in "
+            "`with T.sblock(...)`, and tune it before it is lowered."
         )
     symbol = str(mod["main"].attrs["global_symbol"])
     name = name or (max(blocks, key=lambda b: b.iterations).name if symbol == "main" else symbol)
@@ -76,7 +76,7 @@ def _function(workload: Any) -> tirx.PrimFunc:
             workload = te.create_prim_func(list(workload))
         except (RuntimeError, TypeError, ValueError) as error:
             raise HarlError(
-                f"The tensors make no function ({brief(error)}). List every input, then the outputs."
+                f"The tensors make no function ({brief(error)}). List every input, then outputs."
             ) from None
     if not isinstance(workload, tirx.PrimFunc):
         raise HarlError(f"A {type(workload).__name__} can't be tuned. {_FORMS}")

@@ -31,7 +31,8 @@ def split_reference(text: str) -> tuple[Path, str] | None:
 def load(path: Path, name: str) -> Any:
     """Run the file as a script's import would. A function is called; anything else is as it is."""
     spec = importlib.util.spec_from_file_location(_MODULE, path.resolve())
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     # TVMScript finds a class's source through its module.
     module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, folder := str(path.resolve().parent))

@@ -51,7 +51,7 @@ class Rig:
             for i, tensor in enumerate(self._tensors)
             if (data := tensor.numpy().tobytes()) != self._initial[i].tobytes()
         }
-        np.savez(self._answers, allow_pickle=False, **outputs)
+        np.savez(self._answers, **outputs)  # type: ignore[arg-type]
         self._expected = self._load_answers()
         return seconds
 
@@ -110,7 +110,7 @@ class Rig:
         return self._timers[kernel]
 
     def _new_timer(self, module: Any) -> timing.Timer:
-        """TVM's evaluator adds a call to each sample, so it is only for kernels too quick for ours."""
+        """TVM's evaluator adds a call to each sample, so only quick kernels are timed with it."""
         function, calls = module.main, 0
 
         def sample() -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
+from tvm.support import tar
 
 from harl.core.errors import brief
 from harl.frontend.threads import claim_threads
@@ -61,7 +61,7 @@ class HarlRunner(ms.runner.PyRunner):
             kernel = self._workers.new_path(".so")
             try:
                 _adopt(artifact, kernel)
-            except (OSError, RuntimeError, tarfile.TarError) as error:
+            except (OSError, RuntimeError) as error:
                 results[kernel] = Measured(None, error=f"load: {brief(error)}")
             else:
                 results[kernel] = bench.measure(kernel)
@@ -112,8 +112,8 @@ def _adopt(artifact: Path, library: Path) -> None:
     if artifact.suffix == ".so":
         shutil.copy(artifact, library)
     elif artifact.suffix == ".tar":
-        with tempfile.TemporaryDirectory() as folder, tarfile.open(artifact) as archive:
-            archive.extractall(folder, filter="data")
+        with tempfile.TemporaryDirectory() as folder:
+            tar.untar(str(artifact), folder)
             link(sorted(path for path in Path(folder).rglob("*") if path.is_file()), library)
     else:
         link([artifact], library)

@@ -46,7 +46,7 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
 
 
 def play_off(timers: Sequence[Timer], seconds: float) -> list[list[float]]:
-    """Each kernel's samples. They run in turn; after half of the time, only the faster half does."""
+    """Each kernel's samples. They run in turn; after half of the time, only the faster half."""
     samples: list[list[float]] = [[] for _ in timers]
     field = list(range(len(timers)))
     for _ in range(2):

@@ -15,14 +15,15 @@ if TYPE_CHECKING:
 
 def summary(result: Result) -> str:
     operator, failed = result._operator, sum(trial.error is not None for trial in result.trials)
+    folder = str(result.work_dir)
     lines = [
         f"{operator.name}: {units.speed(result.latency_s, operator.flops)}, output checked",
         f"  trials   {len(result.trials)}" + (f", {failed} failed" if failed else ""),
         f"  stopped  {result._stopped}",
         f"  target   {result.target.attrs['mcpu']}, {units.count(result.threads, 'thread')}",
-        f"  folder   {result.work_dir}",
+        f"  folder   {folder}",
         f"To use the kernel, with TVM_NUM_THREADS={result.threads}:",
-        f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={str(result.work_dir)!r})",
+        f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={folder!r})",
         '  result.build()["main"](*inputs, *outputs)',
         "Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).",
     ]

@@ -77,15 +77,16 @@ def export(log: Log, target: dict[str, Any]) -> None:
 
 
 def ranked_records(history: History) -> list[list[Any]]:
-    """A task's records in stock's form. Stock ranks by time, so none is given less than the leader."""
+    """A task's records in stock's form. Stock ranks by time, so the leader is given the least."""
     if (leader := history.leader()) is None:
         return []
     first, first_s = leader
     task = history.task
-    scale = first_s / (first.latency_s or first_s)
+    trials = history.trial_records()
+    scale = first_s / first.latency_s if first.latency_s and first in trials else 1
     rows = {
         record.id: [record.trace, [record.latency_s * scale], task["target"], task["arguments"]]
-        for record in history.trial_records()
+        for record in trials
         if record.latency_s
     }
     for entry in history.log.of_kind("stock", workload=task["workload"]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,10 +39,10 @@ def read_log(log_file: str | os.PathLike[str]) -> list[Record]:
             # Later versions only add fields to the task.
             case {
                 "i": [[str(key), str(target), *_], [_, list(steps)]],
-                "r": [list(costs), int(error), *_],
+                "r": [list(costs), int(failure), *_],
             } if all(isinstance(cost, int | float) for cost in costs):
                 records.append(
-                    Record(key, target, steps, None if error else recorded_latency_s(costs))
+                    Record(key, target, steps, None if failure else recorded_latency_s(costs))
                 )
             case _ if not text.startswith("#"):
                 warnings.warn(f"{path}, line {number}, is damaged and was skipped.", stacklevel=2)
@@ -53,12 +54,14 @@ def same_device(recorded: str, target: tvm.target.Target) -> bool:
 
     The text is compared by option, since TVM's versions print other defaults, in another order.
     """
+    theirs, ours = _options(recorded), _options(str(target))
+    # Old versions don't print a GPU's architecture.
+    keys = ["kind", "machine", "mcpu", "mattr", *({"arch"} & theirs.keys() & ours.keys())]
+    return all(theirs.get(key) == ours.get(key) for key in keys)
 
-    def device(text: str) -> list[str]:
-        kind, *options = text.split() or [""]
-        return [
-            kind,
-            *sorted(o for o in options if o.startswith(("-mcpu", "-mattr", "-mtriple", "-arch"))),
-        ]
 
-    return device(recorded) == device(str(target))
+def _options(target: str) -> dict[str, str]:
+    kind, *words = target.split() or [""]
+    options = {key.lstrip("-"): value for key, _, value in (word.partition("=") for word in words)}
+    machine = options.get("mtriple", platform.machine()).partition("-")[0]
+    return {**options, "kind": kind, "machine": machine}

@@ -213,7 +213,7 @@ class StateSketch:
         return assemble(sketch, self._parallel, max_vector, self._hardware)
 
     def _movable(self, program: Program) -> dict[StageStatement, list[int]]:
-        """The stages that the sketch has left alone and that aren't outputs, with their consumers."""
+        """The stages, but for outputs, that the sketch has left alone, with their consumers."""
         if self._hardware.gpu or not self._options.moves_stages:
             return {}
         outputs = {tensor.op.name for tensor in self._task.compute_dag.tensors}

@@ -39,7 +39,7 @@ def steps_of(task: auto_scheduler.SearchTask, state: Any) -> list[Step]:
 
 
 def state_of(task: auto_scheduler.SearchTask, steps: list[Step]) -> Any:
-    """The state that steps make, with its bounds inferred. Raises `TVMError` if they don't apply."""
+    """The state that steps make, with its bounds inferred. `TVMError` if they don't apply."""
     record = f"[{_ffi_api.SerializeSearchTask(task)},[[],{json.dumps(steps)}]]"
     state = _ffi_api.DeserializeMeasureInput(record).state
     return _ffi_api.ComputeDAGInferBoundFromState(task.compute_dag, state)
@@ -70,7 +70,9 @@ class Steps:
 
     def attachment(self, stage: int) -> tuple[int, int] | None:
         outline = self.stages[stage]
-        return outline.host and (self.stages.index(outline.host), outline.host_iterator)
+        if outline.host is None:
+            return None
+        return self.stages.index(outline.host), outline.host_iterator
 
     def guests(self, stage: int) -> dict[int, int]:
         """The stages that are attached to one, each with the iterator that holds it."""

@@ -29,7 +29,7 @@ class _Shared:
 
 
 class _Context:
-    """What is needed of a `TuneContext`. That owns the strategy, and neither would ever be freed."""
+    """What is needed of a `TuneContext`. That owns the strategy, so holding it would leak both."""
 
     def __init__(self, context: ms.TuneContext) -> None:
         self.mod, self.target = context.mod, context.target

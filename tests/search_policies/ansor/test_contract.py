@@ -66,7 +66,7 @@ class TestAnsor(HostContract):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_stored_steps_give_back_their_sketch_and_decisions(program):
-    task, sketches = _task(program)
+    task = _task(program)[0]
     for sketch, realised in TestAnsor().realised(program):
         steps = steps_of(task, realised.candidate)
         assert sketch.template.matches(steps)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import platform
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from tvm.testing import auto_scheduler as stock
 from tvm.topi.sparse.utils import random_bsr_matrix
 
 import harl
+from harl.search_policies.ansor.logs import same_device
 from harl.search_policies.ansor.sketch import program_key
 from harl.search_policies.ansor.steps import state_of, steps_of
 from tests.helpers import ENVIRONMENT, ROOT
@@ -165,10 +167,8 @@ def test_a_run_in_which_nothing_works_stops_and_says_why(timings):
 
 def test_a_state_that_fails_to_build_costs_one_candidate():
     def picky(path, objects, **_):
-        import os
-
         with contextlib.suppress(FileExistsError):
-            os.mkdir(marker)
+            Path(marker).mkdir()
             raise RuntimeError("the first build fails")
         tvm.contrib.tar.tar(path, objects)
 
@@ -310,6 +310,21 @@ class TestResuming:
         assert not harl.HarlPolicy(task, load_log_file="empty.json")._started()._programs
         with pytest.warns(UserWarning, match="no log missing.json"):
             harl.HarlPolicy(task, load_log_file="missing.json")
+
+
+@pytest.mark.parametrize(
+    ("recorded", "target", "same"),
+    [
+        ("llvm -keys=cpu -link-params=0 -mcpu=core-avx2", "llvm -mcpu=core-avx2", True),
+        (f"llvm -mtriple={platform.machine()}-pc-linux-gnu", "llvm", True),
+        ("llvm -mtriple=riscv64-linux-gnu", "llvm", False),
+        ("llvm -keys=cpu", "llvm -mcpu=core-avx2", False),
+        ("cuda -keys=cuda,gpu -max_num_threads=1024", "cuda -arch=sm_80", True),
+        ("cuda -arch=sm_75", "cuda -arch=sm_80", False),
+    ],
+)
+def test_targets_match_however_their_tvm_printed_them(recorded, target, same):
+    assert same_device(recorded, tvm.target.Target(target)) == same
 
 
 def test_the_new_tvms_names_say_which_tvm_was_found_and_what_to_use():

@@ -17,7 +17,7 @@ FIXED_LENGTH = AdaptiveStopping(window=12, max_steps=12)
 
 
 def landscape(sketch):
-    """Its score is 0 at a 4 x 16 tile with 8 reduction steps and 64 unrolled, and less elsewhere."""
+    """Its best score, 0, is at a 4 x 16 tile with 8 reduction steps and 64 unrolled."""
     describe = Featuriser(sketch, Hardware(2, 32))
 
     def score(rows):
