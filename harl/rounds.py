@@ -206,11 +206,12 @@ class Rounds:
         """When trials must end. There is no deadline until there is a kernel to return."""
         if self._limits.time_limit_s is None or self._contest.best_s == math.inf:
             return math.inf
-        reserve_s = self._play_off_s() + 2 * FINALISTS * self._contest.best_s + EXIT_S
+        # However short it is, a play-off checks each kernel, and times it at least once or twice.
+        reserve_s = self._play_off_s() + 2 * self._contest.round_s() + EXIT_S
         return self._request.began + self._limits.time_limit_s - reserve_s
 
     def _play_off_s(self) -> float:
-        wanted_s = max(PLAY_OFF_S, PLAY_OFF_ROUNDS * FINALISTS * self._contest.best_s)
+        wanted_s = max(PLAY_OFF_S, PLAY_OFF_ROUNDS * self._contest.round_s())
         wanted_s = min(wanted_s, 0.1 + self._made / 50)
         return min(wanted_s, (self._limits.time_limit_s or math.inf) / 20)
 

@@ -19,6 +19,8 @@ from harl.measure.workers import WorkerError, Workers
 from harl.search_policies.meta_schedule.blocks import blocks_of
 
 FINALISTS = 6
+CLOSE = 1.5
+"""A finalist that is this much slower than the best only plays if all the faster ones fail."""
 MIN_BUILD_TIMEOUT_S = 10.0
 BUILD_SLOWDOWN = 50
 """A build times out after this many times what the unscheduled program's took."""
@@ -88,9 +90,16 @@ class Contest:
 
     def play_off(self, seconds: float) -> tuple[str, float, list[float]] | None:
         """The winner's name, its latency and its samples; None if no kernel is right."""
-        ranked = sorted(self._finalists, key=self._finalists.__getitem__)
-        field = [path for path in ranked if self._finalists[path][0] < math.inf]
-        field = [path for path in field if self._finalists[path][0] < 1.5 * self.best_s] or field
-        for path, samples in self._bench.play_off(field, seconds).items():
-            return self._finalists[path][1], statistics.median(samples), samples
+        close = self._ranked(CLOSE * self.best_s)
+        for field in (close, self._ranked(math.inf)[len(close) :]):
+            for path, samples in self._bench.play_off(field, seconds).items():
+                return self._finalists[path][1], statistics.median(samples), samples
         return None
+
+    def round_s(self) -> float:
+        """What one run of each kernel in the play-off would take."""
+        return sum(self._finalists[path][0] for path in self._ranked(CLOSE * self.best_s))
+
+    def _ranked(self, below_s: float) -> list[Path]:
+        ranked = sorted(self._finalists, key=self._finalists.__getitem__)
+        return [path for path in ranked if self._finalists[path][0] < below_s]
