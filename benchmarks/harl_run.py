@@ -31,9 +31,10 @@ class HarlRun:
     trace: Any
 
 
-def harl_run(workload: str, limit_s: float, seed: int) -> HarlRun:
+def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -> HarlRun:
     with tempfile.TemporaryDirectory() as folder:
         options = ["--time", f"{limit_s:.2f}", "--work-dir", folder, "--seed", str(seed)]
+        options += ["--target", target]
         began, peak_bytes = time.time(), 0
         with subprocess.Popen(
             [sys.executable, "-m", "harl", "tune", workload, *options],

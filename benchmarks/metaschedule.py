@@ -19,6 +19,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.support.popen_pool import PopenPoolExecutor, StatusKind
 
+from harl.core.hardware import usable_cores
 from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.workloads.names import parse
 
@@ -59,7 +60,7 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
     """Tune WORKLOAD for TARGET (JSON), and write the winning trace to OUTPUT."""
     func = tvm.te.create_prim_func(parse(workload).tensors())
     config = json.loads(target)
-    cores = config["num-cores"]
+    cores = config.get("num-cores") or usable_cores()
     if variant != "stock":
         import_intrinsics()
     with tempfile.TemporaryDirectory() as folder:

@@ -57,11 +57,11 @@ def fresh_run(workload: str, target: dict[str, Any], variant: str) -> PeerRun:
         output = Path(folder) / "winner.json"
         arguments = [workload, json.dumps(target), variant, str(TRIALS), str(output)]
         host = "ansor" if variant in ("ansor", "harl") else "metaschedule"
-        began = time.time()
-        subprocess.run(
-            [sys.executable, "-m", f"benchmarks.{host}", *arguments],
-            cwd=ROOT,
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+        # SketchPolicy's search sometimes aborts the process. It then starts again, with a new seed.
+        for seed in ([], ["--seed", "2"], ["--seed", "3"])[: 3 if variant == "ansor" else 1]:
+            began, command = time.time(), [sys.executable, "-m", f"benchmarks.{host}", *arguments]
+            done = subprocess.run([*command, *seed], cwd=ROOT, stdout=subprocess.DEVNULL)
+            if not done.returncode:
+                break
+        done.check_returncode()
         return PeerRun(round(output.stat().st_mtime - began, 1), **json.loads(output.read_text()))

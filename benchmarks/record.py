@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads
 from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
+from harl.measure.site import Site
 from harl.measure.workers import Workers
 from harl.search_policies.engine.space import Space
+from harl.search_policies.meta_schedule.spaces import sketches_for
 from harl.search_policies.meta_schedule.targets import config_of, hardware_of
-from harl.search_policies.meta_schedule.task import sketches_of, stock_context
 
 DRAWS = 24
 """Each schedule is the prior's favourite among this many random ones, so that few are hopeless."""
@@ -32,17 +34,12 @@ DRAWS = 24
 def main(workload: str, output: Path, count: int) -> None:
     """Time random schedules of WORKLOAD's stock sketches, and write them to OUTPUT."""
     mod, target = operator_of(workload).mod, local_target({"kind": "llvm"}, claim_threads(None))
-    context, hardware, rng = (
-        stock_context(mod, target),
-        hardware_of(target),
-        np.random.default_rng(0),
-    )
-    sketches = sketches_of(context, context.generate_design_space())
+    hardware, rng = hardware_of(target), np.random.default_rng(0)
+    sketches = sketches_for(mod, target, hardware)
     rows, programs = [], set()
     with contextlib.closing(Workers()) as workers:
-        contest = Contest(workers, mod, target, arguments_of(mod))
-        contest.open()
-        chosen = []
+        contest = Contest(workers, mod, Site(target), arguments_of(mod), print)
+        chosen: list[list[object]] = []
         for number in range(count):
             sketch = sketches[index := number % len(sketches)]
             space = Space(sketch.description)
@@ -50,11 +47,11 @@ def main(workload: str, output: Path, count: int) -> None:
             favourite = drawn[Featuriser(sketch.description, hardware)(drawn).prior.argmin()]
             if (realised := sketch.realise(favourite)) and realised.program not in programs:
                 programs.add(realised.program)
-                chosen.append((index, realised))
-        builds = contest.build([realised.candidate.mod for _, realised in chosen])
-        for (index, realised), built in zip(chosen, builds, strict=True):
-            if built and (latency_s := contest.enter("", built).latency_s):
-                rows.append([index, realised.decisions.tolist(), float(f"{latency_s:.4g}")])
+                contest.enter(str(len(chosen)), realised.candidate.mod)
+                chosen.append([index, realised.decisions.tolist()])
+        for outcome in contest.outcomes(lambda: math.inf, drain=True):
+            if latency_s := outcome.measured.latency_s:
+                rows.append([*chosen[int(outcome.name)], float(f"{latency_s:.4g}")])
     recorded = {"workload": workload, "target": config_of(target), "hardware": asdict(hardware)}
     output.write_text(json.dumps({**recorded, "timings": rows}, separators=(",", ":")) + "\n")
 

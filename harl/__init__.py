@@ -1,6 +1,6 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
-The public names are `HarlError`; with TVM 0.27, `tune`, `HarlSearch`, `HarlBuilder` and
+The public names are `HarlError`; with TVM 0.27, `tune`, `Rpc`, `HarlSearch`, `HarlBuilder` and
 `HarlRunner`; and with TVM 0.19 or older, `HarlPolicy` and `ansor_tasks`.
 """
 
@@ -15,6 +15,7 @@ from harl.frontend.tvm_found import Host
 
 if TYPE_CHECKING:
     from harl.frontend.ansor_tasks import ansor_tasks as ansor_tasks
+    from harl.frontend.rpc import Rpc as Rpc
     from harl.measure.builder import HarlBuilder as HarlBuilder
     from harl.measure.runner import HarlRunner as HarlRunner
     from harl.search_policies.ansor.policy import HarlPolicy as HarlPolicy
@@ -29,6 +30,7 @@ _NAMES = {
     "HarlPolicy": (Host.ANSOR, "harl.search_policies.ansor.policy"),
     "HarlRunner": (Host.META_SCHEDULE, "harl.measure.runner"),
     "HarlSearch": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.strategy"),
+    "Rpc": (Host.META_SCHEDULE, "harl.frontend.rpc"),
     "ansor_tasks": (Host.ANSOR, "harl.frontend.ansor_tasks"),
     "tune": (Host.META_SCHEDULE, "harl.tuning"),
 }

@@ -8,16 +8,19 @@ import json
 import sys
 import time
 import warnings
+from collections.abc import Callable
 
 import click
 
 from harl import __version__, tuning
 from harl.core.errors import HarlError
 from harl.frontend.limits import Limits, parse_duration
+from harl.frontend.rpc import parse_rpc
 from harl.report import summary
 from harl.workloads import catalogue, names
 
 INTERRUPTED = 130
+Command = Callable[..., None]
 
 
 def _workloads_help() -> str:
@@ -41,9 +44,23 @@ def main() -> None:
     """HARL: a tensor-program auto-tuner for Apache TVM."""
 
 
+def _device_options(command: Command) -> Command:
+    targets = "native (the default), 'llvm -mcpu=NAME', cuda, cuda:1, JSON or a TVM tag."
+    options = [
+        click.option("--target", help=targets),
+        click.option("--rpc", metavar="HOST:PORT", help="A TVM RPC tracker, to measure on boards."),
+        click.option(
+            "--key", "keys", multiple=True, help="The boards' key. Repeat it for several."
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 @main.command(epilog=_workloads_help())
 @click.argument("workload")
-@click.option("--target", help="native (the default), 'llvm -mcpu=NAME', JSON or a TVM tag.")
+@_device_options
 @click.option("--time", "duration", help="For the whole run: 90, 90s, 1.5m or 2h.")
 @click.option("--max-trials", type=int, help="The total in the work folder; a rerun resumes.")
 @click.option("--work-dir", metavar="FOLDER", help="Default: a fresh folder under harl-runs.")
@@ -53,21 +70,24 @@ def tune(
     *,
     workload: str,
     target: str | None,
+    rpc: str | None,
+    keys: tuple[str, ...],
     duration: str | None,
     max_trials: int | None,
     work_dir: str | None,
     seed: int | None,
     as_json: bool,
 ) -> None:
-    """Tune an operator on this machine. With no limit, stop when the search has converged."""
+    """Tune an operator. With no limit, stop when the search has converged."""
     began, status = time.monotonic(), 0
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         limits = Limits(None if duration is None else parse_duration(duration), max_trials)
+        boards = parse_rpc(rpc, keys)
         # The user's own file may print, and standard output is for the result.
         with contextlib.redirect_stdout(sys.stderr):
             result = tuning.run(
-                tuning.Request(workload, target, limits, work_dir, seed, None, True, began)
+                tuning.Request(workload, target, limits, work_dir, seed, boards, None, True, began)
             )
     except HarlError as error:
         raise click.ClickException(str(error)) from None
@@ -80,3 +100,20 @@ def tune(
         gc.freeze()  # Collecting TVM's and torch's objects at exit would take a second.
     click.echo(json.dumps(summary.as_json(result)) if as_json else summary.summary(result))
     sys.exit(status)
+
+
+@main.command()
+@_device_options
+def doctor(*, target: str | None, rpc: str | None, keys: tuple[str, ...]) -> None:
+    """Check what a run needs, and say how to mend what fails."""
+    from harl.doctor import examine
+
+    try:
+        boards = parse_rpc(rpc, keys)
+    except HarlError as error:
+        raise click.ClickException(str(error)) from None
+    healthy = True
+    for finding in examine(target, boards):
+        click.echo(f"{finding.verdict:<8}{finding.subject:<12}{finding.text}")
+        healthy &= finding.verdict != "FAILED"
+    sys.exit(0 if healthy else 1)

@@ -5,27 +5,26 @@ from __future__ import annotations
 import contextlib
 import time
 import uuid
+from typing import Any
 
 import tvm
-from tvm.support import cc
 
 from harl import __version__
 from harl.core.errors import HarlError, brief
-from harl.frontend.limits import require_count
 from harl.frontend.operator import Operator, operator_of
-from harl.frontend.target import expand_tag, local_target
+from harl.frontend.sites import site_of
+from harl.frontend.target import architecture, expand_tag
 from harl.frontend.target_text import target_config
 from harl.frontend.threads import claim_threads
+from harl.measure.bench import Bench
 from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
 from harl.measure.workers import Workers
-from harl.report import units
 from harl.report.progress import Progress
-from harl.report.summary import failures
+from harl.report.summary import device, failures
 from harl.result import Result
 from harl.rounds import Rounds
 from harl.search_policies.meta_schedule.sketch import REFUSALS
-from harl.search_policies.meta_schedule.targets import config_of
 from harl.search_policies.meta_schedule.traces import replay
 from harl.store import database
 from harl.store.folder import work_folder
@@ -33,39 +32,74 @@ from harl.store.history import History
 from harl.store.log import Log
 from harl.tuning import Interrupted, Request
 
+_NAMING = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "arch")
+"""The attributes that tell one board's target from another's."""
+STORED = "the stored winner; no new trial"
+
 
 def drive(request: Request, workers: Workers) -> Result:
     operator = operator_of(request.workload)
     arguments = arguments_of(operator.mod, request.inputs)
     config = expand_tag(target_config(request.target))
-    require_count("The target's num-cores", config.get("num-cores"))
-    threads = claim_threads(config.get("num-cores"))
-    target = local_target(config, threads)
-    if cc.get_cc() is None:
-        raise HarlError("No C compiler was found to link kernels with. Install gcc or clang.")
-    if request.limits.max_trials == 0 and request.work_dir is None:
+    most = request.limits.max_trials
+    if most == 0 and request.work_dir is None:
         raise HarlError("max_trials=0 returns a stored winner, so it needs the work folder.")
+    if most == 0 and (stored := _from_elsewhere(request, operator, config)):
+        return stored
 
-    with contextlib.closing(Log(work_folder(request.work_dir, operator.name))) as log:
+    with contextlib.ExitStack() as stack:
+        progress = Progress(request.limits, operator.flops, verbose=request.verbose)
+        site = site_of(config, request.rpc, workers, progress.say, request.ends_at)
+        log = stack.enter_context(
+            contextlib.closing(Log(work_folder(request.work_dir, operator.name)))
+        )
         database.import_stock(log)
-        history = History.of(log, operator.name, operator.workload, target)
-        most = request.limits.max_trials
+        history = History.of(log, operator.name, operator.workload, site.target)
+        stack.callback(database.export, log, history.task["target"])
         if most is not None and len(history.trial_entries) >= most and history.settled():
-            database.export(log, config_of(target))
-            return _result(request, operator, target, history, "the stored winner; no new trial")
-        contest = Contest(workers, operator.mod, target, arguments)
+            return _result(request, operator, history, STORED)
+        stack.callback(progress.close)
+        boards = f" on the boards at {site.rpc}" if site.rpc else ""
+        progress.begin(
+            f"Tuning {operator.name} for {device(site.target)}{boards}, in {log.path.parent}"
+        )
         try:
-            stopped = _search(request, operator, history, contest)
+            contest = Contest(workers, operator.mod, site, arguments, progress.say)
+            stack.callback(contest.close)
+            stopped = _search(request, operator, history, contest, progress)
         except KeyboardInterrupt:
             if history.leader() is None:
                 raise
-            raise Interrupted(_result(request, operator, target, history, "by Ctrl-C")) from None
-        finally:
-            database.export(log, config_of(target))
-        return _result(request, operator, target, history, stopped)
+            raise Interrupted(_result(request, operator, history, "by Ctrl-C")) from None
+        return _result(request, operator, history, stopped)
 
 
-def _search(request: Request, operator: Operator, history: History, contest: Contest) -> str:
+def _from_elsewhere(request: Request, operator: Operator, config: dict[str, Any]) -> Result | None:
+    """The winner for a GPU or a board, which needn't be at hand if the target says enough."""
+    if not (config["kind"] == "cuda" or _foreign(config) or {"mcpu", "num-cores"} <= config.keys()):
+        return None
+    if config["kind"] == "cuda":
+        config = {key: config[key] for key in ("kind", "arch") if key in config}
+    with contextlib.closing(Log(work_folder(request.work_dir, operator.name))) as log:
+        database.import_stock(log)
+        histories = History.matching(log, operator.workload, config)
+        # Where the target doesn't say which GPU, it means the one that is at hand.
+        if len(histories) != 1 or not histories[0].settled() or config == {"kind": "cuda"}:
+            return None
+        database.export(log, histories[0].task["target"])
+        result = _result(request, operator, histories[0], STORED)
+        if not result._remote and config["kind"] == "llvm":
+            claim_threads(result.threads)
+        return result
+
+
+def _foreign(config: dict[str, Any]) -> bool:
+    return architecture(config.get("mtriple")) != architecture(None)
+
+
+def _search(
+    request: Request, operator: Operator, history: History, contest: Contest, progress: Progress
+) -> str:
     """Run the rounds and the play-off, and say why the search stopped."""
     run = history.log.append(
         "run",
@@ -75,19 +109,16 @@ def _search(request: Request, operator: Operator, history: History, contest: Con
         tvm=tvm.__version__,
         seed=None if request.seed is None else int(request.seed),
     )
-    threads, folder = history.task["threads"], history.log.path.parent
-    progress = Progress(request.limits, operator.flops, verbose=request.verbose)
-    with contextlib.closing(progress):
-        progress.begin(
-            f"Tuning {operator.name} for {history.task['target']['mcpu']}, "
-            f"{units.count(threads, 'thread')}, in {folder}"
-        )
-        rounds = Rounds(request, run["id"], history, contest, progress)
-        stopped = rounds.search()
-        won = rounds.play_off()
+    rounds = Rounds(request, run["id"], history, contest, progress)
+    stopped = rounds.search()
+    stranded = contest.fleet.stranded
+    won = rounds.play_off()
     history.log.append("end", run=run["id"], stopped=stopped, seconds=rounds.seconds())
-    if won:
+    if won or (stranded and history.leader()):
         return stopped
+    if stranded:
+        raise HarlError(f"No board at {request.rpc} measured a kernel before the time limit.")
+    folder = history.log.path.parent
     trials = history.trials()
     if not trials and request.limits.max_trials == 0:
         raise HarlError(
@@ -101,9 +132,7 @@ def _search(request: Request, operator: Operator, history: History, contest: Con
     raise HarlError(f"None of the fastest kernels in {folder} still builds, runs and is right.")
 
 
-def _result(
-    request: Request, operator: Operator, target: tvm.target.Target, history: History, stopped: str
-) -> Result:
+def _result(request: Request, operator: Operator, history: History, stopped: str) -> Result:
     leader = history.leader()
     assert leader is not None
     try:
@@ -114,7 +143,13 @@ def _result(
             "trial limit."
         ) from None
     spelling = repr(request.workload) if isinstance(request.workload, str) else "workload"
-    if request.target is not None:
+    target = tvm.target.Target(history.task["target"])
+    devices = {entry["device"] for entry in history.trial_entries if entry["id"] == leader[0].id}
+    remote = request.rpc is not None or bool(devices - {Bench.name})
+    if remote:
+        typed = {k: v for k, v in history.task["target"].items() if k in _NAMING}
+        spelling += f", {typed!r}"
+    elif request.target is not None:
         spelling += f", {request.target if isinstance(request.target, str) else str(target)!r}"
     return Result(
         latency_s=leader[1],
@@ -126,5 +161,6 @@ def _result(
         _operator=operator,
         _records=database.ranked_records(history),
         _stopped=stopped,
+        _remote=remote,
         _spelling=spelling,
     )

@@ -15,6 +15,7 @@ from tvm.s_tir import meta_schedule as ms
 from harl.core.trial import Trial
 from harl.frontend.operator import Operator
 from harl.frontend.threads import VARIABLE
+from harl.measure.cubin import any_cuda_compiler
 from harl.search_policies.meta_schedule.sketch import REFUSALS
 
 
@@ -33,13 +34,16 @@ class Result:
     _operator: Operator = field(repr=False)
     _records: list[list[Any]] = field(repr=False)
     _stopped: str = field(repr=False)
+    _remote: bool = field(repr=False)
     _spelling: str = field(repr=False)
     """The arguments that name this task in a call of `harl.tune`."""
 
     def build(self) -> tvm.runtime.Module:
         """The kernel: call it as `["main"](*tensors)`, or `export_library` it."""
-        running = int(tvm.runtime.num_threads())
-        if running != self.threads:
+        if self.target.kind.name == "cuda":
+            with any_cuda_compiler():
+                return tvm.tirx.build(self.schedule.mod, target=self.target)
+        if not self._remote and (running := int(tvm.runtime.num_threads())) != self.threads:
             warnings.warn(
                 f"This kernel was tuned for {self.threads} thread(s), and TVM runs {running} here. "
                 f"Set {VARIABLE}={self.threads} before the process runs its first kernel.",

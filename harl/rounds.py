@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tvm import s_tir
 
-from harl.measure.bench import Measured, OutOfTimeError
-from harl.measure.builds import Built
+from harl.measure.bench import Measured
 from harl.measure.contest import FINALISTS, Contest
+from harl.measure.fleet import Outcome
 from harl.report.progress import Progress, Status
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule.sketch import REFUSALS
-from harl.search_policies.meta_schedule.task import Task, stock_context, unscheduled_context
+from harl.search_policies.meta_schedule.spaces import SketchFinder, plain_sketches, sketches_for
+from harl.search_policies.meta_schedule.task import Task
 from harl.search_policies.meta_schedule.traces import replay, to_json
 from harl.store.history import History, fastest
 from harl.tuning import Request
@@ -38,6 +40,14 @@ STRAGGLER_SHARE = 1 / 50
 PLAY_OFF_S = 1.0
 PLAY_OFF_ROUNDS = 4
 EXIT_S = 0.3
+BOARD_PATIENCE_S = 60.0
+
+
+@dataclass(frozen=True)
+class _Entered:
+    proposal: Proposal[s_tir.Schedule]
+    sketch: str
+    search_s: float
 
 
 class Rounds:
@@ -47,72 +57,92 @@ class Rounds:
         self._request, self._limits, self._run = request, request.limits, run
         self._history, self._contest, self._progress = history, contest, progress
         self._spent = dict.fromkeys(("search", "build", "timing", "play_off"), 0.0)
-        self._made = 0
+        self._made, self._numbers = 0, itertools.count()
+        self._entered: dict[str, _Entered] = {}
         self._builds_s: deque[float] = deque(maxlen=MAX_BATCH)
         self._last_gain, self._to_beat_s = 0, math.inf
 
     def search(self) -> str:
         """Run rounds until there is a reason to stop, and give it."""
-        self._contest.open()
         self._enter_veterans()
-        task = None
+        fleet, task = self._contest.fleet, None
         while (reason := self._reason_to_stop()) is None:
             with self._phase("search") as clock:
-                task = task or self._resumed_task(stock_context)
+                task = task or self._resumed_task(sketches_for)
                 proposals = task.search.propose(self._batch_size())
-                if not proposals and self._contest.best_s == math.inf:
-                    # TVM refuses to schedule some programs, such as an update in place.
-                    task = self._resumed_task(unscheduled_context)
+                if not proposals and not fleet.backlog and self._unschedulable():
+                    task = self._resumed_task(plain_sketches)
                     proposals = task.search.propose(1)
                 search_s = (time.monotonic() - clock) / max(len(proposals), 1)
-            if not proposals:
+            if not proposals and not fleet.backlog:
                 return "every schedule has been tried"
             with self._phase("build"):
-                mods = [proposal.candidate.mod for proposal in proposals]
-                # What is built by then can still be timed.
-                deadline = self._deadline() - self._per_trial_s("timing") * len(mods) / 2
-                builds = self._contest.build(mods, deadline, self._build_patience_s())
-            results = []
-            with self._phase("timing"), contextlib.suppress(OutOfTimeError):
-                for proposal, built in zip(proposals, builds, strict=True):
-                    if built is not None and time.monotonic() < self._deadline():
-                        sketch = task.sketches[proposal.sketch].description.name
-                        latency_s = self._trial(proposal, sketch, built, search_s)
-                        if not built.timed_out:  # That says nothing about its speed.
-                            results.append((proposal, latency_s))
-            with self._phase("search"):
-                task.search.observe(results)
+                self._enter(task, proposals, search_s)
+                fleet.await_builds()
+            self._learn(task, drain=not proposals)
+        if task is not None:
+            self._learn(task, drain=True)
         return reason
 
     def play_off(self) -> bool:
         """Settle the winner, and store it. False if no kernel is right."""
         with self._phase("play_off"):
-            outcome = self._contest.play_off(self._play_off_s())
-        if outcome is not None:
-            source, latency_s, samples_s = outcome
-            self._history.log.append(
-                "winner",
-                task=self._history.task["id"],
-                run=self._run,
-                source=source,
-                latency_s=latency_s,
-                samples_s=samples_s,
-            )
-        return outcome is not None
+            # Without a time limit, checked kernels still aren't held back for boards that are gone.
+            seconds, now = self._play_off_s(), time.monotonic()
+            patience = now + BOARD_PATIENCE_S + 100 * self._contest.round_s()
+            deadline = min(max(self._request.ends_at + 1, now + 2 * seconds + 1), patience)
+            winner = self._contest.play_off(seconds, deadline)
+        if winner is None:
+            return False
+        if winner.device is None:
+            self._progress.say("No board was free for the play-off, so the fastest trial wins.")
+        self._history.log.append(
+            "winner",
+            task=self._history.task["id"],
+            run=self._run,
+            source=winner.name,
+            latency_s=winner.latency_s,
+            samples_s=winner.samples_s,
+            device=winner.device,
+        )
+        return True
 
     def seconds(self) -> dict[str, float]:
         """Where the time went. Start-up is the imports, the reference and earlier runs' kernels."""
         return {"start_up": self._elapsed_s() - sum(self._spent.values()), **self._spent}
 
-    def _trial(
-        self, proposal: Proposal[s_tir.Schedule], sketch: str, built: Built, search_s: float
-    ) -> float | None:
-        name, began = f"{self._run}-{self._made}", time.monotonic()
-        measured = self._contest.enter(name, built, self._deadline())
+    def _enter(
+        self, task: Task, proposals: list[Proposal[s_tir.Schedule]], search_s: float
+    ) -> None:
+        # What is built by then can still be timed.
+        built_by = self._deadline() - self._per_trial_s("timing") * len(proposals) / 2
+        patience_s = self._build_patience_s()
+        for proposal in proposals:
+            name = f"{self._run}-{next(self._numbers)}"
+            sketch = task.sketches[proposal.sketch].description.name
+            self._entered[name] = _Entered(proposal, sketch, search_s)
+            self._contest.enter(
+                name, proposal.candidate.mod, built_by=built_by, patience_s=patience_s
+            )
+
+    def _learn(self, task: Task, *, drain: bool) -> None:
+        """Store outcomes as they come, then teach them to the search."""
+        results = []
+        with self._phase("timing"):
+            for outcome in self._contest.outcomes(self._deadline, drain=drain):
+                if entered := self._entered.pop(outcome.name, None):
+                    self._store(entered, outcome)
+                    if not outcome.built.timed_out:  # That says nothing about its speed.
+                        results.append((entered.proposal, outcome.measured.latency_s))
+        with self._phase("search"):
+            task.search.observe(results)
+
+    def _store(self, entered: _Entered, outcome: Outcome) -> None:
+        proposal, measured = entered.proposal, outcome.measured
         self._history.add_trial(
-            id=name,
+            id=outcome.name,
             run=self._run,
-            sketch=sketch,
+            sketch=entered.sketch,
             program=proposal.program,
             predicted_s=proposal.predicted_s,
             latency_s=measured.latency_s,
@@ -120,22 +150,21 @@ class Rounds:
             check=_verdict(measured),
             samples_s=measured.samples_s,
             rival_samples_s=measured.rival_samples_s,
-            device="local",
+            device=outcome.device,
             seconds={
-                "search": search_s,
-                "build": built.seconds,
-                "timing": time.monotonic() - began,
+                "search": entered.search_s,
+                "build": outcome.built.seconds,
+                "timing": outcome.seconds,
             },
             finished_at_s=self._elapsed_s(),
             trace=to_json(proposal.candidate.trace),
         )
         self._made += 1
-        self._builds_s.append(built.seconds)
+        self._builds_s.append(outcome.built.seconds)
         best_s = self._contest.best_s
         if best_s < self._to_beat_s:
             self._last_gain, self._to_beat_s = self._made, best_s * (1 - MIN_GAIN)
         self._progress.update(Status(len(self._history.trial_entries), best_s, self._elapsed_s()))
-        return measured.latency_s
 
     def _enter_veterans(self) -> None:
         """Earlier runs' best, and stock TVM's, compete again. They are not trials."""
@@ -143,24 +172,25 @@ class Rounds:
         trials, leader = fastest(history.trial_records()), history.leader()
         field = [leader[0]] if leader else []
         field += trials[: FINALISTS // 2] + fastest(history.stock_records())[:FINALISTS]
-        mods = {}
-        for record in field:
-            with contextlib.suppress(*REFUSALS, TypeError):
-                mods[record.id] = replay(self._contest.mod, record.trace).mod
         stored = {record.id: record.latency_s for record in trials}
-        for name, built in zip(mods, self._contest.build(list(mods.values())), strict=True):
-            assert built is not None
-            first = self._contest.best_s == math.inf
-            if self._contest.enter(name, built).latency_s and first and (was_s := stored.get(name)):
-                self._contest.rescale(was_s)
+        for name, record in {record.id: record for record in field}.items():
+            with contextlib.suppress(*REFUSALS, TypeError):
+                mod = replay(self._contest.mod, record.trace).mod
+                self._contest.enter(name, mod, known_s=stored.get(name))
+        deque(self._contest.outcomes(self._deadline, drain=True), maxlen=0)
 
-    def _resumed_task(self, make_context: Callable[[Any, Any], Any]) -> Task:
-        context = make_context(self._contest.mod, self._contest.target)
-        task = Task(context, context.generate_design_space(), Learners(self._request.seed))
+    def _resumed_task(self, find_sketches: SketchFinder) -> Task:
+        site = self._contest.site
+        sketches = find_sketches(self._contest.mod, site.target, site.hardware)
+        task = Task(sketches, site.hardware, Learners(self._request.seed))
         records = self._history.trial_records() + self._history.stock_records()
         task.recall((record.trace, record.latency_s) for record in records)
         task.search.exclude(entry.get("program") for entry in self._history.trial_entries)
         return task
+
+    def _unschedulable(self) -> bool:
+        """TVM refuses to schedule some programs, such as an update in place."""
+        return self._contest.best_s == math.inf and self._trials_left() > 0
 
     def _reason_to_stop(self) -> str | None:
         if self._trials_left() <= 0:
@@ -177,7 +207,9 @@ class Rounds:
     def _batch_size(self) -> int:
         """Small, to learn soon; large enough to keep search cheap and the builders busy."""
         size = min(max(BATCH, self._made // 16), MAX_BATCH) if self._made else FIRST_BATCH
-        size = int(min(max(size, self._contest.builders), self._trials_left()))
+        fleet = self._contest.fleet
+        size = max(size, self._contest.builders, 2 * fleet.size)
+        size = int(min(size, self._trials_left() - fleet.backlog))
         overdue = self._elapsed_s() > (self._limits.time_limit_s or math.inf)
         while size > 1 and (overdue or time.monotonic() + self._round_s(size) > self._deadline()):
             size -= 1
@@ -203,12 +235,12 @@ class Rounds:
         return math.inf if most is None else most - len(self._history.trial_entries)
 
     def _deadline(self) -> float:
-        """When trials must end. There is no deadline until there is a kernel to return."""
-        if self._limits.time_limit_s is None or self._contest.best_s == math.inf:
+        """When trials must end. There is no deadline while a first kernel can still be found."""
+        if self._contest.best_s == math.inf and not self._contest.fleet.stranded:
             return math.inf
         # However short it is, a play-off checks each kernel, and times it at least once or twice.
         reserve_s = self._play_off_s() + 2 * self._contest.round_s() + EXIT_S
-        return self._request.began + self._limits.time_limit_s - reserve_s
+        return self._request.ends_at - reserve_s
 
     def _play_off_s(self) -> float:
         wanted_s = max(PLAY_OFF_S, PLAY_OFF_ROUNDS * self._contest.round_s())

@@ -64,8 +64,9 @@ def shared_workers(workers, monkeypatch):
             return getattr(workers, name)
 
         def close(self):
-            while started:
-                started.pop().stop()
+            for worker in started:
+                if worker._workers is self:
+                    worker.stop()
 
     monkeypatch.setattr(Worker, "__init__", noted)
     monkeypatch.setattr(tuning, "Workers", Borrowed)

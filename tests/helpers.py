@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 from pathlib import Path
@@ -50,3 +51,22 @@ def assert_same_output(mod, unscheduled):
 def log_entries(folder, kind):
     lines = Path(folder, "trials.jsonl").read_text().splitlines()
     return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+
+
+def sabotage(monkeypatch, kernels):
+    """Enter these in the place of the first candidates. None leaves one as it is."""
+    from harl.measure.contest import Contest
+
+    stock, kernels = Contest.enter, itertools.chain(kernels, itertools.repeat(None))
+
+    def enter(self, name, mod, **options):
+        stock(self, name, mod if (bad := next(kernels)) is None else bad, **options)
+
+    monkeypatch.setattr(Contest, "enter", enter)
+
+
+def proposed(mod, target, count):
+    """The modules of the engine's first batch."""
+    from benchmarks.cuda.proposals import harl_batch
+
+    return harl_batch(mod, target, count).mods

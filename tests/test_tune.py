@@ -13,8 +13,14 @@ from tvm.script import tirx as T
 
 import harl
 from harl import rounds
-from harl.measure.contest import Contest
-from tests.helpers import ENVIRONMENT, assert_same_output, call, log_entries, random_inputs
+from tests.helpers import (
+    ENVIRONMENT,
+    assert_same_output,
+    call,
+    log_entries,
+    random_inputs,
+    sabotage,
+)
 from tests.measure import bad_kernels
 
 GEMM = bad_kernels.WORKLOAD
@@ -25,17 +31,6 @@ def tune(workload=GEMM, target=None, **options):
     return harl.tune(
         workload, target, **{"work_dir": "work", "seed": 0, "verbose": False, **options}
     )
-
-
-def sabotage(monkeypatch, kernels):
-    """Build these in the place of the first candidates, after the reference."""
-    stock, kernels = Contest.build, itertools.chain([None], kernels, itertools.repeat(None))
-
-    def build(self, mods, *arguments):
-        swapped = [mod if (bad := next(kernels)) is None else bad for mod in mods]
-        return stock(self, swapped, *arguments)
-
-    monkeypatch.setattr(Contest, "build", build)
 
 
 def test_it_returns_a_right_kernel_says_how_to_use_it_and_leaves_no_process(capsys):
@@ -179,8 +174,15 @@ def test_bad_input_leaves_no_folder():
 
 
 def test_the_public_names():
-    assert sorted(harl.__all__) == ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "tune"]
-    options = ["time_limit_s", "max_trials", "work_dir", "seed", "inputs", "verbose"]
+    assert sorted(harl.__all__) == [
+        "HarlBuilder",
+        "HarlError",
+        "HarlRunner",
+        "HarlSearch",
+        "Rpc",
+        "tune",
+    ]
+    options = ["time_limit_s", "max_trials", "work_dir", "seed", "rpc", "inputs", "verbose"]
     assert list(inspect.signature(harl.tune).parameters) == ["workload", "target", *options]
 
 

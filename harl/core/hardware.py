@@ -10,14 +10,7 @@ from pathlib import Path
 
 import psutil
 
-KIB = 1024
-
-
-@dataclass(frozen=True)
-class Gpu:
-    max_threads: int
-    max_shared_bytes: int
-    warp: int
+from harl.core.gpu import KIB, Gpu
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -148,6 +148,8 @@ class Stage:
     """Holds the most statements that inner loops may be unrolled into."""
     max_vector: int = 0
     """The longest `VECTOR` loop that TVM vectorises."""
+    fetch_slot: int | None = None
+    """Where a block's threads fill shared memory together: holds the elements of each load."""
 
     @property
     def fixed_guest(self) -> bool:
@@ -177,6 +179,8 @@ class Sketch:
     choices: tuple[Choice, ...]
     stages: tuple[Stage, ...]
     limits: tuple[Limit, ...] = ()
+    buffers: int = 1
+    """The copies of each shared tile that a software pipeline keeps."""
 
     @property
     def width(self) -> int:
@@ -197,6 +201,20 @@ class Sketch:
         decisions = self.outermost()
         iterations = math.prod(float(loop.extent(decisions)) for loop in stage.loops)
         return iterations * max(stage.operations + stage.calls, 1)
+
+
+def staged_operands(stages: Sequence[Stage], host: int) -> dict[int, Stage]:
+    """A stage's reads that go through shared memory, each with the stage that fills that."""
+    guests = [s for s in stages if s.attach and s.attach.host == host]
+    writers = {guest.accesses[0].buffer: guest for guest in guests}
+    staged = {}
+    for index, access in enumerate(stages[host].accesses):
+        writer = None if access.write else writers.get(access.buffer)
+        if writer and not access.scope.startswith("shared"):  # A tensor core's fragment.
+            writer = writers.get(writer.accesses[-1].buffer)
+        if writer and writer.accesses[0].scope.startswith("shared"):
+            staged[index] = writer
+    return staged
 
 
 @dataclass(frozen=True)

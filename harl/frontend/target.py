@@ -1,4 +1,4 @@
-"""The target of a run on this machine, complete and known to run here."""
+"""Targets as TVM takes them; and this machine's CPU as one, complete and known to run here."""
 
 from __future__ import annotations
 
@@ -30,21 +30,28 @@ def expand_tag(config: dict[str, Any] | str) -> dict[str, Any]:
     return config_of(tags[tag]) | overrides
 
 
-def local_target(config: dict[str, Any], threads: int) -> Target:
-    """Every spelling of one target gives the same result, so that a rerun finds its trials."""
+def require_kind(config: dict[str, Any]) -> None:
     kind = str(config["kind"])
     if kind not in Target.list_kinds():
         known = [*Target.list_kinds(), "native"]
         hint = f" Did you mean 'llvm -mcpu={kind}'?" if _is_cpu(kind) else suggestion(kind, known)
         raise HarlError(f"Unknown target {kind!r}.{hint} {HOW}")
-    if kind != "llvm":
-        raise HarlError(f"harl.tune runs kernels on this machine's CPU, not on {kind!r}. {HOW}")
+    if kind not in ("llvm", "cuda"):
+        raise HarlError(f"harl.tune runs kernels on CPUs and CUDA GPUs, not on {kind!r}. {HOW}")
 
-    config = {k: v for k, v in config.items() if k not in ("tag", "host") and v not in ("", [])}
-    system = codegen.llvm_get_system_triple()
-    triple = str(config.pop("mtriple", system))
-    if _architecture(triple) != _architecture(system):
-        raise HarlError(f"This machine, {system}, can't run code for {triple}. {HOW}")
+
+def tidied(config: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in config.items() if k not in ("tag", "host") and v not in ("", [])}
+
+
+def local_target(config: dict[str, Any], threads: int) -> Target:
+    """Every spelling of one target gives the same result, so that a rerun finds its trials."""
+    config = tidied(config)
+    if architecture(triple := config.pop("mtriple", None)) != architecture(None):
+        raise HarlError(
+            f"This machine, {codegen.llvm_get_system_triple()}, can't run code for {triple}. To "
+            "measure on a board, add --rpc HOST:PORT --key KEY, or rpc=harl.Rpc(...)."
+        )
     ours = codegen.llvm_get_system_cpu()
     cpu = str(config.get("mcpu", "native")).lower()
     cpu = ours if cpu == "native" else cpu
@@ -55,19 +62,19 @@ def local_target(config: dict[str, Any], threads: int) -> Target:
             f"For this machine, type -mcpu={ours} or leave it out."
         )
     config |= {"mcpu": cpu, "num-cores": threads}
-    if (missing := _missing(_target(config))) and cpu == ours:
+    if (missing := _missing(parsed_target(config))) and cpu == ours:
         # A virtual machine may hide what the CPU's name promises. The user's own flags come last.
         config["mattr"] = [*(f"-{feature}" for feature in missing), *config.get("mattr", [])]
-        missing = _missing(_target(config))
+        missing = _missing(parsed_target(config))
     if missing:
         raise HarlError(
             f"This machine ({ours}) can't run code for that target: it lacks "
             f"{', '.join(missing[:4])}. Type -mcpu={ours}, or leave the target out."
         )
-    return _target(config)
+    return parsed_target(config)
 
 
-def _target(config: dict[str, Any]) -> Target:
+def parsed_target(config: dict[str, Any]) -> Target:
     try:
         return Target(config)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -78,8 +85,10 @@ def _is_cpu(name: str) -> bool:
     return name == "generic" or name in codegen.llvm_get_cpu_archlist(Target("llvm"))
 
 
-def _architecture(triple: str) -> str:
-    return triple.partition("-")[0].replace("arm64", "aarch64")
+def architecture(triple: str | None) -> str:
+    """None is this machine."""
+    name = str(triple or codegen.llvm_get_system_triple()).partition("-")[0]
+    return "aarch64" if name == "arm64" else "arm" if name.startswith("arm") else name
 
 
 def _missing(target: Target) -> list[str]:

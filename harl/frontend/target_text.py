@@ -10,7 +10,7 @@ from typing import Any
 
 from harl.core.errors import HarlError
 
-HOW = "Type llvm or native for this machine, 'llvm -mcpu=NAME', JSON, or one of TVM's tags."
+HOW = "Type llvm or native for the CPU, 'llvm -mcpu=NAME', cuda, JSON, or one of TVM's tags."
 _LISTS = ("mattr", "keys", "libs", "cl-opt")
 _NUMBERS = ("num-cores", "opt-level", "vector-width")
 
@@ -39,6 +39,8 @@ def _from_words(words: list[str]) -> dict[str, Any] | str:
         return words[0]
     kind = "llvm" if words[0].startswith("-") else words.pop(0).lower()
     config: dict[str, Any] = {"kind": "llvm" if kind in ("native", "cpu") else kind}
+    if chosen := re.fullmatch(r"cuda:([0-9]+)", kind):
+        config = {"kind": "cuda", "gpu": int(chosen[1])}
     while words:
         option = re.fullmatch(r"--?([A-Za-z][\w-]*)(?:=(.*))?", word := words.pop(0))
         if option is None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 MAX_TOLERANCE = 1 / 8
+FAST_MATH_ERROR = 2**-10
 _SAFETY_SIGMAS = 6
 
 
@@ -47,6 +48,8 @@ class Precision:
 
     dtype: str = "float32"
     reduction: int = 1
+    fast_math: bool = False
+    """TVM compiles CUDA with approximate functions and division."""
 
     @property
     def epsilon(self) -> float:
@@ -56,7 +59,7 @@ class Precision:
     def tolerance(self) -> float:
         """Rounding errors add up like a random walk, or, in a long sum of one sign, in step."""
         roundings = 4 + max(4 * math.sqrt(self.reduction), self.reduction / 8)
-        return min(self.epsilon * roundings, MAX_TOLERANCE)
+        return min(self.epsilon * roundings + FAST_MATH_ERROR * self.fast_math, MAX_TOLERANCE)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -99,19 +102,43 @@ def mismatch(name: str, actual: Array, expected: Array, precision: Precision) ->
     )
 
 
+def safe_bounds(expected: Array, precision: Precision) -> list[Array]:
+    """An output between these two is right. Where a right one is likely to be equal, only one."""
+    if expected.dtype.kind in "iub" or _whole_numbers(wide := expected.astype(np.float64)):
+        return [expected]
+    bounds = []
+    with np.errstate(all="ignore"):
+        for sign in (-1, 1):
+            bound = (wide + sign * _allowed_error(wide, precision) / 2).astype(expected.dtype)
+            unsafe = ~np.isfinite(wide) | _beyond_tolerance(
+                bound.astype(np.float64), wide, precision
+            )
+            bounds.append(np.where(unsafe, expected, bound))
+    return bounds
+
+
 def _beyond_tolerance(actual: Array, expected: Array, precision: Precision) -> Array:
-    finite = np.isfinite(expected)
-    sizes = abs(expected[finite])
-    # The median, because an element that the program doesn't write still holds its poison.
-    scale = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
-    allowed = precision.tolerance * (abs(expected) + scale)
-    if (sizes == sizes.round()).all():
-        # Sums of small integers are exact in any order, and one lost term is off by at least 1.
-        allowed = np.where(abs(expected) < 1 / precision.epsilon, np.minimum(allowed, 0.5), allowed)
     with np.errstate(invalid="ignore"):
-        close = finite & (abs(actual - expected) <= allowed)
+        close = np.isfinite(expected) & (
+            abs(actual - expected) <= _allowed_error(expected, precision)
+        )
     beyond: Array = ~(close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
     return beyond
+
+
+def _allowed_error(expected: Array, precision: Precision) -> Array:
+    sizes = abs(expected[np.isfinite(expected)])
+    # The median, because an element that the program doesn't write still holds its poison.
+    scale = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
+    allowed: Array = precision.tolerance * (abs(expected) + scale)
+    if _whole_numbers(sizes):
+        # Sums of small integers are exact in any order, and one lost term is off by at least 1.
+        allowed = np.where(abs(expected) < 1 / precision.epsilon, np.minimum(allowed, 0.5), allowed)
+    return allowed
+
+
+def _whole_numbers(values: Array) -> bool:
+    return bool((values == values.round()).all())
 
 
 def _small_integers(size: int, precision: Precision, rng: np.random.Generator) -> Array:

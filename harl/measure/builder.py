@@ -47,5 +47,4 @@ class HarlBuilder(ms.builder.PyBuilder):
         return [
             ms.builder.BuilderResult(None if built.error else str(built.path), built.error)
             for built in self._pool.build(jobs, TIMEOUT_S)
-            if built is not None
         ]

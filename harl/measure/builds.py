@@ -1,19 +1,18 @@
-"""Building many modules at once."""
+"""Building many modules at once, while the caller goes on."""
 
 from __future__ import annotations
 
 import math
+import queue
 import time
-from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
 import tvm
 
-from harl.measure.workers import Worker, WorkerError, Workers
+from harl.measure.workers import Worker, WorkerError, Workers, WorkerTimeoutError
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Job:
     mod: tvm.IRModule
     target: tvm.target.Target
     path: Path
+    linker: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,37 +34,53 @@ class Built:
 class BuildPool:
     def __init__(self, workers: Workers, size: int) -> None:
         self._workers = [Worker(workers, "harl.measure.compiler:Compiler") for _ in range(size)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(size, "harl-build")
+        self._unfinished: set[Future[Built | None]] = set()
 
-    def build(
-        self, jobs: Sequence[Job], timeout_s: float, deadline: float = math.inf
-    ) -> list[Built | None]:
+    def submit(
+        self, job: Job, timeout_s: float, deadline: float = math.inf
+    ) -> Future[Built | None]:
         """A job that hasn't ended by the `deadline`, a `time.monotonic()`, gives None."""
-        results: list[Built | None] = [None] * len(jobs)
-        waiting, idle = deque(enumerate(jobs)), list(self._workers)
-        running: dict[Any, tuple[Worker, int, float]] = {}
+        arguments = tvm.ir.save_json(job.mod), str(job.target), job.path, job.linker
+        future = self._threads.submit(self._build, arguments, job.path, timeout_s, deadline)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def build(self, jobs: Sequence[Job], timeout_s: float) -> list[Built]:
         try:
-            while (waiting or running) and time.monotonic() < deadline:
-                while waiting and idle:
-                    worker, (index, job) = idle.pop(), waiting.popleft()
-                    module = tvm.ir.save_json(job.mod)
-                    connection = worker.send("build", module, str(job.target), job.path)
-                    running[connection] = worker, index, time.monotonic()
-                due = min(deadline, *(began + timeout_s for *_, began in running.values()))
-                ready = wait(list(running), max(due - time.monotonic(), 0))
-                for connection, (worker, index, began) in list(running.items()):
-                    elapsed_s = time.monotonic() - began
-                    if connection not in ready and elapsed_s < timeout_s:
-                        continue
-                    try:
-                        if connection not in ready:
-                            raise worker.timed_out(timeout_s)
-                        results[index] = Built(jobs[index].path, worker.receive())
-                    except WorkerError as error:
-                        late = connection not in ready
-                        results[index] = Built(jobs[index].path, elapsed_s, f"build: {error}", late)
-                    del running[connection]
-                    idle.append(worker)
+            futures = [self.submit(job, timeout_s) for job in jobs]
+            return [built for future in futures if (built := future.result())]
         finally:
-            for worker, *_ in running.values():
-                worker.stop()
-        return results
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Give up every job that hasn't ended."""
+        if [future for future in self._unfinished.copy() if not future.cancel()]:
+            for worker in self._workers:
+                worker.interrupt()
+
+    def close(self) -> None:
+        self.abandon()
+        self._threads.shutdown()
+
+    def _build(
+        self, arguments: tuple[object, ...], path: Path, timeout_s: float, deadline: float
+    ) -> Built | None:
+        began = time.monotonic()
+        if began >= deadline:
+            return None
+        worker = self._idle.get()
+        try:
+            patience_s = min(timeout_s, deadline - began)
+            return Built(path, worker.call("build", *arguments, timeout_s=patience_s))
+        except WorkerError as error:
+            late = isinstance(error, WorkerTimeoutError)
+            if late and patience_s < timeout_s:
+                return None
+            return Built(path, time.monotonic() - began, f"build: {error}", late)
+        finally:
+            self._idle.put(worker)

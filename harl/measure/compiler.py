@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import time
@@ -11,28 +12,41 @@ from pathlib import Path
 import tvm
 from tvm.support import cc, tar
 
+from harl.measure.cubin import device_code
+
 
 class Compiler:
-    def build(self, module_json: str, target: str, path: Path) -> float:
-        """Write a `.so` for this machine, or a `.tar` for any, and give the seconds that took."""
+    def build(self, module_json: str, target_json: str, path: Path, linker: str | None) -> float:
+        """Write a `.so`, or a `.tar` as the stock builder does, and give the seconds that took."""
         began = time.perf_counter()
-        built = tvm.tirx.build(tvm.ir.load_json(module_json), target=tvm.target.Target(target))
-        if path.suffix == ".tar":
+        target, archive = tvm.target.Target(target_json), path.suffix == ".tar"
+        # With a driver, TVM would compile CUDA itself, and say nothing of spills.
+        os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
+        built = tvm.tirx.build(tvm.ir.load_json(module_json), target=target)
+        if archive:
             built.export_library(str(path), fcompile=tar.tar)
         else:
-            code = path.with_suffix(".o")
-            built.write_to_file(str(code))
-            link([code], path)
-            code.unlink()
+            parts = [built, device_code(built, target)] if built.imports else [built]
+            objects = [path.with_suffix(f".{i}.o") for i in range(len(parts))]
+            for part, code in zip(parts, objects, strict=True):
+                part.write_to_file(str(code))
+            link(objects, path, linker)
+            for code in objects:
+                code.unlink()
         return time.perf_counter() - began
 
 
-def link(objects: Sequence[Path], library: Path) -> None:
+def link(objects: Sequence[Path], library: Path, linker: str | None = None) -> None:
     """TVM's own link reads the C++ runtime each time, which takes as long as a small build."""
-    if sys.platform != "linux" or any(path.suffix != ".o" for path in objects):
+    if linker is None and (sys.platform != "linux" or any(o.suffix != ".o" for o in objects)):
         cc.create_shared(str(library), [str(path) for path in objects])
         return
-    command = [cc.get_cc(), "-shared", "-nostdlib", "-o", library, *objects, "-lm", "-lgcc"]
+    run_compiler(linker, "-nostdlib", "-o", library, *objects, "-lm", "-lgcc")
+
+
+def run_compiler(linker: str | None, *arguments: str | Path) -> None:
+    """Make a shared library."""
+    command = [linker or cc.get_cc(), "-shared", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise RuntimeError(f"linking failed: {done.stderr}")

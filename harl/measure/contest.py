@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tvm
 
 from harl.core.errors import HarlError
 from harl.core.hardware import usable_cores
+from harl.frontend.target import local_target
 from harl.measure.arguments import Argument
-from harl.measure.bench import Bench, Measured
-from harl.measure.builds import BuildPool, Built, Job
+from harl.measure.bench import TIMEOUT_S, TIMEOUT_SLOWDOWN, Bench, Lead
+from harl.measure.builds import BuildPool, Job
+from harl.measure.fleet import Deadline, Entrant, Fleet, Outcome, ThisMachine
 from harl.measure.reference import precision_of, reference_module
+from harl.measure.rig import Setup
+from harl.measure.rpc.boards import Boards
+from harl.measure.site import Site
 from harl.measure.workers import WorkerError, Workers
 from harl.search_policies.meta_schedule.blocks import blocks_of
 
@@ -22,84 +28,132 @@ FINALISTS = 6
 CLOSE = 1.5
 """A finalist that is this much slower than the best only plays if all the faster ones fail."""
 MIN_BUILD_TIMEOUT_S = 10.0
+MIN_CUDA_BUILD_TIMEOUT_S = 60.0
 BUILD_SLOWDOWN = 50
 """A build times out after this many times what the unscheduled program's took."""
 REFERENCE_BUILD_TIMEOUT_S = 300.0
 SLOWEST_ITERATIONS_PER_S = 1e7
+BOARD_SLOWDOWN = 5
+"""A board's first kernel gets this many times the patience that this machine's would."""
+
+
+@dataclass(frozen=True)
+class Winner:
+    name: str
+    latency_s: float
+    samples_s: list[float]
+    device: str | None
+    """None if no board was left for a play-off. The latency is then its trial's."""
 
 
 class Contest:
-    """Kernels are entered under a name. No build overlaps a timing."""
+    """Kernels are entered under a name. `say` is told when the run has to wait for a board."""
 
     def __init__(
         self,
         workers: Workers,
         mod: tvm.IRModule,
-        target: tvm.target.Target,
+        site: Site,
         arguments: Sequence[Argument],
+        say: Callable[[str], None],
     ) -> None:
-        self.mod, self.target, self._workers = mod, target, workers
+        self.mod, self.site, self._workers = mod, site, workers
         self.builders = usable_cores()
         self._pool = BuildPool(workers, self.builders)
-        threads = int(target.attrs["num-cores"])
-        self._bench = Bench(workers, threads, arguments, precision_of(mod))
-        self._build_timeout_s = REFERENCE_BUILD_TIMEOUT_S
+        self._lead = Lead()
         self._finalists: dict[Path, tuple[float, str]] = {}
+        precision = replace(precision_of(mod), fast_math=site.gpu is not None)
+        setup = Setup(arguments, precision, workers.new_path(".npz"), site.threads)
+        try:
+            timeout_s = TIMEOUT_S + TIMEOUT_SLOWDOWN * self._learn_answers(setup)
+        except BaseException:
+            self._pool.close()
+            raise
+        if site.gpu is not None:
+            setup = replace(setup, device="cuda", index=site.gpu)
+        self.fleet: Fleet = (
+            ThisMachine(Bench(workers, setup, self._lead, timeout_s))
+            if site.rpc is None
+            else Boards(workers, site, setup, self._lead, BOARD_SLOWDOWN * timeout_s, say)
+        )
 
     @property
     def best_s(self) -> float:
-        return self._bench.best_s
+        return min(self._finalists.values(), default=(math.inf,))[0]
 
-    def open(self) -> None:
-        """Compute the right answers."""
-        (built,) = self.build([reference_module(self.mod)])
-        assert built is not None
-        if built.error:
-            raise HarlError(f"TVM can't compile the unscheduled program. {built.error}")
-        self._build_timeout_s = max(MIN_BUILD_TIMEOUT_S, BUILD_SLOWDOWN * built.seconds)
-        iterations = sum(block.iterations for block in blocks_of(self.mod))
-        try:
-            self._bench.learn_answers(built.path, 30 + iterations / SLOWEST_ITERATIONS_PER_S)
-        except WorkerError as error:
-            raise HarlError(
-                f"The unscheduled program fails on made-up data: {error}. If it needs particular "
-                "values, give them as inputs=."
-            ) from None
+    def enter(
+        self,
+        name: str,
+        mod: tvm.IRModule,
+        *,
+        built_by: float = math.inf,
+        patience_s: float = math.inf,
+        known_s: float | None = None,
+    ) -> None:
+        job = Job(mod, self.site.target, self._workers.new_path(".so"), self.site.linker)
+        build = self._pool.submit(job, min(self._build_timeout_s, patience_s), built_by)
+        self.fleet.enter(Entrant(name, build, known_s))
 
-    def build(
-        self, mods: Sequence[tvm.IRModule], deadline: float = math.inf, patience_s: float = math.inf
-    ) -> list[Built | None]:
-        jobs = [Job(mod, self.target, self._workers.new_path(".so")) for mod in mods]
-        return self._pool.build(jobs, min(self._build_timeout_s, patience_s), deadline)
+    def outcomes(self, deadline: Deadline, *, drain: bool) -> Iterator[Outcome]:
+        """The fleet's. Only a kernel whose outcome has been given can win."""
+        for outcome in self.fleet.outcomes(deadline, drain=drain):
+            latency_s = outcome.measured.latency_s or math.inf
+            self._finalists[outcome.built.path] = latency_s, outcome.name
+            for path in sorted(self._finalists, key=self._finalists.__getitem__)[FINALISTS:]:
+                del self._finalists[path]
+                if path not in self._lead.past:
+                    path.unlink(missing_ok=True)
+            yield outcome
 
-    def enter(self, name: str, built: Built, deadline: float = math.inf) -> Measured:
-        if built.error:
-            return Measured(None, error=built.error)
-        measured = self._bench.measure(built.path, deadline)
-        self._finalists[built.path] = measured.latency_s or math.inf, name
-        for path in sorted(self._finalists, key=self._finalists.__getitem__)[FINALISTS:]:
-            del self._finalists[path]
-            path.unlink()
-        return measured
-
-    def rescale(self, best_s: float) -> None:
-        """Put latencies on the scale of an earlier run, in which the best took `best_s`."""
-        factor = best_s / self._bench.best_s
-        self._bench.best_s = best_s
-        self._finalists = {p: (s * factor, name) for p, (s, name) in self._finalists.items()}
-
-    def play_off(self, seconds: float) -> tuple[str, float, list[float]] | None:
-        """The winner's name, its latency and its samples; None if no kernel is right."""
+    def play_off(self, seconds: float, deadline: float = math.inf) -> Winner | None:
+        """None if no kernel is right."""
+        self._pool.abandon()
         close = self._ranked(CLOSE * self.best_s)
-        for field in (close, self._ranked(math.inf)[len(close) :]):
-            for path, samples in self._bench.play_off(field, seconds).items():
-                return self._finalists[path][1], statistics.median(samples), samples
+        for field in filter(None, (close, self._ranked(math.inf)[len(close) :])):
+            if (held := self.fleet.play_off(field, seconds, deadline)) is None:
+                for path in self._ranked(math.inf):
+                    latency_s, name = self._finalists[path]
+                    return Winner(name, latency_s, [], None)
+                return None
+            for path, samples in held.samples.items():
+                name = self._finalists[path][1]
+                return Winner(name, statistics.median(samples), samples, held.device)
         return None
 
     def round_s(self) -> float:
         """What one run of each kernel in the play-off would take."""
         return sum(self._finalists[path][0] for path in self._ranked(CLOSE * self.best_s))
 
+    def close(self) -> None:
+        self._pool.close()
+        self.fleet.close()
+
+    def _learn_answers(self, setup: Setup) -> float:
+        """Run the unscheduled program on this machine's CPU, and give its seconds."""
+        target, gpu = self.site.target, self.site.gpu is not None
+        if gpu or self.site.rpc:
+            setup = replace(setup, threads=usable_cores())
+            target = local_target({"kind": "llvm"}, setup.threads)
+        job = Job(reference_module(self.mod), target, self._workers.new_path(".so"))
+        (built,) = self._pool.build([job], REFERENCE_BUILD_TIMEOUT_S)
+        if built.error:
+            raise HarlError(f"TVM can't compile the unscheduled program. {built.error}")
+        least_s = MIN_CUDA_BUILD_TIMEOUT_S if gpu else MIN_BUILD_TIMEOUT_S
+        self._build_timeout_s = max(least_s, BUILD_SLOWDOWN * built.seconds)
+        iterations = sum(block.iterations for block in blocks_of(self.mod))
+        bench = Bench(self._workers, setup, self._lead)
+        try:
+            return bench.learn_answers(built.path, 30 + iterations / SLOWEST_ITERATIONS_PER_S)
+        except WorkerError as error:
+            raise HarlError(
+                f"The unscheduled program fails on made-up data: {error}. If it needs particular "
+                "values, give them as inputs=."
+            ) from None
+        finally:
+            bench.rest()
+
     def _ranked(self, below_s: float) -> list[Path]:
-        ranked = sorted(self._finalists, key=self._finalists.__getitem__)
+        ranked = sorted(
+            self._finalists.keys() - self._lead.disqualified, key=self._finalists.__getitem__
+        )
         return [path for path in ranked if self._finalists[path][0] < below_s]

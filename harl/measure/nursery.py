@@ -14,6 +14,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,11 +22,13 @@ from typing import NoReturn
 
 from harl.core.errors import brief
 
-_PRELOADED = ("harl.measure.compiler", "harl.measure.rig")
+_PRELOADED = ("harl.measure.compiler", "harl.measure.rpc.rig")
+GRACE_S = 1.0
+"""For a dead parent's workers to end their calls: a message to a board must not break off."""
 
 
 def main(descriptor: int, folder: str, cpus: list[int]) -> NoReturn:
-    """Serve `("fork", None)`, which a socket follows, and `("end", pid)`."""
+    """Serve `("fork", None)`, which a socket follows, `("end", pid)` and `("close", None)`."""
     children: set[int] = set()
     try:
         if hasattr(os, "sched_setaffinity"):
@@ -40,7 +43,7 @@ def main(descriptor: int, folder: str, cpus: list[int]) -> NoReturn:
         gc.enable()
         _serve_parent(Connection(descriptor), Path(folder), children)
     except (EOFError, ConnectionError):
-        pass
+        _await_exits(children)
     except BaseException as error:
         print(brief(error), file=sys.stderr, flush=True)
     for pid in children:
@@ -49,9 +52,11 @@ def main(descriptor: int, folder: str, cpus: list[int]) -> NoReturn:
     os._exit(0)
 
 
-def _serve_parent(parent: Connection, folder: Path, children: set[int]) -> NoReturn:
+def _serve_parent(parent: Connection, folder: Path, children: set[int]) -> None:
     while True:
         request, pid = parent.recv()
+        if request == "close":
+            return
         if request == "end":
             children.remove(pid)
             parent.send(_end(pid))
@@ -64,6 +69,13 @@ def _serve_parent(parent: Connection, folder: Path, children: set[int]) -> NoRet
         os.close(descriptor)
         children.add(pid)
         parent.send(pid)
+
+
+def _await_exits(children: set[int]) -> None:
+    began = time.monotonic()
+    while children and time.monotonic() - began < GRACE_S:
+        children -= {pid for pid in children if os.waitpid(pid, os.WNOHANG)[0]}
+        time.sleep(0.01)
 
 
 def _end(pid: int) -> int:

@@ -2,84 +2,121 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 
 from harl.measure import timing
-from harl.measure.arguments import Argument, Precision, initial_values, mismatch
+from harl.measure.arguments import Argument, Array, Precision, initial_values, mismatch
 
 MAX_CALLS = 100_000
+FAR_CALL_S = 0.1
+"""A call on a GPU or over a network must take this long for our own clock to time it."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    arguments: Sequence[Argument]
+    precision: Precision
+    answers: Path
+    """Where the reference's outputs are kept, so that they outlive a crash."""
+    threads: int
+    device: str = "cpu"
+    index: int = 0
 
 
 class Rig:
-    """`answers` is where the reference's outputs are kept, so that they outlive a crash."""
-
-    def __init__(
-        self,
-        threads: int,
-        arguments: Sequence[Argument],
-        precision: Precision,
-        device: str,
-        answers: Path,
-    ) -> None:
-        os.environ["TVM_NUM_THREADS"] = str(threads)
-        rng = np.random.default_rng(0)
-        self._arguments, self._precision, self._answers = arguments, precision, answers
-        self._device = tvm.device(device, 0)
-        self._initial = [initial_values(argument, precision, rng) for argument in arguments]
-        self._tensors = [tvm.runtime.empty(a.shape, a.dtype, self._device) for a in arguments]
-        self._changed = list(range(len(arguments)))
-        self._expected = self._load_answers() if answers.exists() else None
+    def __init__(self, setup: Setup) -> None:
+        os.environ["TVM_NUM_THREADS"] = str(setup.threads)
+        self._setup = setup
+        self._device = tvm.device(setup.device, setup.index)
+        self._far = setup.device != "cpu"
+        self._tensors: list[Any] = []
         self._kernels: dict[Path, Any] = {}
-        self._timers: dict[Path, timing.Timer] = {}
+        self._last_s: dict[Path, float] = {}
 
     def ready(self) -> None:
-        """Nothing: making the data is not to count against a kernel's timeout."""
+        """Make the data. That is not to count against a kernel's timeout."""
+        if self._tensors:
+            return
+        rng, setup = np.random.default_rng(0), self._setup
+        self._initial = [initial_values(each, setup.precision, rng) for each in setup.arguments]
+        self._expected = self._load_answers() if setup.answers.exists() else None
+        self._changed = list(range(len(setup.arguments)))
+        self._tensors = [tvm.runtime.empty(a.shape, a.dtype, self._device) for a in setup.arguments]
 
     def learn_answers(self, reference: Path) -> float:
         """Run the reference, whose outputs every later kernel must match. Gives its seconds."""
+        self.ready()
         seconds = self._run_afresh(reference)
         outputs = {
             str(i): np.frombuffer(data, np.uint8)
             for i, tensor in enumerate(self._tensors)
             if (data := tensor.numpy().tobytes()) != self._initial[i].tobytes()
         }
-        np.savez(self._answers, **outputs)  # type: ignore[arg-type]
+        np.savez(self._setup.answers, **outputs)  # type: ignore[arg-type]
         self._expected = self._load_answers()
         return seconds
 
-    def check(self, kernel: Path, keep: Sequence[Path]) -> tuple[float, str | None]:
-        """Run a kernel once: its seconds, and what is wrong with what it left in any argument."""
+    def load(self, kernel: Path, keep: Sequence[Path]) -> None:
+        """Have a kernel ready to run, and forget all others but those to `keep`."""
+        self.ready()
         for path in self._kernels.keys() - {kernel, *keep}:
             del self._kernels[path]
-            self._timers.pop(path, None)
+            self._last_s.pop(path, None)
+        self._module(kernel)
+
+    def check(self, kernel: Path) -> tuple[float, str | None]:
+        """Run a kernel once: its seconds, and what is wrong with what it left in any argument."""
         seconds = self._run_afresh(kernel)
-        if self._expected is None:
-            return seconds, None
-        for argument, tensor, expected in zip(
-            self._arguments, self._tensors, self._expected, strict=True
-        ):
-            if fault := mismatch(argument.name, tensor.numpy(), expected, self._precision):
-                return seconds, fault
-        pairs = enumerate(zip(self._expected, self._initial, strict=True))
-        self._changed = [i for i, (after, before) in pairs if after is not before]
+        if self._expected is not None:
+            for index, expected in enumerate(self._expected):
+                if fault := self._fault(index, expected):
+                    return seconds, fault
+            pairs = enumerate(zip(self._expected, self._initial, strict=True))
+            self._changed = [i for i, (after, before) in pairs if after is not before]
+        if self._far and seconds < FAR_CALL_S:
+            self._last_s[kernel] = seconds
+            seconds = self._sample(kernel)
         return seconds, None
 
+    def pace(self, kernel: Path) -> float:
+        """The seconds that a kernel which is known to be right takes here, now."""
+        self.load(kernel, [])
+        seconds, fault = self.check(kernel)
+        if fault:
+            raise RuntimeError(f"a kernel that was right before has {fault}")
+        return seconds if self._far else self._sample(kernel)
+
     def duel(self, contender: Path, best: Path) -> tuple[list[float], list[float]]:
-        return timing.duel(self._timer(contender), self._timer(best))
+        return timing.duel(lambda: self._sample(contender), lambda: self._sample(best))
 
     def play_off(self, kernels: Sequence[Path], seconds: float) -> list[list[float]]:
-        return timing.play_off([self._timer(kernel) for kernel in kernels], seconds)
+        if not self._tensors:
+            self.pace(kernels[0])  # This worker has replaced one that crashed.
+        return timing.play_off([functools.partial(self._sample, k) for k in kernels], seconds)
 
-    def _load_answers(self) -> list[Any]:
-        with np.load(self._answers) as outputs:
+    def _open(self, kernel: Path) -> Any:
+        return tvm_ffi.load_module(str(kernel), keep_module_alive=False)
+
+    def _reset(self, index: int) -> None:
+        self._tensors[index].copyfrom(self._initial[index])
+
+    def _fault(self, index: int, expected: Array) -> str | None:
+        name, actual = self._setup.arguments[index].name, self._tensors[index].numpy()
+        return mismatch(name, actual, expected, self._setup.precision)
+
+    def _load_answers(self) -> list[Array]:
+        with np.load(self._setup.answers) as outputs:
             return [
                 outputs[str(i)].view(array.dtype).reshape(array.shape)
                 if str(i) in outputs
@@ -87,41 +124,33 @@ class Rig:
                 for i, array in enumerate(self._initial)
             ]
 
-    def _run_afresh(self, kernel: Path) -> float:
-        for index in self._changed:
-            self._tensors[index].copyfrom(self._initial[index])
-        self._changed = list(range(len(self._tensors)))
-        return self._run(self._load(kernel).main)
-
-    def _load(self, kernel: Path) -> Any:
+    def _module(self, kernel: Path) -> Any:
         if kernel not in self._kernels:
-            self._kernels[kernel] = tvm.runtime.load_module(str(kernel))
+            self._kernels[kernel] = self._open(kernel)
         return self._kernels[kernel]
 
-    def _run(self, function: Any) -> float:
+    def _run_afresh(self, kernel: Path) -> float:
+        for index in self._changed:
+            self._reset(index)
+        self._changed = list(range(len(self._tensors)))
+        return self._run(kernel)
+
+    def _run(self, kernel: Path) -> float:
+        function = self._module(kernel).main
         began = time.perf_counter()
         function(*self._tensors)
         self._device.sync()
         return time.perf_counter() - began
 
-    def _timer(self, kernel: Path) -> timing.Timer:
-        if kernel not in self._timers:
-            self._timers[kernel] = self._new_timer(self._load(kernel))
-        return self._timers[kernel]
-
-    def _new_timer(self, module: Any) -> timing.Timer:
+    def _sample(self, kernel: Path) -> float:
         """TVM's evaluator adds a call to each sample, so only quick kernels are timed with it."""
-        function, calls = module.main, 0
-
-        def sample() -> float:
-            nonlocal calls
-            if calls < 4:
-                seconds = self._run(function)
-            else:
-                evaluator = module.time_evaluator(module.entry_name, self._device, number=calls)
-                seconds = max(float(evaluator(*self._tensors).mean), 1e-10)
-            quick = not calls and seconds < timing.SAMPLE_S / 3
-            calls = min(math.ceil(timing.SAMPLE_S / seconds), MAX_CALLS)
-            return sample() if quick else seconds
-
-        return sample
+        quick_s = FAR_CALL_S if self._far else timing.SAMPLE_S / 3
+        if (last_s := self._last_s.get(kernel)) is None or last_s >= quick_s:
+            self._last_s[kernel] = self._run(kernel)
+            if last_s is not None or self._last_s[kernel] >= quick_s:
+                return self._last_s[kernel]
+        module = self._module(kernel)
+        calls = min(math.ceil(timing.SAMPLE_S / self._last_s[kernel]), MAX_CALLS)
+        evaluator = module.time_evaluator(module.entry_name, self._device, number=calls)
+        self._last_s[kernel] = max(float(evaluator(*self._tensors).mean), 1e-10)
+        return self._last_s[kernel]

@@ -16,8 +16,9 @@ from harl.core.errors import brief
 from harl.frontend.threads import claim_threads
 from harl.measure import timing
 from harl.measure.arguments import Argument, Precision, Role
-from harl.measure.bench import Bench, Measured
+from harl.measure.bench import Bench, Lead, Measured
 from harl.measure.compiler import link
+from harl.measure.rig import Setup
 from harl.measure.workers import Workers
 
 FINALISTS = 4
@@ -55,7 +56,7 @@ class HarlRunner(ms.runner.PyRunner):
 
     def _measure(self, signature: tuple[Any, ...], artifacts: list[Path]) -> list[Measured]:
         bench = self._bench(signature)
-        holder, holder_s = bench.best, bench.best_s
+        holder, holder_s = bench.lead.holder
         results = {}
         for artifact in artifacts:
             kernel = self._workers.new_path(".so")
@@ -65,9 +66,9 @@ class HarlRunner(ms.runner.PyRunner):
                 results[kernel] = Measured(None, error=f"load: {brief(error)}")
             else:
                 results[kernel] = bench.measure(kernel)
-        if bench.best != holder:
+        if bench.lead.holder[0] != holder:
             _settle(bench, results, holder, holder_s)
-        for loser in {holder, *results} - {bench.best}:
+        for loser in {holder, *results} - {bench.lead.holder[0]}:
             if loser is not None:
                 loser.unlink(missing_ok=True)
         return list(results.values())
@@ -78,9 +79,9 @@ class HarlRunner(ms.runner.PyRunner):
             device, *tensors = signature
             arguments = [Argument("", shape, dtype, Role.UNKNOWN) for shape, dtype in tensors]
             device = "cpu" if device in ("llvm", "c") else device
-            self._benches[signature] = Bench(
-                self._workers, self._threads, arguments, Precision(), device
-            )
+            no_answers = self._workers.new_path(".npz")
+            setup = Setup(arguments, Precision(), no_answers, self._threads, device)
+            self._benches[signature] = Bench(self._workers, setup, Lead())
         for other, bench in self._benches.items():
             if other != signature:
                 bench.rest()
@@ -103,8 +104,7 @@ def _settle(
     for kernel in field:
         failed = Measured(None, error="run: failed when it was timed again")
         results[kernel] = Measured(latencies[kernel]) if kernel in samples else failed
-    bench.best = min(latencies, key=latencies.__getitem__)
-    bench.best_s = latencies[bench.best]
+    bench.lead.holder = min(latencies.items(), key=lambda item: item[1])
 
 
 def _adopt(artifact: Path, library: Path) -> None:

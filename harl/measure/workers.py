@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import weakref
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
@@ -31,6 +32,10 @@ class WorkerError(Exception):
     """A call raised, crashed its worker, or ran out of time. The message says which."""
 
 
+class WorkerTimeoutError(WorkerError):
+    pass
+
+
 class Workers:
     """Starts workers, and owns a temporary folder for their files. Closing ends both."""
 
@@ -39,6 +44,7 @@ class Workers:
             raise HarlError("HARL's workers need Linux or macOS. On Windows, use WSL.")
         self.folder = Path(tempfile.mkdtemp(prefix="harl-"))
         self._numbers = itertools.count()
+        self._lock = threading.Lock()
         cpus = sorted(allowed_cpus())
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
         if len(cpus) != os.cpu_count():
@@ -73,10 +79,11 @@ class Workers:
 
     def _ask(self, request: str, pid: int | None, descriptor: int | None = None) -> int:
         try:
-            self._control.send((request, pid))
-            if descriptor is not None:
-                reduction.send_handle(self._control, descriptor, 0)
-            return int(self._control.recv())
+            with self._lock:
+                self._control.send((request, pid))
+                if descriptor is not None:
+                    reduction.send_handle(self._control, descriptor, 0)
+                return int(self._control.recv())
         except (EOFError, OSError):
             raise HarlError(
                 "The process that starts HARL's workers has ended. It may have run out of memory, "
@@ -92,53 +99,61 @@ class Worker:
         self._recipe = (*service.split(":"), setup)
         self._pid = 0
         self._busy = False
-        self.connection: Connection | None = None
+        self._connection: Connection | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def running(self) -> bool:
+        return self._connection is not None
 
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
-        if not self.send(method, *arguments).poll(max(timeout_s, 0)):
-            raise self.timed_out(timeout_s)
-        return self.receive()
-
-    def send(self, method: str, *arguments: Any) -> Connection:
-        """Begin a call. Its answer can be received once the connection is readable."""
-        if self.connection is not None and (self._busy or self.connection.poll()):
-            self.stop()  # It still owes the answer to an interrupted call, or died while idle.
-        self._busy = True
-        fresh = self.connection is None
-        if self.connection is None:
-            self._pid, self.connection = self._workers.fork()
-        with contextlib.suppress(ConnectionError):  # `receive` will say why it died.
-            if fresh:
-                self.connection.send(self._recipe)
-            self.connection.send((method, arguments))
-        return self.connection
-
-    def receive(self) -> Any:
-        assert self.connection is not None
+        connection = self._send(method, arguments)
+        if not connection.poll(max(timeout_s, 0)):
+            self.stop()
+            raise WorkerTimeoutError(f"timed out after {timeout_s:.1f} s")
         try:
-            result, error = self.connection.recv()
+            result, error = connection.recv()
         except (EOFError, OSError):
-            log = self._workers.folder / f"{self._pid}.log"
-            code = self.stop()
-            cause = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit {code}"
-            words = log.read_text(errors="replace").split()[-40:] if log.exists() else []
-            raise WorkerError(f"crashed ({cause}) {' '.join(words)}".strip()) from None
+            raise self._crash() from None
         self._busy = False
         if error is not None:
             raise WorkerError(error)
         return result
 
-    def timed_out(self, timeout_s: float) -> WorkerError:
-        self.stop()
-        return WorkerError(f"timed out after {timeout_s:.1f} s")
+    def interrupt(self) -> None:
+        """From any thread: make the call that is under way fail at once."""
+        with self._lock, contextlib.suppress(ProcessLookupError):
+            if self._connection is not None and self._busy:
+                os.killpg(self._pid, signal.SIGKILL)
 
     def stop(self) -> int:
         """End the process, and give its exit code. The next call starts another."""
-        if self.connection is None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+        if connection is None:
             return 0
-        connection, self.connection = self.connection, None
         with connection:
             return self._workers.end(self._pid)
+
+    def _send(self, method: str, arguments: tuple[Any, ...]) -> Connection:
+        if self._connection is not None and (self._busy or self._connection.poll()):
+            self.stop()  # It still owes the answer to an interrupted call, or died while idle.
+        self._busy = True
+        fresh = self._connection is None
+        if self._connection is None:
+            self._pid, self._connection = self._workers.fork()
+        with contextlib.suppress(ConnectionError):  # Receiving will say why it died.
+            if fresh:
+                self._connection.send(self._recipe)
+            self._connection.send((method, arguments))
+        return self._connection
+
+    def _crash(self) -> WorkerError:
+        log = self._workers.folder / f"{self._pid}.log"
+        code = self.stop()
+        cause = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit {code}"
+        words = log.read_text(errors="replace").split()[-40:] if log.exists() else []
+        return WorkerError(f"crashed ({cause}) {' '.join(words)}".strip())
 
 
 def _pair() -> tuple[Connection, socket.socket]:
@@ -152,7 +167,8 @@ def _pair() -> tuple[Connection, socket.socket]:
 def _close(control: Connection, process: subprocess.Popen[bytes], folder: Path, owner: int) -> None:
     if os.getpid() != owner:
         return
-    control.close()
+    with control, contextlib.suppress(OSError):
+        control.send(("close", None))
     try:
         process.wait(10)
     except subprocess.TimeoutExpired:

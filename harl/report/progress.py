@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import warnings
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -62,6 +63,15 @@ class Progress:
         ):
             self._printed = status
             print(f"[{status.elapsed_s:6.1f} s] {self._line(status)}", file=sys.stderr, flush=True)
+
+    def say(self, notice: str) -> None:
+        """Something that the user should learn even of a quiet run."""
+        if self._live is not None:
+            self._live.console.print(Text(notice))
+        elif self._verbose:
+            print(notice, file=sys.stderr, flush=True)
+        else:
+            warnings.warn(notice, stacklevel=2)
 
     def close(self) -> None:
         if self._live is not None:

@@ -16,18 +16,28 @@ if TYPE_CHECKING:
 def summary(result: Result) -> str:
     operator, failed = result._operator, sum(trial.error is not None for trial in result.trials)
     folder = str(result.work_dir)
+    threads = f", with TVM_NUM_THREADS={result.threads}" * (result.target.kind.name == "llvm")
+    use = '["main"](*inputs, *outputs)'
+    if result._remote:
+        use = '.export_library("kernel.tar")  # On a board: tvm.runtime.load_module("kernel.tar")'
     lines = [
         f"{operator.name}: {units.speed(result.latency_s, operator.flops)}, output checked",
         f"  trials   {len(result.trials)}" + (f", {failed} failed" if failed else ""),
         f"  stopped  {result._stopped}",
-        f"  target   {result.target.attrs['mcpu']}, {units.count(result.threads, 'thread')}",
+        f"  target   {device(result.target)}",
         f"  folder   {folder}",
-        f"To use the kernel, with TVM_NUM_THREADS={result.threads}:",
+        f"To use the kernel{threads}:",
         f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={folder!r})",
-        '  result.build()["main"](*inputs, *outputs)',
+        f"  result.build(){use}",
         "Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).",
     ]
     return "\n".join(lines)
+
+
+def device(target: Any) -> str:
+    if target.kind.name == "cuda":
+        return f"CUDA {target.attrs['arch']}"
+    return f"{target.attrs['mcpu']}, {units.count(int(target.attrs['num-cores']), 'thread')}"
 
 
 def as_json(result: Result) -> dict[str, Any]:

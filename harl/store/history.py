@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,11 +38,21 @@ class History:
         """Adds the workload and the task to the log, if they are new."""
         config = config_of(target)
         fields = {"workload": workload_id(log, mod, name), "target": config}
-        fields["threads"] = config["num-cores"]
+        fields["threads"] = config.get("num-cores", 1)
         if known := log.of_kind("task", **fields):
             return cls(log, known[0])
         arguments = [info.as_json() for info in ms.arg_info.ArgInfo.from_prim_func(mod["main"])]
         return cls(log, log.append("task", id=digest(fields), **fields, arguments=arguments))
+
+    @classmethod
+    def matching(cls, log: Log, mod: tvm.IRModule, config: dict[str, Any]) -> list[History]:
+        """The workload's tasks whose targets have all these attributes."""
+        return [
+            cls(log, task)
+            for workload in _equal_workloads(log, mod)
+            for task in log.of_kind("task", workload=workload)
+            if all(task["target"].get(key) == value for key, value in config.items())
+        ]
 
     def add_trial(self, **fields: Any) -> Record:
         entry = self.log.append("trial", task=self.task["id"], **fields)
@@ -105,13 +116,19 @@ def fastest(records: list[Record]) -> list[Record]:
 
 
 def workload_id(log: Log, mod: tvm.IRModule, name: str | None = None) -> str:
-    """Adds the workload if it is new. Modules are compared, since TVM's hashes may change."""
+    """Adds the workload if it is new."""
+    for known in _equal_workloads(log, mod):
+        return known
+    module = tvm.ir.save_json(mod)
+    return str(log.append("workload", id=digest(module), name=name, module=module)["id"])
+
+
+def _equal_workloads(log: Log, mod: tvm.IRModule) -> Iterator[str]:
+    """Modules are compared, since TVM's hashes may change."""
     for entry in log.of_kind("workload"):
         stored = load_module(entry["module"])
         if stored is not None and tvm_ffi.structural_equal(stored, mod):
-            return str(entry["id"])
-    module = tvm.ir.save_json(mod)
-    return str(log.append("workload", id=digest(module), name=name, module=module)["id"])
+            yield str(entry["id"])
 
 
 def load_module(text: str) -> tvm.IRModule | None:

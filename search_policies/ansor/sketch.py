@@ -210,7 +210,9 @@ class StateSketch:
                 statements[parallel.anchor].loop_keys[0][0],
             )
         max_vector = 0 if self._hardware.gpu else self._options.max_vector
-        return assemble(sketch, self._parallel, max_vector, self._hardware)
+        shared = [s.name for s in stages if s.accesses[0].scope.startswith("shared")]
+        fetch_slots = dict.fromkeys(shared, self._fetch_slot)
+        return assemble(sketch, self._parallel, max_vector, fetch_slots, self._hardware)
 
     def _movable(self, program: Program) -> dict[StageStatement, list[int]]:
         """The stages, but for outputs, that the sketch has left alone, with their consumers."""

@@ -6,7 +6,8 @@ from tvm import auto_scheduler
 from tvm.target import Target, codegen
 
 from harl.core import hardware
-from harl.core.hardware import Gpu, Hardware
+from harl.core.gpu import Gpu, typical
+from harl.core.hardware import Hardware
 
 _WIDE_CPUS = (
     "avx512",
@@ -25,7 +26,8 @@ def hardware_of(task: auto_scheduler.SearchTask) -> Hardware:
     params, target = task.hardware_params, task.target
     if "gpu" in target.keys:
         shared = int(params.max_shared_memory_per_block)
-        return Hardware(gpu=Gpu(int(params.max_threads_per_block), shared, int(params.warp_size)))
+        gpu = Gpu(int(params.max_threads_per_block), shared, int(params.warp_size))
+        return Hardware(gpu=typical(gpu, str(target.attrs.get("arch"))))
     # The count is often TVM's guess, half of this machine's. With 1, no kernel would be parallel.
     cores = max(int(params.num_cores), 2)
     if target.kind.name != "llvm":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from harl.core.hardware import Hardware
@@ -11,7 +12,11 @@ from harl.search_policies.describe.parallel import ParallelKnob
 
 
 def assemble(
-    sketch: Sketch, parallel: ParallelKnob | None, max_vector: int, hardware: Hardware
+    sketch: Sketch,
+    parallel: ParallelKnob | None,
+    max_vector: int,
+    fetch_slots: Mapping[str, int],
+    hardware: Hardware,
 ) -> Sketch:
     """Add the parallel knob and the device's limits, and tell each stage its annotations."""
     stages = tuple(
@@ -20,12 +25,10 @@ def assemble(
             parallel_slot=parallel.slot if parallel else None,
             unroll_slot=next((c.slot for c in sketch.choices if c.head is Head.UNROLL), None),
             max_vector=max_vector,
+            fetch_slot=fetch_slots.get(stage.name),
         )
         for stage in sketch.stages
     )
-    return replace(
-        sketch,
-        choices=(*sketch.choices, parallel.choice) if parallel else sketch.choices,
-        stages=stages,
-        limits=gpu_limits(stages, hardware.gpu) if hardware.gpu else (),
-    )
+    choices = (*sketch.choices, parallel.choice) if parallel else sketch.choices
+    sketch = replace(sketch, choices=choices, stages=stages)
+    return replace(sketch, limits=gpu_limits(sketch, hardware.gpu)) if hardware.gpu else sketch

@@ -1,4 +1,4 @@
-"""The sliding-window UCB bandit (Garivier and Moulines), which picks the sketch."""
+"""The sliding-window UCB bandit (Garivier and Moulines), which picks sketches and boards."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harl.core.sketch import Mask
+from harl.core.sketch import Floats, Mask
 
 WINDOW = 256
 EXPLORATION = 0.25
@@ -26,11 +26,7 @@ class Bandit:
 
     def choose(self, count: int, available: Mask | None = None) -> list[int]:
         """Arms for a batch. Each choice shrinks that arm's bonus, so a batch may mix arms."""
-        pulls, totals = np.ones(len(self._expected)), self._expected.astype(float)
-        for arm, reward in self._pulls:
-            pulls[arm] += 1
-            totals[arm] += reward
-        means = np.where(True if available is None else available, totals / pulls, -np.inf)
+        pulls, means = self._window(available)
         chosen = []
         for _ in range(count):
             arm = int(np.argmax(means + EXPLORATION * np.sqrt(np.log(pulls.sum()) / pulls)))
@@ -38,5 +34,21 @@ class Bandit:
             chosen.append(arm)
         return chosen
 
+    def best(self, available: Mask) -> int:
+        """The arm with the highest mean, for a pull that is not to explore."""
+        return int(np.argmax(self._window(available)[1]))
+
+    def add_arm(self, expected: float) -> int:
+        self._expected = np.append(self._expected, expected)
+        return len(self._expected) - 1
+
     def reward(self, arm: int, reward: float) -> None:
         self._pulls.append((arm, reward))
+
+    def _window(self, available: Mask | None) -> tuple[Floats, Floats]:
+        """Each arm's pulls, and its mean reward."""
+        pulls, totals = np.ones(len(self._expected)), self._expected.astype(float)
+        for arm, reward in self._pulls:
+            pulls[arm] += 1
+            totals[arm] += reward
+        return pulls, np.where(True if available is None else available, totals / pulls, -np.inf)

@@ -27,6 +27,8 @@ BUILD_COST = 0.03
 """The speed, as a logarithm, that a schedule must promise for each doubling of its build time."""
 CHEAP_CODE_SIZE = 96
 """The instructions at which unrolled code doubles a build's time."""
+REFUSALS_PER_PULL = 16
+"""So many in a row count as a failed trial, and the bandit is asked again."""
 MAX_REFUSALS = 512
 """A large space counts as used up when TVM refuses, or repeats, this many schedules in a row."""
 
@@ -142,6 +144,12 @@ class Search(Generic[Candidate]):
             realised = self._sketches[index].realise(arm.take(int(np.argmax(merit))))
             if realised is None or realised.program in self._programs:
                 self._refusals[index] += not arm.listed_whole
+                if (
+                    realised is None
+                    and self._refusals[index] % REFUSALS_PER_PULL == REFUSALS_PER_PULL - 1
+                ):
+                    self._bandit.reward(index, 0.0)
+                    return
                 continue
             self._refusals[index] = 0
             self._programs.add(realised.program)

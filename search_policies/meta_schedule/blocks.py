@@ -16,6 +16,8 @@ from tvm import s_tir, tirx
 from harl.search_policies.describe.slopes import evaluate, slope
 from harl.search_policies.describe.statement import Operand, Slopes, operation_kind
 
+_TENSORIZE = "meta_schedule.auto_tensorize"
+
 
 @dataclass(frozen=True)
 class Touch:
@@ -49,10 +51,16 @@ class Block:
         return [constant(loop.extent) for loop in self.loops]
 
     @cached_property
+    def axes(self) -> list[Any]:
+        """Its iteration variables. Inside a tensor core's tile, those over the tiles come first."""
+        tiles = [r.block for r in self.realizes[:-1] if _TENSORIZE in r.block.annotations]
+        return [axis for block in (*tiles, self.node) for axis in block.iter_vars]
+
+    @cached_property
     def domain(self) -> list[tuple[int, bool]]:
         return [
             (constant(axis.dom.extent), axis.iter_type == tirx.IterVar.CommReduce)
-            for axis in self.node.iter_vars
+            for axis in self.axes
         ]
 
     @property
@@ -118,7 +126,7 @@ class Block:
         return self._slopes(self.loops[depth].loop_var, extent)
 
     def axis_slopes(self, axis: int) -> Slopes:
-        return self._slopes(self.node.iter_vars[axis].var, self.domain[axis][0])
+        return self._slopes(self.axes[axis].var, self.domain[axis][0])
 
     def _slopes(self, var: Any, extent: int) -> Slopes:
         points = [self._indices_at(var, step) for step in (0, 1, extent - 1)]

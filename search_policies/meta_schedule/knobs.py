@@ -29,6 +29,8 @@ class Knobs:
     tables: dict[int, dict[int, Any]] = field(default_factory=dict)
     """For each choice, TVM's decision for each value."""
     width: int = 0
+    understood: bool = True
+    """False if a decision is of an unknown kind. It may then change any loop."""
 
     @classmethod
     def of(cls, trace: TraceJson, resample: Callable[[int, int], Any]) -> Knobs:
@@ -54,7 +56,7 @@ class Knobs:
                     index, table, Head.UNROLL if outputs[0] in unrolled else Head.OTHER
                 )
             else:
-                seen = [decision]
+                seen, knobs.understood = [decision], False
                 for seed in range(1, _SAMPLES_OF_UNKNOWN):
                     if (drawn := resample(index, seed)) is not None and drawn not in seen:
                         seen.append(drawn)

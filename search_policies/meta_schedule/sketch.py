@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ REFUSALS = (s_tir.ScheduleError, tvm.error.InternalError, ValueError, RuntimeErr
 """What TVM raises when a schedule can't be made."""
 
 _PARALLEL = "meta_schedule.parallel"
+_FETCH = "meta_schedule.cooperative_fetch"
+_PIPELINE = "software_pipeline_stage"
 _STRUCTURE = {
     "RFactor": "rfactor",
     "Reorder": "tiled",
@@ -118,11 +121,28 @@ class TraceSketch:
         stages = self._stages()
         for slot in knobs.locations.values():
             choices.append(location_choice(slot, stages, inlines=self._inlines(slot)))
-        sketch = Sketch(name, tilings, tuple(choices), tuple(stages))
+        sketch = Sketch(name, tilings, tuple(choices), tuple(stages), buffers=self._buffers())
         if _annotated(self._json, _PARALLEL) is not None:
             self._parallel = ParallelKnob.for_sketch(sketch)
         max_vector = _annotated(self._json, "meta_schedule.vectorize") or 0
-        return assemble(sketch, self._parallel, max_vector, hardware)
+        fetch_slots = self._fetch_slots() if stages and hardware.gpu else {}
+        sketch = assemble(sketch, self._parallel, max_vector, fetch_slots, hardware)
+        return sketch if knobs.understood else replace(sketch, limits=())
+
+    def _buffers(self) -> int:
+        pipelines = [i[1][1] for i in self._json[0] if i[0] == "Annotate" and i[2][0] == _PIPELINE]
+        return 1 + max(pipelines[-1]) if pipelines else 1
+
+    def _fetch_slots(self) -> dict[str, int]:
+        slots = {self._json[0][i][3][0]: choice.slot for i, choice in self._knobs.choices.items()}
+        untiled = self._replay(self._knobs.decisions(self._knobs.untiled()))
+        return {
+            str(untiled.get(made.inputs[0]).name_hint): slots[inputs[1]]
+            for made, (kind, inputs, attributes, _) in zip(
+                untiled.trace.insts, self._json[0], strict=True
+            )
+            if kind == "Annotate" and attributes[0] == _FETCH and inputs[1] in slots
+        }
 
     def _stages(self) -> list[Stage]:
         """Empty where TVM refuses the untiled schedule: the sketch is then searched blind."""

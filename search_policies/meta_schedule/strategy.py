@@ -14,7 +14,8 @@ from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.search_policies.meta_schedule.sketch import REFUSALS, program_key
-from harl.search_policies.meta_schedule.targets import config_of, same_device
+from harl.search_policies.meta_schedule.spaces import sketches_of
+from harl.search_policies.meta_schedule.targets import config_of, hardware_of, same_device
 from harl.search_policies.meta_schedule.task import Task
 from harl.search_policies.meta_schedule.traces import to_json
 
@@ -70,7 +71,9 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
             raise HarlError("HarlSearch needs a TuneContext that has a module and a target.")
         if self._shared.learners is None:
             self._shared.learners = Learners(context.seed)
-        self._task = Task(context, design_spaces, self._shared.learners)
+        hardware = hardware_of(context.target)
+        sketches = sketches_of(context, design_spaces, hardware)
+        self._task = Task(sketches, hardware, self._shared.learners)
         self._budget, self._batch_limit, self._proposed = max_trials, num_trials_per_iter, 0
         if database is not None and database.has_workload(context.mod):
             _resume(self._task, context, database)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm.target import codegen
 
 from harl.core import hardware
-from harl.core.hardware import Gpu, Hardware
+from harl.core.gpu import Gpu, typical
+from harl.core.hardware import Hardware
 
 _CODE_KEYS = ("kind", "mcpu", "mattr", "mtriple", "arch")
 
@@ -19,7 +21,11 @@ def hardware_of(target: tvm.target.Target) -> Hardware:
     if "gpu" in target.keys:
         threads = attrs.get("max_threads_per_block", attrs.get("max_num_threads", 256))
         shared = attrs.get("max_shared_memory_per_block", 16384)
-        return Hardware(gpu=Gpu(int(threads), int(shared), int(attrs.get("thread_warp_size", 1))))
+        gpu = Gpu(int(threads), int(shared), int(attrs.get("thread_warp_size", 1)))
+        gpu = replace(
+            gpu, block_registers=int(attrs.get("registers_per_block", gpu.block_registers))
+        )
+        return Hardware(gpu=typical(gpu, str(attrs.get("arch"))))
     cores = max(int(attrs.get("num-cores", 1)), 1)
     if target.kind.name != "llvm":
         return Hardware(cores)

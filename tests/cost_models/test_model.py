@@ -11,18 +11,18 @@ from harl.core.hardware import Hardware
 from harl.cost_models.features import Described, Featuriser
 from harl.cost_models.model import CostModel
 from harl.frontend.operator import operator_of
-from harl.search_policies.meta_schedule.task import sketches_of, stock_context
+from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from tests.helpers import FIXTURES
 
 
 @pytest.fixture(scope="module", params=["gemm_timings.json", "conv2d_timings.json"])
 def recorded(request):
     stored = json.loads((FIXTURES / request.param).read_text())
-    context = stock_context(
+    (context,) = stock_contexts(
         operator_of(stored["workload"]).mod, tvm.target.Target(stored["target"])
     )
     hardware = Hardware(**stored["hardware"])
-    sketches = sketches_of(context, context.generate_design_space())
+    sketches = sketches_of(context, context.generate_design_space(), hardware)
     describers = [Featuriser(sketch.description, hardware) for sketch in sketches]
     rows = [describers[sketch](np.array([row])) for sketch, row, _ in stored["timings"]]
     return Described.join(rows), np.array([latency for *_, latency in stored["timings"]])

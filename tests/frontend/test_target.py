@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harl import HarlError
 from harl.core.hardware import usable_cores
-from harl.frontend.target import expand_tag, local_target
+from harl.frontend.target import expand_tag, local_target, require_kind
 from harl.frontend.target_text import target_config
 from harl.frontend.threads import claim_threads
 from harl.search_policies.meta_schedule.targets import hardware_of
@@ -20,7 +20,8 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CP
 
 
 def resolve(typed):
-    return local_target(expand_tag(target_config(typed)), 2)
+    require_kind(config := expand_tag(target_config(typed)))
+    return local_target(config, 2)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_a_tag_is_expanded():
         ("llvm -colour=red", "colour"),
         ("llvm -num-cores=two", "whole number"),
         ("aws/cpu/c5.larg", "Did you mean 'aws/cpu/c5.large'"),
-        ("nvidia/geforce-rtx-3090", "not on 'cuda'"),
+        ("vulkan", "not on 'vulkan'"),
         ('{"kind": ', "Can't read"),
         ("", "empty"),
         (3, "can't be a int"),

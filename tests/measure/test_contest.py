@@ -1,3 +1,4 @@
+import contextlib
 import math
 import time
 
@@ -6,10 +7,10 @@ import tvm
 from tvm import s_tir
 
 from harl.frontend.operator import operator_of
-from harl.measure.bench import OutOfTimeError
 from harl.measure.builds import BuildPool, Job
 from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
+from harl.measure.site import Site
 from tests.helpers import this_machine
 from tests.measure import bad_kernels
 
@@ -18,13 +19,16 @@ GEMM = operator_of(bad_kernels.WORKLOAD).mod
 
 @pytest.fixture
 def contest(workers):
-    opened = Contest(workers, GEMM, this_machine(), arguments_of(GEMM))
-    opened.open()
-    return opened
+    with contextlib.closing(
+        Contest(workers, GEMM, Site(this_machine()), arguments_of(GEMM), print)
+    ) as opened:
+        yield opened
 
 
-def enter(contest, name, mod, deadline=math.inf):
-    return contest.enter(name, contest.build([mod])[0], deadline)
+def enter(contest, name, mod):
+    contest.enter(name, mod)
+    (outcome,) = contest.outcomes(lambda: math.inf, drain=True)
+    return outcome.measured
 
 
 def test_no_bad_kernel_wins_each_keeps_its_reason_and_the_contest_goes_on(contest):
@@ -42,7 +46,7 @@ def test_no_bad_kernel_wins_each_keeps_its_reason_and_the_contest_goes_on(contes
     assert contest.play_off(0.05) is None
     assert enter(contest, "right", GEMM).latency_s > 0
     assert enter(contest, "crashing", bad_kernels.crashing()).latency_s is None
-    assert contest.play_off(0.05)[0] == "right"
+    assert contest.play_off(0.05).name == "right"
 
 
 def test_a_kernel_that_leaves_its_accumulator_unset_is_wrong(contest):
@@ -64,8 +68,10 @@ def test_a_contender_is_timed_in_turn_with_the_best(contest):
 
 
 def test_the_deadline_is_not_charged_to_the_kernel(contest):
-    with pytest.raises(OutOfTimeError):
-        enter(contest, "hanging", bad_kernels.hanging(), time.monotonic() + 0.5)
+    contest.enter("hanging", bad_kernels.hanging())
+    contest.fleet.await_builds()
+    deadline = time.monotonic() + 0.5
+    assert list(contest.outcomes(lambda: deadline, drain=True)) == []
 
 
 def test_a_build_that_takes_too_long_costs_only_itself(workers):

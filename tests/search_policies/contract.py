@@ -130,6 +130,9 @@ class HostContract:
                     "a whole warp",
                     "virtual threads",
                     "shared memory",
+                    "vector width",
+                    "registers per thread",
+                    "registers per block",
                 }
             else:
                 assert kinds <= {Kind.SERIAL, Kind.PARALLEL, Kind.VECTOR}

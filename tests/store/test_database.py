@@ -9,7 +9,7 @@ from tvm.s_tir import meta_schedule as ms
 
 import harl
 from harl.frontend.operator import operator_of
-from harl.search_policies.meta_schedule.task import stock_context
+from harl.search_policies.meta_schedule.spaces import stock_contexts
 from harl.search_policies.meta_schedule.traces import replay
 from harl.store import database
 from harl.store.history import History
@@ -27,7 +27,7 @@ def tune(trials, workload=GEMM):
 def commit_stock(workload, seconds, target=None, count=2):
     Path("work").mkdir(exist_ok=True)
     stock, mod = ms.database.JSONDatabase(work_dir="work"), operator_of(workload).workload
-    context = stock_context(mod, this_machine())
+    (context,) = stock_contexts(mod, this_machine())
     for schedule in context.generate_design_space()[:count]:
         schedule.enter_postproc()
         assert all(postproc.apply(schedule) for postproc in context.space_generator.postprocs)

@@ -12,8 +12,9 @@ from harl.core.sketch import Head
 from harl.frontend.operator import operator_of
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.blocks import blocks_of
+from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from harl.search_policies.meta_schedule.targets import hardware_of
-from harl.search_policies.meta_schedule.task import sketches_of, stock_context
 from harl.search_policies.meta_schedule.traces import replay, to_json
 from harl.workloads.names import parse
 from tests.helpers import assert_same_output, this_machine
@@ -36,8 +37,8 @@ def _task(program):
         "cuda_gemm": "gemm:128x192x256",
     }[program]
     mod, target = operator_of(workload).mod, GPU if program == "cuda_gemm" else this_machine()
-    context = stock_context(mod, target)
-    return mod, sketches_of(context, context.generate_design_space()), hardware_of(target)
+    (context,), hardware = stock_contexts(mod, target), hardware_of(target)
+    return mod, sketches_of(context, context.generate_design_space(), hardware), hardware
 
 
 class TestMetaSchedule(HostContract):
@@ -99,9 +100,9 @@ def test_a_decision_of_an_unknown_kind_is_a_plain_choice():
 
     mod = operator_of("gemm:48x8x8").mod
     generator = ms.space_generator.ScheduleFn(rule, [], [], {})
-    stock_context(mod, GPU)  # Imports the intrinsics, which a TuneContext would do slowly.
+    import_intrinsics()  # A TuneContext would do that slowly.
     context = ms.TuneContext(mod, target=this_machine(), space_generator=generator)
-    (sketch,) = sketches_of(context, context.generate_design_space())
+    (sketch,) = sketches_of(context, context.generate_design_space(), hardware_of(this_machine()))
     assert [choice.head for choice in sketch.description.choices] == [Head.OTHER]
     rows = Space(sketch.description).everything()
     assert len({sketch.realise(row).program for row in rows}) == len(rows) > 3

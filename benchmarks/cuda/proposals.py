@@ -1,0 +1,77 @@
+"""Each tuner's first batch for a GPU, and its cubins. No GPU is needed."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tvm
+from tvm.s_tir import meta_schedule as ms
+
+from harl.core.hardware import usable_cores
+from harl.measure.builds import BuildPool, Built, Job
+from harl.measure.workers import Workers
+from harl.search_policies.engine.learners import Learners
+from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.search_policies.meta_schedule.sketch import TraceSketch
+from harl.search_policies.meta_schedule.spaces import sketches_for
+from harl.search_policies.meta_schedule.targets import hardware_of
+from harl.search_policies.meta_schedule.task import Task
+
+WORKLOADS = ("gemm:1024x1024x1024", "batch_matmul:12x128x128x64", "conv2d:14x14x256x256")
+BUILD_TIMEOUT_S = 300.0
+
+
+@dataclass(frozen=True)
+class Batch:
+    mods: list[tvm.IRModule]
+    seconds: float
+    """From the program to the batch, sketches included and imports not."""
+    refused: int = 0
+    """The decision vectors that TVM's postprocessors refused on the way."""
+
+
+def harl_batch(mod: tvm.IRModule, target: tvm.target.Target, size: int) -> Batch:
+    realise, refused = TraceSketch.realise, 0
+
+    def counted(sketch: TraceSketch, decisions: Any) -> Any:
+        nonlocal refused
+        realised = realise(sketch, decisions)
+        refused += realised is None
+        return realised
+
+    began, hardware = time.monotonic(), hardware_of(target)
+    with mock.patch.object(TraceSketch, "realise", counted):
+        search = Task(sketches_for(mod, target, hardware), hardware, Learners(1)).search
+        mods = [proposal.candidate.mod for proposal in search.propose(size)]
+    return Batch(mods, time.monotonic() - began, refused)
+
+
+def stock_batch(mod: tvm.IRModule, target: tvm.target.Target, size: int) -> Batch:
+    """TVM's default search and cost model, on every core."""
+    import_intrinsics()
+    model, began = ms.cost_model.XGBModel(num_tuning_cores=usable_cores()), time.monotonic()
+    context = ms.TuneContext(
+        mod,
+        target=target,
+        space_generator="post-order-apply",
+        search_strategy="evolutionary",
+        rand_state=1,
+        num_threads=usable_cores(),
+    )
+    context.pre_tuning(size, size, database=ms.database.MemoryDatabase(), cost_model=model)
+    mods = [candidate.sch.mod for candidate in context.generate_measure_candidates()]
+    return Batch(mods, time.monotonic() - began)
+
+
+def compile_all(
+    workers: Workers, mods: Sequence[tvm.IRModule], target: tvm.target.Target, paths: Sequence[Path]
+) -> list[Built]:
+    with contextlib.closing(BuildPool(workers, usable_cores())) as pool:
+        jobs = [Job(mod, target, path) for mod, path in zip(mods, paths, strict=True)]
+        return pool.build(jobs, BUILD_TIMEOUT_S)

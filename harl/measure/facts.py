@@ -1,0 +1,56 @@
+"""What a device says about itself."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+
+@dataclass(frozen=True)
+class GpuFacts:
+    name: str
+    arch: str
+    max_threads: int
+    max_shared_bytes: int
+    warp: int
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class BoardFacts:
+    threads: int
+    """What its TVM runtime uses."""
+    cpu: str | None
+    """LLVM's name for it, where the board's TVM has LLVM."""
+    flags: frozenset[str]
+    """Those of /proc/cpuinfo; none where there is no such file."""
+    gpu: GpuFacts | None
+
+
+def gpu_facts(device: Any) -> GpuFacts | None:
+    """Of a local or a remote CUDA device; None if there is none."""
+    if not device.exist:
+        return None
+    return GpuFacts(
+        name=str(device.device_name),
+        arch="sm_" + str(device.compute_version).replace(".", ""),
+        max_threads=int(device.max_threads_per_block),
+        max_shared_bytes=int(device.max_shared_memory_per_block),
+        warp=int(device.warp_size),
+        multiprocessors=int(device.multi_processor_count),
+    )
+
+
+def cpu_flags(cpuinfo: str) -> frozenset[str]:
+    line = re.search(r"^(?:flags|Features)\s*:(.*)", cpuinfo, re.MULTILINE)
+    return frozenset(line[1].split() if line else ())
+
+
+class LocalGpu:
+    """Asked in a worker, so that CUDA isn't started in the user's process."""
+
+    def facts(self, index: int) -> GpuFacts | None:
+        return gpu_facts(tvm.cuda(index))

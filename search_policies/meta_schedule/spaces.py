@@ -1,0 +1,106 @@
+"""The sketches of a program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import s_tir
+from tvm.s_tir import meta_schedule as ms
+
+from harl.core.gpu import capability
+from harl.core.hardware import Hardware
+from harl.search_policies.meta_schedule.blocks import blocks_of
+from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.search_policies.meta_schedule.sketch import REFUSALS, TraceSketch
+
+SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], list[TraceSketch]]
+TENSOR_CORES_FROM = 75
+
+
+def sketches_of(
+    context: Any, design_spaces: Sequence[s_tir.Schedule], hardware: Hardware, first: int = 0
+) -> list[TraceSketch]:
+    """A context's design spaces, numbered from `first`. One that TVM can't replay is left out."""
+    sketches, postprocs = [], context.space_generator.postprocs or []
+    for number, space in enumerate(design_spaces, first):
+        with contextlib.suppress(*REFUSALS):
+            sketches.append(TraceSketch(number, context.mod, space.trace, postprocs, hardware))
+    return sketches
+
+
+def sketches_for(
+    mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
+) -> list[TraceSketch]:
+    """Those that `harl.tune` searches. A rule that raises costs only its own sketches."""
+    sketches: list[TraceSketch] = []
+    seen: set[str] = set()
+    for context in stock_contexts(mod, target):
+        with contextlib.suppress(*REFUSALS):
+            spaces = {str(space.trace): space for space in context.generate_design_space()}
+            new = [space for text, space in spaces.items() if text not in seen]
+            seen.update(spaces)
+            sketches += sketches_of(context, new, hardware, len(sketches))
+    return sketches
+
+
+def plain_sketches(
+    mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
+) -> list[TraceSketch]:
+    """For a program that has no other schedule: it stays as it is, but for a GPU's threads."""
+
+    def name_the_root(schedule: s_tir.Schedule) -> None:
+        """A database ignores an empty trace."""
+        schedule.annotate(schedule.get_sblock("root"), "harl.unscheduled", 1)
+
+    postprocs = list(ms.postproc.Postproc.create("cuda")) if hardware.gpu else []
+    context = _context(mod, target, ms.space_generator.ScheduleFn(name_the_root, [], postprocs, {}))
+    return sketches_of(context, context.generate_design_space(), hardware)
+
+
+def stock_contexts(mod: tvm.IRModule, target: tvm.target.Target) -> list[ms.TuneContext]:
+    """TVM's own rules, for kernels that take their arguments as they are laid out.
+
+    `TuneContext(...)` imports the tensor intrinsics, which takes seconds. They are all for 8-bit
+    integers or a GPU's float16, so any other program is spared them.
+    """
+    dtypes = {str(touch.buffer.dtype) for block in blocks_of(mod) for touch in block.touches}
+    kind = str(target.kind.name)
+    rule_sets = [(ms.schedule_rule.ScheduleRule.create(kind), ms.postproc.Postproc.create(kind))]
+    if kind == "llvm" and dtypes & {"int8", "uint8"}:
+        import_intrinsics()
+        generator = _context(mod, target, ms.space_generator.PostOrderApply()).space_generator
+        rule_sets = [(generator.sch_rules, generator.postprocs)]
+    elif _suits_tensor_cores(mod, target):
+        # Where a tensor-core rule applies, stock TVM has no other sketch. One rule may raise.
+        import_intrinsics()
+        rules = list(ms.schedule_rule.ScheduleRule.create("cuda-tensorcore"))
+        special = [r for r in rules if isinstance(r, ms.schedule_rule.MultiLevelTilingTensorCore)]
+        postprocs = ms.postproc.Postproc.create("cuda-tensorcore")
+        for kept in special:
+            others = [rule for rule in special if rule is not kept]
+            rule_sets.append(([r for r in rules if all(r is not o for o in others)], postprocs))
+    contexts = []
+    for rules, postprocs in rule_sets:
+        postprocs = [p for p in postprocs if not isinstance(p, ms.postproc.RewriteLayout)]
+        generator = ms.space_generator.PostOrderApply(None, list(rules), postprocs, {})
+        contexts.append(_context(mod, target, generator))
+    return contexts
+
+
+def _suits_tensor_cores(mod: tvm.IRModule, target: tvm.target.Target) -> bool:
+    """TVM can't build its tensor-core sketches where the sums are wider than the operands."""
+    sums = {str(block.touches[0].buffer.dtype) for block in blocks_of(mod) if any(block.reductions)}
+    arch = capability(str(target.attrs.get("arch"))) or 0
+    return "float16" in sums and arch >= TENSOR_CORES_FROM
+
+
+def _context(mod: tvm.IRModule, target: tvm.target.Target, generator: object) -> ms.TuneContext:
+    def quiet(*_: object) -> None:
+        """Without a logger, the rules write to standard error."""
+
+    context = ms._ffi_api.TuneContext(mod, target, generator, None, "main", 1, 1, quiet)
+    ms._ffi_api.TuneContextInitialize(context)
+    return context

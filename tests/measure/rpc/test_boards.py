@@ -1,0 +1,218 @@
+"""Tuning on a real tracker's real servers, which come and go."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from tvm import te
+
+import harl
+from benchmarks.rack import HOST, KEY, Simulation, free_port
+from harl.measure.rpc import boards, lease
+from harl.measure.rpc.dispatch import Dispatch
+from harl.measure.rpc.tracker import boards_by_key
+from tests.helpers import ENVIRONMENT, ROOT, assert_same_output, log_entries, sabotage
+from tests.measure import bad_kernels
+
+GEMM = bad_kernels.WORKLOAD
+SLOW = Simulation(0.05)
+
+
+def tune(rack, workload=GEMM, target=None, **options):
+    defaults = {"work_dir": "work", "seed": 0, "rpc": rack.rpc}
+    return harl.tune(workload, target, **defaults | options)
+
+
+def tune_while(rack, chaos, **options):
+    with ThreadPoolExecutor(1) as pool:
+        meddling = pool.submit(chaos)
+        result = tune(rack, **options)
+        meddling.result()
+    return result
+
+
+def until(condition):
+    patience = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < patience
+        time.sleep(0.02)
+
+
+def devices(folder="work"):
+    text = log.read_text() if (log := Path(folder, "trials.jsonl")).exists() else ""
+    return Counter(part.partition('"')[0] for part in text.split('"device":"')[1:])
+
+
+def assert_sound(result, trials, on):
+    """No trial is lost, doubled, failed or given to a board that doesn't exist."""
+    stored = log_entries(result.work_dir, "trial")
+    assert len({entry["program"] for entry in stored}) == len(result.trials) == trials
+    assert [trial.error for trial in result.trials] == [None] * trials
+    assert {trial.device for trial in result.trials} <= {board.name for board in on}
+    assert_same_output(result.schedule.mod, result._operator.mod)
+
+
+def test_a_board_is_detected_used_and_left_clean_and_the_winner_needs_none(rack, capsys):
+    board = rack.add(threads=1)
+    result = tune(rack, max_trials=8)
+    assert_sound(result, 8, [board])
+    assert (result.threads, log_entries("work", "winner")[0]["device"]) == (1, board.name)
+    until(lambda: not list(board.folder.iterdir()))
+    assert len(tune(rack, max_trials=10).trials) == 10
+
+    rack.close()
+    (line,) = [x for x in capsys.readouterr().out.splitlines() if "harl.tune(" in x][-1:]
+    stored = eval(line.partition("= ")[2])
+    assert stored.latency_s == log_entries("work", "winner")[-1]["latency_s"]
+
+
+@pytest.mark.parametrize("mishap", ["kill", "freeze"])
+def test_a_board_that_is_lost_costs_no_trial(rack, mishap):
+    lost, other = rack.add(SLOW), rack.add(SLOW)
+
+    def chaos():
+        until(lambda: devices()[lost.name])
+        getattr(lost, mishap)()
+
+    assert_sound(tune_while(rack, chaos, max_trials=16), 16, [lost, other])
+
+
+def test_with_no_board_left_it_says_so_and_goes_on_with_one_that_joins(rack, capsys):
+    fleet = [rack.add(SLOW)]
+
+    def chaos():
+        until(devices)
+        fleet[0].kill()
+        until(lambda: f"Waiting for a board with the key {KEY}" in capsys.readouterr().err)
+        fleet.append(rack.add())
+
+    result = tune_while(rack, chaos, max_trials=10)
+    assert_sound(result, 10, fleet)
+    assert result.trials[-1].device == fleet[1].name
+
+
+def test_with_no_board_left_it_keeps_its_time_limit_and_its_best_kernel(rack, monkeypatch):
+    board, limit_s = rack.add(SLOW), [1e6]
+    monkeypatch.setattr("harl.tuning.Request.ends_at", property(lambda r: r.began + limit_s[0]))
+
+    def chaos():
+        until(lambda: devices()[board.name] >= 2)
+        board.kill()
+        limit_s[0] = 0
+
+    with pytest.warns(UserWarning, match="No board was free for the play-off|Waiting"):
+        result = tune_while(rack, chaos, time_limit_s=1e6, verbose=False)
+    assert_sound(result, len(result.trials), [board])
+    assert log_entries("work", "end")[0]["stopped"] == "at the time limit"
+
+
+def test_a_tracker_that_restarts_costs_no_trial(rack, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_S", 0.5)
+    fleet = [rack.add(SLOW)]
+
+    def chaos():
+        until(devices)
+        rack.tracker.stop()
+        rack.start_tracker()
+
+    assert_sound(tune_while(rack, chaos, max_trials=10), 10, fleet)
+
+
+def test_two_runs_take_turns_on_one_board(rack, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_S", 0.3)
+    board = rack.add(SLOW)
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(tune, rack, work_dir=name, max_trials=10) for name in "ab"]
+    spans = []
+    for name, run in zip("ab", runs, strict=True):
+        assert_sound(run.result(), 10, [board])
+        began_at = log_entries(name, "run")[0]["began_at"]
+        spans.append([began_at + trial.finished_at_s for trial in run.result().trials])
+    assert max(span[0] for span in spans) < min(span[-1] for span in spans)
+
+
+def test_bad_kernels_fail_by_name_and_the_board_outlives_them(rack, monkeypatch):
+    board = rack.add()
+    bad = [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.hanging()]
+    sabotage(monkeypatch, [None, *bad])
+    monkeypatch.setattr("harl.measure.contest.BOARD_SLOWDOWN", 1)
+    result = tune(rack, max_trials=6)
+    crashed, hung, wrong = sorted(trial.error for trial in result.trials if trial.error)
+    assert crashed == "run: crashed, and ended two boards' sessions"
+    assert hung.startswith("run: timed out")
+    assert wrong.startswith("wrong output")
+    assert_same_output(result.schedule.mod, result._operator.mod)
+    until(lambda: not list(board.folder.iterdir()))
+    assert boards_by_key(rack.rpc) == {KEY: 1}
+
+
+def test_outputs_that_round_differently_pass_and_are_not_fetched(rack):
+    board = rack.add()
+    x, k = te.placeholder((4, 512), name="x"), te.reduce_axis((0, 512), "k")
+    y = te.compute((4,), lambda i: te.sum(te.exp(x[i, k] * 0.37), axis=k), "y")
+    assert_sound(tune(rack, [x, y], max_trials=6), 6, [board])
+
+
+def test_boards_of_unequal_speed_and_two_keys_give_one_scale(rack):
+    fleet = [rack.add(Simulation(0.03), "fast"), rack.add(Simulation(0.01, slowdown=9), "slow")]
+    rpc = harl.Rpc(HOST, rack.rpc.port, ["fast", "slow"])
+    result = tune(rack, rpc=rpc, max_trials=16)
+    fast, slow = (
+        statistics.median(trial.latency_s for trial in result.trials if trial.device == board.name)
+        for board in fleet
+    )
+    assert fast == pytest.approx(slow)
+
+
+@pytest.mark.skipif(int(os.environ["TVM_NUM_THREADS"]) < 2, reason="needs two thread counts")
+def test_a_board_that_cannot_run_the_target_is_named_and_not_used(rack, capsys, monkeypatch):
+    monkeypatch.setattr(boards, "SHUN_S", 0.1)
+    able, unable = rack.add(SLOW, threads=2), rack.add(threads=1)
+    assert_sound(tune(rack, max_trials=6), 6, [able])
+    assert f"{unable.name} isn't used: its server runs 1 thread" in capsys.readouterr().err
+
+
+def test_dispatch_learns_to_prefer_boards_that_are_fast_quiet_and_steady():
+    dispatch, chosen = Dispatch(), Counter()
+    pace = {"slow": 3.0, "noisy": 1.0, "failing": 1.0, "good": 1.0}
+    for _ in range(100):
+        chosen[board := dispatch.choose(list(pace), explore=True)] += 1
+        if board == "failing":
+            dispatch.failed(board)
+        else:
+            dispatch.measured(board, pace[board], [1.0, 1.5 if board == "noisy" else 1.0])
+    assert chosen["good"] > 70
+    assert dispatch.choose(list(pace), explore=False) == "good"
+    assert dispatch.choose(["failing", "slow"], explore=False) == "slow"
+
+
+def test_the_tutorial_and_the_doctor_run_against_tvms_own_command(rack):
+    address = ["--host", HOST, "--port", str(free_port()), "--port-end", "65535"]
+    command = [sys.executable, "-m", "tvm.exec.rpc_server", "--tracker", str(rack.rpc), *address]
+    server = subprocess.Popen([*command, "--key", KEY, "--silent"], start_new_session=True)
+    try:
+        until(lambda: boards_by_key(rack.rpc))
+        tutorial = [
+            ROOT / "tutorials" / "remote_board.py",
+            HOST,
+            str(rack.rpc.port),
+            KEY,
+            "llvm",
+            "3",
+        ]
+        doctor = ["-m", "harl", "doctor", "--rpc", str(rack.rpc), "--key", KEY]
+        for script, expected in ((tutorial, "Right, on the board"), (doctor, f"timed on {KEY}@")):
+            done = subprocess.run(
+                [sys.executable, *script], env=ENVIRONMENT, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+            assert expected in done.stdout
+    finally:
+        os.killpg(server.pid, 9)
+        server.wait()
