@@ -118,7 +118,8 @@ def _jobs(nest: Nest, guests: list[Attach], decisions: Ints) -> Floats:
     """The fused parallel extent. Fusion ends at a loop that holds another stage."""
     layout = nest.layout
     if layout.stage.parallel_slot is None:
-        return np.ones(len(decisions))
+        shared = nest.extents[layout.depths < layout.stage.parallel_depth]
+        return np.broadcast_to(shared.prod(axis=0), len(decisions))
     count = decisions[:, layout.stage.parallel_slot]
     for guest in guests:
         location = _location(guest, decisions)

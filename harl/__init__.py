@@ -1,7 +1,7 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
-The public names are `HarlError`; with TVM 0.27, `tune`, `Rpc`, `HarlSearch`, `HarlBuilder` and
-`HarlRunner`; and with TVM 0.19 or older, `HarlPolicy` and `ansor_tasks`.
+The public names are `HarlError`; with TVM 0.27, `tune`, `Rpc`, `HarlSearch`, `HarlSpace`,
+`HarlBuilder` and `HarlRunner`; and with TVM 0.19 or older, `HarlPolicy` and `ansor_tasks`.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from harl.measure.builder import HarlBuilder as HarlBuilder
     from harl.measure.runner import HarlRunner as HarlRunner
     from harl.search_policies.ansor.policy import HarlPolicy as HarlPolicy
+    from harl.search_policies.meta_schedule.harl_space import HarlSpace as HarlSpace
     from harl.search_policies.meta_schedule.strategy import HarlSearch as HarlSearch
     from harl.tuning import tune as tune
 
@@ -30,6 +31,7 @@ _NAMES = {
     "HarlPolicy": (Host.ANSOR, "harl.search_policies.ansor.policy"),
     "HarlRunner": (Host.META_SCHEDULE, "harl.measure.runner"),
     "HarlSearch": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.strategy"),
+    "HarlSpace": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.harl_space"),
     "Rpc": (Host.META_SCHEDULE, "harl.frontend.rpc"),
     "ansor_tasks": (Host.ANSOR, "harl.frontend.ansor_tasks"),
     "tune": (Host.META_SCHEDULE, "harl.tuning"),

@@ -24,8 +24,7 @@ from harl.report.progress import Progress
 from harl.report.summary import device, failures
 from harl.result import Result
 from harl.rounds import Rounds
-from harl.search_policies.meta_schedule.sketch import REFUSALS
-from harl.search_policies.meta_schedule.traces import replay
+from harl.search_policies.meta_schedule.traces import REFUSALS, replay
 from harl.store import database
 from harl.store.folder import work_folder
 from harl.store.history import History

@@ -16,7 +16,7 @@ from harl.core.trial import Trial
 from harl.frontend.operator import Operator
 from harl.frontend.threads import VARIABLE
 from harl.measure.cubin import any_cuda_compiler
-from harl.search_policies.meta_schedule.sketch import REFUSALS
+from harl.search_policies.meta_schedule.traces import REFUSALS
 
 
 @dataclass(frozen=True, eq=False)

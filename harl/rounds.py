@@ -19,10 +19,9 @@ from harl.measure.fleet import Outcome
 from harl.report.progress import Progress, Status
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Proposal
-from harl.search_policies.meta_schedule.sketch import REFUSALS
 from harl.search_policies.meta_schedule.spaces import SketchFinder, plain_sketches, sketches_for
 from harl.search_policies.meta_schedule.task import Task
-from harl.search_policies.meta_schedule.traces import replay, to_json
+from harl.search_policies.meta_schedule.traces import REFUSALS, replay, to_json
 from harl.store.history import History, fastest
 from harl.tuning import Request
 

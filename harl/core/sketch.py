@@ -144,6 +144,8 @@ class Stage:
     attach: Attach | None = None
     parallel_slot: int | None = None
     """Holds a depth: the `PARALLEL` loops above it are fused and run in parallel."""
+    parallel_depth: int = 0
+    """That depth, where the sketch has fixed it."""
     unroll_slot: int | None = None
     """Holds the most statements that inner loops may be unrolled into."""
     max_vector: int = 0

@@ -43,7 +43,7 @@ class OutOfTimeError(Exception):
 
 
 class Lead:
-    """The best kernel so far. Every device times it too, which puts them all on one scale."""
+    """The last kernel to win clearly. Every device times it too, which puts them all on one scale."""
 
     def __init__(self) -> None:
         self.holder: tuple[Path | None, float] = None, math.inf
@@ -74,7 +74,7 @@ class Bench:
         self._rig = Worker(workers, "harl.measure.rig:Rig", setup)
         self._handling_s = sum(each.bytes for each in setup.arguments) / SLOWEST_BYTES_PER_S
         self._first_timeout_s = first_timeout_s or 5 * TIMEOUT_S + self._handling_s
-        self._drops = 0
+        self._drops, self._noise = 0, timing.Noise()
 
     def learn_answers(self, reference: Path, timeout_s: float) -> float:
         """Run the reference, and give its seconds."""
@@ -107,7 +107,10 @@ class Bench:
         here_s = statistics.median(ours)
         latency_s = rival_s * timing.ratio(ours, theirs) if rival else known_s or here_s
         self.pace, self._drops = here_s / latency_s, 0
-        self.lead.offer(kernel, latency_s)
+        self._noise.note(ours, theirs)
+        # Were every lucky tie to take the lead, the scale would shrink without end.
+        if latency_s * self._noise.margin(len(ours)) < rival_s:
+            self.lead.offer(kernel, latency_s)
         return Measured(latency_s, tuple(ours), tuple(theirs))
 
     def play_off(self, kernels: Sequence[Path], seconds: float) -> dict[Path, list[float]]:

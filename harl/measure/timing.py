@@ -6,9 +6,11 @@ moment before. A `Timer` takes one sample of one kernel, and gives seconds per c
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 Timer = Callable[[], float]
@@ -21,6 +23,8 @@ LOSER_S = 0.1
 GIVE_UP = {2: 1.25, 4: 1.10, 8: 1.02}
 """After this many rounds, a contender that is this much slower than the best is dropped."""
 MAX_ROUNDS = 14
+CLEAR_WIN = 2.5
+"""In standard errors."""
 
 
 def duel(contender: Timer, best: Timer) -> tuple[list[float], list[float]]:
@@ -43,6 +47,23 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
     if len(ours) <= 2:
         return min(ours) / min(theirs)
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=False))
+
+
+class Noise:
+    """How far a device's paired ratios scatter, pooled over its recent duels."""
+
+    def __init__(self) -> None:
+        self._steps: deque[float] = deque(maxlen=128)
+
+    def note(self, ours: Sequence[float], theirs: Sequence[float]) -> None:
+        ratios = [math.log(a / b) for a, b in zip(ours, theirs, strict=False)]
+        self._steps.extend(abs(a - b) for a, b in itertools.pairwise(ratios))
+
+    def margin(self, rounds: int) -> float:
+        """The factor by which a contender must win a duel of this length to be clearly ahead."""
+        # A normal variable's median step is 0.95 deviations, and a median's error 1.25 of a mean's.
+        deviation = statistics.median(self._steps or [0]) / 0.95
+        return math.exp(CLEAR_WIN * 1.25 * deviation / math.sqrt(rounds))
 
 
 def play_off(timers: Sequence[Timer], seconds: float) -> list[list[float]]:

@@ -93,6 +93,10 @@ class Block:
     def thread_axes(self) -> list[str]:
         return [str(getattr(loop.thread_binding, "thread_tag", "")) for loop in self.loops]
 
+    @property
+    def parallel(self) -> bool:
+        return bool(self.loops) and self.loops[0].kind == tirx.ForKind.PARALLEL
+
     @cached_property
     def loop_keys(self) -> list[int]:
         return [identity(loop) for loop in self.loops]

@@ -14,16 +14,14 @@ from tvm import s_tir
 from tvm.s_tir.meta_schedule.postproc import RewriteLayout
 
 from harl.core.hardware import Hardware
-from harl.core.sketch import INLINE, Ints, Realised, Sketch, Stage, Tiling
+from harl.core.sketch import INLINE, Ints, Limit, Realised, Sketch, Stage, Term, Tiling
 from harl.search_policies.describe.assemble import assemble
 from harl.search_policies.describe.parallel import ParallelKnob
 from harl.search_policies.describe.stages import find_stages, location_choice
 from harl.search_policies.meta_schedule.blocks import Block, blocks_of
 from harl.search_policies.meta_schedule.knobs import Knobs
-from harl.search_policies.meta_schedule.traces import TraceJson, to_json
-
-REFUSALS = (s_tir.ScheduleError, tvm.error.InternalError, ValueError, RuntimeError)
-"""What TVM raises when a schedule can't be made."""
+from harl.search_policies.meta_schedule.rules.loops import LABEL, PEEL
+from harl.search_policies.meta_schedule.traces import REFUSALS, TraceJson, pins, to_json
 
 _PARALLEL = "meta_schedule.parallel"
 _FETCH = "meta_schedule.cooperative_fetch"
@@ -49,15 +47,14 @@ class TraceSketch:
         postprocs: Sequence[Any],
         hardware: Hardware,
     ) -> None:
-        self._mod, self._postprocs = mod, list(postprocs)
+        self._mod, self._pins, self._postprocs = mod, pins(mod), list(postprocs)
         trace = trace.simplified(remove_postproc=True)
         self._instructions = list(trace.insts)
         self._json = to_json(trace)
         self._signature, _ = _split_parallel(self._json)
         self._knobs = Knobs.of(self._json, self._resample)
         self._parallel: ParallelKnob | None = None
-        parts = dict.fromkeys(_STRUCTURE[i[0]] for i in self._json[0] if i[0] in _STRUCTURE)
-        self.description = self._describe(f"{number}:{'+'.join(parts) or 'plain'}", hardware)
+        self.description = self._describe(f"{number}:{_name(self._json)}", hardware)
 
     def realise(self, decisions: Ints) -> Realised[s_tir.Schedule] | None:
         try:
@@ -127,7 +124,22 @@ class TraceSketch:
         max_vector = _annotated(self._json, "meta_schedule.vectorize") or 0
         fetch_slots = self._fetch_slots() if stages and hardware.gpu else {}
         sketch = assemble(sketch, self._parallel, max_vector, fetch_slots, hardware)
-        return sketch if knobs.understood else replace(sketch, limits=())
+        limits = (*sketch.limits, *self._peeled()) if knobs.understood else ()
+        return replace(sketch, limits=limits)
+
+    def _peeled(self) -> list[Limit]:
+        """TVM can't peel the tail off a loop of one iteration, and checks bounds throughout."""
+        trace, slots = self._json[0], {}
+        for index, tiling in self._knobs.tilings.items():
+            slots.update(zip(trace[index][3], tiling.slots, strict=True))
+        factors = {
+            loop: factor
+            for kind, inputs, _, outputs in trace
+            if kind == "Split"
+            for loop, factor in zip(outputs, inputs[1:], strict=True)
+        }
+        peeled = [factors.get(i[1][0]) for i in trace if _annotates(i, PEEL)]
+        return [Limit("a peeled loop", (Term(-1, (slots[x],)),), -2) for x in peeled if x in slots]
 
     def _buffers(self) -> int:
         pipelines = [i[1][1] for i in self._json[0] if i[0] == "Annotate" and i[2][0] == _PIPELINE]
@@ -167,7 +179,11 @@ class TraceSketch:
         except REFUSALS:
             return []
         blocks = blocks_of(untiled.mod, packs_weights=packs)
-        return find_stages(blocks, list(knobs.tilings.values()), probe, located)
+        stages = find_stages(blocks, list(knobs.tilings.values()), probe, located)
+        return [
+            replace(stage, parallel_depth=int(block.parallel and not stage.fixed_guest))
+            for stage, block in zip(stages, blocks, strict=True)
+        ]
 
     def _inlines(self, slot: int) -> bool:
         vector = self._knobs.untiled()
@@ -181,6 +197,14 @@ class TraceSketch:
 
 def program_key(mod: tvm.IRModule) -> str:
     return f"{tvm_ffi.structural_hash(mod) % 2**64:016x}"
+
+
+def _name(trace: TraceJson) -> str:
+    for kind, inputs, attributes, _ in trace[0]:
+        if kind == "Annotate" and attributes[0] == LABEL:
+            return str(inputs[1]).strip('"')
+    parts = dict.fromkeys(_STRUCTURE[i[0]] for i in trace[0] if i[0] in _STRUCTURE)
+    return "+".join(parts) or "plain"
 
 
 def _decisions_of(schedule: s_tir.Schedule) -> list[Any]:

@@ -14,7 +14,9 @@ from harl.core.gpu import capability
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.blocks import blocks_of
 from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
-from harl.search_policies.meta_schedule.sketch import REFUSALS, TraceSketch
+from harl.search_policies.meta_schedule.rules.catalogue import our_spaces
+from harl.search_policies.meta_schedule.sketch import TraceSketch
+from harl.search_policies.meta_schedule.traces import REFUSALS
 
 SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], list[TraceSketch]]
 TENSOR_CORES_FROM = 75
@@ -37,13 +39,21 @@ def sketches_for(
     """Those that `harl.tune` searches. A rule that raises costs only its own sketches."""
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
-    for context in stock_contexts(mod, target):
+    contexts = stock_contexts(mod, target)
+    for context in contexts:
         with contextlib.suppress(*REFUSALS):
             spaces = {str(space.trace): space for space in context.generate_design_space()}
             new = [space for text, space in spaces.items() if text not in seen]
             seen.update(spaces)
             sketches += sketches_of(context, new, hardware, len(sketches))
-    return sketches
+    ours = added_spaces(mod, target, hardware)
+    return sketches + sketches_of(contexts[0], ours, hardware, len(sketches))
+
+
+def added_spaces(
+    mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
+) -> list[s_tir.Schedule]:
+    return our_spaces(mod, hardware) if target.kind.name == "llvm" else []
 
 
 def plain_sketches(
@@ -56,7 +66,9 @@ def plain_sketches(
         schedule.annotate(schedule.get_sblock("root"), "harl.unscheduled", 1)
 
     postprocs = list(ms.postproc.Postproc.create("cuda")) if hardware.gpu else []
-    context = _context(mod, target, ms.space_generator.ScheduleFn(name_the_root, [], postprocs, {}))
+    context = quiet_context(
+        mod, target, ms.space_generator.ScheduleFn(name_the_root, [], postprocs, {})
+    )
     return sketches_of(context, context.generate_design_space(), hardware)
 
 
@@ -71,7 +83,7 @@ def stock_contexts(mod: tvm.IRModule, target: tvm.target.Target) -> list[ms.Tune
     rule_sets = [(ms.schedule_rule.ScheduleRule.create(kind), ms.postproc.Postproc.create(kind))]
     if kind == "llvm" and dtypes & {"int8", "uint8"}:
         import_intrinsics()
-        generator = _context(mod, target, ms.space_generator.PostOrderApply()).space_generator
+        generator = quiet_context(mod, target, ms.space_generator.PostOrderApply()).space_generator
         rule_sets = [(generator.sch_rules, generator.postprocs)]
     elif _suits_tensor_cores(mod, target):
         # Where a tensor-core rule applies, stock TVM has no other sketch. One rule may raise.
@@ -86,7 +98,7 @@ def stock_contexts(mod: tvm.IRModule, target: tvm.target.Target) -> list[ms.Tune
     for rules, postprocs in rule_sets:
         postprocs = [p for p in postprocs if not isinstance(p, ms.postproc.RewriteLayout)]
         generator = ms.space_generator.PostOrderApply(None, list(rules), postprocs, {})
-        contexts.append(_context(mod, target, generator))
+        contexts.append(quiet_context(mod, target, generator))
     return contexts
 
 
@@ -97,7 +109,9 @@ def _suits_tensor_cores(mod: tvm.IRModule, target: tvm.target.Target) -> bool:
     return "float16" in sums and arch >= TENSOR_CORES_FROM
 
 
-def _context(mod: tvm.IRModule, target: tvm.target.Target, generator: object) -> ms.TuneContext:
+def quiet_context(
+    mod: tvm.IRModule, target: tvm.target.Target, generator: object
+) -> ms.TuneContext:
     def quiet(*_: object) -> None:
         """Without a logger, the rules write to standard error."""
 

@@ -7,6 +7,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from harl.search_policies.meta_schedule.blocks import find
+
+REFUSALS = (s_tir.ScheduleError, tvm.error.InternalError, ValueError, RuntimeError)
+"""What TVM raises when a schedule can't be made."""
+
 TraceJson = list[Any]
 """`[instructions, decisions]`. An instruction is `[kind, inputs, attributes, outputs]`, and a
 decision is `[the instruction's index, value]`."""
@@ -19,9 +24,18 @@ def to_json(trace: s_tir.Trace) -> TraceJson:
 
 def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     """The schedule that a stored trace makes, postprocessing included."""
-    schedule = s_tir.Schedule(mod, seed=1)
+    schedule, _pins = s_tir.Schedule(mod, seed=1), pins(mod)
     s_tir.Trace.apply_json_to_schedule(trace, schedule)
     return schedule
+
+
+def pins(mod: tvm.IRModule) -> list[Any]:
+    """Hold these while a module is scheduled, or it may itself be changed.
+
+    TVM edits a loop in place if only one node refers to it. Once the root block is annotated, that
+    node can be a sequence which the schedule still shares with the original.
+    """
+    return [loop for func in mod.functions.values() for loop in find(func.body, tirx.For)]
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Our own sketches for CPUs. Each is a trace of stock primitives."""

@@ -1,0 +1,40 @@
+"""All our sketches of a program. Where a rule doesn't apply, or TVM refuses it, it gives none."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import tvm
+from tvm import s_tir
+
+from harl.core.hardware import Hardware
+from harl.search_policies.meta_schedule.blocks import blocks_of
+from harl.search_policies.meta_schedule.rules.contraction import contraction_of, is_plain
+from harl.search_policies.meta_schedule.rules.lanewise import lanewise, widths_for
+from harl.search_policies.meta_schedule.rules.register_tiled import register_tiled
+from harl.search_policies.meta_schedule.rules.tiles import plans_for
+from harl.search_policies.meta_schedule.traces import REFUSALS
+
+Rule = Callable[[], "s_tir.Schedule | None"]
+
+
+def our_spaces(mod: tvm.IRModule, hardware: Hardware) -> list[s_tir.Schedule]:
+    spaces = []
+    for rule in rules_for(mod, hardware):
+        with contextlib.suppress(*REFUSALS):
+            spaces.append(rule())
+    return [space for space in spaces if space is not None]
+
+
+def rules_for(mod: tvm.IRModule, hardware: Hardware) -> Iterator[Rule]:
+    blocks = blocks_of(mod)
+    if not all(map(is_plain, blocks)):
+        return
+    reductions = [block for block in blocks if any(block.reductions)]
+    if len(reductions) == 1 and (contraction := contraction_of(reductions[0])):
+        for plan in plans_for(contraction, hardware):
+            yield partial(register_tiled, mod, reductions[0], contraction, plan, hardware)
+    for width in widths_for(mod, hardware):
+        yield partial(lanewise, mod, width, hardware)

@@ -1,0 +1,125 @@
+"""A reduction of two operands, read off how its loops index its buffers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from harl.search_policies.meta_schedule.blocks import Block, Touch, find, identity
+
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a buffer is indexed. Axes are numbered as the block's iteration variables are."""
+
+    axes: frozenset[int]
+    dims: tuple[int, ...] | None
+    """The axis that indexes each dimension; None if an index is anything but an axis."""
+    strides: tuple[float, ...]
+    """The elements that a step of each axis moves by."""
+    contiguous: int | None
+    """The axis that walks along its rows, and moves no other index."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Axes of one iteration are in neither `spatial` nor `reduced`."""
+
+    extents: tuple[int, ...]
+    spatial: tuple[int, ...]
+    reduced: tuple[int, ...]
+    output: Use
+    operands: tuple[Use, ...]
+    """In the order of the block's reads."""
+    item_bytes: int
+
+    @property
+    def depth(self) -> int:
+        """The terms in each sum."""
+        return math.prod(self.extents[axis] for axis in self.reduced)
+
+    def wide(self, axis: int) -> list[int]:
+        """The operands that are loaded as vectors when `axis` is vectorised."""
+        return [i for i, operand in enumerate(self.operands) if axis in operand.axes]
+
+    def row_axes(self, axis: int) -> list[int]:
+        """The spatial axes along which a vector of an operand can be used again."""
+        options = [
+            [other for other in self.spatial if other not in self.operands[i].axes]
+            for i in self.wide(axis)
+        ]
+        return max(options, key=len, default=[])
+
+
+def contraction_of(block: Block) -> Contraction | None:
+    """None for a gathered operand, mixed dtypes, or a division, which padding could break."""
+    node, touches = block.node, block.touches
+    reads = [identity(region.source) for region in node.reads]
+    loads = {identity(touch.buffer): touch for touch in touches[1:]}
+    if not is_plain(block) or len(touches) != 3 or len(reads) != 2 or set(reads) != set(loads):
+        return None
+    if len({str(touch.buffer.dtype) for touch in touches}) > 1 or _divides(node.body.value):
+        return None
+    if any(find(index, tvm.ir.TensorLoad) for touch in touches for index in touch.indices):
+        return None
+    live = [(axis, reduces) for axis, (extent, reduces) in enumerate(block.domain) if extent > 1]
+    contraction = Contraction(
+        extents=tuple(extent for extent, _ in block.domain),
+        spatial=tuple(axis for axis, reduces in live if not reduces),
+        reduced=tuple(axis for axis, reduces in live if reduces),
+        output=use_of(block, touches[0]),
+        operands=tuple(use_of(block, loads[read]) for read in reads),
+        item_bytes=touches[0].buffer.dtype.itemsize,
+    )
+    return contraction if contraction.reduced and contraction.output.dims else None
+
+
+def is_plain(block: Block) -> bool:
+    """One store, in one serial loop for each of its axes, directly under the root."""
+    realize = block.realizes[-1]
+    return (
+        len(block.realizes) == 2
+        and isinstance(block.node.body, tirx.BufferStore)
+        and list(map(identity, realize.iter_values)) == [identity(x.loop_var) for x in block.loops]
+        and all(loop.kind == tirx.ForKind.SERIAL for loop in block.loops)
+        and not any(find(realize.predicate, tirx.Var))
+    )
+
+
+def use_of(block: Block, touch: Touch) -> Use:
+    numbers = {identity(axis.var): number for number, axis in enumerate(block.axes)}
+    mentions = [
+        {numbers.get(identity(var), -1) for var in find(index, tirx.Var)} for index in touch.indices
+    ]
+    dims = tuple(numbers.get(identity(index), -1) for index in touch.indices)
+    place = next(i for i, each in enumerate(block.touches) if each is touch)
+    pitches = [math.prod(touch.shape[d + 1 :]) for d in range(len(touch.shape))]
+    strides = tuple(
+        sum(s * pitch for s, pitch in zip(block.axis_slopes(axis)[place], pitches, strict=True))
+        for axis in range(len(block.axes))
+    )
+    along = [
+        axis
+        for axis, (extent, _) in enumerate(block.domain)
+        if extent > 1 and strides[axis] == 1 and sum(axis in each for each in mentions) == 1
+    ]
+    return Use(
+        axes=frozenset().union(*mentions),
+        dims=dims if -1 not in dims and len(set(dims)) == len(dims) else None,
+        strides=strides,
+        contiguous=along[0] if along else None,
+    )
+
+
+def _divides(value: Any) -> bool:
+    """Outside of its indices."""
+    loads = find(value, tvm.ir.TensorLoad)
+    return any(
+        len(find(value, kind)) > sum(len(find(load, kind)) for load in loads) for kind in _DIVISIONS
+    )
