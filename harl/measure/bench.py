@@ -43,7 +43,7 @@ class OutOfTimeError(Exception):
 
 
 class Lead:
-    """The last kernel to win clearly. Every device times it too, which puts them all on one scale."""
+    """The last kernel to win clearly. Every device times it too, which puts them on one scale."""
 
     def __init__(self) -> None:
         self.holder: tuple[Path | None, float] = None, math.inf
