@@ -68,7 +68,7 @@ class Rounds:
         while (reason := self._reason_to_stop()) is None:
             with self._phase("search") as clock:
                 task = task or self._resumed_task(sketches_for)
-                proposals = task.search.propose(self._batch_size())
+                proposals = task.search.propose(self._batch_size(), self._share_done())
                 if not proposals and not fleet.backlog and self._unschedulable():
                     task = self._resumed_task(plain_sketches)
                     proposals = task.search.propose(1)
@@ -199,9 +199,17 @@ class Rounds:
         if self._contest.best_s == math.inf:
             return "because every trial failed" if self._made >= HOPELESS_TRIALS else None
         unlimited = self._limits.time_limit_s is None and self._limits.max_trials is None
-        if unlimited and self._made - self._last_gain >= max(PATIENCE, self._made / 2):
-            return "once it had converged"
-        return None
+        return "once it had converged" if unlimited and self._share_done() >= 1 else None
+
+    def _share_done(self) -> float:
+        """Of the nearer limit; with neither, of the patience for a gain."""
+        limits = self._limits
+        if limits.time_limit_s is None and limits.max_trials is None:
+            return (self._made - self._last_gain) / max(PATIENCE, self._made / 2)
+        of_trials = self._made / max(self._made + self._trials_left(), 1)
+        # The last seconds are the play-off's, and a round is judged by its middle.
+        seconds = self._elapsed_s() + self._play_off_s() + self._round_s(BATCH) / 2
+        return max(of_trials, seconds / (limits.time_limit_s or math.inf))
 
     def _batch_size(self) -> int:
         """Small, to learn soon; large enough to keep search cheap and the builders busy."""

@@ -1,4 +1,4 @@
-"""Adaptive stopping: tracks that do worse than the critic expects end early."""
+"""Adaptive stopping: the tracks from which the critic expects least end early."""
 
 from __future__ import annotations
 
@@ -13,16 +13,15 @@ from harl.core.sketch import Floats, Ints
 class AdaptiveStopping:
     """Every `window` steps the worse half of the tracks stop, down to `min_tracks`."""
 
-    window: int = 6
+    window: int = 3
     min_tracks: int = 24
-    max_steps: int = 24
+    max_steps: int = 30
 
-    def survivors(self, steps_done: int, advantages: Floats) -> Ints:
-        """The tracks that go on. `advantages` is indexed [step so far, running track]."""
-        tracks = advantages.shape[1]
+    def survivors(self, steps_done: int, promise: Floats) -> Ints:
+        """The tracks that go on. `promise` is each one's score, plus the gain still expected."""
+        tracks = len(promise)
         if steps_done >= self.max_steps:
             return np.arange(0)
         if steps_done % self.window:
             return np.arange(tracks)
-        recent = advantages[-self.window :].sum(axis=0)
-        return np.sort(np.argsort(-recent, kind="stable")[: max(tracks // 2, self.min_tracks)])
+        return np.sort(np.argsort(-promise, kind="stable")[: max(tracks // 2, self.min_tracks)])

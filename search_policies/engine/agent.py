@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,11 +16,11 @@ from harl.search_policies.engine.observation import SLOT_WIDTH, Observation
 from harl.search_policies.engine.space import NO_MOVE, Space
 
 HIDDEN = 32
-ACTOR_RATE = 4e-3
-CRITIC_RATE = 4e-3
+RATE = 1e-3
 CLIP = 0.2
 VALUE_WEIGHT = 0.5
-ENTROPY_WEIGHT = 0.01
+ENTROPY_WEIGHT = 0.1
+"""High, for an agent that is sure of the prior would miss where the timings differ from it."""
 MAX_GRADIENT_NORM = 1.0
 MINIBATCH = 192
 MAX_MINIBATCHES = 10
@@ -43,6 +44,8 @@ class Rollout:
     observation: Observation
     action: Action
     advantage: Floats
+    reward: float
+    """The mean, for one step."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Update:
     clip_fraction: float
     entropy: float
     explained_variance: float
+    value_loss: float
+    reward: float
 
 
 class _Linear(nn.Module):
@@ -103,15 +108,14 @@ class _Actor(nn.Module):
 class _Adam:
     """`torch.optim.Adam`'s step, without the second that its constructor spends on imports."""
 
-    def __init__(self, network: nn.Module, rate: float) -> None:
+    def __init__(self, network: nn.Module) -> None:
         self._parameters: list[Tensor] = list(network.parameters())
-        self._rate = rate
         self._means = [torch.zeros_like(p) for p in self._parameters]
         self._squares = [torch.zeros_like(p) for p in self._parameters]
         self._steps = [torch.zeros(()) for _ in self._parameters]
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, rate: float) -> None:
         nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         adam(
@@ -119,7 +123,7 @@ class _Adam:
             amsgrad=False,
             beta1=0.9,
             beta2=0.99,
-            lr=self._rate,
+            lr=rate,
             weight_decay=0.0,
             eps=1e-5,
             maximize=False,
@@ -132,8 +136,13 @@ class _Adam:
 class Agent:
     """Its weights don't depend on the sketch, so one agent serves every task."""
 
-    def __init__(self, feature_width: int, rng: np.random.Generator) -> None:
-        self._rng = rng
+    def __init__(
+        self,
+        feature_width: int,
+        rng: np.random.Generator,
+        weights: Mapping[str, Floats] | None = None,
+    ) -> None:
+        self._rng, self.rate = rng, RATE
         generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
         self._actor = _Actor(feature_width, generator)
         self._critic = nn.Sequential(
@@ -141,7 +150,13 @@ class Agent:
             nn.Tanh(),
             _Linear(HIDDEN, 1, 0.01, generator),
         )
-        self._optimisers = [_Adam(self._actor, ACTOR_RATE), _Adam(self._critic, CRITIC_RATE)]
+        self._networks = nn.ModuleDict({"actor": self._actor, "critic": self._critic})
+        if weights:
+            self._networks.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
+        self._optimisers = [_Adam(self._actor), _Adam(self._critic)]
+
+    def weights(self) -> dict[str, Floats]:
+        return {name: each.numpy().copy() for name, each in self._networks.state_dict().items()}
 
     @torch.no_grad()
     def value(self, features: Floats) -> Floats:
@@ -180,12 +195,12 @@ class Agent:
             value_loss = (values - torch.from_numpy(returns[rows])).square().mean()
             (policy_loss + VALUE_WEIGHT * value_loss - ENTROPY_WEIGHT * entropy).backward()
             for optimiser in self._optimisers:
-                optimiser.step()
+                optimiser.step(self.rate)
             kl, clipped = (ratio - 1 - log_ratio).mean(), ((ratio - 1).abs() > CLIP).float().mean()
-            signs.append([kl.item(), clipped.item(), entropy.item()])
+            signs.append([kl.item(), clipped.item(), entropy.item(), value_loss.item()])
         explained = 1 - float(rollout.advantage.var() / (returns.var() + 1e-9))
-        mean_kl, clip_fraction, mean_entropy = np.mean(signs, axis=0).tolist()
-        return Update(mean_kl, clip_fraction, mean_entropy, explained)
+        mean_kl, clip_fraction, mean_entropy, loss = np.mean(signs, axis=0).tolist()
+        return Update(mean_kl, clip_fraction, mean_entropy, explained, loss, rollout.reward)
 
     def _evaluate(
         self, space: Space, observation: Observation, moves: Ints

@@ -42,6 +42,10 @@ class Arm:
     def listed_whole(self) -> bool:
         return self._whole is not None
 
+    @property
+    def best_s(self) -> float:
+        return self._elites[0][0] if self._elites else math.inf
+
     def score(self, rows: Ints) -> tuple[Floats, Floats]:
         described = self.describe(self.space.canonical(rows))
         return described.features, self._rate(described)
@@ -73,6 +77,11 @@ class Arm:
         self.described = self.describe(self.space.canonical(self.shortlist))
         self.scores = self._rate(self.described)
         self._keep(_varied_order(self.described.features, self.scores)[:SHORTLIST])
+
+    def narrow_to(self, rows: Ints) -> None:
+        """Make the untried ones among these the whole shortlist."""
+        self._keep(np.arange(0))
+        self.consider(rows)
 
     def take(self, index: int) -> Ints:
         """Remove a schedule from the shortlist, for good."""

@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
+from harl.core.sketch import Floats
 from harl.cost_models import features
 from harl.cost_models.model import CostModel
-from harl.search_policies.engine.agent import Agent
+from harl.search_policies.engine.agent import Agent, Rollout, Update
+from harl.search_policies.engine.rate import RateController
+from harl.search_policies.engine.space import Space
+
+PRETRAINED = Path(__file__).with_name("pretrained.npz")
+"""Made by `python -m benchmarks.agent.pretrain`."""
+
+
+def pretrained() -> dict[str, Floats]:
+    """The agent's weights, and under `rate` those of its rate's controller."""
+    with np.load(PRETRAINED, allow_pickle=False) as stored:
+        return dict(stored)
 
 
 class Learners:
@@ -19,8 +32,15 @@ class Learners:
         self.rng = np.random.default_rng(seed)
         self._pools = ThreadpoolController()
         self.model = CostModel(self.rng)
+        weights = pretrained()
+        self.controller = RateController(weights.pop("rate"))
         with self.alone():
-            self.agent = Agent(features.WIDTH, self.rng)
+            self.agent = Agent(features.WIDTH, self.rng, weights)
+
+    def train_agent(self, space: Space, rollout: Rollout) -> Update:
+        update = self.agent.learn(space, rollout)
+        self.agent.rate = self.controller.next_rate(self.agent.rate, update)
+        return update
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:

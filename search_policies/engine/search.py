@@ -23,6 +23,9 @@ from harl.search_policies.engine.walk import walk
 Candidate = TypeVar("Candidate")
 
 TRACKS = 96
+CLIMBERS = 10
+DESCENT_FROM = 0.85
+"""The share of a run after which the winner's neighbours come first."""
 BUILD_COST = 0.03
 """The speed, as a logarithm, that a schedule must promise for each doubling of its build time."""
 CHEAP_CODE_SIZE = 96
@@ -71,11 +74,16 @@ class Search(Generic[Candidate]):
         promise = np.array([arm.scores.max(initial=-1e9) for arm in self._arms])
         self._bandit = Bandit(np.exp(promise - promise.max(initial=-1e9)).tolist())
 
-    def propose(self, count: int) -> list[Proposal[Candidate]]:
-        """Up to `count` programs that were never proposed before. None left: an empty list."""
+    def propose(self, count: int, progress: float = 0.0) -> list[Proposal[Candidate]]:
+        """Up to `count` programs that were never proposed before. None left: an empty list.
+
+        `progress` is the share of the run that is over, where the caller knows it.
+        """
         batch: list[Proposal[Candidate]] = []
         walked = False
         with self._learners.alone():
+            if progress >= DESCENT_FROM and self._best_s < np.inf:
+                self._descend(batch, count)
             while len(batch) < count and (open_arms := self._refusals < MAX_REFUSALS).any():
                 pulls = Counter(self._bandit.choose(count - len(batch), open_arms))
                 for index, wanted in pulls.most_common():
@@ -116,23 +124,34 @@ class Search(Generic[Candidate]):
 
     def _refresh(self, arm: Arm, *, with_walk: bool) -> None:
         """Renew an arm's shortlist. A walk is dear, so a round has one, for its favourite arm."""
-        fresh, agent = arm.fresh(self._learners.rng), self._learners.agent
+        fresh = arm.fresh(self._learners.rng)
         if arm.listed_whole:
             arm.consider(fresh)
             return
         arm.consider(fresh, arm.around(arm.elites()[:3]))
         if with_walk and len(arm.shortlist):
             known = np.concatenate([arm.elites(), arm.shortlist[::2]])[: TRACKS // 2]
-            starts = np.concatenate([known, fresh])[:TRACKS]
-            result = walk(arm.space, starts, arm.score, agent, AdaptiveStopping())
-            self.last_update = agent.learn(arm.space, result.rollout)
-            arm.consider(result.visited[np.argsort(-result.scores, kind="stable")[: 2 * SHORTLIST]])
+            visited, scores = self._walk(arm, np.concatenate([known, fresh])[:TRACKS])
+            arm.consider(visited[np.argsort(-scores, kind="stable")[: 2 * SHORTLIST]])
         self._climb(arm)
+
+    def _walk(self, arm: Arm, starts: Ints) -> tuple[Ints, Floats]:
+        result = walk(arm.space, starts, arm.score, self._learners.agent, AdaptiveStopping())
+        self.last_update = self._learners.train_agent(arm.space, result.rollout)
+        return result.visited, result.scores
+
+    def _descend(self, batch: list[Proposal[Candidate]], size: int) -> None:
+        """Add the fastest schedule's neighbours, whatever the model makes of them."""
+        index = int(np.argmin([arm.best_s for arm in self._arms]))
+        arm = self._arms[index]
+        arm.narrow_to(arm.around(arm.elites()[:1]))
+        if len(arm.shortlist):
+            self._fill(batch, index, size)
 
     def _climb(self, arm: Arm) -> None:
         """A walk passes near the model's peaks; a few greedy steps reach them."""
         for _ in range(0 if arm.listed_whole else 2):
-            arm.consider(arm.around(arm.shortlist[:10]))
+            arm.consider(arm.around(arm.shortlist[:CLIMBERS]))
 
     def _fill(self, batch: list[Proposal[Candidate]], index: int, size: int) -> None:
         """Add an arm's best schedules to the batch, until it has `size` or the shortlist ends."""

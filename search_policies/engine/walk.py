@@ -32,29 +32,40 @@ class Walk:
 def walk(
     space: Space, starts: Ints, score: Scorer, agent: Agent, stopping: AdaptiveStopping
 ) -> Walk:
-    """Run one track from each start. The reward is the gain in score, so a detour earns nothing."""
+    """Run one track from each start. The reward is the gain in score.
+
+    A step that loses is taken back, and its moves are masked until the track has gained again. So
+    where the model disagrees with the agent, a track goes on to the agent's next guess.
+    """
     observe = Observer(space)
     rows, tracks = starts, np.arange(len(starts))
     features, scores = score(rows)
     visited, visited_scores = [rows], [scores]
     actions: list[Action] = []
-    observations, walkers = [], []
+    observations, walkers, reward = [], [], 0.0
     errors = np.zeros((stopping.max_steps, len(starts)))
+    # The last column is what NO_MOVE, being -1, indexes.
+    tried = np.zeros((len(starts), len(space.head) + 1), bool)
     while len(tracks):
         after, legal = space.neighbours(rows)
-        observation = observe(rows, features, legal)
+        observation = observe(rows, features, legal & ~tried[tracks, :-1])
         action = agent.act(space, observation)
-        rows, before = space.step(rows, after, action.moves), scores
-        features, scores = score(rows)
-        outlook = DISCOUNT * agent.value(features)
-        errors[len(actions), tracks] = scores - before + outlook - action.value
+        moved = space.step(rows, after, action.moves)
+        moved_features, moved_scores = score(moved)
+        kept, gain = (moved_scores >= scores)[:, None], np.maximum(moved_scores - scores, 0)
+        rows, features = np.where(kept, moved, rows), np.where(kept, moved_features, features)
+        scores, outlook = np.maximum(scores, moved_scores), DISCOUNT * agent.value(features)
+        tried[tracks[:, None], action.moves] = True
+        tried[tracks[gain > 0]] = False
+        errors[len(actions), tracks] = gain + outlook - action.value
+        reward += float(gain.sum())
 
-        visited.append(rows)
-        visited_scores.append(scores)
+        visited.append(moved)
+        visited_scores.append(moved_scores)
         observations.append(observation)
         actions.append(action)
         walkers.append(tracks)
-        keep = stopping.survivors(len(actions), errors[: len(actions), tracks])
+        keep = stopping.survivors(len(actions), scores + outlook)
         rows, tracks, features, scores = rows[keep], tracks[keep], features[keep], scores[keep]
 
     advantages = _advantages(errors)
@@ -66,6 +77,7 @@ def walk(
             np.concatenate([action.value for action in actions]),
         ),
         np.concatenate([advantages[step, who] for step, who in enumerate(walkers)]),
+        reward / sum(map(len, walkers)),
     )
     steps = np.bincount(np.concatenate(walkers))
     return Walk(np.concatenate(visited), np.concatenate(visited_scores), steps, rollout)

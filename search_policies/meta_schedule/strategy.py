@@ -88,7 +88,7 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
         count = min(
             self._budget - self._proposed, self._batch_limit, max(FIRST_BATCH, self._proposed)
         )
-        proposals = self._task.search.propose(count)
+        proposals = self._task.search.propose(count, self._proposed / max(self._budget, 1))
         self._proposed += len(proposals)
         self._pending.update({str(proposal.program): proposal for proposal in proposals})
         candidates = [

@@ -8,6 +8,7 @@ from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Sketch
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Search
+from harl.search_policies.engine.space import Space
 from tests.search_policies.engine.landscapes import Host, gemm
 
 CPU = Hardware(2, 32)
@@ -48,6 +49,18 @@ def test_results_may_come_late_out_of_order_fail_or_never_come():
     proposals = early + lost + late + search.propose(5)
     assert len({proposal.program for proposal in proposals}) == 20
     assert all(0 < proposal.predicted_s < np.inf for proposal in proposals)
+
+
+def test_a_run_ends_with_the_winners_neighbours():
+    host = Host(gemm())
+    search = Search([host], CPU, Learners(0))
+    first = search.propose(6)
+    search.observe(zip(first, [3e-3, 3e-3, 3e-3, 1e-3, 3e-3, 3e-3], strict=True))
+    space = Space(host.description)
+    after, legal = space.neighbours(first[3].decisions[None])
+    neighbours = space.canonical(after[legal]).tolist()
+    assert all(each.decisions.tolist() in neighbours for each in search.propose(5, progress=0.9))
+    assert len(search.propose(len(neighbours) + 5, progress=0.9)) == len(neighbours) + 5
 
 
 def test_a_small_space_is_tried_whole_and_then_ends():

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.agent.walkers import local_search
 from harl.core.hardware import Hardware
-from harl.cost_models.features import Featuriser
+from harl.cost_models.features import WIDTH, Featuriser
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
-from harl.search_policies.engine.agent import Action
-from harl.search_policies.engine.learners import Learners
+from harl.search_policies.engine.agent import Action, Agent
+from harl.search_policies.engine.learners import PRETRAINED, Learners
 from harl.search_policies.engine.space import NO_MOVE, Space
 from harl.search_policies.engine.walk import walk
 from tests.search_policies.engine.landscapes import gemm
@@ -27,27 +28,11 @@ def landscape(sketch):
     return score
 
 
-class RandomWalker:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-
-    def value(self, features):
-        return np.zeros(len(features))
-
-    def act(self, space, observation):
-        moves = []
-        for options in space.heads:
-            legal = np.pad(observation.legal[:, options], ((0, 0), (0, 1)), constant_values=True)
-            moves.append(
-                np.append(options, NO_MOVE)[(self.rng.random(legal.shape) * legal).argmax(1)]
-            )
-        zeros = self.value(observation.features)
-        return Action(np.stack(moves, axis=1), zeros, zeros)
-
-
 @pytest.mark.parametrize("seed", range(2))
 def test_the_trained_agent_beats_a_random_walk_of_as_many_steps_on_another_shape(seed):
     learners, space = Learners(seed), Space(gemm())
+    learners.agent = Agent(WIDTH, learners.rng)
+    learners.agent.rate = 4e-3
     with learners.alone():
         for _ in range(30):
             starts = space.sample(64, learners.rng)
@@ -58,15 +43,32 @@ def test_the_trained_agent_beats_a_random_walk_of_as_many_steps_on_another_shape
 
         unseen = Space(gemm(256, 192, 160))
         starts = unseen.sample(128, learners.rng)
-        trained, random = (
-            walk(unseen, starts, landscape(unseen.sketch), agent, FIXED_LENGTH).scores.reshape(
-                -1, 128
-            )
-            for agent in (learners.agent, RandomWalker(seed))
+        score = landscape(unseen.sketch)
+        trained = walk(unseen, starts, score, learners.agent, FIXED_LENGTH).scores.reshape(-1, 128)
+        random, climbed = (
+            local_search(unseen, starts, score, trained.size, learners.rng, greedy=greedy)[1]
+            for greedy in (False, True)
         )
-    assert trained.shape == random.shape
+    random, climbed = random.reshape(trained.shape), climbed.reshape(trained.shape)
     assert trained[-1].mean() > random[-1].mean() + 0.75
-    assert (trained.max(axis=0) == 0).sum() > 3 * (random.max(axis=0) == 0).sum() + 10
+    assert (trained.max(axis=0) == 0).sum() > 3 * (random == 0).any(axis=0).sum() + 10
+    assert trained.max(axis=0).mean() > climbed[1:].max(axis=0).mean()
+
+
+def test_the_pretrained_agent_climbs_the_prior_of_an_unseen_sketch_at_once():
+    learners, space = Learners(0), Space(gemm(288, 240, 176))
+    describe, starts = Featuriser(space.sketch, Hardware(4, 32)), space.sample(96, learners.rng)
+
+    def score(rows):
+        described = describe(space.canonical(rows))
+        return described.features, -described.prior
+
+    pretrained, untrained = (
+        walk(space, starts, score, agent, FIXED_LENGTH).scores[-96:].mean()
+        for agent in (learners.agent, Agent(WIDTH, learners.rng))
+    )
+    assert pretrained > untrained + np.log(1.3)
+    assert PRETRAINED.stat().st_size < 1e6
 
 
 def test_the_agent_makes_only_legal_moves():
@@ -83,7 +85,10 @@ def test_adaptive_stopping_gives_promising_tracks_more_steps():
     sketch = gemm(4096, 4096, 4096)
     space, describe = Space(sketch), Featuriser(sketch, Hardware())
 
-    class Climber(RandomWalker):
+    class Climber:
+        def value(self, features):
+            return np.zeros(len(features))
+
         def act(self, space, observation):
             (move,) = np.flatnonzero((space.source == 0) & (space.sink == 1))
             moves = np.full((len(observation.legal), len(space.heads)), NO_MOVE)
@@ -97,7 +102,7 @@ def test_adaptive_stopping_gives_promising_tracks_more_steps():
     promising = np.random.default_rng(0).permutation(32) < 8
     starts[promising, 10] = 4
     stopping = AdaptiveStopping(window=3, min_tracks=8, max_steps=12)
-    walked = walk(space, starts, score, Climber(0), stopping)
+    walked = walk(space, starts, score, Climber(), stopping)
     assert (walked.steps[promising] == 12).all()
     assert (walked.steps[~promising] <= 6).all()
     assert walked.scores.max() == 12

@@ -1,0 +1,91 @@
+"""Stock sketches of random shapes on random devices, scored by the prior. Nothing is built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+
+from benchmarks.suites import SUITES
+from harl.core.gpu import KIB
+from harl.core.hardware import Hardware
+from harl.core.sketch import Floats, Ints, Sketch
+from harl.cost_models.features import WIDTH, Featuriser
+from harl.frontend.operator import operator_of
+from harl.search_policies.engine.arm import SMALL_SPACE
+from harl.search_policies.engine.space import Space
+from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
+from harl.search_policies.meta_schedule.targets import hardware_of
+
+CPU = tvm.target.Target({"kind": "llvm", "num-cores": 4})
+GPU = tvm.target.Target("nvidia/geforce-rtx-3090", host="llvm")
+GPU_SHARE = 0.2
+_SIZES = (48, 64, 80, 96, 160, 192, 224, 256, 320, 384, 640, 896, 1536, 2048)
+_CHANNELS = (16, 24, 32, 48, 64, 96, 128, 192, 320, 512)
+_IMAGES = (6, 10, 12, 16, 20, 24, 30, 40, 48, 60)
+"""None of these is an image size of a benchmark."""
+
+
+@dataclass
+class Landscape:
+    """The prior of one sketch, and an error that is linear in the features."""
+
+    sketch: Sketch
+    hardware: Hardware
+    error: Floats | None = None
+
+    def __post_init__(self) -> None:
+        self.space, self._describe = Space(self.sketch), Featuriser(self.sketch, self.hardware)
+
+    def score(self, rows: Ints) -> tuple[Floats, Floats]:
+        described = self._describe(self.space.canonical(rows))
+        error = 0 if self.error is None else described.features @ self.error
+        return described.features, error - described.prior
+
+    def distorted(self, rng: np.random.Generator) -> Landscape:
+        """As a model that has learned from timings differs from the prior."""
+        error = rng.normal(0, 0.15, WIDTH) * (rng.random(WIDTH) < 0.25)
+        return Landscape(self.sketch, self.hardware, error)
+
+
+def landscapes_of(workload: str, hardware: Hardware) -> list[Landscape]:
+    """Of the sketches that are too large to list, which are the ones that the agent walks in."""
+    target = GPU if hardware.gpu else CPU
+    context = stock_contexts(operator_of(workload).mod, target)[0]
+    sketches = sketches_of(context, context.generate_design_space(), hardware)
+    found = [Landscape(sketch.description, hardware) for sketch in sketches]
+    return [each for each in found if each.sketch.stages and each.space.size() > SMALL_SPACE]
+
+
+def random_landscapes(count: int, rng: np.random.Generator) -> list[Landscape]:
+    """Those of `count` workloads."""
+    names = _random_workloads(rng)
+    return [each for _ in range(count) for each in landscapes_of(next(names), _random_device(rng))]
+
+
+def _random_workloads(rng: np.random.Generator) -> Iterator[str]:
+    while True:
+        (m, n, k), (c_in, c_out) = rng.choice(_SIZES, 3, replace=False), rng.choice(_CHANNELS, 2)
+        image, batch = rng.choice(_IMAGES), rng.choice([2, 4, 6, 16])
+        window = f"kernel={rng.choice([1, 3, 3, 5])},stride={rng.choice([1, 1, 2])}"
+        names = [
+            f"gemm:{m}x{n}x{k}",
+            f"dense:{m}x{n}x{k}",
+            f"batch_matmul:{batch}x{c_in}x{c_out}x{min(k, 384)}",
+            f"conv2d:{image}x{image}x{c_in}x{c_out},{window}",
+            f"conv1d:{4 * image}x{c_in}x{c_out},{window},batch={batch}",
+            f"depthwise_conv2d:{image}x{image}x{c_in},{window}",
+        ]
+        name = str(rng.choice(names, p=[0.25, 0.15, 0.15, 0.3, 0.05, 0.1]))
+        if name not in SUITES["core"]:
+            yield name
+
+
+def _random_device(rng: np.random.Generator) -> Hardware:
+    if rng.random() < GPU_SHARE:
+        return hardware_of(GPU)
+    vector_bytes, registers = [(32, 16), (64, 32), (16, 32)][rng.choice(3, p=[0.4, 0.4, 0.2])]
+    caches = (int(rng.choice([32, 48])) * KIB, int(rng.choice([512, 1024, 2048])) * KIB, 32 << 20)
+    return Hardware(int(rng.choice([2, 2, 4, 8, 16])), vector_bytes, registers, caches)

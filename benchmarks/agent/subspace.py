@@ -1,0 +1,111 @@
+"""A part of a GEMM's stock sketches, timed exhaustively: `python -m benchmarks.agent.subspace`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import click
+import numpy as np
+import tvm
+
+from harl.core.hardware import Hardware
+from harl.core.sketch import Choice, Head, Ints, Realised, Sketch, Tiling
+from harl.frontend.operator import operator_of
+from harl.frontend.target import local_target
+from harl.frontend.threads import claim_threads
+from harl.measure.contest import Contest
+from harl.measure.reference import arguments_of
+from harl.measure.site import Site
+from harl.measure.timing import CLEAR_WIN, MAX_ROUNDS, Noise
+from harl.measure.workers import Workers
+from harl.search_policies.engine.space import Space
+from harl.search_policies.meta_schedule.sketch import TraceSketch
+from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
+from harl.search_policies.meta_schedule.targets import config_of, hardware_of
+
+WORKLOAD = "gemm:144x192x320"
+TIMINGS = Path(__file__).with_name("subspace.json")
+LEVELS = (((0, 3), 12), ((1, 2, 3), 64), ((0, 1), 1))
+"""For each axis, the tile levels that may exceed 1, and the most for the innermost."""
+UNROLL = 64
+BATCH = 64
+
+
+class Timed:
+    """A sketch whose candidates are their latencies."""
+
+    def __init__(self, description: Sketch, latencies_s: dict[tuple[int, ...], float]) -> None:
+        self.description, self._latencies_s = description, latencies_s
+
+    def realise(self, decisions: Ints) -> Realised[float] | None:
+        row = tuple(decisions.tolist())
+        if row not in self._latencies_s:
+            return None
+        return Realised(self._latencies_s[row], decisions, (self.description.name, row))
+
+
+def timed_sketches() -> tuple[list[Timed], Hardware, float, float]:
+    """The sketches, their CPU, their best latency, and the deviation of a timing's logarithm."""
+    stored = json.loads(TIMINGS.read_text())
+    hardware, timings = Hardware(**stored["hardware"]), stored["timings"]
+    sketches = [
+        Timed(_narrowed(sketch.description), {tuple(r): s for i, r, s in timings if i == index})
+        for index, sketch in enumerate(_sketches(tvm.target.Target(stored["target"]), hardware))
+    ]
+    return sketches, hardware, min(latency_s for *_, latency_s in timings), stored["noise"]
+
+
+@click.command()
+def main() -> None:
+    """Time every program of the sub-space, and store the table. It takes about five minutes."""
+    mod, target = operator_of(WORKLOAD).mod, local_target({"kind": "llvm"}, claim_threads(None))
+    hardware = hardware_of(target)
+    sketches, points = _sketches(target, hardware), []
+    for index, sketch in enumerate(sketches):
+        space = Space(_narrowed(sketch.description))
+        points += [(index, row) for row in np.unique(space.canonical(space.everything()), axis=0)]
+    points = [points[i] for i in np.random.default_rng(0).permutation(len(points))]
+    timings, noise = [], Noise()
+    with contextlib.closing(Workers()) as workers:
+        contest = Contest(workers, mod, Site(target), arguments_of(mod), print)
+        for first in range(0, len(points), BATCH):
+            for number, (index, row) in enumerate(points[first : first + BATCH], first):
+                if realised := sketches[index].realise(row):
+                    contest.enter(str(number), realised.candidate.mod)
+            for outcome in contest.outcomes(lambda: math.inf, drain=True):
+                (index, row), measured = points[int(outcome.name)], outcome.measured
+                noise.note(measured.samples_s, measured.rival_samples_s)
+                if measured.latency_s:
+                    timings.append([index, row.tolist(), float(f"{measured.latency_s:.4g}")])
+            click.echo(f"{len(timings)} of {len(points)}", err=True)
+    error = statistics.mean(math.log(noise.margin(n)) / CLEAR_WIN for n in (2, MAX_ROUNDS))
+    stored = {"target": config_of(target), "hardware": asdict(hardware), "noise": round(error, 4)}
+    TIMINGS.write_text(json.dumps({**stored, "timings": timings}, separators=(",", ":")) + "\n")
+
+
+def _sketches(target: tvm.target.Target, hardware: Hardware) -> Sequence[TraceSketch]:
+    (context,) = stock_contexts(operator_of(WORKLOAD).mod, target)
+    return sketches_of(context, context.generate_design_space(), hardware)
+
+
+def _narrowed(sketch: Sketch) -> Sketch:
+    tilings, choices = [], []
+    for tiling, (levels, most) in zip(sketch.tilings, LEVELS, strict=True):
+        tilings.append(Tiling(tuple(tiling.slots[level] for level in levels), tiling.extent, most))
+        choices += [Choice(s, (1,)) for s in tiling.slots if s not in tilings[-1].slots]
+    for choice in sketch.choices:
+        if choice.head is Head.UNROLL:
+            choices.append(replace(choice, values=(UNROLL,)))
+        else:
+            choices.append(replace(choice, values=choice.values[1:2], needs=()))
+    return replace(sketch, tilings=tuple(tilings), choices=tuple(choices))
+
+
+if __name__ == "__main__":
+    main()
