@@ -1,7 +1,4 @@
-"""One Ansor run, in a process of its own. Both policies get Ansor's own builder and runner.
-
-Neither policy looks at the trial limit, so the first 64 trials of a run are a run of 64.
-"""
+"""One Ansor run, in a process of its own. Both policies get Ansor's own builder and runner."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ import psutil
 from tvm import auto_scheduler
 
 import harl
-from benchmarks.suites import EARLY_TRIALS
+from benchmarks.suites import CHECKPOINTS
 from harl.frontend.ansor_tasks import ansor_tasks
 
 
@@ -45,11 +42,14 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path, se
         return min(ran, key=lambda record: sum(record["r"][0]) / len(record["r"][0]))["i"][1][1]
 
     # A log's timestamps are rounded down.
-    early_s = records[:EARLY_TRIALS][-1]["r"][3] + 1 - psutil.Process().create_time()
-    early = {"wall_s": round(early_s, 1), "trace": best_steps(EARLY_TRIALS)}
-    output.write_text(
-        json.dumps({"trials": len(records), "trace": best_steps(trials), "early": early})
-    )
+    began = psutil.Process().create_time() - 1
+    checkpoints = [
+        {"trials": n, "wall_s": round(records[n - 1]["r"][3] - began, 1), "trace": best_steps(n)}
+        for n in CHECKPOINTS
+        if n < len(records)
+    ]
+    result = {"trials": len(records), "trace": best_steps(trials), "checkpoints": checkpoints}
+    output.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,8 @@ class HarlRun:
     peak_bytes: int
     """The resident memory of the whole process tree. Pages that workers share count for each."""
     trace: Any
+    leaders: list[tuple[float, Any]]
+    """When each trial that seemed the best so far had ended, and its trace."""
 
 
 def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -> HarlRun:
@@ -51,15 +54,20 @@ def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -
         entries = log.read(Path(folder) / log.FILE_NAME)
     last = {entry["kind"]: entry for entry in entries}
     trials = {entry["id"]: entry for entry in entries if entry["kind"] == "trial"}
-    first_s = min(trial["finished_at_s"] for trial in trials.values() if trial["latency_s"])
+    leaders, best_s = [], math.inf
+    for trial in trials.values():
+        if (trial["latency_s"] or math.inf) < best_s:
+            best_s, ended_at = trial["latency_s"], last["run"]["began_at"] + trial["finished_at_s"]
+            leaders.append((ended_at - began, trial["trace"]))
     return HarlRun(
         limit_s=limit_s,
         wall_s=wall_s,
-        first_kernel_s=last["run"]["began_at"] - began + first_s,
+        first_kernel_s=leaders[0][0],
         trials=len(trials),
         seconds=last["end"]["seconds"],
         peak_bytes=peak_bytes,
         trace=trials[last["winner"]["source"]]["trace"],
+        leaders=leaders,
     )
 
 

@@ -5,9 +5,11 @@ No figure that a tuner reports about itself counts.
 
 from __future__ import annotations
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +18,10 @@ import tvm
 
 from benchmarks.libraries import as_array, library_calls
 from benchmarks.peak import peak_kernel
-from benchmarks.turns import ROUNDS, gflops
+from benchmarks.turns import PAUSE_S, ROUNDS, gflops, paired
 from harl.frontend.operator import operator_of
 from harl.search_policies.meta_schedule.traces import TraceJson, replay
 from harl.workloads.names import parse
-
-PAUSE_S = 0.2
-"""For the threads of the pool that ran last to stop spinning."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,19 @@ class Verdict:
     def best_library(self) -> str:
         return max(self.libraries, key=lambda name: statistics.median(self.libraries[name]))
 
+    def over_library(self, kernel: str) -> float:
+        return paired(self.kernels[kernel], self.libraries[self.best_library()])
 
-def judge(workload: str, config: dict[str, Any], traces: dict[str, TraceJson]) -> Verdict:
+
+def judge_apart(workload: str, config: dict[str, Any], traces: dict[str, TraceJson]) -> Verdict:
+    """In a process of its own, so that no library's threads are left for the next tuner's run."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(judge, workload, config, traces).result()
+
+
+def judge(
+    workload: str, config: dict[str, Any], traces: dict[str, TraceJson], rounds: int = ROUNDS
+) -> Verdict:
     operator, target = operator_of(workload), tvm.target.Target(config)
     rng = np.random.default_rng(0)
     *shapes, out_shape = [tuple(map(int, p.shape)) for p in operator.mod["main"].params]
@@ -64,7 +74,7 @@ def judge(workload: str, config: dict[str, Any], traces: dict[str, TraceJson]) -
     peak, peak_flops = peak_kernel(target)
 
     verdict = Verdict({name: [] for name in kernels}, {name: [] for name in libraries}, [])
-    for number in range(ROUNDS):
+    for number in range(rounds):
         time.sleep(PAUSE_S)
         verdict.peak.append(gflops(peak, peak_flops))
         for name in list(kernels)[:: -1 if number % 2 else 1]:

@@ -18,8 +18,8 @@ Calls = dict[str, Callable[[], Any]]
 
 def library_calls(named: Named, a: Any, b: Any, threads: int) -> Calls:
     torch.set_num_threads(threads)
-    if named.family == "conv2d":
-        return _conv2d(a, b, named.options["stride"], named.options["padding"], threads)
+    if named.family.startswith("conv"):
+        return _conv(named, a, b, threads)
     x, y, out = torch.from_numpy(a), torch.from_numpy(b), a @ b
     product, session = torch.from_numpy(out.copy()), _session("MatMul", a, b, threads)
     calls: Calls = {
@@ -37,23 +37,25 @@ def as_array(output: Any) -> Any:
     return output.to_dense().numpy() if isinstance(output, torch.Tensor) else output
 
 
-def _conv2d(data: Any, weight: Any, stride: int, padding: int, threads: int) -> Calls:
-    x, w = torch.from_numpy(data).permute(0, 3, 1, 2), torch.from_numpy(weight).permute(3, 2, 0, 1)
+def _conv(named: Named, data: Any, weight: Any, threads: int) -> Calls:
+    stride, padding, rank = named.options["stride"], named.options["padding"], data.ndim - 2
+    transposed = named.family.endswith("transpose")
+    function = torch.conv_transpose2d if transposed else getattr(torch, named.family)
+    x = torch.from_numpy(data).movedim(-1, 1)
+    w = torch.from_numpy(weight).movedim((-2, -1) if transposed else (-1, -2), (0, 1))
+    planar = [each.contiguous() for each in (x, w)]
+    channels_last = [each.movedim(1, -1).contiguous().movedim(-1, 1) for each in (x, w)]
 
-    def conv(layout: torch.memory_format) -> Callable[[], Any]:
-        operands = [each.contiguous(memory_format=layout) for each in (x, w)]
-        return lambda: torch.conv2d(operands[0], operands[1], None, stride, padding).permute(
-            0, 2, 3, 1
-        )
+    def conv(operands: list[torch.Tensor]) -> Callable[[], Any]:
+        return lambda: function(operands[0], operands[1], None, stride, padding).movedim(1, -1)
 
-    planar = [each.contiguous().numpy() for each in (x, w)]
-    session = _session(
-        "Conv", planar[0], planar[1], threads, strides=[stride] * 2, pads=[padding] * 4
-    )
+    window = {"strides": [stride] * rank, "pads": [padding] * 2 * rank}
+    name = "ConvTranspose" if transposed else "Conv"
+    session = _session(name, planar[0].numpy(), planar[1].numpy(), threads, **window)
     return {
-        "torch": conv(torch.contiguous_format),
-        "oneDNN": conv(torch.channels_last),
-        "ONNX Runtime": lambda: session().transpose(0, 2, 3, 1),
+        "torch": conv(planar),
+        "oneDNN": conv(channels_last),
+        "ONNX Runtime": lambda: np.moveaxis(session(), 1, -1),
     }
 
 

@@ -10,16 +10,20 @@ from __future__ import annotations
 
 import json
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import click
+import psutil
 import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.support.popen_pool import PopenPoolExecutor, StatusKind
 
+from benchmarks.suites import CHECKPOINTS
 from harl.core.hardware import usable_cores
+from harl.core.trial import recorded_latency_s
 from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.workloads.names import parse
 
@@ -50,6 +54,23 @@ class WarmBuilder(ms.builder.PyBuilder):
         ]
 
 
+@derived_object
+class Clock(ms.measure_callback.PyMeasureCallback):
+    """Keeps the best trace and the wall time at each checkpoint."""
+
+    def __init__(self, checkpoints: list[dict[str, Any]]) -> None:
+        self.checkpoints = checkpoints
+        self.seen: list[tuple[float, Any]] = []
+
+    def apply(self, _: Any, task: int, candidates: Any, builds: Any, results: Any) -> None:
+        for candidate, result in zip(candidates, results, strict=True):
+            self.seen.append((recorded_latency_s(result.run_secs) or 1e10, candidate.sch.trace))
+        if len(self.seen) in CHECKPOINTS:
+            wall_s = round(time.time() - psutil.Process().create_time(), 1)
+            trace = min(self.seen, key=lambda each: each[0])[1].as_json()
+            self.checkpoints.append({"trials": len(self.seen), "wall_s": wall_s, "trace": trace})
+
+
 @click.command()
 @click.argument("workload")
 @click.argument("target")
@@ -63,6 +84,7 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
     cores = config.get("num-cores") or usable_cores()
     if variant != "stock":
         import_intrinsics()
+    checkpoints: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as folder:
         ms.tune_tir(
             func,
@@ -72,6 +94,7 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
             builder=ms.builder.LocalBuilder(max_workers=cores, timeout_sec=COLD_BUILD_TIMEOUT_S)
             if variant == "stock"
             else WarmBuilder(cores),
+            measure_callbacks=[*ms.MeasureCallback.create("default"), Clock(checkpoints)],
             num_tuning_cores=cores,
             seed=1,
             post_optimization=variant == "droplet",
@@ -81,7 +104,8 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
         winner = ms.tir_integration.compile_tir(database, func, tvm.target.Target(config))
         tvm.tirx.build(winner.mod, target=tvm.target.Target(config))
         lines = (Path(folder) / "database_tuning_record.json").read_text().splitlines()
-    result = {"trials": len(lines), "trace": winner.trace.as_json()}
+    checkpoints = [each for each in checkpoints if each["trials"] < len(lines)]
+    result = {"trials": len(lines), "trace": winner.trace.as_json(), "checkpoints": checkpoints}
     output.write_text(json.dumps(result, default=lambda number: number.value))
 
 

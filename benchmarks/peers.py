@@ -8,14 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import tvm
 
+from benchmarks.suites import TRIALS
+
 ROOT = Path(__file__).parent.parent
-TRIALS = 256
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,15 @@ class PeerRun:
     """From the start of the process to a built kernel."""
     trials: int
     trace: Any
-    early: dict[str, Any] | None = None
-    """For Ansor, `wall_s` and `trace` after its first trials."""
+    checkpoints: list[dict[str, Any]] = field(default_factory=list)
+    """The same three, on the way. No peer looks at its trial limit, so each is a shorter run."""
+
+    def after(self, trials: int) -> PeerRun:
+        earlier = [each for each in self.checkpoints if each["trials"] == trials]
+        return PeerRun(**earlier[0]) if earlier else self
+
+    def stages(self) -> list[PeerRun]:
+        return [*(PeerRun(**each) for each in self.checkpoints), self]
 
 
 def machine_name(target: dict[str, Any]) -> str:
@@ -36,26 +44,29 @@ def machine_name(target: dict[str, Any]) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", f"{name} tvm {tvm.__version__}".lower()).strip("-")
 
 
-def peer_run(workload: str, target: dict[str, Any], variant: str = "warm") -> PeerRun:
+def peer_run(
+    workload: str, target: dict[str, Any], variant: str = "warm", trials: int = TRIALS
+) -> PeerRun:
     """The stored run of Ansor or of a MetaSchedule variant, made now if this machine has none."""
     path = ROOT / "benchmarks" / "peer_runs" / f"{machine_name(target)}.jsonl"
-    key = {"workload": workload, "peer": variant, "budget": TRIALS}
+    key = {"workload": workload, "peer": variant, "budget": trials}
     for line in path.read_text().splitlines() if path.exists() else []:
         stored = json.loads(line)
-        if stored.pop("key") == key:
-            return PeerRun(**stored)
+        made, run = stored.pop("key"), PeerRun(**stored)
+        if made == key or ({**made, "budget": trials} == key and run.after(trials) is not run):
+            return run.after(trials)
     print(f"Running the peer {variant!r} on {workload}, once for this CPU.", file=sys.stderr)
-    run = fresh_run(workload, target, variant)
+    run = fresh_run(workload, target, variant, trials)
     path.parent.mkdir(exist_ok=True)
     with path.open("a") as file:
         file.write(json.dumps({"key": key, **asdict(run)}) + "\n")
     return run
 
 
-def fresh_run(workload: str, target: dict[str, Any], variant: str) -> PeerRun:
+def fresh_run(workload: str, target: dict[str, Any], variant: str, trials: int = TRIALS) -> PeerRun:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "winner.json"
-        arguments = [workload, json.dumps(target), variant, str(TRIALS), str(output)]
+        arguments = [workload, json.dumps(target), variant, str(trials), str(output)]
         host = "ansor" if variant in ("ansor", "harl") else "metaschedule"
         # SketchPolicy's search sometimes aborts the process. It then starts again, with a new seed.
         for seed in ([], ["--seed", "2"], ["--seed", "3"])[: 3 if variant == "ansor" else 1]:

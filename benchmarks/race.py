@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,56 +11,66 @@ from typing import Any
 import click
 
 from benchmarks.harl_run import HarlRun, harl_run
-from benchmarks.judge import Verdict, judge
-from benchmarks.peers import machine_name, peer_run
+from benchmarks.judge import Verdict, judge_apart
+from benchmarks.peers import PeerRun, machine_name, peer_run
 from benchmarks.resuming import race_folder, result_path
-from benchmarks.suites import REGULAR, SUITES
-from benchmarks.tables import Heat, report
+from benchmarks.suites import LONG, LONG_TRIALS, REGULAR, SUITES
+from benchmarks.tables import FIFTH, MINUTE, SEEDS, TENTH, Heat, report
 from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads
 from harl.search_policies.meta_schedule.targets import config_of
 
-TIME_SHARE = 1 / 5
-
 
 @click.command()
 @click.option("--suite", type=click.Choice(list(SUITES)), default="core", show_default=True)
-@click.option("--seed", default=1, show_default=True, help="HARL's seed.")
+@click.option("--full", is_flag=True, help="Add a minute each, the long peers, and more seeds.")
+@click.option("--others", is_flag=True, help="Add stock MetaSchedule and Droplet, on one GEMM.")
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
-def main(suite: str, seed: int, folder: Path | None) -> None:
+def main(suite: str, full: bool, others: bool, folder: Path | None) -> None:
     """Give HARL a fifth of the time that warm MetaSchedule takes for 256 trials.
 
-    Leave the machine to it. On a new CPU, the peers' runs come first, and take about an hour.
+    Leave the machine to it. On a new CPU the peers' runs come first: half an hour, and as much
+    again with --full.
     """
+    target, folder, heats = this_cpu(), race_folder(folder), []
+    for workload in SUITES[suite]:
+        peers = {}
+        if full and workload in LONG:
+            peers["long"] = peer_run(workload, target, trials=LONG_TRIALS)
+        variants = ("warm", "stock", "droplet") if others and workload == REGULAR[0] else ("warm",)
+        peers.update({variant: peer_run(workload, target, variant) for variant in variants})
+        heats.append(heat := _heat(workload, target, peers, full, folder))
+        click.echo(f"{workload}: {heat.over(FIFTH, 'warm'):.2f} of MetaSchedule's speed", err=True)
+    click.echo(f"{machine_name(target)}\n\n{report(heats)}")
+
+
+def this_cpu() -> dict[str, Any]:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
-    target = config_of(local_target({"kind": "llvm"}, claim_threads(None)))
-    folder = race_folder(folder)
-    heats = []
-    for workload in SUITES[suite]:
-        variants = (
-            ("warm", "stock", "droplet") if (suite, workload) == ("core", REGULAR[0]) else ("warm",)
-        )
-        heats.append(heat := _heat(workload, target, variants, seed, folder))
-        click.echo(f"{workload}: {heat.over('warm'):.2f} of MetaSchedule's speed", err=True)
-    click.echo(f"{machine_name(target)}, seed {seed}\n\n{report(heats)}")
+    return config_of(local_target({"kind": "llvm"}, claim_threads(None)))
 
 
 def _heat(
-    workload: str, target: dict[str, Any], variants: tuple[str, ...], seed: int, folder: Path
+    workload: str, target: dict[str, Any], peers: dict[str, PeerRun], full: bool, folder: Path
 ) -> Heat:
-    peers = {variant: peer_run(workload, target, variant) for variant in variants}
-    path = result_path(folder, workload, *variants, seed)
+    budgets = {FIFTH: (peers["warm"].wall_s / 5, 1)}
+    if full:
+        budgets[MINUTE] = 60.0, 1
+    if "long" in peers:
+        budgets[TENTH] = peers["long"].wall_s / 10, 1
+    if full and workload in SUITES["quick"]:
+        budgets.update({name: (budgets[FIFTH][0], i) for i, name in enumerate(SEEDS, 1)})
+    path = result_path(folder, workload, *peers, *budgets)
     if path.exists():
         stored = json.loads(path.read_text())
-        return Heat(workload, HarlRun(**stored["harl"]), peers, Verdict(**stored["verdict"]))
-    run = harl_run(workload, peers["warm"].wall_s * TIME_SHARE, seed)
-    traces = {"harl": run.trace, **{name: peer.trace for name, peer in peers.items()}}
-    # In a process of its own, so that no library's threads are left for the next tuner's run.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        verdict = pool.submit(judge, workload, target, traces).result()
-    path.write_text(json.dumps({"harl": asdict(run), "verdict": asdict(verdict)}))
-    return Heat(workload, run, peers, verdict)
+        runs = {name: HarlRun(**run) for name, run in stored["runs"].items()}
+        return Heat(workload, runs, peers, Verdict(**stored["verdict"]))
+    runs = {name: harl_run(workload, *budget) for name, budget in budgets.items()}
+    traces = {name: run.trace for name, run in runs.items()}
+    verdict = judge_apart(workload, target, traces | {name: p.trace for name, p in peers.items()})
+    stored = {"runs": {name: asdict(run) for name, run in runs.items()}, "verdict": asdict(verdict)}
+    path.write_text(json.dumps(stored))
+    return Heat(workload, runs, peers, verdict)
 
 
 if __name__ == "__main__":

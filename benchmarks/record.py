@@ -20,7 +20,7 @@ from harl.measure.reference import arguments_of
 from harl.measure.site import Site
 from harl.measure.workers import Workers
 from harl.search_policies.engine.space import Space
-from harl.search_policies.meta_schedule.spaces import sketches_for
+from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from harl.search_policies.meta_schedule.targets import config_of, hardware_of
 
 DRAWS = 24
@@ -35,7 +35,8 @@ def main(workload: str, output: Path, count: int) -> None:
     """Time random schedules of WORKLOAD's stock sketches, and write them to OUTPUT."""
     mod, target = operator_of(workload).mod, local_target({"kind": "llvm"}, claim_threads(None))
     hardware, rng = hardware_of(target), np.random.default_rng(0)
-    sketches = sketches_for(mod, target, hardware)
+    (context,) = stock_contexts(mod, target)
+    sketches = sketches_of(context, context.generate_design_space(), hardware)
     rows, programs = [], set()
     with contextlib.closing(Workers()) as workers:
         contest = Contest(workers, mod, Site(target), arguments_of(mod), print)

@@ -10,4 +10,8 @@ REGULAR = (
 )
 AWKWARD = ("gemm:509x521x523", "conv2d:19x19x67x131")
 SUITES = {"core": REGULAR + AWKWARD, "regular": REGULAR, "quick": REGULAR[::2]}
-EARLY_TRIALS = 64
+LONG = (REGULAR[1], REGULAR[2], REGULAR[4])
+"""These also get a peer's run of `LONG_TRIALS`."""
+EARLY_TRIALS, TRIALS, LONG_TRIALS = 64, 256, 1000
+CHECKPOINTS = (64, 128, 192, 256, 512)
+"""A peer's best is also kept after this many trials."""

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from benchmarks.harl_run import HarlRun
 from benchmarks.judge import Verdict
 from benchmarks.peers import PeerRun
-from benchmarks.suites import REGULAR
+from benchmarks.suites import AWKWARD, REGULAR
 from benchmarks.turns import paired, table
+
+FIFTH, MINUTE, TENTH = "fifth", "minute", "tenth"
+SEEDS = (FIFTH, "second seed", "third seed")
 
 
 @dataclass(frozen=True)
@@ -18,47 +21,41 @@ class Heat:
     """One operator's part of a race."""
 
     workload: str
-    harl: HarlRun
+    runs: dict[str, HarlRun]
     peers: dict[str, PeerRun]
     verdict: Verdict
 
-    def over(self, peer: str) -> float:
-        return paired(self.verdict.kernels["harl"], self.verdict.kernels[peer])
-
-    def over_library(self) -> float:
-        verdict = self.verdict
-        return paired(verdict.kernels["harl"], verdict.libraries[verdict.best_library()])
+    def over(self, run: str, peer: str) -> float:
+        return paired(self.verdict.kernels[run], self.verdict.kernels[peer])
 
 
 def report(heats: Sequence[Heat]) -> str:
-    return "\n\n".join(part for part in (_speeds(heats), _times(heats), _others(heats)) if part)
+    parts = [_speeds(heats, FIFTH), _times(heats), _speeds(heats, MINUTE)]
+    return "\n\n".join(filter(None, [*parts, _others(heats), _seeds(heats)]))
 
 
-def _speeds(heats: Sequence[Heat]) -> str:
-    rows = []
-    for heat in heats:
+def _speeds(heats: Sequence[Heat], run: str) -> str:
+    rows, ratios = [], {}
+    for heat in (heat for heat in heats if run in heat.runs):
         verdict, library = heat.verdict, heat.verdict.best_library()
-        sides = verdict.kernels["harl"], verdict.kernels["warm"], verdict.libraries[library]
+        sides = verdict.kernels[run], verdict.kernels["warm"], verdict.libraries[library]
         cells = [f"{statistics.median(s):.0f} ({paired(s, verdict.peak):.0%})" for s in sides]
-        ratios = f"{heat.over('warm'):.2f}", f"{heat.over_library():.2f}"
-        rows.append([f"`{heat.workload}`", *cells[:2], f"{cells[2]} {library}", *ratios])
-    if regular := [heat for heat in heats if heat.workload in REGULAR]:
-        means = (
-            statistics.geometric_mean(heat.over("warm") for heat in regular),
-            statistics.geometric_mean(heat.over_library() for heat in regular),
-        )
-        rows.append(
-            ["Geometric mean, regular shapes", "", "", "", *(f"**{m:.2f}**" for m in means)]
-        )
-    header = ["GFLOPS (share of peak)", "HARL", "Warm MetaSchedule", "Best library"]
-    return table([*header, "HARL over MetaSchedule", "HARL over library"], rows)
+        ratios[heat.workload] = pair = heat.over(run, "warm"), verdict.over_library(run)
+        cells[2] += f" {library}"
+        rows.append([f"`{heat.workload}`", *cells, *(f"{ratio:.2f}" for ratio in pair)])
+    for name, suite in (("regular", REGULAR), ("awkward", AWKWARD), ("all", REGULAR + AWKWARD)):
+        if pairs := [ratios[workload] for workload in suite if workload in ratios]:
+            means = (statistics.geometric_mean(column) for column in zip(*pairs, strict=True))
+            rows.append([f"Geometric mean, {name}", "", "", "", *(f"**{m:.2f}**" for m in means)])
+    header = ["GFLOPS (share of peak)", f"HARL, a {run}", "MetaSchedule", "Best library"]
+    return table([*header, "Over MetaSchedule", "Over the library"], rows) if rows else ""
 
 
 def _times(heats: Sequence[Heat]) -> str:
     phases = ("start_up", "search", "build", "timing", "play_off")
     rows = []
     for heat in heats:
-        run, peer = heat.harl, heat.peers["warm"]
+        run, peer = heat.runs[FIFTH], heat.peers["warm"]
         rows.append(
             [
                 f"`{heat.workload}`",
@@ -75,16 +72,21 @@ def _times(heats: Sequence[Heat]) -> str:
 
 
 def _others(heats: Sequence[Heat]) -> str:
+    rows = []
+    for heat in heats:
+        for name, peer in heat.peers.items():
+            if name != "warm":
+                run = TENTH if name == "long" else FIFTH
+                times = [f"{x.wall_s:.0f} s ({x.trials})" for x in (peer, heat.runs[run])]
+                rows.append([f"`{heat.workload}`, {name}", *times, f"{heat.over(run, name):.2f}"])
+    header = ["Wall time (trials)", "MetaSchedule", "HARL", "HARL's speed over it"]
+    return table(header, rows) if rows else ""
+
+
+def _seeds(heats: Sequence[Heat]) -> str:
     rows = [
-        [
-            f"{name}, `{heat.workload}`",
-            f"{run.wall_s:.0f} s ({run.trials})",
-            f"{heat.over(name):.2f}",
-        ]
+        [f"`{heat.workload}`", *(f"{heat.over(seed, FIFTH):.2f}" for seed in SEEDS[1:])]
         for heat in heats
-        for name, run in heat.peers.items()
-        if name != "warm"
+        if SEEDS[-1] in heat.runs
     ]
-    return (
-        table(["Other MetaSchedules", "Wall time (trials)", "HARL over it"], rows) if rows else ""
-    )
+    return table(["Speed over the first seed's", "Second", "Third"], rows) if rows else ""

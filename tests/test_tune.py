@@ -179,6 +179,7 @@ def test_the_public_names():
         "HarlError",
         "HarlRunner",
         "HarlSearch",
+        "HarlSpace",
         "Rpc",
         "tune",
     ]

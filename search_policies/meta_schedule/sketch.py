@@ -129,7 +129,8 @@ class TraceSketch:
 
     def _peeled(self) -> list[Limit]:
         """TVM can't peel the tail off a loop of one iteration, and checks bounds throughout."""
-        trace, slots = self._json[0], {}
+        trace = self._json[0]
+        slots: dict[str, int] = {}
         for index, tiling in self._knobs.tilings.items():
             slots.update(zip(trace[index][3], tiling.slots, strict=True))
         factors = {

@@ -125,7 +125,7 @@ class _Builder:
         return pack, store
 
     def _lay_out_panels(self, pack: Any) -> None:
-        """Its buffer becomes [other axes, panel, reduction, column]. Its loops follow the source."""
+        """Its buffer becomes [other axes, panel, terms, column]. Its loops follow the source."""
         dims, width = self.contraction.operands[self.wide].dims, self.plan.columns
         assert dims is not None
         at = dims.index(self.plan.axis)
@@ -222,13 +222,12 @@ class _Builder:
         vectors, lanes = schedule.split(columns, [None, plan.lanes])
         schedule.vectorize(lanes)
         if self.padded and may_peel:
-            if unroll:
-                schedule.reorder(vectors, *rows)
+            # The tail is scalar code. Unrolled, it would take LLVM longer than all the rest.
+            schedule.reorder(vectors, *rows)
             loops.peel_tail(schedule, vectors)
-        else:
-            rows.append(vectors)
-        for loop in rows if unroll else ():
-            schedule.unroll(loop)
+        elif unroll:
+            for loop in (*rows, vectors):
+                schedule.unroll(loop)
 
     def _pack(self, pack: Any) -> None:
         schedule, plan = self.schedule, self.plan

@@ -1,0 +1,77 @@
+"""Best speed against wall time: `python -m benchmarks.curves FOLDER`, under each of the two TVMs.
+
+Each tuner's best kernels along the way are timed afresh, in turn with oneDNN's, which both
+environments have. Under TVM 0.27 the command then draws all that the folder holds.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import click
+
+from benchmarks.peers import peer_run
+from benchmarks.suites import REGULAR
+from benchmarks.turns import paired
+from harl.frontend.tvm_found import Host, installed_host
+
+WORKLOAD = REGULAR[5]
+HARL_S = 30.0
+Curves = dict[str, list[tuple[float, float]]]
+
+
+@click.command()
+@click.argument("folder", type=Path)
+def main(folder: Path) -> None:
+    """Run it under the old TVM first. The picture is FOLDER/curves.svg."""
+    folder.mkdir(parents=True, exist_ok=True)
+    old = installed_host() is Host.ANSOR
+    for name, points in (_ansor() if old else _harl_and_metaschedule()).items():
+        (folder / f"{name}.json").write_text(json.dumps(points))
+    if not old:
+        curves = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+        draw(curves, folder / "curves.svg")
+
+
+def _ansor() -> Curves:
+    from benchmarks.ansor_race import speeds, this_cpu
+
+    stages = peer_run(WORKLOAD, target := this_cpu(), "ansor").stages()
+    *kernels, library = speeds(WORKLOAD, target, [stage.trace for stage in stages])
+    return {"Ansor": [(s.wall_s, paired(k, library)) for s, k in zip(stages, kernels, strict=True)]}
+
+
+def _harl_and_metaschedule() -> Curves:
+    from benchmarks.harl_run import harl_run
+    from benchmarks.judge import judge
+    from benchmarks.race import this_cpu
+
+    stages, run = peer_run(WORKLOAD, target := this_cpu()).stages(), harl_run(WORKLOAD, HARL_S, 1)
+    points = [("Warm MetaSchedule", stage.wall_s, stage.trace) for stage in stages]
+    points += [("HARL", *each) for each in (*run.leaders, (run.wall_s, run.trace))]
+    verdict = judge(WORKLOAD, target, {str(i): point[2] for i, point in enumerate(points)})
+    curves: Curves = {}
+    for (name, wall_s, _), kernel in zip(points, verdict.kernels.values(), strict=True):
+        curves.setdefault(name, []).append((wall_s, paired(kernel, verdict.libraries["oneDNN"])))
+    return curves
+
+
+def draw(curves: Curves, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, points in sorted(curves.items()):
+        seconds, speeds = zip(*points, strict=True)
+        axes.step(seconds, speeds, "o-", where="post", label=name, markersize=4)
+    axes.set(xscale="log", xlabel="Wall time (s)", ylabel="Speed over oneDNN's", title=WORKLOAD)
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3, which="both")
+    axes.legend(loc="lower left")
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
