@@ -21,14 +21,13 @@ from harl.frontend.ansor_tasks import ansor_tasks
 @click.argument("variant", type=click.Choice(["ansor", "harl"]))
 @click.argument("trials", type=int)
 @click.argument("output", type=Path)
-@click.option("--seed", default=1)
-def main(workload: str, target: str, variant: str, trials: int, output: Path, seed: int) -> None:
+def main(workload: str, target: str, variant: str, trials: int, output: Path) -> None:
     """Tune WORKLOAD for TARGET (JSON), and write the winning steps to OUTPUT."""
     (task,), _ = ansor_tasks(workload, f"llvm -mcpu={json.loads(target)['mcpu']}")
     if variant == "harl":
-        policy = harl.HarlPolicy(task, seed=seed)
+        policy = harl.HarlPolicy(task, seed=1)
     else:
-        policy = auto_scheduler.SketchPolicy(task, auto_scheduler.XGBModel(), seed=seed)
+        policy = auto_scheduler.SketchPolicy(task, auto_scheduler.XGBModel(), seed=1)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log.json"
         callbacks = [auto_scheduler.RecordToFile(str(log))]

@@ -21,25 +21,27 @@ import tvm
 
 from benchmarks.peers import PeerRun, fresh_run, machine_name, peer_run
 from benchmarks.resuming import race_folder, result_path
-from benchmarks.suites import EARLY_TRIALS, SUITES, TRIALS
+from benchmarks.suites import EARLY_TRIALS, REGULAR, TRIALS
 from benchmarks.turns import PAUSE_S, ROUNDS, gflops, paired, table
 from harl.frontend.ansor_tasks import ansor_tasks
 from harl.frontend.threads import claim_threads
 from harl.search_policies.ansor.steps import state_of
 from harl.workloads.names import parse
 
+WORKLOADS = REGULAR[:-1]
+"""On the 7x7 convolution, `SketchPolicy` fails a bounds check in C++, with seeds 1 to 3."""
+
 
 @click.command()
-@click.option("--suite", type=click.Choice(list(SUITES)), default="regular", show_default=True)
-@click.option("--only", "workloads", multiple=True, help="A workload, in place of the suite.")
+@click.argument("workloads", nargs=-1)
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
-def main(suite: str, workloads: tuple[str, ...], folder: Path | None) -> None:
+def main(workloads: tuple[str, ...], folder: Path | None) -> None:
     """Give each policy 256 trials, and compare their best after 64 and after 256.
 
     Leave the machine to it. On a new CPU, the peer's runs come first, and take about an hour.
     """
     target, folder = this_cpu(), race_folder(folder)
-    figures = {name: _heat(name, target, folder) for name in workloads or SUITES[suite]}
+    figures = {name: _heat(name, target, folder) for name in workloads or WORKLOADS}
     rows = [
         [f"`{workload}`", f"{theirs_s:.0f} s", f"{ours_s:.0f} s", *(f"{x:.2f}" for x in ratios)]
         for workload, (theirs_s, ours_s, *ratios) in figures.items()

@@ -1,6 +1,6 @@
 """Best speed against wall time: `python -m benchmarks.curves FOLDER`, under each of the two TVMs.
 
-Each tuner's best kernels along the way are timed afresh, in turn with oneDNN's, which both
+Each tuner's best kernels along the way are timed afresh, in turn with torch's, which both
 environments have. Under TVM 0.27 the command then draws all that the folder holds.
 """
 
@@ -12,11 +12,11 @@ from pathlib import Path
 import click
 
 from benchmarks.peers import peer_run
-from benchmarks.suites import REGULAR
+from benchmarks.suites import LONG_TRIALS, REGULAR
 from benchmarks.turns import paired
 from harl.frontend.tvm_found import Host, installed_host
 
-WORKLOAD = REGULAR[5]
+WORKLOAD = REGULAR[2]
 HARL_S = 30.0
 Curves = dict[str, list[tuple[float, float]]]
 
@@ -47,13 +47,14 @@ def _harl_and_metaschedule() -> Curves:
     from benchmarks.judge import judge
     from benchmarks.race import this_cpu
 
-    stages, run = peer_run(WORKLOAD, target := this_cpu()).stages(), harl_run(WORKLOAD, HARL_S, 1)
+    stages = peer_run(WORKLOAD, target := this_cpu(), trials=LONG_TRIALS).stages()
+    run = harl_run(WORKLOAD, HARL_S, 1)
     points = [("Warm MetaSchedule", stage.wall_s, stage.trace) for stage in stages]
     points += [("HARL", *each) for each in (*run.leaders, (run.wall_s, run.trace))]
     verdict = judge(WORKLOAD, target, {str(i): point[2] for i, point in enumerate(points)})
     curves: Curves = {}
     for (name, wall_s, _), kernel in zip(points, verdict.kernels.values(), strict=True):
-        curves.setdefault(name, []).append((wall_s, paired(kernel, verdict.libraries["oneDNN"])))
+        curves.setdefault(name, []).append((wall_s, paired(kernel, verdict.libraries["torch"])))
     return curves
 
 
@@ -65,7 +66,7 @@ def draw(curves: Curves, path: Path) -> None:
     for name, points in sorted(curves.items()):
         seconds, speeds = zip(*points, strict=True)
         axes.step(seconds, speeds, "o-", where="post", label=name, markersize=4)
-    axes.set(xscale="log", xlabel="Wall time (s)", ylabel="Speed over oneDNN's", title=WORKLOAD)
+    axes.set(xscale="log", xlabel="Wall time (s)", ylabel="Speed over torch's", title=WORKLOAD)
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3, which="both")

@@ -68,11 +68,6 @@ def fresh_run(workload: str, target: dict[str, Any], variant: str, trials: int =
         output = Path(folder) / "winner.json"
         arguments = [workload, json.dumps(target), variant, str(trials), str(output)]
         host = "ansor" if variant in ("ansor", "harl") else "metaschedule"
-        # SketchPolicy's search sometimes aborts the process. It then starts again, with a new seed.
-        for seed in ([], ["--seed", "2"], ["--seed", "3"])[: 3 if variant == "ansor" else 1]:
-            began, command = time.time(), [sys.executable, "-m", f"benchmarks.{host}", *arguments]
-            done = subprocess.run([*command, *seed], cwd=ROOT, stdout=subprocess.DEVNULL)
-            if not done.returncode:
-                break
-        done.check_returncode()
+        began, command = time.time(), [sys.executable, "-m", f"benchmarks.{host}", *arguments]
+        subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
         return PeerRun(round(output.stat().st_mtime - began, 1), **json.loads(output.read_text()))

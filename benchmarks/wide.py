@@ -25,8 +25,8 @@ BATCHES = (1, 16)
 
 
 @click.command()
-@click.option("--trials", default=18, show_default=True)
-@click.option("--rounds", default=9, show_default=True, help="Of timing in turn.")
+@click.option("--trials", default=12, show_default=True)
+@click.option("--rounds", default=5, show_default=True, help="Of timing in turn.")
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
 def main(trials: int, rounds: int, folder: Path | None) -> None:
     """Tune GEMMs and TVM's own test convolutions, at batch 1 and 16, and check each winner."""

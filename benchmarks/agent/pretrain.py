@@ -33,7 +33,7 @@ HELD_OUT = 12
 @click.option("--groups", default=20, show_default=True, help="Of the controller's episodes.")
 @click.option("--output", type=Path, default=PRETRAINED)
 def main(workloads: int, rounds: int, groups: int, output: Path) -> None:
-    """Train the agent on the prior, a little distorted, over random shapes, then its rate's controller."""
+    """Train the agent on the distorted prior over random shapes, then its rate's controller."""
     torch.set_num_threads(1)
     threadpool_limits(1)
     rng = np.random.default_rng(0)

@@ -20,7 +20,7 @@ class Use:
 
     axes: frozenset[int]
     dims: tuple[int, ...] | None
-    """The axis that indexes each dimension; None if an index is anything but an axis."""
+    """The axis that indexes each dimension; None unless each is one axis, over all of it."""
     strides: tuple[float, ...]
     """The elements that a step of each axis moves by."""
     contiguous: int | None
@@ -62,7 +62,9 @@ def contraction_of(block: Block) -> Contraction | None:
     node, touches = block.node, block.touches
     reads = [identity(region.source) for region in node.reads]
     loads = {identity(touch.buffer): touch for touch in touches[1:]}
-    if not is_plain(block) or len(touches) != 3 or len(reads) != 2 or set(reads) != set(loads):
+    if not is_plain(block) or (len(touches), len(loads)) != (3, 2):
+        return None
+    if sorted(reads) != sorted(loads):
         return None
     if len({str(touch.buffer.dtype) for touch in touches}) > 1 or _divides(node.body.value):
         return None
@@ -75,7 +77,7 @@ def contraction_of(block: Block) -> Contraction | None:
         reduced=tuple(axis for axis, reduces in live if reduces),
         output=use_of(block, touches[0]),
         operands=tuple(use_of(block, loads[read]) for read in reads),
-        item_bytes=touches[0].buffer.dtype.itemsize,
+        item_bytes=block.operands[0].item_bytes,
     )
     return contraction if contraction.reduced and contraction.output.dims else None
 
@@ -109,9 +111,10 @@ def use_of(block: Block, touch: Touch) -> Use:
         for axis, (extent, _) in enumerate(block.domain)
         if extent > 1 and strides[axis] == 1 and sum(axis in each for each in mentions) == 1
     ]
+    whole = -1 not in dims and tuple(block.domain[axis][0] for axis in dims) == touch.shape
     return Use(
         axes=frozenset().union(*mentions),
-        dims=dims if -1 not in dims and len(set(dims)) == len(dims) else None,
+        dims=dims if whole and len(set(dims)) == len(dims) else None,
         strides=strides,
         contiguous=along[0] if along else None,
     )

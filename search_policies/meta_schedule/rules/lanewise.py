@@ -28,7 +28,10 @@ def widths_for(mod: tvm.IRModule, hardware: Hardware) -> list[int]:
     reductions = [block for block in blocks if any(block.reductions)]
     if not reductions or not all(map(is_plain, blocks)) or not all(map(_along_rows, reductions)):
         return []
-    lanes, lengths = _lanes(reductions[0], hardware), [block.extents[-1] for block in reductions]
+    lanes, lengths = (
+        loops.lanes(reductions[0], hardware),
+        [block.extents[-1] for block in reductions],
+    )
     # A width must divide the rows: `compute_at` drops the bounds check of the block that it moves.
     widths = {math.gcd(lanes * n, *lengths) for n in VECTORS if lanes * n * n <= min(lengths)}
     return sorted(widths - {1})
@@ -57,7 +60,7 @@ def lanewise(mod: tvm.IRModule, width: int, hardware: Hardware) -> s_tir.Schedul
         if is_partial:
             _accumulate(schedule, stage)
         elif not any(block.reductions):
-            loops.vectorise(schedule, schedule.get_loops(stage)[-1], _lanes(block, hardware))
+            loops.vectorise(schedule, schedule.get_loops(stage)[-1], loops.lanes(block, hardware))
     loops.share_out(schedule, jobs)
     return loops.named(schedule, f"lanewise({width})")
 
@@ -89,7 +92,7 @@ def _tile_rows(
     rest = [loop for axis, loop in enumerate(axes) if axis not in row_axes]
     schedule.reorder(*jobs, *rows, *rest)
     if rest and not any(block.reductions):
-        loops.vectorise(schedule, rest[-1], _lanes(block, hardware))
+        loops.vectorise(schedule, rest[-1], loops.lanes(block, hardware))
     return jobs
 
 
@@ -102,9 +105,6 @@ def _accumulate(schedule: s_tir.Schedule, partial: Any) -> None:
     rows = [row for row in rows if row is not None]
     schedule.reorder(*terms, *rows, lanes)
     for row in rows[-2:]:
-        schedule.unroll(row)
+        if loops.extent(schedule, row) <= MAX_ROWS:
+            schedule.unroll(row)
     schedule.vectorize(lanes)
-
-
-def _lanes(block: Block, hardware: Hardware) -> int:
-    return max(hardware.vector_bytes // block.operands[0].item_bytes, 1)

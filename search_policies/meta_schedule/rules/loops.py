@@ -43,6 +43,10 @@ def view(schedule: s_tir.Schedule, block: Any) -> Block:
     return next(each for each in blocks_of(schedule.mod) if each.name == name)
 
 
+def lanes(block: Block, hardware: Hardware) -> int:
+    return max(hardware.vector_bytes // block.operands[0].item_bytes, 1)
+
+
 def extent(schedule: s_tir.Schedule, loop: Any) -> int:
     return constant(schedule.get(loop).extent)
 
@@ -62,24 +66,26 @@ def loops_by_dimension(schedule: s_tir.Schedule, block: Any) -> list[Any]:
 
 
 def compares(schedule: s_tir.Schedule, block: Any) -> bool:
-    return any(find(schedule.get(block).body, kind) for kind in _COMPARISONS)
+    """Whether it compares integers, which may be its axes."""
+    found = [node for kind in _COMPARISONS for node in find(schedule.get(block).body, kind)]
+    return any("int" in str(node.a.ty.dtype) for node in found)
 
 
 def peel_tail(schedule: s_tir.Schedule, loop: Any) -> None:
     """Have TVM run the iterations that need no bounds check in a loop of their own.
 
     TVM doesn't clamp the bound that it finds to the loop's start. So the loop's first iteration
-    must always be at least partly in range, and its body must hold no comparison of the user's.
+    must always be at least partly in range, and its body must not compare axes itself.
     """
     schedule.annotate(loop, PEEL, 1)
 
 
-def vectorise(schedule: s_tir.Schedule, loop: Any, lanes: int) -> None:
+def vectorise(schedule: s_tir.Schedule, loop: Any, width: int) -> None:
     """In whole vectors where it can. Any other long loop is left to LLVM."""
     length = extent(schedule, loop)
-    if length % lanes == 0:
-        schedule.vectorize(schedule.split(loop, [None, lanes])[1])
-    elif 1 < length <= 4 * lanes:
+    if length % width == 0:
+        schedule.vectorize(schedule.split(loop, [None, width])[1])
+    elif 1 < length <= 4 * width:
         schedule.vectorize(loop)
 
 
@@ -94,8 +100,7 @@ def finish_others(schedule: s_tir.Schedule, hardware: Hardware, done: Sequence[A
         if block.name in names or any(block.reductions) or not block.loops:
             continue
         *outer, inner = schedule.get_loops(schedule.get_sblock(block.name))
-        lanes = max(hardware.vector_bytes // block.operands[0].item_bytes, 1)
-        vectorise(schedule, inner, lanes)
+        vectorise(schedule, inner, lanes(block, hardware))
         if outer and block.iterations >= PARALLEL_FROM:
             counts = range(1, len(outer) + 1)
             enough = (n for n in counts if math.prod(block.extents[:n]) >= 4 * hardware.cores)

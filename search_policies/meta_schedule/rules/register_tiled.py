@@ -86,7 +86,10 @@ class _Builder:
         ours, theirs = (loops.view(self.schedule, each) for each in (self.main, consumers[0]))
         if not is_plain(theirs) or any(theirs.reductions):
             return None
+        (func,) = self.schedule.mod.functions.values()
         sums, output = ours.touches[0], theirs.touches[0]
+        if any(sums.buffer.same_as(each) for each in func.params):
+            return None  # The sums are an output too, so they must be stored as they are.
         reads = [touch for touch in theirs.touches if touch.buffer.same_as(sums.buffer)]
         in_order = tuple(range(len(theirs.axes)))
         alike = all(use_of(theirs, touch).dims == in_order for touch in (output, *reads))
@@ -151,7 +154,7 @@ class _Builder:
         """The accumulators' columns lie side by side, whatever the output's layout."""
         dims = self.contraction.output.dims
         if dims is not None and self.contraction.output.contiguous != self.plan.axis:
-            at = dims.index(self.plan.axis) + bool(self.plan.block)
+            at = dims.index(self.plan.axis)
             self.schedule.transform_layout(
                 self.main, ("write", 0), lambda *i: [*i[:at], *i[at + 1 :], i[at]]
             )

@@ -161,6 +161,55 @@ def test_padding_changes_no_result(options):
         assert_right(mod, drawn(sketch, 1).mod, target, inputs)
 
 
+def both_outputs():
+    a, w = te.placeholder((32, 64), name="a"), te.placeholder((48, 64), name="w")
+    r = te.reduce_axis((0, 64), "r")
+    out = te.compute((32, 48), lambda i, j: te.sum(a[i, r] * w[j, r], axis=r), "out")
+    return [a, w, out, te.compute(out.shape, lambda i, j: out[i, j] * 2.0, "twice")]
+
+
+def gram():
+    a, r = te.placeholder((32, 16), name="a"), te.reduce_axis((0, 16), "r")
+    return [a, te.compute((32, 32), lambda i, j: te.sum(a[i, r] * a[j, r], axis=r), "gram")]
+
+
+def corner():
+    a, b = te.placeholder((30, 30), name="a"), te.placeholder((30, 45), name="b")
+    r = te.reduce_axis((0, 20), "r")
+    return [a, b, te.compute((25, 32), lambda i, j: te.sum(a[i, r] * b[r, j], axis=r), "corner")]
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        both_outputs(),
+        gram(),
+        corner(),
+        contraction(*(tvm.tirx.IntImm("int64", n) for n in (23, 37, 11))),
+        contraction(23, 37, 11, tail=lambda c, i, j: te.if_then_else(c[i, j] > 0, c[i, j], 0.1)),
+    ],
+    ids=["sums that are an output", "one buffer twice", "slices", "64-bit indices", "a leak"],
+)
+def test_a_users_own_contraction_keeps_its_arguments_and_its_answer(tensors):
+    mod, target = operator_of(tensors).mod, TARGETS[-1]
+    sketches = ours(mod, target)
+    assert sketches
+    for sketch in sketches[::2]:
+        assert_right(mod, drawn(sketch, 2).mod, target)
+
+
+def test_weights_that_tvm_may_lay_out_anew_give_the_same_answer():
+    func, target = operator_of("dense:23x37x16").mod["main"], TARGETS[-1]
+    mod = tvm.IRModule({"main": func.with_attr("layout_free_buffers", [1])})
+    context = ms.TuneContext(mod, target=target, space_generator=harl.HarlSpace())
+    sketches = sketches_of(context, context.generate_design_space(), hardware_of(target))
+    packed = [sketch for sketch in sketches if "packed" in sketch.description.name]
+    realised = [s.realise(Space(s.description).everything()[0]) for s in packed]
+    assert any(realised)
+    for each in filter(None, realised):
+        assert_right(mod, each.candidate.mod, target)
+
+
 @pytest.mark.parametrize("target", [AVX2, AVX512], ids=["avx2", "avx512"])
 def test_the_hot_loop_of_a_prime_gemm_has_only_whole_vectors_and_no_spill(target):
     mod = operator_of("gemm:211x223x227").mod
