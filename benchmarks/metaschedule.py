@@ -56,7 +56,7 @@ class WarmBuilder(ms.builder.PyBuilder):
 
 @derived_object
 class Clock(ms.measure_callback.PyMeasureCallback):
-    """Keeps the best trace and the wall time at each checkpoint."""
+    """Keeps the best trace and the wall time after each batch that reaches a checkpoint."""
 
     def __init__(self, checkpoints: list[dict[str, Any]]) -> None:
         self.checkpoints = checkpoints
@@ -65,7 +65,7 @@ class Clock(ms.measure_callback.PyMeasureCallback):
     def apply(self, _: Any, task: int, candidates: Any, builds: Any, results: Any) -> None:
         for candidate, result in zip(candidates, results, strict=True):
             self.seen.append((recorded_latency_s(result.run_secs) or 1e10, candidate.sch.trace))
-        if len(self.seen) in CHECKPOINTS:
+        if any(len(self.seen) - len(results) < count <= len(self.seen) for count in CHECKPOINTS):
             wall_s = round(time.time() - psutil.Process().create_time(), 1)
             trace = min(self.seen, key=lambda each: each[0])[1].as_json()
             self.checkpoints.append({"trials": len(self.seen), "wall_s": wall_s, "trace": trace})

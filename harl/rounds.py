@@ -38,6 +38,8 @@ STRAGGLER_SHARE = 1 / 50
 """A build is given up after a second, this many times the usual, and this share of the run."""
 PLAY_OFF_S = 1.0
 PLAY_OFF_ROUNDS = 4
+PLAY_OFF_SHARE = 1 / 25
+"""A longer run can afford a play-off that outlasts a disturbance."""
 EXIT_S = 0.3
 BOARD_PATIENCE_S = 60.0
 
@@ -251,6 +253,7 @@ class Rounds:
 
     def _play_off_s(self) -> float:
         wanted_s = max(PLAY_OFF_S, PLAY_OFF_ROUNDS * self._contest.round_s())
+        wanted_s = max(wanted_s, min(PLAY_OFF_SHARE * self._elapsed_s(), 10 * PLAY_OFF_S))
         wanted_s = min(wanted_s, 0.1 + self._made / 50)
         return min(wanted_s, (self._limits.time_limit_s or math.inf) / 20)
 

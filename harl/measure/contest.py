@@ -25,6 +25,9 @@ from harl.measure.workers import WorkerError, Workers
 from harl.search_policies.meta_schedule.blocks import blocks_of
 
 FINALISTS = 6
+QUICKEST = 3
+"""These play too, for their quickest single samples. A disturbance that lasts a whole duel can give
+the lead to a slow kernel, after which all later ones seem faster than the true best."""
 CLOSE = 1.5
 """A finalist that is this much slower than the best only plays if all the faster ones fail."""
 MIN_BUILD_TIMEOUT_S = 10.0
@@ -62,6 +65,7 @@ class Contest:
         self._pool = BuildPool(workers, self.builders)
         self._lead = Lead()
         self._finalists: dict[Path, tuple[float, str]] = {}
+        self._quickest_s: dict[Path, float] = {}
         precision = replace(precision_of(mod), fast_math=site.gpu is not None)
         setup = Setup(arguments, precision, workers.new_path(".npz"), site.threads)
         try:
@@ -99,7 +103,12 @@ class Contest:
         for outcome in self.fleet.outcomes(deadline, drain=drain):
             latency_s = outcome.measured.latency_s or math.inf
             self._finalists[outcome.built.path] = latency_s, outcome.name
-            for path in sorted(self._finalists, key=self._finalists.__getitem__)[FINALISTS:]:
+            if outcome.measured.latency_s and outcome.measured.samples_s:
+                self._quickest_s[outcome.built.path] = min(outcome.measured.samples_s)
+            quickest = sorted(self._quickest_s, key=self._quickest_s.__getitem__)[:QUICKEST]
+            self._quickest_s = {path: self._quickest_s[path] for path in quickest}
+            slower = sorted(self._finalists, key=self._finalists.__getitem__)[FINALISTS:]
+            for path in set(slower) - set(quickest):
                 del self._finalists[path]
                 if path not in self._lead.past:
                     path.unlink(missing_ok=True)
@@ -108,10 +117,10 @@ class Contest:
     def play_off(self, seconds: float, deadline: float = math.inf) -> Winner | None:
         """None if no kernel is right."""
         self._pool.abandon()
-        close = self._ranked(CLOSE * self.best_s)
-        for field in filter(None, (close, self._ranked(math.inf)[len(close) :])):
+        close = self._close()
+        for field in filter(None, (close, [p for p in self._ranked() if p not in close])):
             if (held := self.fleet.play_off(field, seconds, deadline)) is None:
-                for path in self._ranked(math.inf):
+                for path in self._ranked():
                     latency_s, name = self._finalists[path]
                     return Winner(name, latency_s, [], None)
                 return None
@@ -122,7 +131,7 @@ class Contest:
 
     def round_s(self) -> float:
         """What one run of each kernel in the play-off would take."""
-        return sum(self._finalists[path][0] for path in self._ranked(CLOSE * self.best_s))
+        return sum(self._finalists[path][0] for path in self._close())
 
     def close(self) -> None:
         self._pool.close()
@@ -152,8 +161,18 @@ class Contest:
         finally:
             bench.rest()
 
-    def _ranked(self, below_s: float) -> list[Path]:
+    def _ranked(self) -> list[Path]:
         ranked = sorted(
             self._finalists.keys() - self._lead.disqualified, key=self._finalists.__getitem__
         )
-        return [path for path in ranked if self._finalists[path][0] < below_s]
+        return [path for path in ranked if self._finalists[path][0] < math.inf]
+
+    def _close(self) -> list[Path]:
+        """Those that are near the best, by either measure."""
+        quickest_s = min(self._quickest_s.values(), default=math.inf)
+        return [
+            path
+            for path in self._ranked()
+            if self._finalists[path][0] < CLOSE * self.best_s
+            or self._quickest_s.get(path, math.inf) < CLOSE * quickest_s
+        ]

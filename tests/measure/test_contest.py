@@ -1,12 +1,14 @@
 import contextlib
 import math
 import time
+from dataclasses import replace
 
 import pytest
 import tvm
 from tvm import s_tir
 
 from harl.frontend.operator import operator_of
+from harl.measure.bench import Measured
 from harl.measure.builds import BuildPool, Job
 from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
@@ -65,6 +67,25 @@ def test_a_contender_is_timed_in_turn_with_the_best(contest):
     assert enter(contest, "first", GEMM).rival_samples_s == ()
     second = enter(contest, "second", GEMM)
     assert len(second.samples_s) == len(second.rival_samples_s) >= 1
+
+
+def test_a_kernel_that_was_quick_plays_off_however_the_scale_has_slipped(contest, monkeypatch):
+    def slipping(deadline, drain):
+        for outcome in stock(deadline, drain=drain):
+            number = int(outcome.name)
+            misled = Measured(0.5**number, (1e-3 if number else 1e-4,))
+            paths.append(outcome.built.path)
+            yield replace(outcome, measured=misled)
+
+    paths, fields, stock, play_off = [], [], contest.fleet.outcomes, contest.fleet.play_off
+    monkeypatch.setattr(contest.fleet, "outcomes", slipping)
+    monkeypatch.setattr(
+        contest.fleet, "play_off", lambda *given: fields.append(given[0]) or play_off(*given)
+    )
+    for number in range(10):
+        enter(contest, str(number), GEMM)
+    assert contest.play_off(0.05).name in ("0", "9")
+    assert fields == [[paths[9], paths[0]]]
 
 
 def test_the_deadline_is_not_charged_to_the_kernel(contest):
