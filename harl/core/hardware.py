@@ -23,6 +23,9 @@ class Hardware:
     cache_bytes: tuple[int, int, int] = (32 * KIB, 512 * KIB, 8192 * KIB)
     gpu: Gpu | None = None
 
+    def lanes(self, item_bytes: int) -> int:
+        return max(self.vector_bytes // item_bytes, 1)
+
 
 def cpu(features: Collection[str], cores: int, *, local: bool) -> Hardware:
     """A CPU with these LLVM features. Only a `local` one's caches can be looked up."""

@@ -117,7 +117,7 @@ class Contest:
     def play_off(self, seconds: float, deadline: float = math.inf) -> Winner | None:
         """None if no kernel is right."""
         self._pool.abandon()
-        close = self._close()
+        close = self._near_the_best()
         for field in filter(None, (close, [p for p in self._ranked() if p not in close])):
             if (held := self.fleet.play_off(field, seconds, deadline)) is None:
                 for path in self._ranked():
@@ -131,7 +131,7 @@ class Contest:
 
     def round_s(self) -> float:
         """What one run of each kernel in the play-off would take."""
-        return sum(self._finalists[path][0] for path in self._close())
+        return sum(self._finalists[path][0] for path in self._near_the_best())
 
     def close(self) -> None:
         self._pool.close()
@@ -167,8 +167,8 @@ class Contest:
         )
         return [path for path in ranked if self._finalists[path][0] < math.inf]
 
-    def _close(self) -> list[Path]:
-        """Those that are near the best, by either measure."""
+    def _near_the_best(self) -> list[Path]:
+        """By the scale, or by their quickest sample."""
         quickest_s = min(self._quickest_s.values(), default=math.inf)
         return [
             path

@@ -44,7 +44,7 @@ def view(schedule: s_tir.Schedule, block: Any) -> Block:
 
 
 def lanes(block: Block, hardware: Hardware) -> int:
-    return max(hardware.vector_bytes // block.operands[0].item_bytes, 1)
+    return hardware.lanes(block.operands[0].item_bytes)
 
 
 def extent(schedule: s_tir.Schedule, loop: Any) -> int:

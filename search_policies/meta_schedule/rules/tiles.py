@@ -79,7 +79,7 @@ def plans_for(contraction: Contraction, hardware: Hardware) -> list[Plan]:
 
 
 def _plans(contraction: Contraction, hardware: Hardware) -> Iterator[Plan]:
-    lanes = max(hardware.vector_bytes // contraction.item_bytes, 1)
+    lanes = hardware.lanes(contraction.item_bytes)
     for axis in contraction.spatial:
         extent, wide = contraction.extents[axis], contraction.wide(axis)
         if not wide:
@@ -138,8 +138,8 @@ def _cycles(contraction: Contraction, plan: Plan, hardware: Hardware) -> float:
         each = contraction.item_bytes * COPY_CYCLES_PER_BYTE if along else TRANSPOSE_CYCLES
         pack = apart * panels * plan.columns * contraction.depth * each
 
-    def on_all_cores(column_jobs: int, row_jobs: int) -> float:
-        jobs = apart * column_jobs * row_jobs
+    def on_all_cores(row_jobs: int) -> float:
+        jobs = apart * panels * row_jobs
         share = math.ceil(jobs / hardware.cores) / jobs
         if plan.packing is Packing.SHARED:
             return work * share + 1.5 * pack / hardware.cores + prior.LAUNCH_CYCLES
@@ -149,7 +149,7 @@ def _cycles(contraction: Contraction, plan: Plan, hardware: Hardware) -> float:
     if plan.rows and extents[plan.rows[-1][0]] % plan.rows[-1][1]:
         in_a_row = math.ceil(extents[plan.rows[-1][0]] / plan.rows[-1][1])
         splits = _divisors(tiles // in_a_row) if len(row_axes) > 1 else splits[:-1]
-    return min(on_all_cores(panels, row_jobs) for row_jobs in splits)
+    return min(map(on_all_cores, splits))
 
 
 def _tile_cycles(contraction: Contraction, plan: Plan, rows: float, hardware: Hardware) -> float:
