@@ -90,7 +90,10 @@ def depthwise_conv2d(
 def conv2d_transpose(
     *sizes: int, kernel: int, stride: int, padding: int, batch: int, dtype: str
 ) -> Tensors:
-    """Each output sums only the taps that land on an input pixel: one in `stride` an axis."""
+    """Each output sums only the taps that land on an input pixel: one in `stride` an axis.
+
+    Outputs that are `stride` apart use the same taps, so each phase is a plain convolution.
+    """
     h, w, c_in, c_out = sizes
     image = [(extent - 1) * stride + kernel - 2 * padding for extent in (h, w)]
     if min(image) < 1:
@@ -98,7 +101,7 @@ def conv2d_transpose(
     taps = math.ceil(kernel / stride)
     data = te.placeholder((batch, h, w, c_in), dtype, "data")
     weight = te.placeholder((kernel, kernel, c_in, c_out), dtype, "weight")
-    padded = _pad(data, taps - 1)
+    padded = _pad(data, taps)
     whole = weight
     if taps * stride > kernel:
         whole = te.compute(
@@ -111,13 +114,24 @@ def conv2d_transpose(
     ry, rx = te.reduce_axis((0, taps), "ry"), te.reduce_axis((0, taps), "rx")
     rc = te.reduce_axis((0, c_in), "rc")
 
-    def element(n: Any, y: Any, x: Any, co: Any) -> Any:
-        y, x = y + padding, x + padding
-        pixel = padded[n, y // stride + taps - 1 - ry, x // stride + taps - 1 - rx, rc]
-        tap = whole[y % stride + ry * stride, x % stride + rx * stride, rc, co]
-        return _dot(pixel, tap, [ry, rx, rc])
+    def place(step: Any, phase: Any, r: Any) -> tuple[Any, Any]:
+        """A pixel and a tap. TVM miscompiles `(phase + padding) % stride` in a fused loop."""
+        shifted = phase + padding % stride
+        carry = te.min(te.max(shifted - stride + 1, 0), 1)
+        return step + padding // stride + carry + taps - r, shifted + (r - carry) * stride
 
-    return [data, weight, te.compute((batch, *image, c_out), element, "conv")]
+    def element(n: Any, py: Any, px: Any, y: Any, x: Any, co: Any) -> Any:
+        (row, ky), (column, kx) = place(y, py, ry), place(x, px, rx)
+        return _dot(padded[n, row, column, rc], whole[ky, kx, rc, co], [ry, rx, rc])
+
+    steps = [math.ceil(extent / stride) for extent in image]
+    phases = te.compute((batch, stride, stride, *steps, c_out), element, "conv")
+    output = te.compute(
+        (batch, *image, c_out),
+        lambda n, y, x, c: phases[n, y % stride, x % stride, y // stride, x // stride, c],
+        "interleaved",
+    )
+    return [data, weight, output]
 
 
 def softmax(rows: int, columns: int, *, dtype: str) -> Tensors:

@@ -18,13 +18,15 @@ from harl.measure.arguments import Argument, Precision, Role, numpy_dtype
 from harl.search_policies.meta_schedule.blocks import Block, blocks_of, find, identity
 
 AFFORDABLE_ITERATIONS = 2**24
+ENOUGH_JOBS = 8
 
 
 def reference_module(mod: tvm.IRModule) -> tvm.IRModule:
     """The program as it is, but for the loop order of a reduction that would take long.
 
     Unscheduled, a large GEMM strides through memory for minutes. Moving a spatial loop inwards and
-    sharing outer ones among threads leaves each element the same operations in the same order.
+    sharing an outer one among threads leaves each element the same operations in the same order.
+    No loop is split or fused, so no index changes: TVM miscompiles some indices of fused loops.
     """
     schedule = s_tir.Schedule(mod, seed=1, error_render_level="none")
     for block in blocks_of(mod):
@@ -46,7 +48,8 @@ def _hasten(schedule: s_tir.Schedule, block: Block) -> None:
             schedule.reorder(*loops[spatial:], loops[last])
             spatial = last
     if spatial:
-        schedule.parallel(schedule.fuse(*loops[:spatial]))
+        sizes = [min(extent, ENOUGH_JOBS) for extent in block.extents[:spatial]]
+        schedule.parallel(loops[sizes.index(max(sizes))])
 
 
 def precision_of(mod: tvm.IRModule) -> Precision:
@@ -60,19 +63,13 @@ def arguments_of(mod: tvm.IRModule, inputs: Sequence[Any] | None = None) -> list
     """What each parameter is to the program. `inputs` are samples for those that it reads."""
     outputs: set[int] = set()
     read: set[int] = set()
-    bounds: dict[int, int] = {}
     for block in blocks_of(mod):
         loads = {identity(load.source) for load in find(block.node.body, tvm.ir.TensorLoad)}
         stores = {identity(touch.buffer) for touch in block.touches if touch.write}
         read |= loads - stores if block.node.init is not None else loads
         outputs |= stores - read
-        for touch in block.touches:
-            for index, size in zip(touch.indices, touch.shape, strict=True):
-                for load in find(index, tvm.ir.TensorLoad):
-                    key = identity(load.source)
-                    bounds[key] = min(size, bounds.get(key, size))
 
-    arguments = []
+    arguments, bounds = [], _index_bounds(mod)
     for buffer in mod["main"].params:
         key, dtype = identity(buffer), str(buffer.dtype)
         indexes = key in bounds and "int" in dtype
@@ -80,6 +77,30 @@ def arguments_of(mod: tvm.IRModule, inputs: Sequence[Any] | None = None) -> list
         shape = tuple(int(size) for size in buffer.shape)
         arguments.append(Argument(str(buffer.name), shape, dtype, role, bounds.get(key, 1)))
     return arguments if inputs is None else _with_samples(arguments, inputs)
+
+
+def _index_bounds(mod: tvm.IRModule) -> dict[int, int]:
+    """For each buffer whose values end up in an index, what they must be less than."""
+    bounds: dict[int, int] = {}
+
+    def bind(index: Any, size: int) -> None:
+        bare = index
+        while isinstance(bare, tirx.Cast):
+            bare = bare.value
+        # Arithmetic may move an index anywhere. Zero is the likeliest to stay in range.
+        size = size if isinstance(bare, tvm.ir.TensorLoad) else 1
+        for load in find(index, tvm.ir.TensorLoad):
+            key = identity(load.source)
+            bounds[key] = min(size, bounds.get(key, size))
+
+    for block in reversed(blocks_of(mod)):
+        for touch in block.touches:
+            for index, size in zip(touch.indices, touch.shape, strict=True):
+                bind(index, size)
+        for store in find(block.node.body, tirx.BufferStore):
+            if identity(store.buffer) in bounds:
+                bind(store.value, bounds[identity(store.buffer)])
+    return bounds
 
 
 def _with_samples(arguments: list[Argument], inputs: Sequence[Any]) -> list[Argument]:

@@ -7,7 +7,9 @@ from harl import HarlError
 from harl.frontend.operator import operator_of
 from harl.measure import reference
 from harl.measure.arguments import Argument, Precision, Role, initial_values, mismatch
-from tests.helpers import call, random_inputs, this_machine
+from harl.search_policies.meta_schedule.rules.catalogue import our_spaces
+from harl.search_policies.meta_schedule.targets import hardware_of
+from tests.helpers import assert_same_output, call, random_inputs, this_machine
 
 
 def values(role, dtype="float32", size=4096, precision=None):
@@ -54,7 +56,7 @@ def test_nan_and_infinity_match_only_themselves():
 def test_the_hastened_reference_gives_the_unscheduled_programs_very_bits(name, monkeypatch):
     monkeypatch.setattr(reference, "AFFORDABLE_ITERATIONS", 0)
     mod = operator_of(name).mod
-    hastened, inputs = reference.reference_module(mod), random_inputs(mod["main"])
+    hastened, inputs = reference.reference.reference_module(mod), random_inputs(mod["main"])
     assert "parallel" in hastened.script()
     ours, plain = (
         call(tvm.tirx.build(each, target=this_machine()), mod["main"], inputs)
@@ -73,3 +75,23 @@ def test_roles_follow_from_how_the_program_uses_each_buffer():
         reference.arguments_of(mod, [np.zeros(3)])
     with pytest.raises(HarlError, match=r"ids is int64.*Give int32 of shape \(9,\)"):
         reference.arguments_of(mod, [np.zeros((50, 4), "float32"), np.zeros(9, "int64")])
+
+
+def offset_phases():
+    """TVM 0.27 gives `(x + 1) % 2` as `x % 2` here, once the loops over y and x are fused."""
+    data, table = te.placeholder((5, 5, 4), name="data"), te.placeholder((2, 2, 4, 16), name="w")
+    k = te.reduce_axis((0, 4), "k")
+
+    def element(y, x, c):
+        pixel = data[(y + 1) // 2, (x + 1) // 2, k]
+        return te.sum(pixel * table[(y + 1) % 2, (x + 1) % 2, k, c], axis=k)
+
+    return operator_of([data, table, te.compute((8, 8, 16), element, "out")]).mod
+
+
+def test_neither_the_reference_nor_our_sketches_fuse_loops_that_tvm_would_miscompile(monkeypatch):
+    monkeypatch.setattr("harl.measure.reference.AFFORDABLE_ITERATIONS", 0)
+    mod = offset_phases()
+    assert "parallel" in reference.reference_module(mod).script()
+    assert_same_output(reference.reference_module(mod), mod)
+    assert our_spaces(mod, hardware_of(this_machine())) == []

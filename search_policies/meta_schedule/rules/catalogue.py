@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,7 +12,8 @@ from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.blocks import blocks_of
-from harl.search_policies.meta_schedule.rules.contraction import contraction_of, is_plain
+from harl.search_policies.meta_schedule.rules import channelwise
+from harl.search_policies.meta_schedule.rules.contraction import contraction_of, fuses_safely, is_plain
 from harl.search_policies.meta_schedule.rules.lanewise import lanewise, widths_for
 from harl.search_policies.meta_schedule.rules.register_tiled import register_tiled
 from harl.search_policies.meta_schedule.rules.tiles import plans_for
@@ -30,11 +32,16 @@ def our_spaces(mod: tvm.IRModule, hardware: Hardware) -> list[s_tir.Schedule]:
 
 def rules_for(mod: tvm.IRModule, hardware: Hardware) -> Iterator[Rule]:
     blocks = blocks_of(mod)
-    if not all(map(is_plain, blocks)):
+    if not all(is_plain(block) and fuses_safely(block) for block in blocks):
         return
     reductions = [block for block in blocks if any(block.reductions)]
-    if len(reductions) == 1 and (contraction := contraction_of(reductions[0])):
-        for plan in plans_for(contraction, hardware):
+    contraction = contraction_of(reductions[0]) if len(reductions) == 1 else None
+    if contraction is not None:
+        before = itertools.takewhile(lambda block: block is not reductions[0], blocks)
+        bordered = any(block.operations()["branch"] for block in before)
+        for plan in plans_for(contraction, hardware, bordered=bordered):
             yield partial(register_tiled, mod, reductions[0], contraction, plan, hardware)
-    for width in widths_for(mod, hardware):
+    for width in (widths := widths_for(mod, hardware)):
         yield partial(lanewise, mod, width, hardware)
+    if contraction is None and not widths and channelwise.applies(blocks):
+        yield partial(channelwise.channelwise, mod, hardware)

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from harl.search_policies.meta_schedule.blocks import Block, Touch, find, identity
+from harl.search_policies.meta_schedule.blocks import Block, Touch, constant, find, identity
 
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
@@ -24,7 +24,9 @@ class Use:
     strides: tuple[float, ...]
     """The elements that a step of each axis moves by."""
     contiguous: int | None
-    """The axis that walks along its rows, and moves no other index."""
+    """The axis that walks along its rows, and moves no other index but the panel's."""
+    panel: int | None = None
+    """The length of a row, if that axis goes on in the next panel: `[n // 16, k, n % 16]`."""
 
 
 @dataclass(frozen=True)
@@ -111,13 +113,34 @@ def use_of(block: Block, touch: Touch) -> Use:
         for axis, (extent, _) in enumerate(block.domain)
         if extent > 1 and strides[axis] == 1 and sum(axis in each for each in mentions) == 1
     ]
+    panel = _panel(touch)
+    if panel is not None:
+        along = [numbers[identity(touch.indices[-1].a)]]
     whole = -1 not in dims and tuple(block.domain[axis][0] for axis in dims) == touch.shape
     return Use(
         axes=frozenset().union(*mentions),
         dims=dims if whole and len(set(dims)) == len(dims) else None,
         strides=strides,
         contiguous=along[0] if along else None,
+        panel=panel,
     )
+
+
+def fuses_safely(block: Block) -> bool:
+    """In a fused loop TVM loses the offset of an index such as `(x + 1) % 2`."""
+    divisions = [n for t in block.touches for kind in _DIVISIONS for n in find(t.indices, kind)]
+    sums = [n for each in divisions for kind in (tirx.Add, tirx.Sub) for n in find(each.a, kind)]
+    return not any(isinstance(side, tirx.IntImm) for each in sums for side in (each.a, each.b))
+
+
+def _panel(touch: Touch) -> int | None:
+    last = touch.indices[-1] if touch.indices else None
+    if not isinstance(last, tirx.FloorMod) or constant(last.b) != touch.shape[-1]:
+        return None
+    others = [i for i in touch.indices[:-1] if any(v.same_as(last.a) for v in find(i, tirx.Var))]
+    split = len(others) == 1 and isinstance(others[0], tirx.FloorDiv)
+    same = split and others[0].a.same_as(last.a) and constant(others[0].b) == touch.shape[-1]
+    return touch.shape[-1] if same else None
 
 
 def _divides(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The sketch of a contraction whose accumulators stay in registers.
 
     parallel jobs: batch, blocks of panels, blocks of rows
+      [the job's part of the bordered input]
       [blocks of the reduction]
         [pack the job's panels]
         rows of tiles, panels (a blocked sum has them the other way round)
@@ -44,6 +45,7 @@ class _Builder:
         keep = [str(plain.get(each).name_hint) for each in producers]
         self.schedule = loops.begin(mod, keep=keep)
         self.main = self.schedule.get_sblock(block.name)
+        self.borders = list(self.schedule.get_producers(self.main)) if plan.own_border else []
         self.padded = contraction.extents[plan.axis] % plan.columns != 0
         self.wide = contraction.wide(plan.axis)[0]
 
@@ -60,17 +62,21 @@ class _Builder:
         last_job = (outer or jobs)[-1]
         if pack is not None and plan.packing is Packing.PER_JOB:
             schedule.compute_at(pack, last_job, preserve_unit_loops=True)
+        for border in self.borders:
+            schedule.compute_at(border, jobs[-1], preserve_unit_loops=True)
+            loops.vectorise(schedule, schedule.get_loops(border)[-1], plan.lanes)
         if partial is not None:
             schedule.reverse_compute_at(partial, tiles[-1], preserve_unit_loops=True)
             self._write_back(partial, may_peel=False)
         if store is not None:
             host = tiles[-1] if partial is None else jobs[-1]
             schedule.reverse_compute_at(store, host, preserve_unit_loops=True)
-            self._write_back(store, may_peel=may_peel, unroll=partial is None)
+            light = not loops.view(schedule, store).operations()["call"]
+            self._write_back(store, may_peel=may_peel, unroll=partial is None and light)
         if pack is not None:
             self._pack(pack)
         loops.share_out(schedule, jobs)
-        loops.finish_others(schedule, hardware, [b for b in (pack, store, partial) if b])
+        loops.finish_others(schedule, hardware, [b for b in (pack, store, partial, *self.borders) if b])
         if partial is not None:
             # TVM's postprocessor would zero the accumulators outside of the blocks' loop.
             schedule.decompose_reduction(self.main, reduction[0])

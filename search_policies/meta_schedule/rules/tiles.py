@@ -50,6 +50,8 @@ class Plan:
     packing: Packing
     block: int | None = None
     """The steps of the outermost reduction axis that are summed in one pass over the output."""
+    own_border: bool = False
+    """Whether each job makes the part of the bordered input that it needs."""
 
     @property
     def vectors(self) -> int:
@@ -59,23 +61,26 @@ class Plan:
     def name(self) -> str:
         tile = "x".join(map(str, [*(size for _, size in self.rows), self.columns]))
         blocked = f"+blocked({self.block})" if self.block else ""
-        return f"{self.packing.value}({tile}@{self.axis}){blocked}"
+        return f"{self.packing.value}({tile}@{self.axis}){blocked}{'+border' * self.own_border}"
 
 
-def plans_for(contraction: Contraction, hardware: Hardware) -> list[Plan]:
+def plans_for(contraction: Contraction, hardware: Hardware, *, bordered: bool = False) -> list[Plan]:
     """The most promising first. Those of one packing and axis differ in their width."""
     cycles = {plan: _cycles(contraction, plan, hardware) for plan in _plans(contraction, hardware)}
     ranked = sorted(cycles, key=cycles.__getitem__)
+    in_panels = any(use.panel for use in contraction.operands)
+    quotas = _QUOTAS | {Packing.NONE: 4} if in_panels else _QUOTAS
     chosen: list[Plan] = []
     for plan in ranked:
         kin = [each for each in chosen if (each.axis, each.packing) == (plan.axis, plan.packing)]
-        new = len(kin) < _QUOTAS[plan.packing] and all(k.columns != plan.columns for k in kin)
+        new = len(kin) < quotas[plan.packing] and all(k.columns != plan.columns for k in kin)
         if new and cycles[plan] <= WITHIN * cycles[ranked[0]]:
             chosen.append(plan)
     along = [p for p in chosen if p.axis == contraction.output.contiguous]
-    packed = [p for p in along if p.packing is Packing.PER_JOB]
+    packed = [p for p in along if p.packing is Packing.PER_JOB or in_panels]
     blocked = filter(None, (_blocked(contraction, plan, hardware) for plan in packed))
-    return [*chosen[:MAX_PLANS], *itertools.islice(blocked, 1)]
+    borders = [replace(plan, own_border=True) for plan in chosen[:2] if bordered]
+    return [*chosen[:MAX_PLANS], *itertools.islice(blocked, 1), *borders]
 
 
 def _plans(contraction: Contraction, hardware: Hardware) -> Iterator[Plan]:
@@ -87,7 +92,8 @@ def _plans(contraction: Contraction, hardware: Hardware) -> Iterator[Plan]:
         uses = [contraction.operands[i] for i in wide]
         layouts = []
         if all(use.contiguous == axis for use in (*uses, contraction.output)):
-            for narrow in (lanes, lanes // 2 or 1)[: 2 if extent % lanes else 1]:
+            run = math.gcd(extent, *(use.panel or 0 for use in uses))
+            for narrow in (lanes, lanes // 2 or 1)[: 2 if run % lanes else 1]:
                 widths = [narrow * n for n in range(1, MAX_VECTORS + 1)]
                 layouts += [(Packing.NONE, w, narrow) for w in widths if extent % w == 0]
         if len(uses) == 1 and uses[0].dims and contraction.row_axes(axis):

@@ -74,6 +74,7 @@ WORKLOADS = {
     "batch": st.builds("batch_matmul:{}x{}x{}x9".format, st.integers(1, 3), size, size),
     "conv": st.builds("conv2d:{}x{}x3x{}{}".format, image, image, channels, window),
     "depthwise": st.builds("depthwise_conv2d:{}x{}x48{}".format, image, image, window),
+    "transposed": st.builds("conv2d_transpose:{}x{}x3x16{}".format, image, image, window),
     "rows": st.builds(
         "{}:{}x{}".format,
         st.sampled_from(["softmax", "layer_norm"]),
@@ -114,6 +115,7 @@ def test_each_kind_of_sketch_is_right_and_is_recovered_from_its_trace(workload):
 def test_the_sketches_follow_from_the_indexing():
     assert kinds("gemm:200x256x2048") >= {"packed", "prepacked", "blocked"}
     assert kinds("depthwise_conv2d:12x12x32") == {"direct"}
+    assert "direct" in kinds("conv2d_transpose:6x6x16x32")
     assert kinds("dense:1x64x256") == kinds("softmax:9x64") == {"lanewise"}
     assert "packed" in kinds(contraction(40, 41, 42, te.max, lambda a, b: a + b))
 
