@@ -101,7 +101,8 @@ def register_tile(nest: Nest, hardware: Hardware) -> Tile:
         ]
     )
     step += loads * LOAD_CYCLES + spilled * SPILL_CYCLES + (stores + 1) * WRITE_BACK_CYCLES / chain
-    step += points * stage.calls * CALL_CYCLES + accumulators * stage.branches * BRANCH_CYCLES
+    calls = stage.calls * (accumulators if hardware.vector_maths else points)
+    step += calls * CALL_CYCLES + accumulators * stage.branches * BRANCH_CYCLES
     return Tile(
         position=position,
         vector=vector,

@@ -22,6 +22,8 @@ class Hardware:
     registers: int = 16
     cache_bytes: tuple[int, int, int] = (32 * KIB, 512 * KIB, 8192 * KIB)
     gpu: Gpu | None = None
+    vector_maths: bool = False
+    """Whether `exp` and its like will be compiled as vector code."""
 
     def lanes(self, item_bytes: int) -> int:
         return max(self.vector_bytes // item_bytes, 1)
