@@ -20,6 +20,7 @@ from benchmarks.rack import HOST, KEY, Rack, Simulation
 from benchmarks.turns import table
 from harl.frontend.operator import operator_of
 from harl.frontend.sites import site_of
+from harl.measure.builds import BuildPool
 from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
 from harl.measure.rpc.dispatch import Dispatch
@@ -68,7 +69,9 @@ def _overhead(workers: Workers, _: float) -> str:
         assert not any(future.result().error_msg for future in runner.run(inputs))
         stock_s = (time.monotonic() - began) / len(inputs)
 
-        with contextlib.closing(Contest(workers, mod, site, arguments_of(mod), print)) as contest:
+        with contextlib.closing(
+            Contest(BuildPool(workers), mod, site, arguments_of(mod), print)
+        ) as contest:
             # As for the stock runner, every kernel is built before the clock starts.
             with mock.patch.object(contest.fleet, "enter") as held_back:
                 for number, each in enumerate(mods):

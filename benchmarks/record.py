@@ -15,6 +15,7 @@ from harl.cost_models.features import Featuriser
 from harl.frontend.operator import operator_of
 from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads
+from harl.measure.builds import BuildPool
 from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
 from harl.measure.site import Site
@@ -39,7 +40,7 @@ def main(workload: str, output: Path, count: int) -> None:
     sketches = sketches_of(context, context.generate_design_space(), hardware)
     rows, programs = [], set()
     with contextlib.closing(Workers()) as workers:
-        contest = Contest(workers, mod, Site(target), arguments_of(mod), print)
+        contest = Contest(BuildPool(workers), mod, Site(target), arguments_of(mod), print)
         chosen: list[list[object]] = []
         for number in range(count):
             sketch = sketches[index := number % len(sketches)]

@@ -44,7 +44,8 @@ class CpuFeatures:
 
         code_size = unrolled / main.tile.vector * main.tile.vector_registers
         code_size = code_size + main.tile.gathers * unrolled / _tile_points(main)
-        return Estimate(columns, cycles / CLOCK_HZ, code_size)
+        traffic = sum(cost.traffic.missed_bytes[1] * cost.recompute for cost in costs)
+        return Estimate(columns, cycles / CLOCK_HZ, code_size, np.asarray(traffic))
 
     def _main_stage(self, cost: StageCost, unrolled: Floats) -> list[Floats]:
         nest, tile, hardware = cost.nest, cost.tile, self._hardware

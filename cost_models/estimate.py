@@ -17,6 +17,7 @@ class Estimate:
     """The estimated share of the peak; the register tile's row, and its count of rows; the rest."""
     latency_s: Floats
     code_size: Floats
+    traffic_bytes: Floats
 
 
 def scaled_log(values: Floats) -> Floats:

@@ -31,17 +31,16 @@ class Described:
     """The logarithm of the estimated latency in seconds."""
     code_size: Floats
     """Instructions after unrolling. Build time grows with it."""
+    traffic: Floats
+    """The estimated bytes that miss a CPU's second cache, or move in a GPU's global memory."""
 
     def __getitem__(self, rows: Ints | slice) -> Described:
-        return Described(self.features[rows], self.prior[rows], self.code_size[rows])
+        return Described(*(column[rows] for column in vars(self).values()))
 
     @staticmethod
     def join(parts: list[Described]) -> Described:
-        return Described(
-            np.concatenate([part.features for part in parts]),
-            np.concatenate([part.prior for part in parts]),
-            np.concatenate([part.code_size for part in parts]),
-        )
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return Described(*map(np.concatenate, columns))
 
 
 class Featuriser:
@@ -62,9 +61,10 @@ class Featuriser:
         for row, slot in enumerate(self._others):
             features[-1 - row] = scaled_log(1.0 + abs(decisions[:, slot]))
         if self._blind:
-            return Described(features.T, np.zeros(count), np.zeros(count))
+            return Described(features.T, *np.zeros((3, count)))
         estimate = self._estimate(decisions)
         for row, column in enumerate(estimate.columns):
             features[row] = column
         code_size = np.broadcast_to(estimate.code_size, count)
-        return Described(features.T.copy(), np.log(estimate.latency_s), code_size)
+        traffic = np.broadcast_to(estimate.traffic_bytes, count)
+        return Described(features.T.copy(), np.log(estimate.latency_s), code_size, traffic)

@@ -57,6 +57,7 @@ class Kernel:
     fetch_width: Floats
     iterations: Floats
     """One thread's, between two refills."""
+    traffic_bytes: Floats
     cycles: Floats
 
 
@@ -220,6 +221,7 @@ class GpuPrior:
             bank_conflicts=(waits + 1) / (loads + 1),
             fetch_width=np.maximum(width, 1),
             iterations=iterations,
+            traffic_bytes=traffic * blocks,
             cycles=cycles + LAUNCH_CYCLES,
         )
 

@@ -53,5 +53,7 @@ class GpuFeatures:
             main.write_coalescing,
             main.cycles / cycles,
         ]
+        columns = [*map(scaled_log, logarithms), *shares]
+        traffic = np.asarray(sum(kernel.traffic_bytes for kernel in kernels))
         # nvcc's start, not the code's size, is most of a build.
-        return Estimate([*map(scaled_log, logarithms), *shares], cycles / CLOCK_HZ, unrolled / 16)
+        return Estimate(columns, cycles / CLOCK_HZ, unrolled / 16, traffic)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from harl.core.sketch import Floats
-from harl.cost_models.features import Described
+from harl.cost_models.features import WIDTH, Described
 
 if TYPE_CHECKING:
     import xgboost
@@ -18,6 +18,7 @@ MIN_ROWS = 6
 MAX_ROWS = 2048
 """A fit sees the fastest and the latest trials, up to this many, so its cost stays bounded."""
 TREES = 40
+MAX_TREES = 4 * TREES
 FAILURE_SLOWDOWN = 8.0
 _BOOSTER = {
     "eta": 0.15,
@@ -44,10 +45,12 @@ class _Task:
 class CostModel:
     """Predicts the logarithm of latency. One model serves any number of tasks."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
+    def __init__(self, rng: np.random.Generator, trees: bytes = b"") -> None:
+        """`trees` are another run's. They correct the prior, and new ones learn what is left."""
         self._rng = rng
         self._tasks: dict[Hashable, _Task] = {}
-        self._booster: xgboost.Booster | None = None
+        self._inherited = _booster_of(trees) if trees else None
+        self._booster = self._inherited
         self._stale = False
 
     def add(self, task: Hashable, schedules: Described, latencies_s: Floats) -> None:
@@ -67,6 +70,15 @@ class CostModel:
             )
         return estimate
 
+    def trees(self) -> bytes:
+        """In XGBoost's own format. A long line of warm runs keeps its first `MAX_TREES`."""
+        if self._stale:
+            self._fit()
+        if self._booster is None:
+            return b""
+        count = min(self._booster.num_boosted_rounds(), MAX_TREES)
+        return bytes(self._booster[:count].save_raw("ubj"))
+
     def _fit(self) -> None:
         self._stale = False
         share = max(MAX_ROWS // len(self._tasks), 64)
@@ -79,7 +91,18 @@ class CostModel:
         data = xgboost.DMatrix(features, errors, weight=weights, nthread=1)
         # A new seed makes each round's model a new guess where the data leaves room for one.
         seed = int(self._rng.integers(2**31))
-        self._booster = xgboost.train({**_BOOSTER, "seed": seed}, data, TREES)
+        self._booster = xgboost.train(
+            {**_BOOSTER, "seed": seed}, data, TREES, xgb_model=self._inherited
+        )
+
+
+def _booster_of(trees: bytes) -> xgboost.Booster:
+    import xgboost
+
+    booster = xgboost.Booster({"nthread": 1}, model_file=bytearray(trees))
+    if booster.num_features() != WIDTH:
+        raise ValueError(f"its trees have {booster.num_features()} features, not {WIDTH}")
+    return booster
 
 
 def _training_set(task: _Task, most: int) -> tuple[Floats, Floats, Floats] | None:

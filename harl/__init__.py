@@ -1,7 +1,8 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
-The public names are `HarlError`; with TVM 0.27, `tune`, `Rpc`, `HarlSearch`, `HarlSpace`,
-`HarlBuilder` and `HarlRunner`; and with TVM 0.19 or older, `HarlPolicy` and `ansor_tasks`.
+The public names are `HarlError`; with TVM 0.27, `tune`, `tune_network`, `load`, `Rpc`, `HarlSearch`,
+`HarlSpace`, `HarlTaskScheduler`, `HarlBuilder` and `HarlRunner`; and with TVM 0.19 or older,
+`HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
 """
 
 from __future__ import annotations
@@ -18,23 +19,31 @@ if TYPE_CHECKING:
     from harl.frontend.rpc import Rpc as Rpc
     from harl.measure.builder import HarlBuilder as HarlBuilder
     from harl.measure.runner import HarlRunner as HarlRunner
+    from harl.network import load as load
     from harl.search_policies.ansor.policy import HarlPolicy as HarlPolicy
+    from harl.search_policies.ansor.scheduler import HarlAnsorScheduler as HarlAnsorScheduler
     from harl.search_policies.meta_schedule.harl_space import HarlSpace as HarlSpace
+    from harl.search_policies.meta_schedule.scheduler import HarlTaskScheduler as HarlTaskScheduler
     from harl.search_policies.meta_schedule.strategy import HarlSearch as HarlSearch
     from harl.tuning import tune as tune
+    from harl.tuning import tune_network as tune_network
 
 __version__ = "0.1.0"
 
 # Importing TVM takes seconds, so a name's module is loaded when the name is first used.
 _NAMES = {
+    "HarlAnsorScheduler": (Host.ANSOR, "harl.search_policies.ansor.scheduler"),
     "HarlBuilder": (Host.META_SCHEDULE, "harl.measure.builder"),
     "HarlPolicy": (Host.ANSOR, "harl.search_policies.ansor.policy"),
     "HarlRunner": (Host.META_SCHEDULE, "harl.measure.runner"),
     "HarlSearch": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.strategy"),
     "HarlSpace": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.harl_space"),
+    "HarlTaskScheduler": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.scheduler"),
     "Rpc": (Host.META_SCHEDULE, "harl.frontend.rpc"),
     "ansor_tasks": (Host.ANSOR, "harl.frontend.ansor_tasks"),
+    "load": (Host.META_SCHEDULE, "harl.network"),
     "tune": (Host.META_SCHEDULE, "harl.tuning"),
+    "tune_network": (Host.META_SCHEDULE, "harl.tuning"),
 }
 
 

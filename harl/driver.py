@@ -1,15 +1,13 @@
-"""The driver of a run: from a request, through the search, to a stored winner."""
+"""The driver of an operator's run: from a request, through the search, to a stored winner."""
 
 from __future__ import annotations
 
 import contextlib
-import time
-import uuid
 from typing import Any
 
 import tvm
 
-from harl import __version__
+from harl import run as runs
 from harl.core.errors import HarlError, brief
 from harl.frontend.operator import Operator, operator_of
 from harl.frontend.sites import site_of
@@ -17,19 +15,21 @@ from harl.frontend.target import architecture, expand_tag
 from harl.frontend.target_text import target_config
 from harl.frontend.threads import claim_threads
 from harl.measure.bench import Bench
-from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
 from harl.measure.workers import Workers
+from harl.report import units
 from harl.report.progress import Progress
-from harl.report.summary import device, failures
+from harl.report.summary import failures
+from harl.request import Interrupted, Request
 from harl.result import Result
 from harl.rounds import Rounds
+from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
 from harl.search_policies.meta_schedule.traces import REFUSALS, replay
 from harl.store import database
 from harl.store.folder import work_folder
 from harl.store.history import History
 from harl.store.log import Log
-from harl.tuning import Interrupted, Request
+from harl.tuner import Tuner
 
 _NAMING = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "arch")
 """The attributes that tell one board's target from another's."""
@@ -46,26 +46,18 @@ def drive(request: Request, workers: Workers) -> Result:
     if most == 0 and (stored := _from_elsewhere(request, operator, config)):
         return stored
 
-    with contextlib.ExitStack() as stack:
-        progress = Progress(request.limits, operator.flops, verbose=request.verbose)
-        site = site_of(config, request.rpc, workers, progress.say, request.ends_at)
-        log = stack.enter_context(
-            contextlib.closing(Log(work_folder(request.work_dir, operator.name)))
-        )
-        database.import_stock(log)
-        history = History.of(log, operator.name, operator.workload, site.target)
-        stack.callback(database.export, log, history.task["target"])
+    progress = Progress(request.limits, operator.flops, verbose=request.verbose)
+    site = site_of(config, request.rpc, workers, progress.say, request.ends_at)
+    with runs.opened(request, operator.name, site, workers, progress) as run:
+        tuner = Tuner(run, operator, arguments, [sketches_for, plain_sketches])
+        history = tuner.history
         if most is not None and len(history.trial_entries) >= most and history.settled():
-            return _result(request, operator, history, STORED)
-        stack.callback(progress.close)
-        boards = f" on the boards at {site.rpc}" if site.rpc else ""
-        progress.begin(
-            f"Tuning {operator.name} for {device(site.target)}{boards}, in {log.path.parent}"
-        )
+            with contextlib.suppress(HarlError):  # If it can't be replayed, the next best may.
+                return _result(request, operator, history, STORED)
+        run.announce()
         try:
-            contest = Contest(workers, operator.mod, site, arguments, progress.say)
-            stack.callback(contest.close)
-            stopped = _search(request, operator, history, contest, progress)
+            with contextlib.closing(tuner):
+                stopped = _search(run, tuner)
         except KeyboardInterrupt:
             if history.leader() is None:
                 raise
@@ -75,57 +67,49 @@ def drive(request: Request, workers: Workers) -> Result:
 
 def _from_elsewhere(request: Request, operator: Operator, config: dict[str, Any]) -> Result | None:
     """The winner for a GPU or a board, which needn't be at hand if the target says enough."""
-    if not (config["kind"] == "cuda" or _foreign(config) or {"mcpu", "num-cores"} <= config.keys()):
+    foreign = architecture(config.get("mtriple")) != architecture(None)
+    if not (config["kind"] == "cuda" or foreign or {"mcpu", "num-cores"} <= config.keys()):
         return None
     if config["kind"] == "cuda":
         config = {key: config[key] for key in ("kind", "arch") if key in config}
     with contextlib.closing(Log(work_folder(request.work_dir, operator.name))) as log:
         database.import_stock(log)
-        histories = History.matching(log, operator.workload, config)
+        histories = History.matching(log, operator.workload, config, request.goal)
         # Where the target doesn't say which GPU, it means the one that is at hand.
         if len(histories) != 1 or not histories[0].settled() or config == {"kind": "cuda"}:
             return None
-        database.export(log, histories[0].task["target"])
+        database.export(log, histories[0].task["target"], request.goal)
         result = _result(request, operator, histories[0], STORED)
         if not result._remote and config["kind"] == "llvm":
             claim_threads(result.threads)
         return result
 
 
-def _foreign(config: dict[str, Any]) -> bool:
-    return architecture(config.get("mtriple")) != architecture(None)
-
-
-def _search(
-    request: Request, operator: Operator, history: History, contest: Contest, progress: Progress
-) -> str:
+def _search(run: runs.Run, tuner: Tuner) -> str:
     """Run the rounds and the play-off, and say why the search stopped."""
-    run = history.log.append(
-        "run",
-        id=uuid.uuid4().hex[:12],
-        began_at=time.time() - (time.monotonic() - request.began),
-        harl=__version__,
-        tvm=tvm.__version__,
-        seed=None if request.seed is None else int(request.seed),
-    )
-    rounds = Rounds(request, run["id"], history, contest, progress)
+    rounds, history, request = Rounds(run, [tuner]), tuner.history, run.request
     stopped = rounds.search()
-    stranded = contest.fleet.stranded
-    won = rounds.play_off()
-    history.log.append("end", run=run["id"], stopped=stopped, seconds=rounds.seconds())
+    stranded = tuner.contest.stranded
+    (won,) = rounds.play_offs()
+    run.end(stopped)
     if won or (stranded and history.leader()):
         return stopped
     if stranded:
         raise HarlError(f"No board at {request.rpc} measured a kernel before the time limit.")
-    folder = history.log.path.parent
-    trials = history.trials()
+    folder, trials = history.log.path.parent, history.trials()
+    needs = [t.workspace_bytes for t in trials if t.workspace_bytes is not None] + tuner.cap.needs
+    if needs and not request.goal.admits(min(needs)):
+        raise HarlError(
+            f"No schedule keeps to {units.size(request.goal.max_workspace_bytes or 0)} of "
+            f"workspace. The smallest need was {min(needs):,} bytes."
+        )
     if not trials and request.limits.max_trials == 0:
         raise HarlError(
             f"{folder} holds no kernel for this workload, target and thread count. "
             "Tune it first, with a trial limit above 0."
         )
     if not trials:
-        raise HarlError(f"TVM's sketches give no valid schedule for {operator.name}.")
+        raise HarlError(f"TVM's sketches give no valid schedule for {tuner.operator.name}.")
     if all(trial.error for trial in trials):
         raise HarlError(f"Every trial failed:\n{failures(trials)}")
     raise HarlError(f"None of the fastest kernels in {folder} still builds, runs and is right.")
@@ -143,8 +127,8 @@ def _result(request: Request, operator: Operator, history: History, stopped: str
         ) from None
     spelling = repr(request.workload) if isinstance(request.workload, str) else "workload"
     target = tvm.target.Target(history.task["target"])
-    devices = {entry["device"] for entry in history.trial_entries if entry["id"] == leader[0].id}
-    remote = request.rpc is not None or bool(devices - {Bench.name})
+    devices = {entry["device"] for entry in history.trial_entries}
+    remote = request.rpc is not None or (bool(devices) and Bench.name not in devices)
     if remote:
         typed = {k: v for k, v in history.task["target"].items() if k in _NAMING}
         spelling += f", {typed!r}"
@@ -162,4 +146,5 @@ def _result(request: Request, operator: Operator, history: History, stopped: str
         _stopped=stopped,
         _remote=remote,
         _spelling=spelling,
+        _goal=request.goal,
     )

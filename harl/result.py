@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import json
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,16 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
+from harl import shipping
+from harl.core.goal import Goal, pareto_front
 from harl.core.trial import Trial
+from harl.frontend.board_target import linker_for
 from harl.frontend.operator import Operator
-from harl.frontend.threads import VARIABLE
+from harl.frontend.threads import warn_of_threads
 from harl.measure.cubin import any_cuda_compiler
-from harl.search_policies.meta_schedule.traces import REFUSALS
+from harl.measure.site import Site
+from harl.search_policies.meta_schedule.targets import config_of
+from harl.search_policies.meta_schedule.traces import REFUSALS, to_json
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,19 +43,30 @@ class Result:
     _remote: bool = field(repr=False)
     _spelling: str = field(repr=False)
     """The arguments that name this task in a call of `harl.tune`."""
+    _goal: Goal = field(repr=False)
 
     def build(self) -> tvm.runtime.Module:
         """The kernel: call it as `["main"](*tensors)`, or `export_library` it."""
         if self.target.kind.name == "cuda":
             with any_cuda_compiler():
                 return tvm.tirx.build(self.schedule.mod, target=self.target)
-        if not self._remote and (running := int(tvm.runtime.num_threads())) != self.threads:
-            warnings.warn(
-                f"This kernel was tuned for {self.threads} thread(s), and TVM runs {running} here. "
-                f"Set {VARIABLE}={self.threads} before the process runs its first kernel.",
-                stacklevel=2,
-            )
+        if not self._remote:
+            warn_of_threads("kernel", self.threads)
         return tvm.tirx.build(self.schedule.mod, target=self.target)
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write a shared library (`.so`), or a Python file (`.py`) that needs only TVM."""
+        if shipping.destination(path, (".so", ".py")).suffix == ".py":
+            trace, config = json.dumps(to_json(self.schedule.trace)), config_of(self.target)
+            return shipping.export_script(self._operator.mod, self.schedule, trace, path, config)
+        with any_cuda_compiler():
+            built = tvm.tirx.build(self.schedule.mod, target=self.target)
+        return shipping.export_library(built, path, Site(self.target, linker_for(self.target)))
+
+    @cached_property
+    def pareto(self) -> list[Trial]:
+        """The trials that no other beats in latency, workspace and traffic at once. Fastest first."""
+        return pareto_front(self.trials)
 
     @cached_property
     def database(self) -> ms.Database:

@@ -1,53 +1,29 @@
-"""`harl.tune`. It starts the workers first, so that they import TVM while this process does."""
+"""`harl.tune` and `harl.tune_network`.
+
+They start the workers first, so that those import TVM while this process does.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import math
-import os
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from harl.core.errors import HarlError
 from harl.frontend import tvm_found, user_file
-from harl.frontend.limits import Limits, require_count
+from harl.frontend.goals import goal_of
+from harl.frontend.limits import Limits
 from harl.frontend.rpc import Rpc
-from harl.frontend.target_text import target_config
 from harl.measure.workers import Workers
-from harl.report.summary import summary
-from harl.workloads import names
+from harl.report.summary import network_summary, summary
+from harl.request import Folder, Interrupted, Request
+from harl.workloads import models, names
 
 if TYPE_CHECKING:
+    from harl.network import TunedNetwork
     from harl.result import Result
-
-
-@dataclass(frozen=True)
-class Request:
-    workload: Any
-    target: Any
-    limits: Limits
-    work_dir: str | os.PathLike[str] | None
-    seed: int | None
-    rpc: Rpc | None
-    inputs: Sequence[Any] | None
-    verbose: bool
-    began: float
-    """The `time.monotonic()` from which the time limit counts."""
-
-    @property
-    def ends_at(self) -> float:
-        return self.began + (self.limits.time_limit_s or math.inf)
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, after the best kernel so far has been stored."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__()
-        self.result = result
 
 
 def tune(
@@ -56,11 +32,15 @@ def tune(
     *,
     time_limit_s: float | None = None,
     max_trials: int | None = None,
-    work_dir: str | os.PathLike[str] | None = None,
+    work_dir: Folder | None = None,
     seed: int | None = None,
     rpc: Rpc | None = None,
     inputs: Sequence[Any] | None = None,
     verbose: bool = True,
+    max_workers: int | None = None,
+    warm_start: Folder | None = None,
+    objectives: Mapping[str, float] | None = None,
+    max_workspace_bytes: int | None = None,
 ) -> Result:
     """Tune one operator, and return the fastest kernel whose output is right.
 
@@ -79,16 +59,31 @@ def tune(
         inputs: Sample arrays for the buffers that the operator reads, in order, where its speed or
             validity depends on its data.
         verbose: Whether to show progress, and a summary at the end.
+        max_workers: The builds that run at once. None: as many as the cores and the memory allow.
+        warm_start: Another run's work folder, or its `model.npz`, whose cost model and agent this
+            run starts from.
+        objectives: Weights for `latency`, `workspace` and `traffic`. None is latency alone.
+        max_workspace_bytes: The most scratch memory that the kernel may ask for.
 
     Raises:
         HarlError: On bad input, before any search; or if every trial fails.
         KeyboardInterrupt: On Ctrl-C, once the best kernel so far is stored and reported.
     """
-    limits = Limits(time_limit_s, max_trials)
-    began = time.monotonic()
-    request = Request(workload, target, limits, work_dir, seed, rpc, inputs, verbose, began)
+    request = Request(
+        workload=workload,
+        inputs=inputs,
+        target=target,
+        limits=Limits(time_limit_s, max_trials),
+        work_dir=work_dir,
+        seed=seed,
+        rpc=rpc,
+        verbose=verbose,
+        max_workers=max_workers,
+        warm_start=warm_start,
+        goal=goal_of(objectives, max_workspace_bytes),
+    )
     try:
-        result = run(request)
+        result = run_operator(request)
     except Interrupted as interrupted:
         if verbose:
             print(summary(interrupted.result))
@@ -98,19 +93,81 @@ def tune(
     return result
 
 
-def run(request: Request) -> Result:
+def tune_network(
+    model: Any,
+    example_inputs: Any = None,
+    target: Any = None,
+    *,
+    time_limit_s: float | None = None,
+    max_trials: int | None = None,
+    work_dir: Folder | None = None,
+    seed: int | None = None,
+    rpc: Rpc | None = None,
+    verbose: bool = True,
+    max_workers: int | None = None,
+    warm_start: Folder | None = None,
+) -> TunedNetwork:
+    """Tune a whole network for inference, compile it, and check it against the original.
+
+    Args:
+        model: A `torch.nn.Module` in eval mode, an `ExportedProgram`, an ONNX file or model, a
+            Relax module, or a name such as `"bert:batch=1,sequence=128"`.
+        example_inputs: An array, a tuple of them, or a dict of keyword arguments. They fix the
+            shapes, and the outputs are checked on them. Only a `torch.nn.Module` needs them.
+        time_limit_s: For the whole call, import and compilation included.
+        max_trials: The total over the network's subgraphs in the work folder. With 0, the network
+            is compiled from the stored winners, and the prior schedules any other subgraph.
+
+    The other arguments are those of `harl.tune`.
+
+    Raises:
+        HarlError: On bad input, before any search; or if the compiled network's outputs are wrong.
+        KeyboardInterrupt: On Ctrl-C. The trials are kept.
+    """
+    request = Request(
+        workload=model,
+        inputs=example_inputs,
+        target=target,
+        limits=Limits(time_limit_s, max_trials),
+        work_dir=work_dir,
+        seed=seed,
+        rpc=rpc,
+        verbose=verbose,
+        max_workers=max_workers,
+        warm_start=warm_start,
+    )
+    network = run_network(request)
+    if verbose:
+        print(network_summary(network))
+    return network
+
+
+def run_operator(request: Request) -> Result:
     # What can be refused without TVM is refused before the seconds that its import takes.
+    if isinstance(workload := request.workload, str) and not user_file.split_reference(workload):
+        if is_network(workload):
+            raise HarlError(f"{workload} is a network. Tune it with harl.tune_network.")
+        names.parse(workload)
+    result: Result = _drive("harl.driver", request)
+    return result
+
+
+def run_network(request: Request) -> TunedNetwork:
+    if isinstance(request.workload, str) and models.is_name(request.workload):
+        models.parse(request.workload)
+    network: TunedNetwork = _drive("harl.network_driver", request)
+    return network
+
+
+def is_network(text: str) -> bool:
+    return models.is_name(text) or text.strip().lower().endswith(".onnx")
+
+
+def _drive(module: str, request: Request) -> Any:
     tvm_found.require(tvm_found.Host.META_SCHEDULE, "harl tune")
-    require_count("The seed", request.seed)
-    target_config(request.target)
-    rpc: object = request.rpc
-    if rpc is not None and not isinstance(rpc, Rpc):
-        raise HarlError(f"rpc must be harl.Rpc(host, port, keys), not a {type(rpc).__name__}.")
-    if isinstance(request.workload, str) and not user_file.split_reference(request.workload):
-        names.parse(request.workload)
     with contextlib.closing(Workers()) as workers:
         with _collector_paused():
-            from harl import driver
+            driver = importlib.import_module(module)
         return driver.drive(request, workers)
 
 

@@ -46,7 +46,9 @@ _describe = Featuriser.__call__
 class _InTurn(Bandit):
     _turn = 0
 
-    def choose(self, count: int, available: Mask | None = None) -> list[int]:
+    def choose(
+        self, count: int, available: Mask | None = None, stakes: Floats | float = 1.0
+    ) -> list[int]:
         assert available is not None
         arms, self._turn = np.flatnonzero(available), self._turn + count
         return [int(arms[turn % len(arms)]) for turn in range(self._turn - count, self._turn)]

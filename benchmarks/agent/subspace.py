@@ -19,6 +19,7 @@ from harl.core.sketch import Choice, Head, Ints, Realised, Sketch, Tiling
 from harl.frontend.operator import operator_of
 from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads
+from harl.measure.builds import BuildPool
 from harl.measure.contest import Contest
 from harl.measure.reference import arguments_of
 from harl.measure.site import Site
@@ -73,7 +74,7 @@ def main() -> None:
     points = [points[i] for i in np.random.default_rng(0).permutation(len(points))]
     timings, noise = [], Noise()
     with contextlib.closing(Workers()) as workers:
-        contest = Contest(workers, mod, Site(target), arguments_of(mod), print)
+        contest = Contest(BuildPool(workers), mod, Site(target), arguments_of(mod), print)
         for first in range(0, len(points), BATCH):
             for number, (index, row) in enumerate(points[first : first + BATCH], first):
                 if realised := sketches[index].realise(row):

@@ -73,6 +73,21 @@ def usable_cores() -> int:
     return cores
 
 
+def free_bytes() -> int:
+    """The memory that is free, within the container's limit."""
+    free, groups = int(psutil.virtual_memory().available), Path("/sys/fs/cgroup")
+    for folder, limit, held in (
+        (groups, "memory.max", "anon"),
+        (groups / "memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        stats = dict(
+            line.partition(" ")[::2] for line in _read(folder / "memory.stat").splitlines()
+        )
+        if (most := _read(folder / limit)).isdigit():
+            free = min(free, int(most) - int(stats.get(held, 0)))
+    return max(free, 0)
+
+
 def _local_caches() -> dict[int, int]:
     sizes = {}
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 STOCK_FAILURE_S = 1e9
@@ -23,6 +23,14 @@ class Trial:
     """Where it ran."""
     finished_at_s: float
     """Seconds since its run began."""
+    workspace_bytes: int | None = None
+    """The scratch memory that it asks for, on all its threads. None if it wasn't built."""
+    traffic_bytes: int | None = None
+    """An estimate of what it moves to and from memory."""
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> Trial:
+        return cls(*(entry.get(field.name) for field in fields(cls)))  # type: ignore[arg-type]
 
 
 def recorded_latency_s(run_secs: Iterable[Any] | None) -> float | None:

@@ -99,6 +99,11 @@ def cross_compiler(triple: str | None) -> str | None:
     )
 
 
+def linker_for(target: Target) -> str | None:
+    triple = (target.host or target).attrs.get("mtriple")
+    return cross_compiler(None if architecture(triple) == architecture(None) else str(triple))
+
+
 def board_target(config: dict[str, Any], triple: str | None, facts: BoardFacts) -> Target:
     """What the user typed, completed from what the board says."""
     config = {key: value for key, value in tidied(config).items() if key != "mtriple"}

@@ -35,11 +35,11 @@ class Limits:
         require_count("The trial limit", self.max_trials)
 
 
-def require_count(what: str, value: object) -> None:
+def require_count(what: str, value: object, least: int = 0) -> None:
     if value is not None and (
-        isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0
+        isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least
     ):
-        raise HarlError(f"{what} must be a whole number, 0 or more, such as 64, not {value!r}.")
+        raise HarlError(f"{what} must be a whole number, {least} or more, not {value!r}.")
 
 
 def parse_duration(text: str) -> float:

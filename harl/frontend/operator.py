@@ -6,18 +6,19 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import tvm
 from tvm import s_tir, te, tirx
 from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
 from harl.core.errors import HarlError, brief
+from harl.core.hardware import free_bytes
 from harl.frontend import user_file
 from harl.search_policies.meta_schedule.blocks import blocks_of, find
 from harl.workloads import names
 
 MEMORY_COPIES = 4
 """The timing worker holds the arguments, their first values, the answers and a copy to compare."""
+MAX_BLOCKS, MAX_LOOPS = 256, 32
 _FORMS = (
     "Give a PrimFunc, an IRModule of one function, a list of TE tensors (inputs, then outputs), "
     "or a name such as 'gemm:512x512x512'."
@@ -50,6 +51,12 @@ def operator_of(workload: Any) -> Operator:
         raise HarlError(
             "The function has no blocks to schedule. Put its loops' bodies in "
             "`with T.sblock(...)`, and tune it before it is lowered."
+        )
+    if len(blocks) > MAX_BLOCKS or max(len(block.loops) for block in blocks) > MAX_LOOPS:
+        raise HarlError(
+            f"The function has {len(blocks)} block(s), in up to "
+            f"{max(len(block.loops) for block in blocks)} loops. The limits are {MAX_BLOCKS} "
+            f"and {MAX_LOOPS}: split it, or merge some of its axes."
         )
     symbol = str(mod["main"].attrs["global_symbol"])
     name = name or (max(blocks, key=lambda b: b.iterations).name if symbol == "main" else symbol)
@@ -114,7 +121,7 @@ def _require_room(func: tirx.PrimFunc) -> None:
 
     scratch = [buffer for block in find(func.body, s_tir.SBlock) for buffer in block.alloc_buffers]
     needed = MEMORY_COPIES * sum(map(size, func.params)) + sum(map(size, scratch))
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := free_bytes()):
         raise HarlError(
             f"The operator is too large for memory: timing and checking it takes "
             f"{needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. Give smaller sizes."

@@ -7,23 +7,30 @@ import math
 import os
 import queue
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tvm.support import cc
 
 from harl.core.errors import HarlError, brief
-from harl.frontend.board_target import Demands, board_target, board_triple, cross_compiler
+from harl.frontend.board_target import (
+    Demands,
+    board_target,
+    board_triple,
+    cross_compiler,
+    linker_for,
+)
 from harl.frontend.cuda_target import cuda_target, gpu_unfit
 from harl.frontend.limits import require_count
 from harl.frontend.rpc import Rpc
-from harl.frontend.target import local_target, require_kind
+from harl.frontend.target import local_target, parsed_target, require_kind, tidied
 from harl.frontend.target_text import target_config
 from harl.frontend.threads import claim_threads
 from harl.measure import rpc as rpc_package
 from harl.measure.compiler import run_compiler
 from harl.measure.cubin import require_nvcc
+from harl.measure.pass_context import Passes
 from harl.measure.rpc.lease import CONNECT_S, CUDA_START_S
 from harl.measure.rpc.tracker import TIMEOUT_S, Grant, Scouts, require_keys
 from harl.measure.site import Site
@@ -45,6 +52,7 @@ def site_of(
     require_count("The target's num-cores", config.get("num-cores"))
     require_count("The GPU's index", config.get("gpu"))
     require_compiler()
+    Passes.current()
     gpu = int(config.get("gpu", 0)) if config["kind"] == "cuda" else None
     if rpc is not None:
         site = _boards(config, gpu, rpc, workers, say, deadline)
@@ -55,6 +63,43 @@ def site_of(
     if gpu is not None:
         require_nvcc(str(site.target.attrs["arch"]))
     return site
+
+
+def absent_site(config: dict[str, Any], stored: Sequence[dict[str, Any]]) -> Site | None:
+    """For compiling alone. None unless the target, with the `stored` ones, says which it is."""
+    gpu = config["kind"] == "cuda"
+    typed = {k: v for k, v in tidied(config).items() if not gpu or k in ("kind", "arch")}
+    if not typed.keys() & ({"arch"} if gpu else {"mtriple", "mcpu"}):
+        return None
+    fitting = [each for each in stored if all(each.get(k) == v for k, v in typed.items())]
+    if len(fitting) == 1:
+        target = parsed_target(fitting[0])
+    elif gpu:
+        target = cuda_target(config, None)
+    elif {"mcpu", "num-cores"} <= typed.keys():
+        target = parsed_target(typed)
+    else:
+        return None
+    if gpu:
+        require_nvcc(str(target.attrs["arch"]))
+    return Site(target, linker_for(target), 0 if gpu else None, at_hand=False)
+
+
+@contextlib.contextmanager
+def visited_board(
+    site: Site, workers: Workers, say: Callable[[str], None], service: str, seconds: float
+) -> Iterator[Worker]:
+    """One session, as `service`, on the first free board that can run the site's target."""
+    assert site.rpc is not None
+    with contextlib.closing(_grants(site.rpc, say, time.monotonic() + seconds)) as grants:
+        for grant in grants:
+            with _session(workers, grant, service, seconds) as session:
+                timeout_s = CONNECT_S + CUDA_START_S
+                facts = session.call("begin", site.guard, site.gpu, timeout_s=timeout_s)
+                if not Demands.of(site.target).unmet(facts):
+                    yield session
+                    return
+    raise HarlError(f"No board at {site.rpc} came free. The trials are kept.")
 
 
 def require_compiler() -> str:
@@ -165,8 +210,13 @@ def _probe(
 
 
 @contextlib.contextmanager
-def _session(workers: Workers, grant: Grant) -> Iterator[Worker]:
-    session = Worker(workers, "harl.measure.rpc.session:Session", grant, PROBE_EXPIRY_S)
+def _session(
+    workers: Workers,
+    grant: Grant,
+    service: str = "harl.measure.rpc.session:Session",
+    expiry_s: float = PROBE_EXPIRY_S,
+) -> Iterator[Worker]:
+    session = Worker(workers, service, grant, expiry_s)
     try:
         yield session
     except WorkerError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 
 from harl.core.errors import HarlError
 from harl.core.hardware import usable_cores
@@ -25,3 +26,14 @@ def claim_threads(target_cores: int | None) -> int:
     if not typed:
         os.environ[VARIABLE] = str(threads)
     return threads
+
+
+def warn_of_threads(what: str, threads: int) -> None:
+    import tvm
+
+    if (running := int(tvm.runtime.num_threads())) != threads:
+        warnings.warn(
+            f"This {what} was tuned for {threads} thread(s), and TVM runs {running} here. "
+            f"Set {VARIABLE}={threads} before the process runs its first kernel.",
+            stacklevel=3,
+        )

@@ -36,6 +36,8 @@ class Argument:
     bound: int = 1
     """An index is less than this."""
     sample: Array | None = None
+    weight: bool = False
+    """A constant of a network, which has left the caches by its next use."""
 
     @property
     def bytes(self) -> int:

@@ -36,6 +36,8 @@ class Measured:
     """The best kernel's, taken in turn with `samples_s`."""
     error: str | None = None
     wrong: bool = False
+    noisy: bool = False
+    """Whether its device is too noisy to rank kernels."""
 
 
 class OutOfTimeError(Exception):
@@ -111,7 +113,7 @@ class Bench:
         # Were every lucky tie to take the lead, the scale would shrink without end.
         if latency_s * self._noise.margin(len(ours)) < rival_s:
             self.lead.offer(kernel, latency_s)
-        return Measured(latency_s, tuple(ours), tuple(theirs))
+        return Measured(latency_s, tuple(ours), tuple(theirs), noisy=self._noise.deafening)
 
     def play_off(self, kernels: Sequence[Path], seconds: float) -> dict[Path, list[float]]:
         """The samples of those that pass the check once more, fastest first."""
@@ -144,6 +146,9 @@ class Bench:
     def rest(self) -> None:
         """Free the operator's data until the next measurement."""
         self._rig.stop()
+
+    def renew_if_grown(self) -> None:
+        self._rig.renew_if_grown()
 
     def _ready(self, deadline: float) -> None:
         self._call("ready", timeout_s=10 * TIMEOUT_S + 4 * self._handling_s, deadline=deadline)

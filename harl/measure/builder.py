@@ -10,8 +10,7 @@ import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from harl.core.errors import HarlError
-from harl.core.hardware import usable_cores
+from harl.frontend.limits import require_count
 from harl.measure.builds import BuildPool, Job
 from harl.measure.workers import Workers
 
@@ -23,14 +22,13 @@ class HarlBuilder(ms.builder.PyBuilder):
     """A `builder=` whose workers start once, where the stock ones start again for each batch.
 
     Its artifacts are the stock builder's, so any runner takes them. `max_workers` defaults to the
-    usable cores. The workers end with the builder, or with the process.
+    usable cores, as far as the memory goes. The workers end with the builder, or with the process.
     """
 
     def __init__(self, *, max_workers: int | None = None) -> None:
-        if max_workers is not None and (not isinstance(max_workers, int) or max_workers < 1):
-            raise HarlError(f"max_workers must be a whole number above 0, not {max_workers!r}.")
+        require_count("max_workers", max_workers, least=1)
         self._workers = Workers()
-        self._pool = BuildPool(self._workers, max_workers or usable_cores())
+        self._pool = BuildPool(self._workers, max_workers)
 
     def build(self, build_inputs: list[Any]) -> list[Any]:
         # As in stock, a kernel is timed with its layout-free weights already packed.

@@ -12,7 +12,11 @@ from pathlib import Path
 
 import tvm
 
+from harl.core.hardware import free_bytes, usable_cores
+from harl.measure.pass_context import Passes
 from harl.measure.workers import Worker, WorkerError, Workers, WorkerTimeoutError
+
+WORKER_BYTES = 768 * 2**20
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Job:
     target: tvm.target.Target
     path: Path
     linker: str | None = None
+    vector_maths: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,14 @@ class Built:
     seconds: float
     error: str | None = None
     timed_out: bool = False
+    workspace_bytes: int | None = None
 
 
 class BuildPool:
-    def __init__(self, workers: Workers, size: int) -> None:
+    def __init__(self, workers: Workers, size: int | None = None) -> None:
+        """By default it has a worker for each core, as far as the free memory goes."""
+        size = size or max(min(usable_cores(), free_bytes() // WORKER_BYTES), 1)
+        self.workers, self.size = workers, size
         self._workers = [Worker(workers, "harl.measure.compiler:Compiler") for _ in range(size)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
@@ -44,7 +53,8 @@ class BuildPool:
         self, job: Job, timeout_s: float, deadline: float = math.inf
     ) -> Future[Built | None]:
         """A job that hasn't ended by the `deadline`, a `time.monotonic()`, gives None."""
-        arguments = tvm.ir.save_json(job.mod), str(job.target), job.path, job.linker
+        options = job.linker, job.vector_maths, Passes.current()
+        arguments = tvm.ir.save_json(job.mod), str(job.target), job.path, *options
         future = self._threads.submit(self._build, arguments, job.path, timeout_s, deadline)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
@@ -76,8 +86,11 @@ class BuildPool:
         worker = self._idle.get()
         try:
             patience_s = min(timeout_s, deadline - began)
-            return Built(path, worker.call("build", *arguments, timeout_s=patience_s))
+            seconds, workspace_bytes = worker.call("build", *arguments, timeout_s=patience_s)
+            worker.renew_if_grown()
+            return Built(path, seconds, workspace_bytes=workspace_bytes)
         except WorkerError as error:
+            self.workers.require_room()
             late = isinstance(error, WorkerTimeoutError)
             if late and patience_s < timeout_s:
                 return None

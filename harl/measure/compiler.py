@@ -13,16 +13,29 @@ import tvm
 from tvm.support import cc, tar
 
 from harl.measure.cubin import device_code
+from harl.measure.maths import with_vector_maths
+from harl.measure.pass_context import Passes
+from harl.measure.workspace import Meter
 
 
 class Compiler:
-    def build(self, module_json: str, target_json: str, path: Path, linker: str | None) -> float:
-        """Write a `.so`, or a `.tar` as the stock builder does, and give the seconds that took."""
+    def build(
+        self,
+        module_json: str,
+        target_json: str,
+        path: Path,
+        linker: str | None,
+        vector_maths: bool,
+        passes: Passes,
+    ) -> tuple[float, int]:
+        """Write a `.so`, or a `.tar` as the stock builder does. Gives seconds and workspace."""
         began = time.perf_counter()
         target, archive = tvm.target.Target(target_json), path.suffix == ".tar"
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
-        built = tvm.tirx.build(tvm.ir.load_json(module_json), target=target)
+        mod, meter = tvm.ir.load_json(module_json), Meter(target)
+        with passes.context([meter]):
+            built = tvm.tirx.build(with_vector_maths(mod) if vector_maths else mod, target=target)
         if archive:
             built.export_library(str(path), fcompile=tar.tar)
         else:
@@ -33,7 +46,7 @@ class Compiler:
             link(objects, path, linker)
             for code in objects:
                 code.unlink()
-        return time.perf_counter() - began
+        return time.perf_counter() - began, max(meter.found, default=0)
 
 
 def link(objects: Sequence[Path], library: Path, linker: str | None = None) -> None:

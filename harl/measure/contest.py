@@ -6,22 +6,24 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import tvm
 
 from harl.core.errors import HarlError
+from harl.core.goal import Goal
 from harl.core.hardware import usable_cores
 from harl.frontend.target import local_target
 from harl.measure.arguments import Argument
 from harl.measure.bench import TIMEOUT_S, TIMEOUT_SLOWDOWN, Bench, Lead
-from harl.measure.builds import BuildPool, Job
+from harl.measure.builds import BuildPool
 from harl.measure.fleet import Deadline, Entrant, Fleet, Outcome, ThisMachine
-from harl.measure.reference import precision_of, reference_module
+from harl.measure.reference import precision_of, reference_schedule
 from harl.measure.rig import Setup
 from harl.measure.rpc.boards import Boards
 from harl.measure.site import Site
-from harl.measure.workers import WorkerError, Workers
+from harl.measure.workers import WorkerError
 from harl.search_policies.meta_schedule.blocks import blocks_of
 
 FINALISTS = 6
@@ -49,41 +51,96 @@ class Winner:
     """None if no board was left for a play-off. The latency is then its trial's."""
 
 
+@dataclass(frozen=True)
+class _Finalist:
+    name: str
+    latency_s: float | None
+    workspace_bytes: int | None
+    traffic_bytes: int | None
+
+
+class UntunableError(HarlError):
+    """The unscheduled program gives no answers to check kernels against."""
+
+
 class Contest:
-    """Kernels are entered under a name. `say` is told when the run has to wait for a board."""
+    """Kernels are entered under a name. `say` is told of what the user should know at once."""
 
     def __init__(
         self,
-        workers: Workers,
+        pool: BuildPool,
         mod: tvm.IRModule,
         site: Site,
         arguments: Sequence[Argument],
         say: Callable[[str], None],
+        goal: Goal = Goal(),  # noqa: B008
     ) -> None:
-        self.mod, self.site, self._workers = mod, site, workers
-        self.builders = usable_cores()
-        self._pool = BuildPool(workers, self.builders)
+        self.mod, self.site, self._pool, self._say, self._goal = mod, site, pool, say, goal
         self._lead = Lead()
-        self._finalists: dict[Path, tuple[float, str]] = {}
+        self._fleet: Fleet | None = None
+        self._traffic: dict[str, int | None] = {}
+        self._finalists: dict[Path, _Finalist] = {}
         self._quickest_s: dict[Path, float] = {}
         precision = replace(precision_of(mod), fast_math=site.gpu is not None)
-        setup = Setup(arguments, precision, workers.new_path(".npz"), site.threads)
-        try:
-            timeout_s = TIMEOUT_S + TIMEOUT_SLOWDOWN * self._learn_answers(setup)
-        except BaseException:
-            self._pool.close()
-            raise
-        if site.gpu is not None:
-            setup = replace(setup, device="cuda", index=site.gpu)
-        self.fleet: Fleet = (
-            ThisMachine(Bench(workers, setup, self._lead, timeout_s))
-            if site.rpc is None
-            else Boards(workers, site, setup, self._lead, BOARD_SLOWDOWN * timeout_s, say)
-        )
+        self._setup = Setup(arguments, precision, pool.workers.new_path(".npz"), site.threads)
+        self.reference = reference_schedule(mod)
+        self._here = site
+        if site.gpu is not None or site.rpc:
+            target = local_target({"kind": "llvm"}, usable_cores())
+            self._here = Site(target, vector_maths=site.vector_maths)
+        job = self._here.job(self.reference[0].mod, pool.workers.new_path(".so"))
+        self._reference_build = pool.submit(job, REFERENCE_BUILD_TIMEOUT_S)
 
     @property
     def best_s(self) -> float:
-        return min(self._finalists.values(), default=(math.inf,))[0]
+        """The latency of the kernel that serves the goal best."""
+        return next((self._finalists[p].latency_s or 0 for p in self._ranked()), math.inf)
+
+    @property
+    def backlog(self) -> int:
+        return 0 if self._fleet is None else self._fleet.backlog
+
+    @property
+    def stranded(self) -> bool:
+        return self._fleet is not None and self._fleet.stranded
+
+    @property
+    def fleet(self) -> Fleet:
+        if self._fleet is None:
+            site, workers = self.site, self._pool.workers
+            timeout_s = TIMEOUT_S + TIMEOUT_SLOWDOWN * self.reference_s
+            setup = replace(self._setup, cold_bytes=site.cold_bytes)
+            if site.gpu is not None:
+                setup = replace(setup, device="cuda", index=site.gpu)
+            self._fleet = (
+                ThisMachine(Bench(workers, setup, self._lead, timeout_s))
+                if site.rpc is None
+                else Boards(workers, site, setup, self._lead, BOARD_SLOWDOWN * timeout_s, self._say)
+            )
+        return self._fleet
+
+    @cached_property
+    def reference_s(self) -> float:
+        """Run the unscheduled program on this machine's CPU, and give its seconds."""
+        built = None if self._reference_build.cancelled() else self._reference_build.result()
+        if built is None or built.error:
+            cause = built.error if built else ""
+            raise UntunableError(f"TVM can't compile the unscheduled program. {cause}")
+        least_s = MIN_BUILD_TIMEOUT_S if self.site.gpu is None else MIN_CUDA_BUILD_TIMEOUT_S
+        self._build_timeout_s = max(least_s, BUILD_SLOWDOWN * built.seconds)
+        iterations = sum(block.iterations for block in blocks_of(self.mod))
+        setup = replace(self._setup, threads=self._here.threads)
+        bench = Bench(self._pool.workers, setup, self._lead)
+        try:
+            return bench.learn_answers(built.path, 30 + iterations / SLOWEST_ITERATIONS_PER_S)
+        except WorkerError as error:
+            self._pool.workers.require_room()
+            raise UntunableError(
+                f"The unscheduled program fails on made-up data: {error}. If it needs particular "
+                "values, give them as inputs=."
+            ) from None
+        finally:
+            bench.rest()
 
     def enter(
         self,
@@ -93,86 +150,79 @@ class Contest:
         built_by: float = math.inf,
         patience_s: float = math.inf,
         known_s: float | None = None,
+        traffic_bytes: int | None = None,
     ) -> None:
-        job = Job(mod, self.site.target, self._workers.new_path(".so"), self.site.linker)
+        fleet, job = self.fleet, self.site.job(mod, self._pool.workers.new_path(".so"))
         build = self._pool.submit(job, min(self._build_timeout_s, patience_s), built_by)
-        self.fleet.enter(Entrant(name, build, known_s))
+        self._traffic[name] = traffic_bytes
+        fleet.enter(Entrant(name, build, known_s))
 
     def outcomes(self, deadline: Deadline, *, drain: bool) -> Iterator[Outcome]:
         """The fleet's. Only a kernel whose outcome has been given can win."""
         for outcome in self.fleet.outcomes(deadline, drain=drain):
-            latency_s = outcome.measured.latency_s or math.inf
-            self._finalists[outcome.built.path] = latency_s, outcome.name
-            if outcome.measured.latency_s and outcome.measured.samples_s:
-                self._quickest_s[outcome.built.path] = min(outcome.measured.samples_s)
+            path, measured = outcome.built.path, outcome.measured
+            sizes = outcome.built.workspace_bytes, self._traffic.pop(outcome.name, None)
+            self._finalists[path] = _Finalist(outcome.name, measured.latency_s, *sizes)
+            if measured.latency_s and measured.samples_s and self._goal == Goal():
+                self._quickest_s[path] = min(measured.samples_s)
             quickest = sorted(self._quickest_s, key=self._quickest_s.__getitem__)[:QUICKEST]
             self._quickest_s = {path: self._quickest_s[path] for path in quickest}
-            slower = sorted(self._finalists, key=self._finalists.__getitem__)[FINALISTS:]
-            for path in set(slower) - set(quickest):
-                del self._finalists[path]
-                if path not in self._lead.past:
-                    path.unlink(missing_ok=True)
+            for loser in set(sorted(self._finalists, key=self._cost)[FINALISTS:]) - set(quickest):
+                del self._finalists[loser]
+                if loser not in self._lead.past:
+                    loser.unlink(missing_ok=True)
+            if measured.noisy:
+                self._say(
+                    f"Timings on {outcome.device} are too noisy to tell kernels apart that differ "
+                    "by a quarter. Stop other work there, or tune again later."
+                )
             yield outcome
 
     def play_off(self, seconds: float, deadline: float = math.inf) -> Winner | None:
         """None if no kernel is right."""
-        self._pool.abandon()
         close = self._near_the_best()
         for field in filter(None, (close, [p for p in self._ranked() if p not in close])):
             if (held := self.fleet.play_off(field, seconds, deadline)) is None:
-                for path in self._ranked():
-                    latency_s, name = self._finalists[path]
-                    return Winner(name, latency_s, [], None)
+                for best in (self._finalists[path] for path in self._ranked()):
+                    return Winner(best.name, best.latency_s or 0, [], None)
                 return None
-            for path, samples in held.samples.items():
-                name = self._finalists[path][1]
-                return Winner(name, statistics.median(samples), samples, held.device)
+            medians = {path: statistics.median(each) for path, each in held.samples.items()}
+            if medians:
+                path = next(iter(medians))
+                if not self._goal.by_latency:
+                    path = min(medians, key=lambda each: self._cost(each, medians[each]))
+                name = self._finalists[path].name
+                return Winner(name, medians[path], held.samples[path], held.device)
         return None
 
     def round_s(self) -> float:
         """What one run of each kernel in the play-off would take."""
-        return sum(self._finalists[path][0] for path in self._near_the_best())
+        return sum(self._finalists[path].latency_s or 0 for path in self._near_the_best())
 
     def close(self) -> None:
-        self._pool.close()
-        self.fleet.close()
+        """Free the devices and the data. The next entry takes them again."""
+        fleet, self._fleet = self._fleet, None
+        if fleet is not None:
+            fleet.close()
 
-    def _learn_answers(self, setup: Setup) -> float:
-        """Run the unscheduled program on this machine's CPU, and give its seconds."""
-        target, gpu = self.site.target, self.site.gpu is not None
-        if gpu or self.site.rpc:
-            setup = replace(setup, threads=usable_cores())
-            target = local_target({"kind": "llvm"}, setup.threads)
-        job = Job(reference_module(self.mod), target, self._workers.new_path(".so"))
-        (built,) = self._pool.build([job], REFERENCE_BUILD_TIMEOUT_S)
-        if built.error:
-            raise HarlError(f"TVM can't compile the unscheduled program. {built.error}")
-        least_s = MIN_CUDA_BUILD_TIMEOUT_S if gpu else MIN_BUILD_TIMEOUT_S
-        self._build_timeout_s = max(least_s, BUILD_SLOWDOWN * built.seconds)
-        iterations = sum(block.iterations for block in blocks_of(self.mod))
-        bench = Bench(self._workers, setup, self._lead)
-        try:
-            return bench.learn_answers(built.path, 30 + iterations / SLOWEST_ITERATIONS_PER_S)
-        except WorkerError as error:
-            raise HarlError(
-                f"The unscheduled program fails on made-up data: {error}. If it needs particular "
-                "values, give them as inputs=."
-            ) from None
-        finally:
-            bench.rest()
+    def _cost(self, path: Path, latency_s: float | None = None) -> float:
+        each = self._finalists[path]
+        return self._goal.cost(
+            latency_s or each.latency_s, each.workspace_bytes, each.traffic_bytes
+        )
 
     def _ranked(self) -> list[Path]:
-        ranked = sorted(
-            self._finalists.keys() - self._lead.disqualified, key=self._finalists.__getitem__
+        able = [path for path in self._finalists if self._cost(path) < math.inf]
+        return sorted(
+            (path for path in able if path not in self._lead.disqualified), key=self._cost
         )
-        return [path for path in ranked if self._finalists[path][0] < math.inf]
 
     def _near_the_best(self) -> list[Path]:
         """By the scale, or by their quickest sample."""
-        quickest_s = min(self._quickest_s.values(), default=math.inf)
+        ranked, quickest_s = self._ranked(), min(self._quickest_s.values(), default=math.inf)
         return [
             path
-            for path in self._ranked()
-            if self._finalists[path][0] < CLOSE * self.best_s
+            for path in ranked
+            if self._cost(path) < CLOSE * self._cost(ranked[0])
             or self._quickest_s.get(path, math.inf) < CLOSE * quickest_s
         ]

@@ -49,7 +49,7 @@ def require_nvcc(arch: str) -> None:
         ) from None
 
 
-def compile_cubin(source: str, arch: str) -> bytes:
+def compile_cubin(source: str, arch: str, *, may_spill: bool = False) -> bytes:
     """With the options of TVM's own build, so that the kernel which is timed is the one shipped."""
     options = [
         f"-U__CUDA_NO_{kind}__"
@@ -72,26 +72,33 @@ def compile_cubin(source: str, arch: str) -> bytes:
         if done.returncode:
             causes = re.findall(r"^.*(?:error|fatal).*$", done.stdout, re.MULTILINE)
             raise CubinError((causes or [done.stdout])[0].replace(folder + "/", "").strip())
-        if spilled := sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stdout))):
+        spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stdout)))
+        if spilled and not may_spill:
             raise CubinError(f"the kernel spills {spilled} bytes of registers")
         return cubin.read_bytes()
 
 
-def device_code(built: Any, target: tvm.target.Target) -> Any:
+def holds_source(built: Any) -> bool:
+    """Whether a built module's CUDA kernels are still to be compiled."""
+    return any(each.kind == "cuda" and not each.is_runnable() for each in _tree(built))
+
+
+def device_code(built: Any, target: tvm.target.Target, *, may_spill: bool = False) -> Any:
     """An LLVM module that holds a built module's CUDA import, with a cubin for its source.
 
     TVM serialises the import last, as its format, its table of functions and its code.
     """
-    (kernels,) = built.imports
+    (kernels,) = (each for each in _tree(built) if each.kind == "cuda")
     source = str(kernels.inspect_source("cuda"))
     blob = tvm.get_global_func("runtime.ModulePackImportsToTensor")(built).numpy().tobytes()
     tree, kind, rest = blob[_LENGTH.size :].partition(_sized(b"cuda"))
     old, code = rest[_LENGTH.size :], _sized(source.encode())
     if not (old.startswith(kind) and old.endswith(code)):
         raise CubinError("this TVM stores CUDA modules in a form that HARL doesn't know")
-    cubin = compile_cubin(source, str(target.attrs["arch"]))
+    cubin = compile_cubin(source, str(target.attrs["arch"]), may_spill=may_spill)
     new = _sized(b"cubin") + old[len(kind) : -len(code)] + _sized(cubin)
-    host = built.get_function("_get_target_string")()
+    code_module = next(each for each in _tree(built) if each.kind == "llvm")
+    host = code_module.get_function("_get_target_string")()
     pack = tvm.get_global_func("codegen.codegen_blob")
     return pack(_sized(tree + kind + _sized(new)), False, host, "")
 
@@ -110,6 +117,10 @@ def any_cuda_compiler() -> Iterator[None]:
         yield
     finally:
         del os.environ[name]
+
+
+def _tree(module: Any) -> list[Any]:
+    return [module, *(each for imported in module.imports for each in _tree(imported))]
 
 
 def _sized(data: bytes) -> bytes:

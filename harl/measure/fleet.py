@@ -69,7 +69,8 @@ class Fleet(Protocol):
     def play_off(self, kernels: Sequence[Path], seconds: float, deadline: float) -> PlayOff | None:
         """Hold it on one device. None if there was none by the deadline."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the devices and the operator's data."""
 
 
 def outcome_on(bench: Bench, entrant: Entrant, built: Built, deadline: float) -> Outcome:
@@ -111,9 +112,10 @@ class ThisMachine:
                 yield outcome_on(self._bench, entrant, built, deadline())
             except OutOfTimeError:
                 self._entrants.clear()
+        self._bench.renew_if_grown()
 
     def play_off(self, kernels: Sequence[Path], seconds: float, deadline: float) -> PlayOff | None:
         return PlayOff(self._bench.name, self._bench.play_off(kernels, seconds))
 
     def close(self) -> None:
-        """Its worker ends with all the others."""
+        self._bench.rest()

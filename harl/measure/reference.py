@@ -16,13 +16,19 @@ from tvm import s_tir, tirx
 from harl.core.errors import HarlError
 from harl.measure.arguments import Argument, Precision, Role, numpy_dtype
 from harl.search_policies.meta_schedule.blocks import Block, blocks_of, find, identity
+from harl.search_policies.meta_schedule.traces import mark_unscheduled
 
 AFFORDABLE_ITERATIONS = 2**24
 ENOUGH_JOBS = 8
 
 
 def reference_module(mod: tvm.IRModule) -> tvm.IRModule:
-    """The program as it is, but for the loop order of a reduction that would take long.
+    has_root = isinstance(mod["main"].body, s_tir.SBlockRealize)
+    return reference_schedule(mod)[0].mod if has_root else mod
+
+
+def reference_schedule(mod: tvm.IRModule) -> tuple[s_tir.Schedule, bool]:
+    """The program as it is, but for the loop order of any long reduction; and whether it has one.
 
     Unscheduled, a large GEMM strides through memory for minutes. Moving a spatial loop inwards and
     sharing an outer one among threads leaves each element the same operations in the same order.
@@ -35,7 +41,8 @@ def reference_module(mod: tvm.IRModule) -> tvm.IRModule:
             with contextlib.suppress(s_tir.ScheduleError):
                 _hasten(attempt, block)
                 schedule = attempt
-    return schedule.mod
+    reordered = bool(schedule.trace.insts)
+    return mark_unscheduled(schedule), reordered
 
 
 def _hasten(schedule: s_tir.Schedule, block: Block) -> None:
@@ -85,8 +92,9 @@ def _index_bounds(mod: tvm.IRModule) -> dict[int, int]:
 
     def bind(index: Any, size: int) -> None:
         bare = index
-        while isinstance(bare, tirx.Cast):
-            bare = bare.value
+        while isinstance(bare, tirx.Cast | tirx.Min | tirx.Max):
+            sides = [bare.value] if isinstance(bare, tirx.Cast) else [bare.a, bare.b]
+            bare = next((side for side in sides if not isinstance(side, tirx.IntImm)), None)
         # Arithmetic may move an index anywhere. Zero is the likeliest to stay in range.
         size = size if isinstance(bare, tvm.ir.TensorLoad) else 1
         for load in find(index, tvm.ir.TensorLoad):

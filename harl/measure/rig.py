@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from harl.measure.arguments import Argument, Array, Precision, initial_values, m
 MAX_CALLS = 100_000
 FAR_CALL_S = 0.1
 """A call on a GPU or over a network must take this long for our own clock to time it."""
+MAX_COPIES = 256
+RETAKES = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Setup:
     threads: int
     device: str = "cpu"
     index: int = 0
+    cold_bytes: int = 0
 
 
 class Rig:
@@ -43,6 +47,8 @@ class Rig:
         self._tensors: list[Any] = []
         self._kernels: dict[Path, Any] = {}
         self._last_s: dict[Path, float] = {}
+        weight_bytes = sum(each.bytes for each in setup.arguments if each.weight)
+        self._copies = min(setup.cold_bytes // weight_bytes, MAX_COPIES) if weight_bytes else 0
 
     def ready(self) -> None:
         """Make the data. That is not to count against a kernel's timeout."""
@@ -143,14 +149,51 @@ class Rig:
         return time.perf_counter() - began
 
     def _sample(self, kernel: Path) -> float:
+        """A clock can stand still or jump. No kernel takes no time."""
+        for _ in range(RETAKES):
+            if (
+                0
+                < (seconds := self._cold(kernel) if self._copies > 1 else self._warm(kernel))
+                < math.inf
+            ):
+                self._last_s[kernel] = seconds
+                return seconds
+        raise RuntimeError(f"the device's clock gave {seconds} s, {RETAKES} times in a row")
+
+    def _warm(self, kernel: Path) -> float:
         """TVM's evaluator adds a call to each sample, so only quick kernels are timed with it."""
         quick_s = FAR_CALL_S if self._far else timing.SAMPLE_S / 3
         if (last_s := self._last_s.get(kernel)) is None or last_s >= quick_s:
             self._last_s[kernel] = self._run(kernel)
             if last_s is not None or self._last_s[kernel] >= quick_s:
                 return self._last_s[kernel]
+        return float(self._evaluator(kernel, number=self._calls(kernel))(*self._tensors).mean)
+
+    def _cold(self, kernel: Path) -> float:
+        """With weights that the caches no longer hold. Here, copies of them take turns."""
+        if self._far:
+            flushed = self._setup.cold_bytes // 2
+            evaluator = self._evaluator(kernel, number=1, repeat=3, cache_flush_bytes=flushed)
+            return float(evaluator(*self._tensors).median)
+        function, calls, turns = self._module(kernel).main, self._calls(kernel), self._turns
+        began = time.perf_counter()
+        for tensors in itertools.islice(turns, calls):
+            function(*tensors)
+        return (time.perf_counter() - began) / calls
+
+    @functools.cached_property
+    def _turns(self) -> Iterator[list[Any]]:
+        parts = list(zip(self._setup.arguments, self._initial, self._tensors, strict=True))
+        copies = [
+            [tvm.runtime.tensor(values) if each.weight else held for each, values, held in parts]
+            for _ in range(self._copies)
+        ]
+        return itertools.cycle(copies)
+
+    def _calls(self, kernel: Path) -> int:
+        last_s = self._last_s.get(kernel) or self._run(kernel)
+        return min(math.ceil(timing.SAMPLE_S / max(last_s, 1e-9)), MAX_CALLS)
+
+    def _evaluator(self, kernel: Path, **options: int) -> Any:
         module = self._module(kernel)
-        calls = min(math.ceil(timing.SAMPLE_S / self._last_s[kernel]), MAX_CALLS)
-        evaluator = module.time_evaluator(module.entry_name, self._device, number=calls)
-        self._last_s[kernel] = max(float(evaluator(*self._tensors).mean), 1e-10)
-        return self._last_s[kernel]
+        return module.time_evaluator(module.entry_name, self._device, **options)

@@ -9,7 +9,10 @@ import tvm
 
 from harl.core.hardware import Hardware
 from harl.frontend.rpc import Rpc
+from harl.measure.builds import Job
 from harl.search_policies.meta_schedule.targets import hardware_of
+
+GPU_CACHE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Site:
     rpc: Rpc | None = None
     guard: Path | None = None
     """rpc/guard.c, compiled for the boards."""
+    at_hand: bool = True
+    """False if kernels can only be compiled for it."""
+    vector_maths: bool = False
+    cold_bytes: int = 0
+    """The other weights that are read between two uses of one, as far as any cache notices."""
 
     @property
     def threads(self) -> int:
@@ -32,7 +40,15 @@ class Site:
 
     @property
     def hardware(self) -> Hardware:
-        hardware = hardware_of(self.target)
+        hardware = replace(hardware_of(self.target), vector_maths=self.vector_maths)
         if hardware.gpu is None or self.multiprocessors is None:
             return hardware
         return replace(hardware, gpu=replace(hardware.gpu, multiprocessors=self.multiprocessors))
+
+    def among(self, weight_bytes: int) -> Site:
+        """For the kernels of a network that has so many weights."""
+        cache_bytes = self.hardware.cache_bytes[-1] if self.gpu is None else GPU_CACHE_BYTES
+        return replace(self, cold_bytes=min(weight_bytes, 2 * cache_bytes))
+
+    def job(self, mod: tvm.IRModule, path: Path) -> Job:
+        return Job(mod, self.target, path, self.linker, self.vector_maths)

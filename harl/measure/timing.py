@@ -65,6 +65,11 @@ class Noise:
         deviation = statistics.median(self._steps or [0]) / 0.95
         return math.exp(CLEAR_WIN * 1.25 * deviation / math.sqrt(rounds))
 
+    @property
+    def deafening(self) -> bool:
+        """Whether even the longest duel can't tell kernels apart that differ by a quarter."""
+        return len(self._steps) >= 3 * MAX_ROUNDS and self.margin(MAX_ROUNDS) > GIVE_UP[2]
+
 
 def play_off(timers: Sequence[Timer], seconds: float) -> list[list[float]]:
     """Each kernel's samples. They run in turn; after half of the time, only the faster half."""

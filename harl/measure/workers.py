@@ -19,9 +19,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from harl.core.errors import HarlError
 from harl.core.hardware import allowed_cpus
 
+MIN_FREE_BYTES = 4 * 2**20
+MAX_GROWTH_BYTES = 256 * 2**20
 _BOOT = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]);"
     "from harl.measure.nursery import main; main(*arguments)"
@@ -42,7 +46,10 @@ class Workers:
     def __init__(self) -> None:
         if os.name != "posix":
             raise HarlError("HARL's workers need Linux or macOS. On Windows, use WSL.")
-        self.folder = Path(tempfile.mkdtemp(prefix="harl-"))
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="harl-"))
+        except OSError as error:
+            raise HarlError(f"Can't make a temporary folder ({error}). Set TMPDIR.") from None
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         cpus = sorted(allowed_cpus())
@@ -68,6 +75,14 @@ class Workers:
     def new_path(self, suffix: str) -> Path:
         """A name that was never used: the loader would take a reused one for the old library."""
         return self.folder / f"kernel{next(self._numbers)}{suffix}"
+
+    def require_room(self) -> None:
+        """On a full disk every build fails, and that is no schedule's fault."""
+        if shutil.disk_usage(self.folder).free < MIN_FREE_BYTES:
+            raise HarlError(
+                f"The disk of {self.folder.parent} is full. The trials are kept: make room, or set "
+                "TMPDIR, and run again."
+            )
 
     def fork(self) -> tuple[int, Connection]:
         ours, theirs = _pair()
@@ -97,7 +112,7 @@ class Worker:
     def __init__(self, workers: Workers, service: str, *setup: Any) -> None:
         self._workers = workers
         self._recipe = (*service.split(":"), setup)
-        self._pid = 0
+        self._pid = self._first_bytes = 0
         self._busy = False
         self._connection: Connection | None = None
         self._lock = threading.Lock()
@@ -119,6 +134,15 @@ class Worker:
         if error is not None:
             raise WorkerError(error)
         return result
+
+    def renew_if_grown(self) -> None:
+        """LLVM and the loader keep some memory for good. A new worker starts with none of it."""
+        with contextlib.suppress(psutil.Error):
+            if self.running:
+                resident = psutil.Process(self._pid).memory_info().rss
+                self._first_bytes = self._first_bytes or resident
+                if resident > self._first_bytes + MAX_GROWTH_BYTES:
+                    self.stop()
 
     def interrupt(self) -> None:
         """From any thread: make the call that is under way fail at once."""
@@ -142,6 +166,7 @@ class Worker:
         fresh = self._connection is None
         if self._connection is None:
             self._pid, self._connection = self._workers.fork()
+            self._first_bytes = 0
         with contextlib.suppress(ConnectionError):  # Receiving will say why it died.
             if fresh:
                 self._connection.send(self._recipe)

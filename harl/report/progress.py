@@ -17,7 +17,7 @@ from harl.frontend.limits import Limits
 from harl.report import units
 
 QUIET_S = 10.0
-"""In a pipe, a line is printed for each new best, and at least this often."""
+"""In a pipe, a line is printed for each gain of 1%, and at least this often."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Progress:
         self._limits, self._flops, self._verbose = limits, flops, verbose
         self._printed = Status(0, math.inf, -math.inf)
         self._live: Live | None = None
+        self._said: set[str] = set()
 
     def begin(self, headline: str) -> None:
         if not self._verbose:
@@ -58,7 +59,7 @@ class Progress:
             row.add_row(*[bar] * bounded, Text(self._line(status), no_wrap=True))
             self._live.update(row, refresh=True)
         elif self._verbose and (
-            status.best_s < self._printed.best_s
+            status.best_s < 0.99 * self._printed.best_s
             or status.elapsed_s > self._printed.elapsed_s + QUIET_S
         ):
             self._printed = status
@@ -66,6 +67,9 @@ class Progress:
 
     def say(self, notice: str) -> None:
         """Something that the user should learn even of a quiet run."""
+        if notice in self._said and not notice.startswith("Waiting"):
+            return
+        self._said.add(notice)
         if self._live is not None:
             self._live.console.print(Text(notice))
         elif self._verbose:

@@ -6,32 +6,72 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from harl.core.goal import OBJECTIVES
 from harl.core.trial import Trial
 from harl.report import units
 
 if TYPE_CHECKING:
+    from harl.network import TunedNetwork
     from harl.result import Result
+
+LISTED = 16
 
 
 def summary(result: Result) -> str:
-    operator, failed = result._operator, sum(trial.error is not None for trial in result.trials)
+    operator = result._operator
     folder = str(result.work_dir)
     threads = f", with TVM_NUM_THREADS={result.threads}" * (result.target.kind.name == "llvm")
-    use = '["main"](*inputs, *outputs)'
+    use = 'build()["main"](*inputs, *outputs)'
     if result._remote:
-        use = '.export_library("kernel.tar")  # On a board: tvm.runtime.load_module("kernel.tar")'
+        use = 'export("kernel.so")  # On a board: tvm.runtime.load_module("kernel.so")'
+    goal, options = result._goal, ""
+    if not goal.by_latency:
+        options += f", objectives={ {name: getattr(goal, name) for name in OBJECTIVES} }"
+    if goal.max_workspace_bytes is not None:
+        options += f", max_workspace_bytes={goal.max_workspace_bytes}"
     lines = [
         f"{operator.name}: {units.speed(result.latency_s, operator.flops)}, output checked",
-        f"  trials   {len(result.trials)}" + (f", {failed} failed" if failed else ""),
+        f"  trials   {_counted(result.trials)}",
         f"  stopped  {result._stopped}",
         f"  target   {device(result.target)}",
         f"  folder   {folder}",
         f"To use the kernel{threads}:",
-        f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={folder!r})",
-        f"  result.build(){use}",
+        f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={folder!r}{options})",
+        f"  result.{use}",
         "Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).",
     ]
     return "\n".join(lines)
+
+
+def network_summary(network: TunedNetwork) -> str:
+    timed = [(each.calls * each.latency_s, each) for each in network._shares if each.latency_s]
+    timed.sort(key=lambda each: -each[0])
+    total_s, untimed = sum(part for part, _ in timed), len(network._shares) - len(timed)
+    outcome = "compiled, but not run"
+    if network.latency_s is not None:
+        outcome = f"{units.latency(network.latency_s)} end to end, output checked"
+    sums = f"{len(timed)} add up to {units.latency(total_s)}" if timed else "none was timed"
+    lines = [
+        f"{network._name}: {outcome}",
+        f"  subgraphs  {sums}" + (f"; {untimed} had no trial" if timed and untimed else ""),
+        f"  trials     {_counted(network.trials)}",
+        f"  stopped    {network._stopped}",
+        f"  target     {device(network._site.target)}",
+        f"  folder     {network.work_dir}",
+        *["   share  calls        each  subgraph"] * bool(timed),
+    ]
+    for part, each in timed[:LISTED]:
+        one = units.latency(part / each.calls)
+        lines.append(f"  {part / total_s:6.1%}  {each.calls:5}  {one:>10}  {each.name}")
+    if rest := timed[LISTED:]:
+        share = sum(part for part, _ in rest) / total_s
+        lines.append(f"  {share:6.1%}{'':21}{len(rest)} more, which `harl report` lists")
+    return "\n".join(lines)
+
+
+def _counted(trials: Sequence[Trial]) -> str:
+    failed = sum(trial.error is not None for trial in trials)
+    return f"{len(trials)}" + (f", {failed} failed" if failed else "")
 
 
 def device(target: Any) -> str:
@@ -52,6 +92,22 @@ def as_json(result: Result) -> dict[str, Any]:
         "target": config_of(result.target),
         "threads": result.threads,
         "work_dir": str(result.work_dir),
+    }
+
+
+def network_as_json(network: TunedNetwork) -> dict[str, Any]:
+    return {
+        "workload": network._name,
+        "latency_s": network.latency_s,
+        "trials": len(network.trials),
+        "failed_trials": sum(trial.error is not None for trial in network.trials),
+        "target": network._signature.target,
+        "threads": network._site.threads,
+        "work_dir": str(network.work_dir),
+        "subgraphs": [
+            {"name": each.name, "calls": each.calls, "latency_s": each.latency_s}
+            for each in network._shares
+        ],
     }
 
 

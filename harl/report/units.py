@@ -18,3 +18,10 @@ def speed(seconds: float, flops: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    for unit, bits in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >= 2**bits:
+            return f"{count / 2**bits:.4g} {unit}"
+    return f"{count:.0f} B"

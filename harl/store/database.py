@@ -12,10 +12,11 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from harl.core.goal import Goal
 from harl.core.json_lines import json_lines
 from harl.search_policies.meta_schedule.targets import same_device
-from harl.store.folder import replace_file
-from harl.store.history import History, digest, load_module, workload_id
+from harl.store.folder import replacing
+from harl.store.history import LATENCY, History, digest, load_module, workload_id
 from harl.store.log import Log
 
 WORKLOADS = "database_workload.json"
@@ -27,6 +28,8 @@ _LENGTH = struct.Struct("<Q")
 
 def import_stock(log: Log) -> None:
     """Copy into the log whatever the files hold that it doesn't, since an export replaces them."""
+    if not log.writable:
+        return
     workloads: list[str | None] = []
     for number, text, value in _lines(log, WORKLOADS):
         mod = _module(value)
@@ -36,10 +39,11 @@ def import_stock(log: Log) -> None:
 
     known = {entry["id"] for entry in log.of_kind("stock")}
     tasks = {task["id"]: task for task in log.of_kind("task")}
-    for trial in log.of_kind("trial"):
+    lines = _lines(log, RECORDS)
+    for trial in log.of_kind("trial") + log.of_kind("default") if lines else ():
         if task := tasks.get(trial["task"]):
             known.add(digest([task["workload"], trial["trace"], task["target"]]))
-    for number, text, value in _lines(log, RECORDS):
+    for number, text, value in lines:
         match value:
             case [
                 int(index),
@@ -52,18 +56,20 @@ def import_stock(log: Log) -> None:
                 _keep_unreadable(log, RECORDS, number, text)
 
 
-def export(log: Log, target: dict[str, Any]) -> None:
+def export(log: Log, target: dict[str, Any], goal: Goal = LATENCY) -> None:
     """Write the records for a target. Stock TVM applies any record, whatever its target.
 
     Workloads keep their order, and are written first, so the two files agree at every moment.
     """
+    if not log.writable:
+        return
     workloads: list[list[str]] = []
     records = []
     for entry in log.of_kind("workload"):
         if (mod := load_module(entry["module"])) is None:
             continue
         tasks = log.of_kind("task", workload=entry["id"], target=target)
-        rows = ranked_records(History(log, tasks[0])) if tasks else []
+        rows = ranked_records(History(log, tasks[0], goal)) if tasks else []
         if not rows:
             # A workload that we haven't tuned for this target stays as stock TVM left it.
             rows = [stock["record"] for stock in log.of_kind("stock", workload=entry["id"])]
@@ -73,7 +79,8 @@ def export(log: Log, target: dict[str, Any]) -> None:
         workloads.append([str(tvm_ffi.structural_hash(mod) % 2**64), text])
     for name, lines in ((WORKLOADS, workloads), (RECORDS, records)):
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-        replace_file(log.path.with_name(name), text)
+        with replacing(log.path.with_name(name)) as draft:
+            draft.write_text(text, encoding="utf-8")
 
 
 def ranked_records(history: History) -> list[list[Any]]:
@@ -83,6 +90,7 @@ def ranked_records(history: History) -> list[list[Any]]:
     first, first_s = leader
     task = history.task
     trials = history.trial_records()
+    trials += filter(None, [history.default_record()] if first == history.default_record() else [])
     scale = first_s / first.latency_s if first.latency_s and first in trials else 1
     rows = {
         record.id: [record.trace, [record.latency_s * scale], task["target"], task["arguments"]]

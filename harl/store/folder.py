@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from harl.core.errors import HarlError
@@ -29,6 +32,11 @@ def work_folder(work_dir: str | os.PathLike[str] | None, name: str) -> Path:
 
 
 def unwritable(path: str | os.PathLike[str], error: OSError) -> HarlError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return HarlError(
+            f"Can't write to {os.fspath(path)}: {error.strerror}. The finished trials are kept: "
+            "make room, and run again."
+        )
     cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
     return HarlError(
         f"Can't write to {os.fspath(path)}: {cause}. Name a folder that can be written, with "
@@ -36,14 +44,17 @@ def unwritable(path: str | os.PathLike[str], error: OSError) -> HarlError:
     )
 
 
-def replace_file(path: Path, text: str) -> None:
-    """A reader finds the old file or the new one, whenever the writer dies."""
-    draft = path.with_name(f".{path.name}.new")
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write. A reader finds the old file or the new one, whenever the writer dies."""
+    draft = path.with_name(f".new-{path.name}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
+        yield draft
+        with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         raise unwritable(path, error) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

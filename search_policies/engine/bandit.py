@@ -1,4 +1,4 @@
-"""The sliding-window UCB bandit (Garivier and Moulines), which picks sketches and boards."""
+"""The sliding-window UCB bandit (Garivier and Moulines), which picks subgraphs and sketches."""
 
 from __future__ import annotations
 
@@ -24,12 +24,18 @@ class Bandit:
         self._expected = np.array(expected)
         self._pulls: deque[tuple[int, float]] = deque(maxlen=window)
 
-    def choose(self, count: int, available: Mask | None = None) -> list[int]:
-        """Arms for a batch. Each choice shrinks that arm's bonus, so a batch may mix arms."""
+    def choose(
+        self, count: int, available: Mask | None = None, stakes: Floats | float = 1.0
+    ) -> list[int]:
+        """Arms for a batch. Each choice shrinks that arm's bonus, so a batch may mix arms.
+
+        `stakes` are what a reward of 1 is worth for each arm.
+        """
         pulls, means = self._window(available)
         chosen = []
         for _ in range(count):
-            arm = int(np.argmax(means + EXPLORATION * np.sqrt(np.log(pulls.sum()) / pulls)))
+            bounds = means + EXPLORATION * np.sqrt(np.log(pulls.sum()) / pulls)
+            arm = int(np.argmax(bounds * np.where(np.isfinite(means), stakes, 1)))
             pulls[arm] += 1
             chosen.append(arm)
         return chosen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +28,26 @@ def pretrained() -> dict[str, Floats]:
         return dict(stored)
 
 
+@dataclass(frozen=True)
+class Saved:
+    """What a run has learned."""
+
+    agent: dict[str, Floats]
+    trees: bytes
+
+
 class Learners:
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, warm: Saved | None = None) -> None:
         self.rng = np.random.default_rng(seed)
         self._pools = ThreadpoolController()
-        self.model = CostModel(self.rng)
+        self.model = CostModel(self.rng, warm.trees if warm else b"")
         weights = pretrained()
         self.controller = RateController(weights.pop("rate"))
         with self.alone():
-            self.agent = Agent(features.WIDTH, self.rng, weights)
+            self.agent = Agent(features.WIDTH, self.rng, warm.agent if warm else weights)
+
+    def saved(self) -> Saved:
+        return Saved(self.agent.weights(), self.model.trees())
 
     def train_agent(self, space: Space, rollout: Rollout) -> Update:
         update = self.agent.learn(space, rollout)

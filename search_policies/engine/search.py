@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -34,6 +34,8 @@ REFUSALS_PER_PULL = 16
 """So many in a row count as a failed trial, and the bandit is asked again."""
 MAX_REFUSALS = 512
 """A large space counts as used up when TVM refuses, or repeats, this many schedules in a row."""
+MAX_TURNED_AWAY = 32
+"""Any space does, when this many in a row aren't admitted."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Proposal(Point, Generic[Candidate]):
     candidate: Candidate
     program: Hashable
     predicted_s: float
+    traffic_bytes: int
 
 
 class Search(Generic[Candidate]):
@@ -58,21 +61,30 @@ class Search(Generic[Candidate]):
     """
 
     def __init__(
-        self, sketches: Sequence[HostSketch[Candidate]], hardware: Hardware, learners: Learners
+        self,
+        sketches: Sequence[HostSketch[Candidate]],
+        hardware: Hardware,
+        learners: Learners,
+        admits: Callable[[Candidate], bool] = lambda _: True,
     ) -> None:
-        self._sketches, self._learners = sketches, learners
+        """A candidate that isn't admitted is never proposed, and counts as a failed trial."""
+        self._sketches, self._learners, self._admits = sketches, learners, admits
         self._arms = [Arm(sketch.description, hardware, self._rate) for sketch in sketches]
         self._programs: set[Hashable] = set()
         self._novelty = Novelty()
         self._refusals = np.zeros(len(sketches), np.int64)
         self._best_s = np.inf
-        self.last_update: Update | None = None
+        self._update: Update | None = None
         with learners.alone():
             for arm in self._arms:
                 arm.consider(arm.fresh(learners.rng))
                 self._climb(arm)
         promise = np.array([arm.scores.max(initial=-1e9) for arm in self._arms])
         self._bandit = Bandit(np.exp(promise - promise.max(initial=-1e9)).tolist())
+        self.promise_s = float(
+            np.exp(min((a.described.prior.min(initial=0) for a in self._arms), default=0))
+        )
+        """The prior's estimate for the best schedule."""
 
     def propose(self, count: int, progress: float = 0.0) -> list[Proposal[Candidate]]:
         """Up to `count` programs that were never proposed before. None left: an empty list.
@@ -117,6 +129,11 @@ class Search(Generic[Candidate]):
         """Never propose these programs: an earlier run has."""
         self._programs.update(programs)
 
+    def take_update(self) -> Update | None:
+        """How the agent's training went, if there was any since the last call."""
+        update, self._update = self._update, None
+        return update
+
     def _rate(self, schedules: Described) -> Floats:
         build = BUILD_COST * np.log2(1 + schedules.code_size / CHEAP_CODE_SIZE)
         scores: Floats = -self._learners.model.predict(self, schedules) - build
@@ -137,7 +154,7 @@ class Search(Generic[Candidate]):
 
     def _walk(self, arm: Arm, starts: Ints) -> tuple[Ints, Floats]:
         result = walk(arm.space, starts, arm.score, self._learners.agent, AdaptiveStopping())
-        self.last_update = self._learners.train_agent(arm.space, result.rollout)
+        self._update = self._learners.train_agent(arm.space, result.rollout)
         return result.visited, result.scores
 
     def _descend(self, batch: list[Proposal[Candidate]], size: int) -> None:
@@ -170,13 +187,16 @@ class Search(Generic[Candidate]):
                     self._bandit.reward(index, 0.0)
                     return
                 continue
-            self._refusals[index] = 0
             self._programs.add(realised.program)
+            if not self._admits(realised.candidate):
+                self._refusals[index] += MAX_REFUSALS // MAX_TURNED_AWAY
+                self.observe([(Point(index, realised.decisions), None)])
+                return
+            self._refusals[index] = 0
             applied = arm.space.canonical(realised.decisions[None])
             arm.mark_tried(applied[0])
             described = arm.describe(applied)
             self._novelty.note(described.features[0])
             predicted_s = float(np.exp(self._learners.model.predict(self, described)[0]))
-            batch.append(
-                Proposal(index, applied[0], realised.candidate, realised.program, predicted_s)
-            )
+            known = realised.candidate, realised.program, predicted_s, int(described.traffic[0])
+            batch.append(Proposal(index, applied[0], *known))

@@ -163,6 +163,12 @@ def blocks_of(mod: tvm.IRModule, *, packs_weights: bool = False) -> list[Block]:
     return [block for block in blocks if find(block.node.body, tirx.BufferStore)]
 
 
+def kind_of(mod: tvm.IRModule) -> tuple[int, int]:
+    """The same for programs of a like throughput: the heaviest block's operands and sums."""
+    heaviest = max(blocks_of(mod), key=lambda block: block.iterations, default=None)
+    return (len(heaviest.touches), sum(heaviest.reductions)) if heaviest else (0, 0)
+
+
 def _leaves(node: Any, loops: tuple[Any, ...], realizes: tuple[Any, ...]) -> Iterator[Block]:
     if isinstance(node, tirx.For):
         yield from _leaves(node.body, (*loops, node), realizes)

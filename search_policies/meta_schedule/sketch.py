@@ -51,7 +51,7 @@ class TraceSketch:
         trace = trace.simplified(remove_postproc=True)
         self._instructions = list(trace.insts)
         self._json = to_json(trace)
-        self._signature, _ = _split_parallel(self._json)
+        self._signature, _ = split_parallel(self._json)
         self._knobs = Knobs.of(self._json, self._resample)
         self._parallel: ParallelKnob | None = None
         self.description = self._describe(f"{number}:{_name(self._json)}", hardware)
@@ -68,9 +68,14 @@ class TraceSketch:
             return None
         return Realised(schedule, applied, program_key(schedule.mod))
 
-    def recover(self, trace: TraceJson) -> Ints | None:
-        """The decision vector of a stored trace, or None if another sketch made it."""
-        signature, annotation = _split_parallel(trace)
+    def recover(
+        self, trace: TraceJson, parts: tuple[list[Any], int | None] | None = None
+    ) -> Ints | None:
+        """The decision vector of a stored trace, or None if another sketch made it.
+
+        `parts` are its `split_parallel`, where that is known.
+        """
+        signature, annotation = parts or split_parallel(trace)
         if signature != self._signature:
             return None
         decisions = self._vector([decision for _, decision in trace[1]])
@@ -221,7 +226,7 @@ def _annotated(trace: TraceJson, key: str) -> int | None:
     return next((i[1][1] for i in trace[0] if _annotates(i, key)), None)
 
 
-def _split_parallel(trace: TraceJson) -> tuple[list[Any], int | None]:
+def split_parallel(trace: TraceJson) -> tuple[list[Any], int | None]:
     """What all the traces of one sketch have in common, and this one's parallel extent.
 
     Attributes are left out: a database rounds probabilities, and stores booleans as numbers.

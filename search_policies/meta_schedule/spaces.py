@@ -16,7 +16,7 @@ from harl.search_policies.meta_schedule.blocks import blocks_of
 from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.search_policies.meta_schedule.rules.catalogue import our_spaces
 from harl.search_policies.meta_schedule.sketch import TraceSketch
-from harl.search_policies.meta_schedule.traces import REFUSALS
+from harl.search_policies.meta_schedule.traces import REFUSALS, mark_unscheduled
 
 SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], list[TraceSketch]]
 TENSOR_CORES_FROM = 75
@@ -50,6 +50,14 @@ def sketches_for(
     return sketches + sketches_of(contexts[0], ours, hardware, len(sketches))
 
 
+def our_sketches(
+    mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
+) -> list[TraceSketch]:
+    """A network's subgraphs start with these alone. TVM's take longer to describe and to build."""
+    spaces = added_spaces(mod, target, hardware)
+    return sketches_of(stock_contexts(mod, target)[0], spaces, hardware) if spaces else []
+
+
 def added_spaces(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> list[s_tir.Schedule]:
@@ -60,14 +68,9 @@ def plain_sketches(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> list[TraceSketch]:
     """For a program that has no other schedule: it stays as it is, but for a GPU's threads."""
-
-    def name_the_root(schedule: s_tir.Schedule) -> None:
-        """A database ignores an empty trace."""
-        schedule.annotate(schedule.get_sblock("root"), "harl.unscheduled", 1)
-
     postprocs = list(ms.postproc.Postproc.create("cuda")) if hardware.gpu else []
     context = quiet_context(
-        mod, target, ms.space_generator.ScheduleFn(name_the_root, [], postprocs, {})
+        mod, target, ms.space_generator.ScheduleFn(mark_unscheduled, [], postprocs, {})
     )
     return sketches_of(context, context.generate_design_space(), hardware)
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+
+from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Point, Search
-from harl.search_policies.meta_schedule.sketch import TraceSketch
+from harl.search_policies.meta_schedule.sketch import TraceSketch, split_parallel
 from harl.search_policies.meta_schedule.traces import TraceJson
 
 
@@ -15,17 +18,23 @@ class Task:
     """Sketches, and the search among them."""
 
     def __init__(
-        self, sketches: Sequence[TraceSketch], hardware: Hardware, learners: Learners
+        self,
+        sketches: Sequence[TraceSketch],
+        hardware: Hardware,
+        learners: Learners,
+        admits: Callable[[s_tir.Schedule], bool] = lambda _: True,
     ) -> None:
         self.sketches = sketches
-        self.search = Search(sketches, hardware, learners)
+        self.search = Search(sketches, hardware, learners, admits)
 
     def recall(self, records: Iterable[tuple[TraceJson, float | None]]) -> None:
         """Learn from stored traces and their latencies. Those of other sketches teach nothing."""
         results = []
         for trace, latency_s in records:
-            for index, sketch in enumerate(self.sketches):
-                if (decisions := sketch.recover(trace)) is not None:
-                    results.append((Point(index, decisions), latency_s))
-                    break
+            with contextlib.suppress(TypeError, ValueError, LookupError):
+                parts = split_parallel(trace)
+                for index, sketch in enumerate(self.sketches):
+                    if (decisions := sketch.recover(trace, parts)) is not None:
+                        results.append((Point(index, decisions), latency_s))
+                        break
         self.search.observe(results)

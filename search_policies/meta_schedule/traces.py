@@ -12,6 +12,8 @@ from harl.search_policies.meta_schedule.blocks import find
 REFUSALS = (s_tir.ScheduleError, tvm.error.InternalError, ValueError, RuntimeError)
 """What TVM raises when a schedule can't be made."""
 
+_IMPORTS_CODE = "pragma_import_"
+
 TraceJson = list[Any]
 """`[instructions, decisions]`. An instruction is `[kind, inputs, attributes, outputs]`, and a
 decision is `[the instruction's index, value]`."""
@@ -25,7 +27,18 @@ def to_json(trace: s_tir.Trace) -> TraceJson:
 def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     """The schedule that a stored trace makes, postprocessing included."""
     schedule, _pins = s_tir.Schedule(mod, seed=1), pins(mod)
-    s_tir.Trace.apply_json_to_schedule(trace, schedule)
+    try:
+        if any(_IMPORTS_CODE in str(instruction[2]) for instruction in trace[0]):
+            raise ValueError("the trace would link code of its own into the kernel")
+        s_tir.Trace.apply_json_to_schedule(trace, schedule)
+    except (TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"the trace is malformed: {error}") from None
+    return schedule
+
+
+def mark_unscheduled(schedule: s_tir.Schedule) -> s_tir.Schedule:
+    """A database ignores an empty trace."""
+    schedule.annotate(schedule.get_sblock("root"), "harl.unscheduled", 1)
     return schedule
 
 

@@ -22,7 +22,7 @@ GEMM = operator_of(bad_kernels.WORKLOAD).mod
 @pytest.fixture
 def contest(workers):
     with contextlib.closing(
-        Contest(workers, GEMM, Site(this_machine()), arguments_of(GEMM), print)
+        Contest(BuildPool(workers), GEMM, Site(this_machine()), arguments_of(GEMM), print)
     ) as opened:
         yield opened
 

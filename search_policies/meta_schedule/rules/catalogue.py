@@ -13,7 +13,11 @@ from tvm import s_tir
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.blocks import blocks_of
 from harl.search_policies.meta_schedule.rules import channelwise
-from harl.search_policies.meta_schedule.rules.contraction import contraction_of, fuses_safely, is_plain
+from harl.search_policies.meta_schedule.rules.contraction import (
+    contraction_of,
+    fuses_safely,
+    is_plain,
+)
 from harl.search_policies.meta_schedule.rules.lanewise import lanewise, widths_for
 from harl.search_policies.meta_schedule.rules.register_tiled import register_tiled
 from harl.search_policies.meta_schedule.rules.tiles import plans_for

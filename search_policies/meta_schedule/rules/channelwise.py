@@ -35,7 +35,7 @@ def channelwise(mod: tvm.IRModule, hardware: Hardware) -> s_tir.Schedule | None:
             # Such as a border, which TVM's rule leaves. Its test is the same for a whole vector.
             schedule.compute_inline(schedule.get_sblock(block.name))
     *earlier, last = blocks = blocks_of(schedule.mod)
-    if not applies(blocks) or any(last.reductions) and earlier:
+    if not applies(blocks) or (any(last.reductions) and earlier):
         return None
     axis = _last_axis(last) or 0
     lanes = math.gcd(loops.lanes(last, hardware), last.extents[axis])

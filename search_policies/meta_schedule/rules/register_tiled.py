@@ -76,7 +76,9 @@ class _Builder:
         if pack is not None:
             self._pack(pack)
         loops.share_out(schedule, jobs)
-        loops.finish_others(schedule, hardware, [b for b in (pack, store, partial, *self.borders) if b])
+        loops.finish_others(
+            schedule, hardware, [b for b in (pack, store, partial, *self.borders) if b]
+        )
         if partial is not None:
             # TVM's postprocessor would zero the accumulators outside of the blocks' loop.
             schedule.decompose_reduction(self.main, reduction[0])

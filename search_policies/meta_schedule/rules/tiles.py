@@ -64,7 +64,9 @@ class Plan:
         return f"{self.packing.value}({tile}@{self.axis}){blocked}{'+border' * self.own_border}"
 
 
-def plans_for(contraction: Contraction, hardware: Hardware, *, bordered: bool = False) -> list[Plan]:
+def plans_for(
+    contraction: Contraction, hardware: Hardware, *, bordered: bool = False
+) -> list[Plan]:
     """The most promising first. Those of one packing and axis differ in their width."""
     cycles = {plan: _cycles(contraction, plan, hardware) for plan in _plans(contraction, hardware)}
     ranked = sorted(cycles, key=cycles.__getitem__)

@@ -1,0 +1,62 @@
+"""Arrays of PyTorch, NumPy, TVM and whatever else speaks DLPack."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from harl.core.errors import HarlError
+from harl.measure.arguments import Array
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_numpy(value: Any, name: str) -> Array:
+    """A view where there can be one, whatever its strides."""
+    if is_torch(value):
+        value = value.detach().cpu().resolve_neg()
+        if str(value.dtype) == "torch.bfloat16":
+            value = value.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if hasattr(value, "numpy"):
+        return np.asarray(value.numpy())
+    if hasattr(value, "__dlpack__"):
+        return np.from_dlpack(value)
+    raise HarlError(f"{name} is a {type(value).__name__}. Give a torch, NumPy or TVM array.")
+
+
+def to_torch(value: Any) -> Any:
+    import torch
+
+    if is_torch(value):
+        return value
+    array = np.array(to_numpy(value, "An input"), order="C")
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def require_like(array: Any, name: str, shape: Sequence[int], dtype: str) -> None:
+    found = str(array.dtype).removeprefix("torch.")
+    if (tuple(array.shape), found) != (tuple(shape), dtype):
+        raise HarlError(
+            f"The input for {name} is {found} of shape {tuple(array.shape)}. "
+            f"Give {dtype} of shape {tuple(shape)}."
+        )
+
+
+def flattened(outputs: Any) -> Iterator[Any]:
+    """The tensors of what a Relax function returns."""
+    if hasattr(outputs, "dtype"):
+        yield outputs
+    else:
+        for output in outputs:
+            yield from flattened(output)

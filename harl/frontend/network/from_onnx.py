@@ -1,0 +1,118 @@
+"""An ONNX file as a model. Its answers are ONNX Runtime's."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from harl.core.errors import HarlError, brief, extra
+from harl.frontend.network import model
+from harl.measure.arguments import Array
+
+onnx = extra("onnx", "onnx", "An ONNX model")
+onnxruntime = extra("onnxruntime", "onnx", "An ONNX model")
+ONLY_ERRORS = 3
+
+
+def imported(source: Any, examples: model.Examples) -> model.Model:
+    name, proto = _read(source)
+    declared = _declared_inputs(proto)
+    inputs = model.in_order(examples, list(declared))
+    if inputs is None:
+        inputs = [_made_up(*each) for each in declared.items()]
+    for (label, kind), array in zip(declared.items(), inputs, strict=True):
+        _require_fit(label, kind, array)
+    feed = dict(zip(declared, inputs, strict=True))
+    mod = model.static_graph(_converted(proto, feed))
+    return model.Model(name, mod, inputs, _answers(source, feed))
+
+
+def examples_of_shapes(path: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
+    """Made-up inputs for a file, with these shapes in the place of its own."""
+    declared = _declared_inputs(_read(path)[1])
+    if unknown := sorted(shapes.keys() - declared.keys()):
+        raise HarlError(f"{path} has no input {unknown[0]!r}, only {', '.join(declared)}.")
+    return {
+        name: model.made_up(shapes[name], _dtype(kind)) if name in shapes else _made_up(name, kind)
+        for name, kind in declared.items()
+    }
+
+
+def _read(source: Any) -> tuple[str, Any]:
+    if not isinstance(source, str | os.PathLike):
+        return str(source.graph.name or "onnx"), source
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise HarlError(f"There is no file {path}, and no named network of that name.")
+    try:
+        onnx.checker.check_model(path)
+        return path.name, onnx.load(path, format="protobuf")
+    except Exception as error:  # Protobuf's, ONNX's and the file system's share no base.
+        raise HarlError(f"{path} is damaged, or is not an ONNX model ({brief(error)}).") from None
+
+
+def _declared_inputs(proto: Any) -> dict[str, Any]:
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    return {i.name: i.type.tensor_type for i in proto.graph.input if i.name not in weights}
+
+
+def _sizes(kind: Any) -> list[int | str]:
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in kind.shape.dim]
+
+
+def _dtype(kind: Any) -> str:
+    return str(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+
+
+def _made_up(name: str, kind: Any) -> Array:
+    sizes = _sizes(kind)
+    fixed = [size if isinstance(size, int) else 1 for size in sizes]
+    if fixed != sizes:
+        raise HarlError(
+            f"The input {name} has a dynamic dimension: {'x'.join(map(str, sizes))}. Kernels are "
+            "tuned for fixed shapes: give example inputs, or type its sizes, as in "
+            f"--shape {name}={'x'.join(map(str, fixed))}."
+        )
+    return model.made_up(fixed, _dtype(kind))
+
+
+def _require_fit(name: str, kind: Any, array: Array) -> None:
+    sizes = _sizes(kind) if kind.HasField("shape") else array.shape
+    fits = all(isinstance(a, str) or a == b for a, b in zip(sizes, array.shape, strict=False))
+    if not fits or len(sizes) != array.ndim or str(array.dtype) != _dtype(kind):
+        raise HarlError(
+            f"The input {name} is {array.dtype} of shape {array.shape}. "
+            f"Give {_dtype(kind)} of shape {tuple(sizes)}."
+        )
+
+
+def _converted(proto: Any, feed: dict[str, Array]) -> Any:
+    from tvm.relax.frontend.onnx import from_onnx
+
+    shapes = {name: list(array.shape) for name, array in feed.items()}
+    # The importer warns of each name that it changes, and prints each node that it fails on.
+    with warnings.catch_warnings(), contextlib.redirect_stdout(printed := io.StringIO()):
+        warnings.simplefilter("ignore")
+        try:
+            mod = from_onnx(proto, shapes)
+        except Exception as error:
+            node = printed.getvalue().partition(", with inputs")[0].strip()
+            raise HarlError(f"TVM can't import this model. {node} {brief(error)}") from error
+    mod["main"] = mod["main"].without_attr("num_input")
+    return mod
+
+
+def _answers(source: Any, feed: dict[str, Array]) -> list[Array]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = ONLY_ERRORS
+    is_file = isinstance(source, str | os.PathLike)
+    stored = str(Path(source).expanduser()) if is_file else source.SerializeToString()
+    try:
+        session = onnxruntime.InferenceSession(stored, options, ["CPUExecutionProvider"])
+        return list(session.run(None, feed))
+    except Exception as error:
+        raise HarlError(f"ONNX Runtime can't run this model: {brief(error)}") from None

@@ -1,0 +1,140 @@
+"""What `harl.tune_network` and `harl.load` return."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from harl.core.errors import HarlError, brief
+from harl.core.trial import Trial
+from harl.frontend import arrays
+from harl.frontend.network.signature import FUNCTION, Input, Signature
+from harl.frontend.target import local_target
+from harl.frontend.threads import claim_threads, warn_of_threads
+from harl.measure.site import Site
+from harl.shipping import export_library, private_copy
+
+
+@dataclass(frozen=True)
+class Share:
+    """One distinct subgraph's part in a network."""
+
+    name: str
+    task: str | None
+    calls: int
+    latency_s: float | None
+
+
+class Network:
+    """A compiled network, with its weights."""
+
+    def __init__(self, module: tvm.runtime.Module, signature: Signature, site: Site) -> None:
+        self._module, self._signature, self._site = module, signature, site
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """Torch tensors give torch tensors, TVM's give TVM's, and others give NumPy arrays.
+
+        One output comes bare, and several as a tuple.
+        """
+        values, main = self._in_order(inputs, named), self._main
+        wanted = zip(self._signature.inputs, values, strict=True)
+        tensors = [self._tensor(*each) for each in wanted]
+        with self._lock:
+            outputs = list(arrays.flattened(main(*tensors)))
+            self._device.sync()
+        if like := next(([each] for each in values if arrays.is_torch(each)), None):
+            outputs = [
+                sys.modules["torch"].from_dlpack(each).to(like[0].device) for each in outputs
+            ]
+        elif not any(isinstance(each, tvm.runtime.Tensor) for each in values):
+            outputs = [each.numpy() for each in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    @cached_property
+    def _device(self) -> tvm.runtime.Device:
+        return tvm.cpu() if self._site.gpu is None else tvm.cuda(self._site.gpu)
+
+    @cached_property
+    def _main(self) -> Any:
+        site = self._site
+        if site.gpu is not None and not self._device.exist:
+            raise HarlError("This network is for a CUDA GPU, and TVM finds none here. Export it.")
+        if site.gpu is None:
+            local_target(self._signature.target, site.threads)  # It raises for another CPU.
+            claim_threads(site.threads)
+            warn_of_threads("network", site.threads)
+        return relax.VirtualMachine(self._module, self._device)["main"]
+
+    def _in_order(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+        names = [each.name for each in self._signature.inputs]
+        if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
+            given = ", ".join([f"{len(inputs)} by position", *named])
+            raise HarlError(f"The network's inputs are {', '.join(names)}. It was given {given}.")
+        return [*inputs, *(named[name] for name in names[len(inputs) :])]
+
+    def _tensor(self, wanted: Input, value: Any) -> tvm.runtime.Tensor:
+        """A copy, which is aligned and contiguous. PyTorch's would leave its threads spinning."""
+        array = arrays.to_numpy(value, f"The input for {wanted.name}")
+        arrays.require_like(array, wanted.name, wanted.shape, wanted.dtype)
+        if wanted.rows is not None and not 0 <= array.min() <= array.max() < wanted.rows:
+            raise HarlError(
+                f"{wanted.name} holds values from {array.min()} to {array.max()}, and looks up a "
+                f"table of {wanted.rows} rows."
+            )
+        return tvm.runtime.tensor(array, self._device)
+
+
+class TunedNetwork(Network):
+    """A network whose outputs have been checked against the original's."""
+
+    def __init__(
+        self,
+        network: Network,
+        name: str,
+        latency_s: float | None,
+        trials: list[Trial],
+        work_dir: Path,
+        shares: list[Share],
+        stopped: str,
+    ) -> None:
+        vars(self).update(vars(network))
+        self.latency_s = latency_s
+        """Seconds for one call, end to end. None if no device here could run it."""
+        self.trials, self.work_dir = trials, work_dir
+        self._name, self._shares, self._stopped = name, shares, stopped
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write one shared library, with the weights. `harl.load` and plain TVM both run it."""
+        return export_library(self._module, path, self._site)
+
+
+def load(path: str | os.PathLike[str]) -> Network:
+    """A network that `export` has written. The file is a shared library: loading runs its code.
+
+    It sets `TVM_NUM_THREADS` to the count that the network was tuned for, unless that is set.
+    """
+    if not isinstance(path, str | os.PathLike) or not Path(path).expanduser().is_file():
+        raise HarlError(f"There is no file {path}. Name one that net.export(...) has written.")
+    try:
+        with private_copy(Path(path).expanduser()) as library:
+            module = tvm.runtime.load_module(str(library))
+        text = str(relax.VirtualMachine(module, tvm.cpu())[FUNCTION]())
+    except (RuntimeError, AttributeError, ValueError, OSError) as error:
+        raise HarlError(
+            f"{path} is not a network that HARL has exported for this kind of machine, or is "
+            f"damaged ({brief(error)})."
+        ) from None
+    signature = Signature.parse(text, path)
+    target = tvm.target.Target(signature.target)
+    site = Site(target, gpu=0 if target.kind.name == "cuda" else None)
+    return Network(module, signature, site)

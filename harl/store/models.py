@@ -1,0 +1,60 @@
+"""The cost model and the agent that a run has trained, for another run to start from."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from harl.core.errors import HarlError, brief
+from harl.search_policies.engine.learners import Learners, Saved
+from harl.store.folder import replacing
+
+__all__ = ["Saved", "load", "save"]
+FILE_NAME = "model.npz"
+VERSION = 1
+_AGENT = "agent."
+
+
+def save(folder: Path, saved: Saved, device: str) -> None:
+    arrays = {f"{_AGENT}{name}": value for name, value in saved.agent.items()}
+    with replacing(folder / FILE_NAME) as draft, draft.open("wb") as file:
+        trees = np.frombuffer(saved.trees, np.uint8)
+        np.savez(file, version=VERSION, device=device, trees=trees, **arrays)  # type: ignore[arg-type]
+
+
+def load(source: object, device: str) -> Saved | None:
+    """From a work folder, or a copy of its file. Nothing in it is unpickled."""
+    if source is None:
+        return None
+    if not isinstance(source, str | os.PathLike):
+        raise HarlError(f"warm_start must be a work folder or its {FILE_NAME}, not {source!r}.")
+    path = Path(source).expanduser()
+    path = path / FILE_NAME if path.is_dir() else path
+    if not path.is_file():
+        raise HarlError(f"There is no {path} to start warm from. A run with a trial writes one.")
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            if (version := int(stored["version"])) > VERSION:
+                raise HarlError(
+                    f"{path} has format version {version}, and this HARL reads up to {VERSION}. "
+                    "Upgrade HARL."
+                )
+            if str(stored["device"]) != device:
+                raise HarlError(f"{path} was trained for {stored['device']}, not for {device}.")
+            agent = {n.removeprefix(_AGENT): stored[n] for n in stored if n.startswith(_AGENT)}
+            saved = Saved(agent, stored["trees"].tobytes())
+        Learners(0, saved)
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        TypeError,
+        KeyError,
+        RuntimeError,
+        zipfile.BadZipFile,
+    ) as error:
+        raise HarlError(f"{path} is damaged, or is not HARL's ({brief(error)}).") from None
+    return saved

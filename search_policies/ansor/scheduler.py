@@ -1,0 +1,129 @@
+"""`HarlAnsorScheduler`: the subgraph bandit in the place of Ansor's task scheduler."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tvm import auto_scheduler
+from tvm.auto_scheduler.measure import ProgramMeasurer
+from tvm.auto_scheduler.task_scheduler import make_search_policies
+
+from harl.core.errors import HarlError
+from harl.core.trial import STOCK_FAILURE_S
+from harl.search_policies.ansor.logs import read_log, same_device
+from harl.search_policies.ansor.policy import BATCH, HarlPolicy, LogFile
+from harl.search_policies.engine.subgraphs import SubgraphBandit
+
+STEP = 1e-3
+"""The share by which a task's latency is lowered, to find its weight in the objective."""
+
+
+class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
+    """The subgraph bandit, in the place of `auto_scheduler.TaskScheduler`.
+
+    Its callbacks, `best_costs` and `cur_score` are those of the stock one. `load_log_file` resumes
+    both the bandit and the policies.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[auto_scheduler.SearchTask],
+        task_weights: Sequence[float] | None = None,
+        objective_func: Callable[[Sequence[float]], float] | None = None,
+        *,
+        load_log_file: LogFile | None = None,
+        callbacks: Sequence[Any] | None = None,
+    ) -> None:
+        weights = None if task_weights is None else [float(weight) for weight in task_weights]
+        if not tasks or (weights is not None and len(weights) != len(tasks)):
+            raise HarlError(
+                f"HarlAnsorScheduler got {len(tasks)} task(s) and {len(weights or [])} weight(s). "
+                "It needs at least one task, and a weight for each or for none."
+            )
+        log = None if load_log_file is None else os.fspath(load_log_file)
+        super().__init__(tasks, weights, objective_func, load_log_file=log, callbacks=callbacks)
+        kinds = [
+            tuple(len(op.reduce_axis) for op in task.compute_dag.ops if hasattr(op, "reduce_axis"))
+            for task in tasks
+        ]
+        self._bandit = SubgraphBandit(self.flop_cts, [max(each, default=0) for each in kinds])
+
+    def tune(
+        self,
+        tune_option: auto_scheduler.TuningOptions,
+        search_policy: str | Sequence[Any] = "default",
+        search_policy_params: Mapping[str, Any] | None = None,
+        adaptive_training: bool = False,
+        per_task_early_stopping: int | None = None,
+    ) -> None:
+        """By default each task gets a `HarlPolicy`, and all share one cost model and one agent."""
+        options = self.tune_option = tune_option
+        self.early_stopping_all = options.early_stopping if options.early_stopping > 0 else math.inf
+        self.early_stopping_task = per_task_early_stopping or math.inf
+        self.measurer = ProgramMeasurer(
+            options.builder, options.runner, options.measure_callbacks or [], options.verbose
+        )
+        self.ct, self.best_ct, self.tic = 0, 0, time.time()
+        share = max(options.num_measure_trials // len(self.tasks), 1)
+        size = min(options.num_measures_per_round, share, BATCH)
+        if search_policy == "default":
+            search_policy = HarlPolicy.for_tasks(
+                self.tasks, self.load_log_file, params=search_policy_params, verbose=options.verbose
+            )
+        self.search_policies = make_search_policies(
+            search_policy,
+            search_policy_params,
+            self.tasks,
+            size,
+            options.verbose,
+            None,
+            self.load_log_file,
+            adaptive_training,
+        )
+        if self.load_log_file is not None and not any(self.task_cts):
+            self._resume(self.load_log_file)
+        self.best_score = self.cur_score
+        while (left := options.num_measure_trials - self.ct) > 0 and not self._converged():
+            alive = [index not in self.dead_tasks for index in range(len(self.tasks))]
+            if (index := self._bandit.choose(self._weights(), alive)) is None:
+                break
+            self.num_measures_per_round = min(size, left)
+            self._tune_task(index)
+            self._observe(index)
+            if self.cur_score < self.best_score:
+                self.best_score, self.best_ct = self.cur_score, self.ct
+
+    def _converged(self) -> bool:
+        return all(self.task_cts) and bool(self.ct - self.best_ct >= self.early_stopping_all)
+
+    def _observe(self, index: int) -> None:
+        cost = float(self.best_costs[index])
+        self._bandit.observe(index, cost if cost < STOCK_FAILURE_S else math.inf)
+
+    def _weights(self) -> list[float]:
+        """The objective's slope for each task. One with no kernel would drown the others'."""
+        costs = [cost if cost < STOCK_FAILURE_S else STEP for cost in self.best_costs]
+        whole, weights = self._compute_score(costs), []
+        for index, cost in enumerate(costs):
+            lowered = [*costs[:index], cost * (1 - STEP), *costs[index + 1 :]]
+            weights.append(max(whole - self._compute_score(lowered), 0) / (cost * STEP))
+        return weights
+
+    def _resume(self, log_file: str) -> None:
+        records = read_log(log_file)
+        for index, task in enumerate(self.tasks):
+            ours = [
+                record.latency_s or math.inf
+                for record in records
+                if record.workload_key == task.workload_key
+                and same_device(record.target, task.target)
+            ]
+            for start in range(0, len(ours), BATCH):
+                self.best_costs[index] = min(self.best_costs[index], *ours[start : start + BATCH])
+                self.task_cts[index] = self.task_best_cts[index] = self.task_cts[index] + 1
+                self._observe(index)
+        self.cur_score = self._compute_score(self.best_costs)
