@@ -1,1 +1,1 @@
-"""What a run shows: progress and its summary."""
+"""What a run shows: its progress, its summary, and the report on its folder."""

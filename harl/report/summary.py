@@ -33,7 +33,7 @@ def summary(result: Result) -> str:
         f"{operator.name}: {units.speed(result.latency_s, operator.flops)}, output checked",
         f"  trials   {_counted(result.trials)}",
         f"  stopped  {result._stopped}",
-        f"  target   {device(result.target)}",
+        f"  target   {units.device(result._config)}",
         f"  folder   {folder}",
         f"To use the kernel{threads}:",
         f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={folder!r}{options})",
@@ -56,7 +56,7 @@ def network_summary(network: TunedNetwork) -> str:
         f"  subgraphs  {sums}" + (f"; {untimed} had no trial" if timed and untimed else ""),
         f"  trials     {_counted(network.trials)}",
         f"  stopped    {network._stopped}",
-        f"  target     {device(network._site.target)}",
+        f"  target     {units.device(network._signature.target)}",
         f"  folder     {network.work_dir}",
         *["   share  calls        each  subgraph"] * bool(timed),
     ]
@@ -74,22 +74,14 @@ def _counted(trials: Sequence[Trial]) -> str:
     return f"{len(trials)}" + (f", {failed} failed" if failed else "")
 
 
-def device(target: Any) -> str:
-    if target.kind.name == "cuda":
-        return f"CUDA {target.attrs['arch']}"
-    return f"{target.attrs['mcpu']}, {units.count(int(target.attrs['num-cores']), 'thread')}"
-
-
 def as_json(result: Result) -> dict[str, Any]:
-    from harl.search_policies.meta_schedule.targets import config_of
-
     return {
         "workload": result._operator.name,
         "latency_s": result.latency_s,
         "gflops": result._operator.flops / result.latency_s / 1e9,
         "trials": len(result.trials),
         "failed_trials": sum(trial.error is not None for trial in result.trials),
-        "target": config_of(result.target),
+        "target": result._config,
         "threads": result.threads,
         "work_dir": str(result.work_dir),
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 
 def latency(seconds: float) -> str:
     for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
@@ -20,8 +22,15 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def size(count: float) -> str:
+def device(target: dict[str, Any]) -> str:
+    if target.get("kind") == "cuda":
+        return f"CUDA {target.get('arch')}"
+    name, threads = target.get("mcpu") or target.get("kind", "unknown"), target.get("num-cores")
+    return f"{name}, {count(threads, 'thread')}" if isinstance(threads, int) else str(name)
+
+
+def size(amount: float) -> str:
     for unit, bits in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if count >= 2**bits:
-            return f"{count / 2**bits:.4g} {unit}"
-    return f"{count:.0f} B"
+        if amount >= 2**bits:
+            return f"{amount / 2**bits:.4g} {unit}"
+    return f"{amount:.0f} B"

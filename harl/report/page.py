@@ -1,0 +1,80 @@
+"""A report as one self-contained page. It has no script, and loads nothing."""
+
+from __future__ import annotations
+
+import base64
+from html import escape
+
+from harl.measure.workers import Worker, WorkerError, Workers
+from harl.report import findings
+from harl.report.reading import FolderView, TaskView
+from harl.report.text import printable
+
+CODE_TIMEOUT_S = 120.0
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
+       max-width: 72rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere; }
+h1 { font-size: 1.5rem; } h2 { font-size: 1.15rem; margin: 1.8rem 0 .4rem; }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem; }
+dt, th, figcaption { color: #595959; font-weight: normal; } dd { margin: 0; }
+.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr));
+           gap: 0 2rem; }
+figure { margin: 0; } img { width: 100%; } figcaption { font-size: .9rem; }
+.wide, pre { overflow-x: auto; } table { border-collapse: collapse; }
+th, td { padding: .2rem .6rem; text-align: right; white-space: nowrap;
+         border-bottom: 1px solid #e5e5e5; font-variant-numeric: tabular-nums; }
+th:last-child, td:last-child { text-align: left; white-space: normal; min-width: 11rem; }
+pre { background: #f6f6f6; padding: .8rem; font-size: .8rem; overflow-wrap: normal; }
+summary { cursor: pointer; padding: .2rem 0; }
+"""
+
+
+def page(view: FolderView, workers: Workers) -> str:
+    from harl.report import plots  # Meanwhile the workers import TVM.
+
+    title = _text(f"HARL report: {view.path.absolute().name}")
+    facts = "".join(f"<dt>{name}<dd>{_text(value)}" for name, value in findings.facts(view))
+    figures = "".join(_figure(*each) for each in plots.figures(view))
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><dl>{facts}</dl>",
+        f'<div class="figures">{figures}</div>',
+        *map(_table, findings.tables(view)),
+    ]
+    if winners := [task for task in view.tasks if task.winner and task.calls]:
+        printer = Worker(workers, "harl.report.code:Printer")
+        parts.append(f"<h2>The winning schedule{'s' * (len(winners) > 1)}</h2>")
+        parts += [_schedule(task, printer, opened=len(winners) == 1) for task in winners]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _figure(title: str, caption: str, svg: bytes) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return (
+        f'<figure><h2>{escape(title)}</h2><img alt="{escape(title)}" src="{source}">'
+        f"<figcaption>{escape(caption)}</figcaption></figure>"
+    )
+
+
+def _table(table: findings.Table) -> str:
+    header = "".join(f"<th>{_text(cell)}" for cell in table.header)
+    rows = "".join("<tr>" + "".join(f"<td>{_text(cell)}" for cell in row) for row in table.rows)
+    return f'<h2>{table.title}</h2><div class="wide"><table><tr>{header}{rows}</table></div>'
+
+
+def _schedule(task: TaskView, printer: Worker, *, opened: bool) -> str:
+    trace = task.winner["trace"] if task.winner else None
+    try:
+        program, steps = printer.call("code", task.module, trace, timeout_s=CODE_TIMEOUT_S)
+        body = f"<pre>{escape(program)}</pre><details><summary>The steps that make it</summary>"
+        body += f"<pre>{escape(steps)}</pre></details>"
+    except WorkerError as error:
+        body = f"<p>This TVM can't replay it: {_text(str(error))}</p>"
+    return f"<details{' open' * opened}><summary>{_text(task.name)}</summary>{body}</details>"
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))

@@ -1,0 +1,170 @@
+"""A report's figures, each as a title, a caption and an SVG."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.figure import Figure
+
+from harl.report import findings, units
+from harl.report.reading import FolderView
+from harl.report.text import printable
+
+BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#999999"
+BANDS = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", ORANGE, "#f0e442", GREY)
+VECTOR_POINTS = 1000
+"""More are drawn as one image."""
+SIGNALS = {
+    "reward": "reward",
+    "kl": "KL",
+    "entropy": "entropy",
+    "explained_variance": "critic's fit",
+}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+}
+Plot = tuple[str, str, Figure]
+
+
+def figures(view: FolderView) -> list[tuple[str, str, bytes]]:
+    drawn = []
+    with matplotlib.rc_context(_STYLE):
+        for draw in (_progress, _shares, _predictions, _agent, _trade_off):
+            for title, caption, figure in draw(view):
+                figure.savefig(svg := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
+                drawn.append((title, caption, svg.getvalue()))
+    return drawn
+
+
+def _progress(view: FolderView) -> Iterator[Plot]:
+    if not (steps := findings.totals(view)):
+        return
+    best_s = {
+        id(t): min(x["latency_s"] or np.inf for x in t.trials) for t in view.tasks if t.trials
+    }
+    trials = view.trials
+    at = np.array([trial["at_s"] for _, trial in trials])
+    speeds = np.array([best_s[id(t)] / x["latency_s"] if x["latency_s"] else 0 for t, x in trials])
+    figure, axes = _axes("trial" if view.is_stock else "seconds of tuning", "speed, over the best")
+    _points(axes, at[speeds > 0], speeds[speeds > 0], label="a trial")
+    if (speeds == 0).any():
+        _points(axes, at[speeds == 0], speeds[speeds == 0], ORANGE, "x", label="failed")
+    times, totals_s = np.array([*steps, (at[-1], steps[-1][1])]).T
+    axes.step(times, totals_s[-1] / totals_s, where="post", color="black", label="best so far")
+    axes.set(ylim=(-0.04, 1.04), xlim=(0, None))
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.98), ncols=3)
+    several = " A point is over its own task's best; the line is all tasks together."
+    caption = f"1 is {units.latency(totals_s[-1])}." + several * (len(view.tasks) > 1)
+    yield "Speed against time", caption, figure
+
+
+def _shares(view: FolderView) -> Iterator[Plot]:
+    trials = view.trials
+    if len(view.tasks) > 1 and trials:
+        names = [task.name for task, _ in trials]
+        yield "Trials of each subgraph", "As the subgraph bandit shared them.", _stacked(names)
+    sketches = [str(trial["sketch"]) for _, trial in trials if trial.get("sketch")]
+    if len(view.tasks) > 1:
+        sketches = [re.sub(r"^\d+:|\(.*?\)", "", name) for name in sketches]
+    if sketches:
+        yield "Trials of each sketch", "As the sketch bandit shared them.", _stacked(sketches)
+
+
+def _stacked(names: Sequence[str]) -> Figure:
+    counts = Counter(names)
+    listed = [name for name, _ in counts.most_common(len(BANDS) - (len(counts) > len(BANDS)))]
+    arms = np.array([listed.index(name) if name in listed else len(listed) for name in names])
+    labels = [printable(name)[:44] for name in listed] + ["the others"] * (
+        len(counts) > len(listed)
+    )
+    marks = np.unique(np.linspace(0, len(names), 200).astype(int))
+    bands = [np.r_[0, np.cumsum(arms == arm)][marks] for arm in range(len(labels))]
+    figure, axes = _axes("trial", "trials so far")
+    axes.legend(axes.stackplot(marks, bands, colors=BANDS)[::-1], labels[::-1], loc="upper left")
+    axes.set(xlim=(0, len(names)), ylim=(0, 1.3 * len(names)))
+    return figure
+
+
+def _predictions(view: FolderView) -> Iterator[Plot]:
+    pairs = [
+        (trial["predicted_s"], trial["latency_s"])
+        for _, trial in view.trials
+        if trial["latency_s"] and isinstance(trial.get("predicted_s"), float)
+    ]
+    if pairs := [pair for pair in pairs if 0 < pair[0] < np.inf]:
+        speeds = 1 / np.array(pairs)
+        figure, axes = _axes("predicted calls a second", "measured calls a second")
+        _points(axes, *speeds.T)
+        ends = [speeds.min() / 1.1, speeds.max() * 1.1]
+        axes.plot(ends, ends, color=GREY, linewidth=1)
+        axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(
+                ticker.FixedLocator([float(f"{x:.2g}") for x in np.geomspace(ends[0], ends[1], 6)])
+            )
+            axis.set_major_formatter(ticker.EngFormatter(sep=""))
+            axis.set_minor_locator(ticker.NullLocator())
+        caption = "The cost model's estimate before each trial. On the line it was right."
+        yield "Predicted against measured speed", caption, figure
+
+
+def _agent(view: FolderView) -> Iterator[Plot]:
+    if len(view.agent) > 1:
+        figure = Figure((5.4, 3.6))
+        figure.subplots_adjust(0.12, 0.14, 0.97, 0.91, wspace=0.34, hspace=0.4)
+        for axes, (key, label) in zip(
+            figure.subplots(2, 2, sharex=True).flat, SIGNALS.items(), strict=True
+        ):
+            axes.plot([update.get(key, np.nan) for update in view.agent], color=BLUE, linewidth=1)
+            axes.set_title(label, fontsize=10)
+            axes.tick_params(labelsize=8)
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(4, integer=True))
+        figure.supxlabel("walk", fontsize=10)
+        yield "The agent's learning", "A small sketch is listed whole, and needs no walk.", figure
+
+
+def _trade_off(view: FolderView) -> Iterator[Plot]:
+    if len(view.tasks) == 1 and (front := findings.front_of(task := view.tasks[0])):
+        timed = [t for t in task.trials if t["latency_s"] and t.get("workspace_bytes") is not None]
+        figure, axes = _axes("workspace in KiB", "latency, over the best")
+        best_s = front[0].latency_s or 1
+        _points(
+            axes,
+            [t["workspace_bytes"] / 1024 for t in timed],
+            [t["latency_s"] / best_s for t in timed],
+        )
+        kept = np.array(
+            [((t.workspace_bytes or 0) / 1024, (t.latency_s or 0) / best_s) for t in front]
+        )
+        axes.scatter(*kept.T, s=70, facecolors="none", edgecolors=ORANGE)
+        axes.set_xscale("symlog", linthresh=1)
+        axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+        axes.set(ylim=(0.95, max(min(kept[:, 1].max() * 1.1, 6), 2)), xlim=(-0.2, None))
+        caption = "No trial beats a ringed one in latency, workspace and estimated traffic at once."
+        yield "Latency against workspace", caption, figure
+
+
+def _axes(across: str, up: str) -> tuple[Figure, Any]:
+    figure = Figure((5.4, 3.6))
+    return figure, figure.add_axes((0.14, 0.14, 0.82, 0.77), xlabel=across, ylabel=up)
+
+
+def _points(
+    axes: Any, x: Any, y: Any, colour: str = BLUE, marker: str = "o", **options: Any
+) -> None:
+    many = len(x) > VECTOR_POINTS
+    style = {"markersize": 2 if many else 4, "alpha": 0.3 if many else 0.55, "rasterized": many}
+    axes.plot(x, y, marker, color=colour, **style, **options)

@@ -1,0 +1,51 @@
+"""A report for the terminal, and its trials as CSV. Nobody's text becomes a command in either."""
+
+from __future__ import annotations
+
+import csv
+import io
+from typing import Any
+
+from harl.report import findings
+from harl.report.reading import FolderView
+
+COLUMNS = (
+    *("latency_s", "predicted_s", "workspace_bytes", "traffic_bytes"),
+    *("sketch", "check", "error", "device", "run", "finished_at_s"),
+)
+PHASES = ("search", "build", "timing")
+
+
+def terminal(view: FolderView) -> str:
+    lines = [str(view.path), *(f"  {name:<11}{value}" for name, value in findings.facts(view))]
+    for table in findings.tables(view):
+        rows = [table.header, *table.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", table.title]
+        for *figures, words in rows:
+            lines.append("  ".join(["", *map(str.rjust, figures, widths), words]))
+    return "\n".join(map(printable, lines))
+
+
+def trials_csv(view: FolderView) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    header = ["trial", "workload", *COLUMNS, *(f"{phase}_s" for phase in PHASES)]
+    writer.writerow([name.replace("traffic", "estimated_traffic") for name in header])
+    for number, (task, trial) in enumerate(view.trials, 1):
+        seconds = trial.get("seconds") if isinstance(trial.get("seconds"), dict) else {}
+        cells = [task.name, *map(trial.get, COLUMNS), *map(seconds.get, PHASES)]  # type: ignore[union-attr]
+        writer.writerow([number, *map(_cell, cells)])
+    return text.getvalue()
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would take such text for a formula."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable(str(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

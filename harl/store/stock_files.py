@@ -1,0 +1,46 @@
+"""The lines of MetaSchedule's two JSON files. No TVM."""
+
+from __future__ import annotations
+
+import base64
+import struct
+import warnings
+from pathlib import Path
+from typing import Any
+
+from harl.core.json_lines import json_lines
+from harl.store.log import is_record
+
+WORKLOADS = "database_workload.json"
+RECORDS = "database_tuning_record.json"
+_LENGTH = struct.Struct("<Q")
+"""TVM puts a module's length before it."""
+
+
+def lines(folder: Path, name: str) -> list[tuple[int, str, Any]]:
+    return list(json_lines(folder / name)) if (folder / name).is_file() else []
+
+
+def module_text(line: Any) -> str | None:
+    """As `tvm.ir.save_json` gives it."""
+    try:
+        return base64.b64decode(line[1])[_LENGTH.size :].decode()
+    except (ValueError, TypeError, LookupError):
+        return None
+
+
+def encoded(module: str) -> str:
+    data = module.encode()
+    return base64.b64encode(_LENGTH.pack(len(data)) + data).decode()
+
+
+def record_of(line: Any, workloads: int) -> tuple[int, list[Any]] | None:
+    """Its workload's number, and `[trace, timings, target, arguments]`."""
+    match line:
+        case [int(index), record] if 0 <= index < workloads and is_record(record):
+            return index, record
+    return None
+
+
+def report_unreadable(path: Path, number: int, remark: str = "") -> None:
+    warnings.warn(f"{path}, line {number}, can't be read.{remark}", stacklevel=2)

@@ -1,0 +1,151 @@
+import csv
+import html.parser
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import harl
+from harl import cli
+from harl.report.reading import read_folder
+from tests.helpers import ENVIRONMENT, FIXTURES, log_entries, sabotage
+from tests.measure import bad_kernels
+from tests.network import models
+
+HOSTILE = '=1+1</pre><script>alert("$x^$")</script>\x1b[2J'
+
+
+@pytest.fixture(autouse=True)
+def _quickly(shared_workers, monkeypatch):
+    from harl import tuning
+
+    monkeypatch.setattr(cli, "Workers", tuning.Workers)
+    monkeypatch.setattr(cli.gc, "disable", lambda: None)
+    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
+    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
+
+
+def report(folder="work"):
+    done = CliRunner().invoke(
+        cli.main, ["report", folder, "--html", "r.html", "--csv", "r.csv"], catch_exceptions=False
+    )
+    assert done.exit_code == 0, done.output
+    with Path("r.csv").open(newline="") as file:
+        return done.output, Path("r.html").read_text(), list(csv.DictReader(file))
+
+
+def tags(page):
+    found, parser = [], html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(page)
+    return found
+
+
+def fixture_with(change):
+    Path("work").mkdir()
+    entries = [json.loads(line) for line in (FIXTURES / "trials_v1.jsonl").read_text().splitlines()]
+    Path("work/trials.jsonl").write_text(
+        "".join(json.dumps(e) + "\n" for e in map(change, entries) if e)
+    )
+
+
+def test_a_run_is_reported_in_words_on_a_page_and_as_a_table_and_so_is_its_stock_form(monkeypatch):
+    sabotage(
+        monkeypatch, [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.one_term_short()]
+    )
+    harl.tune(bad_kernels.WORKLOAD, max_trials=8, work_dir="work", verbose=False)
+    words, page, rows = report()
+    for part in (
+        "output checked",
+        "the default schedule",
+        "8, 3 failed",
+        "2  wrong output",
+        "play-off",
+    ):
+        assert part in words
+    for part in (
+        "against time",
+        "each sketch",
+        "Predicted against",
+        "against workspace",
+        "T.sblock",
+    ):
+        assert part in page
+    assert all(a["src"].startswith("data:") for tag, a in tags(page) if "src" in a or "href" in a)
+    assert [float(r["latency_s"] or 0) for r in rows] == [
+        e["latency_s"] or 0 for e in log_entries("work", "trial")
+    ]
+
+    Path("work/trials.jsonl").unlink()
+    words, page, rows = report()
+    assert "as stock TVM timed it" in words
+    assert len(rows) >= 5
+    assert "T.sblock" in page
+
+
+def test_a_network_lists_its_subgraphs():
+    harl.tune_network(*models.cnn(), max_trials=3, work_dir="work", verbose=False)
+    words, page, rows = report()
+    assert "end to end" in words
+    assert "max_pool2d" in words
+    assert "Trials of each subgraph" in page
+    assert len(rows) == 3
+
+
+def test_names_and_errors_stay_text():
+    def spoil(entry):
+        if entry["kind"] == "trial":
+            failed = {"latency_s": None, "error": HOSTILE} if entry["id"].endswith("0") else {}
+            return entry | {"sketch": HOSTILE, "device": HOSTILE} | failed
+        return entry | {"name": HOSTILE, "stopped": HOSTILE}
+
+    fixture_with(spoil)
+    words, page, rows = report()
+    assert "\x1b" not in words
+    assert "script" not in [tag for tag, _ in tags(page)]
+    assert "&lt;script&gt;" in page
+    assert all(
+        row[key].startswith("'=") for row in rows for key in ("workload", "sketch", "device")
+    )
+
+
+def test_a_folder_of_failures_or_of_a_running_run_gets_an_honest_report():
+    failed = {"latency_s": None, "error": "build: no"}
+    fixture_with(lambda e: None if e["kind"] in ("winner", "end") else e | failed)
+    words, page, _ = report()
+    assert "every trial failed" in words
+    assert "under way" in words
+    assert "winning" not in page
+
+
+def test_the_agents_curves_are_drawn():
+    fixture_with(lambda entry: entry)
+    with Path("work/trials.jsonl").open("a") as file:
+        file.writelines(
+            json.dumps({"version": 1, "kind": "agent", "kl": i / 9}) + "\n" for i in range(3)
+        )
+    assert "The agent&#x27;s learning" in report()[1]
+
+
+def test_a_missing_or_empty_folder_is_one_message_and_no_tvm_is_loaded_for_words():
+    for folder, message in (("nowhere", "no folder"), (".", "holds no trial")):
+        with pytest.raises(harl.HarlError, match=message):
+            read_folder(folder)
+    shutil.copy(FIXTURES / "trials_v1.jsonl", "trials.jsonl")
+    code = "import sys; sys.modules['tvm'] = None; from harl.cli import main; main(['report', '.'])"
+    assert b"winner" in subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT)
+
+
+@pytest.mark.parametrize("workload", ["gemm:8x16x8", "depthwise_conv2d:6x6x16", "layer_norm:4x32"])
+def test_compare_times_the_winner_beside_a_library(workload, monkeypatch):
+    monkeypatch.setattr("harl.report.compare.ROUNDS", 1)
+    done = CliRunner().invoke(
+        cli.main,
+        ["tune", workload, "--max-trials", "1", "--compare", "--json"],
+        catch_exceptions=False,
+    )
+    assert json.loads(done.stdout)["library"]["speed_over_it"] > 0
