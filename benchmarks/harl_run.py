@@ -38,19 +38,8 @@ def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -
     with tempfile.TemporaryDirectory() as folder:
         options = ["--time", f"{limit_s:.2f}", "--work-dir", folder, "--seed", str(seed)]
         options += ["--target", target]
-        began, peak_bytes = time.time(), 0
-        with subprocess.Popen(
-            [sys.executable, "-m", "harl", "tune", workload, *options],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        ) as process:
-            while process.returncode is None:
-                peak_bytes = max(peak_bytes, _tree_bytes(process.pid))
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(WATCH_S)
-        wall_s = time.time() - began
-        if process.returncode:
-            raise RuntimeError(f"`harl tune {workload}` failed. Run it by hand to see why.")
+        began = time.time()
+        wall_s, peak_bytes, _ = watched(["tune", workload, *options])
         entries = log.read(Path(folder) / log.FILE_NAME)
     last = {entry["kind"]: entry for entry in entries}
     trials = {entry["id"]: entry for entry in entries if entry["kind"] == "trial"}
@@ -71,7 +60,23 @@ def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -
     )
 
 
-def _tree_bytes(pid: int) -> int:
+def watched(arguments: list[str]) -> tuple[float, int, str]:
+    """Run the command. Gives its wall time, its peak memory and its standard output."""
+    began, peak_bytes = time.time(), 0
+    command = [sys.executable, "-m", "harl", *arguments]
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process:
+            while process.returncode is None:
+                peak_bytes = max(peak_bytes, tree_bytes(process.pid))
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(WATCH_S)
+        if process.returncode:
+            raise RuntimeError(f"`harl {' '.join(arguments)}` failed. Run it by hand to see why.")
+        output.seek(0)
+        return time.time() - began, peak_bytes, output.read()
+
+
+def tree_bytes(pid: int) -> int:
     total = 0
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)

@@ -1,0 +1,1 @@
+"""Whole networks, beside PyTorch, ONNX Runtime and MetaSchedule."""

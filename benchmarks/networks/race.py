@@ -1,0 +1,148 @@
+"""The named networks after ten minutes each: `python -m benchmarks.networks.race`."""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks.harl_run import watched
+from benchmarks.peers import ROOT, machine_name
+from benchmarks.race import this_cpu
+from benchmarks.resuming import race_folder
+from benchmarks.turns import PAUSE_S, paired, table
+from harl.report.compare import turn_s
+from harl.workloads import models
+
+ROUNDS = 15
+RIVALS = ("PyTorch eager", "ONNX Runtime", "MetaSchedule")
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--seconds", default=600, show_default=True, help="For each tuner and network.")
+@click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
+def main(names: tuple[str, ...], seconds: int, folder: Path | None) -> None:
+    """MetaSchedule runs once for a CPU, and is stored. Every side is checked, and timed in turn."""
+    target, folder = this_cpu(), race_folder(folder)
+    speeds, runs = [], []
+    for name in names or models.MODELS:
+        ours = _harl(name, seconds, folder)
+        stored = (
+            ROOT / "benchmarks" / "peer_runs" / f"{machine_name(target)}-{name}-{seconds}s.json"
+        )
+        if not (library := folder / f"{name}-peer.so").exists():
+            arguments = [name, json.dumps(target), str(seconds), str(stored), str(library)]
+            command = [sys.executable, "-m", "benchmarks.networks.metaschedule", *arguments]
+            subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
+        peer = json.loads(stored.read_text())
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            times = pool.submit(_judge, name, folder, target["num-cores"]).result()
+        cells = [f"{statistics.median(times[side]) * 1e3:.3g} ms" for side in ("HARL", *RIVALS)]
+        cells[1:] = [
+            f"{c} ({paired(times[r], times['HARL']):.2f})"
+            for c, r in zip(cells[1:], RIVALS, strict=True)
+        ]
+        speeds.append([f"`{name}`", *cells])
+        runs.append(
+            [
+                f"`{name}`",
+                f"{ours['wall_s']:.0f} s ({ours['trials']})",
+                f"{ours['peak_bytes'] / 1e9:.1f} GB",
+                f"{peer['wall_s']:.0f} s ({peer['trials']})",
+            ]
+        )
+        click.echo(f"{speeds[-1]} {runs[-1]}", err=True)
+    click.echo(machine_name(target))
+    click.echo("\n" + table(["Latency (HARL's speed over it)", "HARL", *RIVALS], speeds))
+    click.echo("\n" + table(["Wall time (trials)", "HARL", "Its memory", "MetaSchedule"], runs))
+
+
+def _harl(name: str, seconds: int, folder: Path) -> dict[str, Any]:
+    """The export is a second run, so that the first's wall time ends at a usable network."""
+    path, tune = folder / f"{name}.json", ["tune", name, "--work-dir", str(folder / name)]
+    if not path.exists():
+        if (folder / name).exists():
+            raise click.ClickException(f"HARL must start from nothing. Delete {folder / name}.")
+        wall_s, peak_bytes, printed = watched(
+            [*tune, "--time", str(seconds), "--seed", "1", "--json"]
+        )
+        path.write_text(
+            json.dumps({**json.loads(printed), "wall_s": wall_s, "peak_bytes": peak_bytes})
+        )
+    if not (library := folder / f"{name}.so").exists():
+        watched([*tune, "--max-trials", "0", "--export", str(library)])
+    run: dict[str, Any] = json.loads(path.read_text())
+    return run
+
+
+def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
+    import onnxruntime
+    import torch
+    import tvm
+
+    import harl
+    from harl.frontend import arrays
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    model, inputs = models.parse(name).build()
+    model.config.return_dict = False
+    if not (path := folder / f"{name}.onnx").exists():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(_positional(model), tuple(inputs), path, dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
+    ours = harl.load(folder / f"{name}.so")
+    library = tvm.runtime.load_module(str(folder / f"{name}-peer.so"))
+    peer = tvm.relax.VirtualMachine(library, tvm.cpu())["main"]
+    tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
+    calls: dict[str, Callable[[], Any]] = {
+        "HARL": lambda: ours(*inputs),
+        "PyTorch eager": lambda: model(*inputs),
+        "ONNX Runtime": lambda: session.run(None, feed),
+        "MetaSchedule": lambda: peer(*tensors),
+    }
+    expected = list(arrays.flattened(model(*inputs)))
+    for side, call in calls.items():
+        for actual, wanted in zip(arrays.flattened(call()), expected, strict=True):
+            error = (arrays.to_torch(actual) - wanted).abs().max() / wanted.std()
+            assert error < 1e-3, f"{side} is off by {error} standard deviations"
+    times: dict[str, list[float]] = {side: [] for side in calls}
+    for _ in range(ROUNDS):
+        for side, call in calls.items():
+            time.sleep(PAUSE_S)
+            times[side].append(turn_s(call))
+    return times
+
+
+def _positional(model: Any) -> Any:
+    """The exporter would pass every default by position, which `transformers` refuses."""
+    import torch
+
+    class Wrapper(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: Any) -> Any:
+            return self.model(*inputs)
+
+    return Wrapper().eval()
+
+
+if __name__ == "__main__":
+    main()
