@@ -1,8 +1,8 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
-The public names are `HarlError`; with TVM 0.27, `tune`, `tune_network`, `load`, `Rpc`, `HarlSearch`,
-`HarlSpace`, `HarlTaskScheduler`, `HarlBuilder` and `HarlRunner`; and with TVM 0.19 or older,
-`HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
+The public names are `HarlError`; with TVM 0.27, `tune`, `tune_network`, `load`, `Rpc`,
+`HarlSearch`, `HarlSpace`, `HarlTaskScheduler`, `HarlBuilder` and `HarlRunner`; and with TVM 0.19 or
+older, `HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
 """
 
 from __future__ import annotations

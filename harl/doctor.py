@@ -22,7 +22,8 @@ from harl.frontend.target_text import target_config
 from harl.frontend.threads import VARIABLE, claim_threads
 from harl.frontend.tvm_found import Host
 from harl.measure.workers import Workers
-from harl.report import summary, units
+from harl.report import units
+from harl.request import Request
 
 WORKLOAD = "gemm:64x64x64"
 BOARD_PATIENCE_S = 30.0
@@ -110,19 +111,27 @@ def _keys(rpc: Rpc) -> str:
 def _target(typed: str | None, rpc: Rpc | None) -> str:
     from harl.frontend.sites import site_of
     from harl.frontend.target import expand_tag
+    from harl.search_policies.meta_schedule.targets import config_of
 
     config, deadline = expand_tag(target_config(typed)), time.monotonic() + BOARD_PATIENCE_S
     with contextlib.closing(Workers()) as workers:
         site = site_of(config, rpc, workers, lambda _: None, deadline)
-    return summary.device(site.target) + (f", linked by {site.linker}" if site.linker else "")
+    return units.device(config_of(site.target)) + (
+        f", linked by {site.linker}" if site.linker else ""
+    )
 
 
 def _round_trip(target: str | None, rpc: Rpc | None) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        limits = Limits(BOARD_PATIENCE_S, max_trials=2)
-        request = tuning.Request(
-            WORKLOAD, target, limits, folder, 0, rpc, None, False, time.monotonic()
+        request = Request(
+            workload=WORKLOAD,
+            target=target,
+            limits=Limits(BOARD_PATIENCE_S, max_trials=2),
+            work_dir=folder,
+            seed=0,
+            rpc=rpc,
+            verbose=False,
         )
-        result = tuning.run(request)
+        result = tuning.run_operator(request)
     device = next(trial.device for trial in result.trials if trial.latency_s)
     return f"{WORKLOAD} was built, checked and timed on {device}: {units.latency(result.latency_s)}"

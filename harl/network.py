@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +14,15 @@ import tvm
 from tvm import relax
 
 from harl.core.errors import HarlError, brief
+from harl.core.paths import typed_path
 from harl.core.trial import Trial
 from harl.frontend import arrays
 from harl.frontend.network.signature import FUNCTION, Input, Signature
 from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads, warn_of_threads
+from harl.measure.arguments import Array
 from harl.measure.site import Site
-from harl.shipping import export_library, private_copy
+from harl.shipping import export_library, load_library
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,22 @@ class Network:
         One output comes bare, and several as a tuple.
         """
         values, main = self._in_order(inputs, named), self._main
-        wanted = zip(self._signature.inputs, values, strict=True)
-        tensors = [self._tensor(*each) for each in wanted]
+        checked = [_array(*each) for each in zip(self._signature.inputs, values, strict=True)]
         with self._lock:
-            outputs = list(arrays.flattened(main(*tensors)))
-            self._device.sync()
-        if like := next(([each] for each in values if arrays.is_torch(each)), None):
-            outputs = [
-                sys.modules["torch"].from_dlpack(each).to(like[0].device) for each in outputs
-            ]
-        elif not any(isinstance(each, tvm.runtime.Tensor) for each in values):
-            outputs = [each.numpy() for each in outputs]
+            # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
+            for tensor, array in zip(self._inputs, checked, strict=True):
+                tensor.copyfrom(array)
+            outputs = [each.numpy() for each in arrays.flattened(main(*self._inputs))]
+        for like in values:
+            if arrays.is_torch(like) or isinstance(like, tvm.runtime.Tensor):
+                outputs = [arrays.like(like, each) for each in outputs]
+                break
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    @cached_property
+    def _inputs(self) -> list[tvm.runtime.Tensor]:
+        """Kept between calls: touching fresh pages costs a small network a tenth of its time."""
+        return [tvm.runtime.empty(i.shape, i.dtype, self._device) for i in self._signature.inputs]
 
     @cached_property
     def _device(self) -> tvm.runtime.Device:
@@ -81,17 +86,6 @@ class Network:
             given = ", ".join([f"{len(inputs)} by position", *named])
             raise HarlError(f"The network's inputs are {', '.join(names)}. It was given {given}.")
         return [*inputs, *(named[name] for name in names[len(inputs) :])]
-
-    def _tensor(self, wanted: Input, value: Any) -> tvm.runtime.Tensor:
-        """A copy, which is aligned and contiguous. PyTorch's would leave its threads spinning."""
-        array = arrays.to_numpy(value, f"The input for {wanted.name}")
-        arrays.require_like(array, wanted.name, wanted.shape, wanted.dtype)
-        if wanted.rows is not None and not 0 <= array.min() <= array.max() < wanted.rows:
-            raise HarlError(
-                f"{wanted.name} holds values from {array.min()} to {array.max()}, and looks up a "
-                f"table of {wanted.rows} rows."
-            )
-        return tvm.runtime.tensor(array, self._device)
 
 
 class TunedNetwork(Network):
@@ -123,11 +117,10 @@ def load(path: str | os.PathLike[str]) -> Network:
 
     It sets `TVM_NUM_THREADS` to the count that the network was tuned for, unless that is set.
     """
-    if not isinstance(path, str | os.PathLike) or not Path(path).expanduser().is_file():
+    if not isinstance(path, str | os.PathLike) or not typed_path(path).is_file():
         raise HarlError(f"There is no file {path}. Name one that net.export(...) has written.")
     try:
-        with private_copy(Path(path).expanduser()) as library:
-            module = tvm.runtime.load_module(str(library))
+        module = load_library(typed_path(path))
         text = str(relax.VirtualMachine(module, tvm.cpu())[FUNCTION]())
     except (RuntimeError, AttributeError, ValueError, OSError) as error:
         raise HarlError(
@@ -138,3 +131,14 @@ def load(path: str | os.PathLike[str]) -> Network:
     target = tvm.target.Target(signature.target)
     site = Site(target, gpu=0 if target.kind.name == "cuda" else None)
     return Network(module, signature, site)
+
+
+def _array(wanted: Input, value: Any) -> Array:
+    array = arrays.to_numpy(value, f"The input for {wanted.name}")
+    arrays.require_like(array, wanted.name, wanted.shape, wanted.dtype)
+    if wanted.rows is not None and not 0 <= array.min() <= array.max() < wanted.rows:
+        raise HarlError(
+            f"{wanted.name} holds values from {array.min()} to {array.max()}, and looks up a "
+            f"table of {wanted.rows} rows."
+        )
+    return array

@@ -151,15 +151,16 @@ def _settle(
     picks, counts = lowered.mix.picks(measured_s), lowered.mix.counts(measured_s)
     untimed = {i: tuner for i, tuner in tuners.items() if counts[i] and i not in scheduled}
     scheduled |= _from_the_prior(run, {i: t for i, t in untimed.items() if t not in troubles})
-    if untimed and not run.budget.trials and run.request.work_dir is not None:
-        run.progress.say(
-            f"{run.log.path.parent} holds no trial for {units.count(len(untimed), 'subgraph')} of "
-            "this network, target and thread count. The prior has scheduled those."
-        )
 
     sizes = [
         count * _iterations(each) for count, each in zip(counts, lowered.subgraphs, strict=True)
     ]
+    missed = sum(sizes[index] > HEAVY * sum(sizes) for index in untimed)
+    if missed and run.request.limits.max_trials == 0 and run.request.work_dir is not None:
+        run.progress.say(
+            f"{run.log.path.parent} holds no trial for {units.count(missed, 'heavy subgraph')} of "
+            "this network, target and thread count. The prior has scheduled those."
+        )
     shares = []
     for index, subgraph in enumerate(lowered.subgraphs):
         if index not in scheduled and sizes[index] > HEAVY * sum(sizes):

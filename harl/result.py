@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,7 +21,8 @@ from harl.frontend.threads import warn_of_threads
 from harl.measure.cubin import any_cuda_compiler
 from harl.measure.site import Site
 from harl.search_policies.meta_schedule.targets import config_of
-from harl.search_policies.meta_schedule.traces import REFUSALS, to_json
+from harl.search_policies.meta_schedule.traces import REFUSALS
+from harl.store.folder import destination
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,17 +56,20 @@ class Result:
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write a shared library (`.so`), or a Python file (`.py`) that needs only TVM."""
-        if shipping.destination(path, (".so", ".py")).suffix == ".py":
-            trace, config = json.dumps(to_json(self.schedule.trace)), config_of(self.target)
-            return shipping.export_script(self._operator.mod, self.schedule, trace, path, config)
+        if destination(path, (".so", ".py")).suffix == ".py":
+            return shipping.export_script(self._operator.mod, self.schedule, path, self._config)
         with any_cuda_compiler():
             built = tvm.tirx.build(self.schedule.mod, target=self.target)
         return shipping.export_library(built, path, Site(self.target, linker_for(self.target)))
 
     @cached_property
     def pareto(self) -> list[Trial]:
-        """The trials that no other beats in latency, workspace and traffic at once. Fastest first."""
+        """The trials that no other beats in latency, workspace and traffic. Fastest first."""
         return pareto_front(self.trials)
+
+    @property
+    def _config(self) -> dict[str, Any]:
+        return config_of(self.target)
 
     @cached_property
     def database(self) -> ms.Database:

@@ -18,8 +18,8 @@ from harl.budget import Budget
 from harl.measure.builds import BuildPool
 from harl.measure.site import Site
 from harl.measure.workers import Workers
+from harl.report import units
 from harl.report.progress import Progress
-from harl.report.summary import device
 from harl.request import Request
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.meta_schedule.targets import config_of
@@ -48,7 +48,7 @@ class Run:
 
     def announce(self) -> None:
         boards = f" on the boards at {self.site.rpc}" if self.site.rpc else ""
-        where = f"{device(self.site.target)}{boards}, in {self.log.path.parent}"
+        where = f"{units.device(config_of(self.site.target))}{boards}, in {self.log.path.parent}"
         self.progress.begin(f"Tuning {self.name} for {where}")
 
     def begin(self) -> None:

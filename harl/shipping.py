@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import shutil
+import json
+import struct
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir
 
 from harl.core.errors import HarlError, brief
 from harl.measure.cubin import CubinError, device_code, holds_source
 from harl.measure.site import Site
-from harl.store.folder import replacing
+from harl.search_policies.meta_schedule.traces import to_json
+from harl.store.folder import destination, replacing
 
+_ELF_HEADER = struct.Struct("<5s35xQ10xHH")
 _SCRIPT = '''"""A kernel that HARL has tuned. It needs only TVM.
 
     kernel = build()["main"]  # Its arguments are tvm.runtime.tensor(...)s: inputs, then outputs.
@@ -50,16 +51,6 @@ def build():
 '''
 
 
-def destination(path: object, suffixes: tuple[str, ...]) -> Path:
-    """Checked before a run, so that no run ends in a path that can't be written."""
-    if not isinstance(path, str | os.PathLike) or Path(path).suffix not in suffixes:
-        raise HarlError(f"Can't export to {path!r}. Name a {' or '.join(suffixes)} file.")
-    file = Path(path).expanduser().absolute()
-    if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
-        raise HarlError(f"Can't export to {path}: it is not in a folder that can be written.")
-    return file
-
-
 def export_library(module: tvm.runtime.Module, path: object, site: Site) -> Path:
     def with_cubin(root: Any, _is_system: bool, _prefix: str, folder: str) -> str:
         device_code(root, site.target, may_spill=True).write_to_file(code := f"{folder}/cubin.o")
@@ -77,14 +68,14 @@ def export_library(module: tvm.runtime.Module, path: object, site: Site) -> Path
 
 
 def export_script(
-    mod: tvm.IRModule, schedule: s_tir.Schedule, trace: str, path: object, target: dict[str, Any]
+    mod: tvm.IRModule, schedule: s_tir.Schedule, path: object, target: dict[str, Any]
 ) -> Path:
     """The program and its trace are data. Their readable forms stand above them, as comments."""
 
     def commented(text: str) -> str:
         return "\n".join(f"# {line}".rstrip() for line in text.replace("\0", "").splitlines())
 
-    threads = target.get("num-cores")
+    threads, trace = target.get("num-cores"), json.dumps(to_json(schedule.trace))
     text = _SCRIPT.format(
         threads=f"Run it with TVM_NUM_THREADS={threads}.\n" if threads else "",
         intrinsics="from tvm.s_tir import tensor_intrin\n" if '"Tensorize"' in trace else "",
@@ -99,13 +90,13 @@ def export_script(
     return file
 
 
-@contextlib.contextmanager
-def private_copy(library: Path) -> Iterator[Path]:
-    """The loader knows a library by its path, and would give the one that was there before."""
+def load_library(path: Path) -> tvm.runtime.Module:
+    """The system's loader would crash on a cut file, and give an old one that had the same path."""
+    with path.open("rb") as file:
+        header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size)
+    magic, sections_at, section_bytes, sections = _ELF_HEADER.unpack(header)
+    if magic == b"\x7fELF\x02" and sections_at + section_bytes * sections > path.stat().st_size:
+        raise ValueError("its end is missing")
     with tempfile.TemporaryDirectory(prefix="harl-") as folder:
-        copy = Path(folder, "library.so")
-        try:
-            copy.symlink_to(library.absolute())
-        except OSError:
-            shutil.copy(library, copy)
-        yield copy
+        Path(folder, "library.so").symlink_to(path.absolute())
+        return tvm_ffi.load_module(f"{folder}/library.so")

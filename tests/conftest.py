@@ -17,6 +17,10 @@ if installed_host() is Host.ANSOR:
     os.environ["TOPHUB_LOCATION"] = "NONE"  # Relay would try a download.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=4, help="How often test_deaths.py kills its run.")
+
+
 def pytest_ignore_collect(collection_path):
     if collection_path.name.startswith("test_"):
         return (collection_path.parent.name == "ansor") != (installed_host() is Host.ANSOR) or None

@@ -28,9 +28,10 @@ class Trial:
     traffic_bytes: int | None = None
     """An estimate of what it moves to and from memory."""
 
-    @classmethod
-    def of(cls, entry: Mapping[str, Any]) -> Trial:
-        return cls(*(entry.get(field.name) for field in fields(cls)))  # type: ignore[arg-type]
+
+def trial_of(entry: Mapping[str, Any]) -> Trial:
+    values: list[Any] = [entry.get(field.name) for field in fields(Trial)]
+    return Trial(*values)
 
 
 def recorded_latency_s(run_secs: Iterable[Any] | None) -> float | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import tvm
 
 from harl.core.errors import HarlError
 from harl.measure.arguments import Array
@@ -38,10 +39,17 @@ def to_torch(value: Any) -> Any:
 
     if is_torch(value):
         return value
-    array = np.array(to_numpy(value, "An input"), order="C")
+    array = np.require(to_numpy(value, "An input"), requirements=["C", "W"])
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def like(model: Any, array: Array) -> Any:
+    """As a tensor of the model's library, on the model's device."""
+    if is_torch(model):
+        return to_torch(array).to(model.device)
+    return tvm.runtime.tensor(array, model.device)
 
 
 def require_like(array: Any, name: str, shape: Sequence[int], dtype: str) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harl.core.errors import HarlError, brief, suggestion
+from harl.core.paths import typed_path
 
 _MODULE = "harl_user_workload"
 
@@ -20,7 +21,7 @@ def split_reference(text: str) -> tuple[Path, str] | None:
     match = re.fullmatch(r"(.+\.py)(?::+\s*(\w*))?", text.strip(), re.DOTALL)
     if match is None:
         return None
-    path = Path(match[1]).expanduser()
+    path = typed_path(match[1])
     if not path.is_file():
         raise HarlError(f"There is no file {path}. Type its path, as in my_ops.py:my_function.")
     if not match[2]:

@@ -27,6 +27,14 @@ class Role(enum.Enum):
     """All that is known is its shape: as an integer it may be an index or a divisor."""
 
 
+class Domain(enum.Enum):
+    """Made-up floats. Each is tried where the one before gives mostly NaN, as `log` would."""
+
+    SIGNED = 0
+    POSITIVE = 1
+    FRACTIONS = 2
+
+
 @dataclass(frozen=True)
 class Argument:
     name: str
@@ -68,7 +76,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def initial_values(argument: Argument, precision: Precision, rng: np.random.Generator) -> Array:
+def initial_values(
+    argument: Argument,
+    precision: Precision,
+    rng: np.random.Generator,
+    domain: Domain = Domain.SIGNED,
+) -> Array:
     dtype, size = numpy_dtype(argument.dtype), math.prod(argument.shape)
     values: Array
     if argument.sample is not None:
@@ -83,7 +96,8 @@ def initial_values(argument: Argument, precision: Precision, rng: np.random.Gene
         values = np.ones(size, dtype)
     else:
         values = _small_integers(size, precision, rng)
-        values = abs(values) if dtype.kind == "u" else values
+        values = abs(values) if dtype.kind == "u" or domain is not Domain.SIGNED else values
+        values = values / 4 if domain is Domain.FRACTIONS and dtype.kind not in "iu" else values
     return np.array(values, dtype, order="C").reshape(argument.shape)
 
 

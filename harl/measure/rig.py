@@ -17,13 +17,14 @@ import tvm
 import tvm_ffi
 
 from harl.measure import timing
-from harl.measure.arguments import Argument, Array, Precision, initial_values, mismatch
+from harl.measure.arguments import Argument, Array, Domain, Precision, initial_values, mismatch
 
 MAX_CALLS = 100_000
 FAR_CALL_S = 0.1
 """A call on a GPU or over a network must take this long for our own clock to time it."""
 MAX_COPIES = 256
 RETAKES = 4
+MAX_UNDEFINED = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -54,23 +55,34 @@ class Rig:
         """Make the data. That is not to count against a kernel's timeout."""
         if self._tensors:
             return
-        rng, setup = np.random.default_rng(0), self._setup
-        self._initial = [initial_values(each, setup.precision, rng) for each in setup.arguments]
+        setup, domain = self._setup, Domain.SIGNED
+        if setup.answers.exists():
+            with np.load(setup.answers) as stored:
+                domain = Domain(int(stored["domain"]))
+        self._make_data(domain)
         self._expected = self._load_answers() if setup.answers.exists() else None
-        self._changed = list(range(len(setup.arguments)))
         self._tensors = [tvm.runtime.empty(a.shape, a.dtype, self._device) for a in setup.arguments]
 
     def learn_answers(self, reference: Path) -> float:
-        """Run the reference, whose outputs every later kernel must match. Gives its seconds."""
+        """Run the reference, whose outputs every later kernel must match. Gives its seconds.
+
+        A NaN matches any other, so the data is chosen to give few.
+        """
         self.ready()
-        seconds = self._run_afresh(reference)
-        outputs = {
-            str(i): np.frombuffer(data, np.uint8)
-            for i, tensor in enumerate(self._tensors)
-            if (data := tensor.numpy().tobytes()) != self._initial[i].tobytes()
-        }
-        np.savez(self._setup.answers, **outputs)  # type: ignore[arg-type]
-        self._expected = self._load_answers()
+        fewest = math.inf
+        for domain in Domain:
+            if domain is not Domain.SIGNED:
+                self._make_data(domain)
+            seconds = self._run_afresh(reference)
+            arrays = enumerate(tensor.numpy() for tensor in self._tensors)
+            outputs = {i: a for i, a in arrays if a.tobytes() != self._initial[i].tobytes()}
+            undefined = max((float(np.mean(~np.isfinite(a))) for a in outputs.values()), default=0)
+            if undefined < fewest:
+                data = {str(i): np.frombuffer(a.tobytes(), np.uint8) for i, a in outputs.items()}
+                np.savez(self._setup.answers, domain=domain.value, **data)  # type: ignore[arg-type]
+            if (fewest := min(fewest, undefined)) <= MAX_UNDEFINED:
+                break
+        self._tensors = []
         return seconds
 
     def load(self, kernel: Path, keep: Sequence[Path]) -> None:
@@ -110,6 +122,11 @@ class Rig:
         if not self._tensors:
             self.pace(kernels[0])  # This worker has replaced one that crashed.
         return timing.play_off([functools.partial(self._sample, k) for k in kernels], seconds)
+
+    def _make_data(self, domain: Domain) -> None:
+        rng, setup = np.random.default_rng(0), self._setup
+        self._initial = [initial_values(a, setup.precision, rng, domain) for a in setup.arguments]
+        self._changed = list(range(len(setup.arguments)))
 
     def _open(self, kernel: Path) -> Any:
         return tvm_ffi.load_module(str(kernel), keep_module_alive=False)

@@ -37,6 +37,8 @@ def compiled(mod: tvm.IRModule, site: Site) -> tvm.runtime.Module:
     """The memory is planned ahead, and reshapes are views."""
     passes = cpu_generic.pipeline
     pipeline = passes.dataflow_lower_passes(site.target) + passes.finalize_passes(site.target)
+    # Every buffer has its planned place, so freeing each after its use would only take time.
+    pipeline = [step for step in pipeline if step.info.name != "KillAfterLastUse"]
     if site.gpu is not None:
         pipeline.insert(0, s_tir.transform.DefaultGPUSchedule())
     mod = with_vector_maths(mod) if site.vector_maths else mod
@@ -49,7 +51,8 @@ def compiled(mod: tvm.IRModule, site: Site) -> tvm.runtime.Module:
 
 
 def run_here(network: Callable[..., Any], inputs: Sequence[Array]) -> tuple[list[Array], float]:
-    outputs, samples_s = list(arrays.flattened(network(*inputs))), []
+    outputs = list(arrays.flattened(network(*inputs)))
+    samples_s: list[float] = []
     while len(samples_s) < MOST_RUNS and sum(samples_s) < TIMING_S:
         began = time.perf_counter()
         network(*inputs)

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import base64
 import json
-import struct
-import warnings
-from pathlib import Path
+from collections import defaultdict
 from typing import Any
 
-import tvm
 import tvm_ffi
 
 from harl.core.goal import Goal
-from harl.core.json_lines import json_lines
 from harl.search_policies.meta_schedule.targets import same_device
+from harl.store import stock_files
 from harl.store.folder import replacing
 from harl.store.history import LATENCY, History, digest, load_module, workload_id
 from harl.store.log import Log
+from harl.store.stock_files import RECORDS, WORKLOADS
 
-WORKLOADS = "database_workload.json"
-RECORDS = "database_tuning_record.json"
 RUNNER_UP = 1.001
-_LENGTH = struct.Struct("<Q")
-"""TVM puts a module's length before it."""
 
 
 def import_stock(log: Log) -> None:
@@ -31,29 +24,28 @@ def import_stock(log: Log) -> None:
     if not log.writable:
         return
     workloads: list[str | None] = []
-    for number, text, value in _lines(log, WORKLOADS):
-        mod = _module(value)
+    for number, text, value in stock_files.lines(log.path.parent, WORKLOADS):
+        mod = load_module(stock_files.module_text(value) or "")
         workloads.append(None if mod is None else workload_id(log, mod))
         if mod is None:
             _keep_unreadable(log, WORKLOADS, number, text)
 
-    known = {entry["id"] for entry in log.of_kind("stock")}
+    # What we have exported ourselves is found by its decisions, and then compared in full.
+    known: defaultdict[str, list[Any]] = defaultdict(list)
     tasks = {task["id"]: task for task in log.of_kind("task")}
-    lines = _lines(log, RECORDS)
-    for trial in log.of_kind("trial") + log.of_kind("default") if lines else ():
-        if task := tasks.get(trial["task"]):
-            known.add(digest([task["workload"], trial["trace"], task["target"]]))
-    for number, text, value in lines:
-        match value:
-            case [
-                int(index),
-                [[list(), list()] as trace, runs, dict() | None as target, _] as record,
-            ] if 0 <= index < len(workloads) and workloads[index] and _are_timings(runs):
-                if (key := digest([workloads[index], trace, target])) not in known:
-                    known.add(key)
-                    log.append("stock", id=key, workload=workloads[index], record=record)
-            case _:
-                _keep_unreadable(log, RECORDS, number, text)
+    for entry in log.of_kind("trial") + log.of_kind("default"):
+        if task := tasks.get(entry["task"]):
+            known[str(entry["trace"][1])].append([task["workload"], entry["trace"], task["target"]])
+    imported = {entry["id"] for entry in log.of_kind("stock")}
+    for number, text, value in stock_files.lines(log.path.parent, RECORDS):
+        index, record = stock_files.record_of(value, len(workloads)) or (0, [])
+        if not record or workloads[index] is None:
+            _keep_unreadable(log, RECORDS, number, text)
+            continue
+        whole = [workloads[index], record[0], record[2]]
+        if whole not in known[str(record[0][1])] and (key := digest(whole)) not in imported:
+            imported.add(key)
+            log.append("stock", id=key, workload=workloads[index], record=record)
 
 
 def export(log: Log, target: dict[str, Any], goal: Goal = LATENCY) -> None:
@@ -74,8 +66,7 @@ def export(log: Log, target: dict[str, Any], goal: Goal = LATENCY) -> None:
             # A workload that we haven't tuned for this target stays as stock TVM left it.
             rows = [stock["record"] for stock in log.of_kind("stock", workload=entry["id"])]
         records += [[len(workloads), row] for row in rows]
-        data = entry["module"].encode()
-        text = base64.b64encode(_LENGTH.pack(len(data)) + data).decode()
+        text = stock_files.encoded(entry["module"])
         workloads.append([str(tvm_ffi.structural_hash(mod) % 2**64), text])
     for name, lines in ((WORKLOADS, workloads), (RECORDS, records)):
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
@@ -107,27 +98,8 @@ def ranked_records(history: History) -> list[list[Any]]:
     return [best, *rows.values()]
 
 
-def _lines(log: Log, name: str) -> list[tuple[int, str, Any]]:
-    path: Path = log.path.with_name(name)
-    return list(json_lines(path)) if path.is_file() else []
-
-
-def _module(line: Any) -> tvm.IRModule | None:
-    try:
-        return load_module(base64.b64decode(line[1])[_LENGTH.size :].decode())
-    except (ValueError, TypeError, LookupError):
-        return None
-
-
-def _are_timings(runs: Any) -> bool:
-    return runs is None or (
-        isinstance(runs, list) and all(isinstance(r, int | float) for r in runs)
-    )
-
-
 def _keep_unreadable(log: Log, name: str, number: int, text: str) -> None:
     log.append("unreadable", file=name, line=number, text=text)
-    warnings.warn(
-        f"{log.path.with_name(name)}, line {number}, can't be read. It is kept in {log.path.name}.",
-        stacklevel=2,
+    stock_files.report_unreadable(
+        log.path.with_name(name), number, f" It is kept in {log.path.name}."
     )

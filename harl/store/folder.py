@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harl.core.errors import HarlError
+from harl.core.paths import typed_path
 
 RUNS = "harl-runs"
 
@@ -21,7 +22,7 @@ def work_folder(work_dir: str | os.PathLike[str] | None, name: str) -> Path:
         raise HarlError(f"The work folder must be a path, not {work_dir!r}.")
     try:
         if work_dir is not None:
-            folder = Path(work_dir).expanduser().absolute()
+            folder = typed_path(work_dir).absolute()
             folder.mkdir(parents=True, exist_ok=True)
             return folder
         Path(RUNS).mkdir(exist_ok=True)
@@ -29,6 +30,16 @@ def work_folder(work_dir: str | os.PathLike[str] | None, name: str) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=RUNS)).absolute()
     except OSError as error:
         raise unwritable(work_dir or RUNS, error) from None
+
+
+def destination(path: object, suffixes: tuple[str, ...] | None = None) -> Path:
+    """Checked before a run, so that no run ends in a path that can't be written."""
+    if not isinstance(path, str | os.PathLike) or (suffixes and Path(path).suffix not in suffixes):
+        raise HarlError(f"Can't write to {path!r}. Name a {' or '.join(suffixes or ['new'])} file.")
+    file = typed_path(path).absolute()
+    if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
+        raise HarlError(f"Can't write to {path}: it is not a file in a folder that can be written.")
+    return file
 
 
 def unwritable(path: str | os.PathLike[str], error: OSError) -> HarlError:

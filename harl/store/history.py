@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 
 from harl.core.goal import Goal
-from harl.core.trial import Trial, recorded_latency_s
+from harl.core.trial import Trial, recorded_latency_s, trial_of
 from harl.search_policies.meta_schedule.targets import config_of, same_device
 from harl.search_policies.meta_schedule.traces import TraceJson
 from harl.store.log import Entry, Log
@@ -72,7 +72,7 @@ class History:
         return _record(entry)
 
     def trials(self) -> list[Trial]:
-        return [Trial.of(entry) for entry in self.trial_entries]
+        return [trial_of(entry) for entry in self.trial_entries]
 
     def trial_records(self) -> list[Record]:
         return [_record(entry) for entry in self.trial_entries]

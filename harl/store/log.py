@@ -13,6 +13,7 @@ from typing import Any
 
 from harl.core.errors import HarlError
 from harl.core.json_lines import json_lines
+from harl.core.paths import typed_path
 from harl.store.folder import unwritable
 
 FILE_NAME = "trials.jsonl"
@@ -40,7 +41,7 @@ def _is_trace(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(map(_is(list), value))
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     match value:
         case [trace, list() | None as runs, dict() | None, _]:
             return _is_trace(trace) and all(map(_is(int, float), runs or []))
@@ -69,7 +70,7 @@ _FIELDS: dict[str, dict[str, Test]] = {
     },
     "default": {**_SCHEDULE, "latency_s": _is_time},
     "winner": {"task": _TEXT, "source": _TEXT, "latency_s": _is_time},
-    "stock": {"id": _TEXT, "workload": _TEXT, "record": _is_record},
+    "stock": {"id": _TEXT, "workload": _TEXT, "record": is_record},
 }
 
 
@@ -161,7 +162,7 @@ def read(path: Path) -> list[Entry]:
 
 def stored_targets(work_dir: str | os.PathLike[str] | None) -> list[dict[str, Any]]:
     """The distinct targets that a folder has tasks for."""
-    path = Path(work_dir or "", FILE_NAME).expanduser()
+    path = typed_path(work_dir or "") / FILE_NAME
     entries = read(path) if work_dir and path.is_file() else []
     targets = [entry["target"] for entry in entries if entry["kind"] == "task"]
     return [target for i, target in enumerate(targets) if target not in targets[:i]]

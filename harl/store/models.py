@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from harl.core.errors import HarlError, brief
+from harl.core.paths import typed_path
 from harl.search_policies.engine.learners import Learners, Saved
 from harl.store.folder import replacing
 
@@ -31,7 +32,7 @@ def load(source: object, device: str) -> Saved | None:
         return None
     if not isinstance(source, str | os.PathLike):
         raise HarlError(f"warm_start must be a work folder or its {FILE_NAME}, not {source!r}.")
-    path = Path(source).expanduser()
+    path = typed_path(source)
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
         raise HarlError(f"There is no {path} to start warm from. A run with a trial writes one.")

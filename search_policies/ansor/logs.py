@@ -6,12 +6,12 @@ import os
 import platform
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import tvm
 
 from harl.core.errors import HarlError
 from harl.core.json_lines import json_lines
+from harl.core.paths import typed_path
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.ansor.steps import Step
 
@@ -26,7 +26,7 @@ class Record:
 
 def read_log(log_file: str | os.PathLike[str]) -> list[Record]:
     """A log that doesn't exist yet is empty, so that one script can both start and resume."""
-    path, records = Path(log_file).expanduser(), []
+    path, records = typed_path(log_file), []
     try:
         lines = list(json_lines(path))
     except FileNotFoundError:

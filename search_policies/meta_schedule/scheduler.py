@@ -10,6 +10,7 @@ from tvm.s_tir import meta_schedule as ms
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.engine.subgraphs import SubgraphBandit
 from harl.search_policies.meta_schedule.blocks import kind_of
+from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 
 
 @derived_object
@@ -21,6 +22,7 @@ class HarlTaskScheduler(ms.task_scheduler.PyTaskScheduler):
     """
 
     def __init__(self) -> None:
+        import_intrinsics()
         self._first: object = None
         self._running: int | None = None
 

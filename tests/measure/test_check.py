@@ -56,7 +56,7 @@ def test_nan_and_infinity_match_only_themselves():
 def test_the_hastened_reference_gives_the_unscheduled_programs_very_bits(name, monkeypatch):
     monkeypatch.setattr(reference, "AFFORDABLE_ITERATIONS", 0)
     mod = operator_of(name).mod
-    hastened, inputs = reference.reference.reference_module(mod), random_inputs(mod["main"])
+    hastened, inputs = reference.reference_module(mod), random_inputs(mod["main"])
     assert "parallel" in hastened.script()
     ours, plain = (
         call(tvm.tirx.build(each, target=this_machine()), mod["main"], inputs)

@@ -59,3 +59,14 @@ def assert_same(actual, model, inputs):
     for ours, theirs in zip(actual, expected, strict=True):
         scale = float(theirs.abs().max())
         torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=1e-4, atol=1e-4 * scale)
+
+
+class Flat(nn.Module):
+    """The ONNX exporter wants tensors in and out."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return tuple(torch.utils._pytree.tree_leaves(self.model(*inputs)))

@@ -11,7 +11,7 @@ import harl
 from harl.frontend.operator import operator_of
 from harl.search_policies.meta_schedule.spaces import stock_contexts
 from harl.search_policies.meta_schedule.traces import replay
-from harl.store import database
+from harl.store import database, stock_files
 from harl.store.history import History
 from harl.store.log import Log
 from tests.helpers import FIXTURES, assert_same_output, log_entries, this_machine
@@ -43,6 +43,12 @@ def commit_stock(workload, seconds, target=None, count=2):
         )
 
 
+def exported():
+    """But for a default schedule, which may win on so small a workload."""
+    records = ms.database.JSONDatabase(work_dir="work").get_all_tuning_records()
+    return sum("harl.unscheduled" not in str(record.trace) for record in records)
+
+
 def stock_winner(workload):
     stock = ms.database.JSONDatabase(work_dir="work")
     return ms.tir_integration.compile_tir(stock, operator_of(workload).workload, this_machine())
@@ -54,7 +60,7 @@ def test_stock_tvm_finds_each_workloads_winner():
         tvm.ir.assert_structural_equal(stock_winner(name).mod, result.schedule.mod)
         ours = result.database.query_schedule(operator_of(name).workload, result.target, "main")
         tvm.ir.assert_structural_equal(ours.mod, result.schedule.mod)
-    assert len(ms.database.JSONDatabase(work_dir="work")) == 8
+    assert exported() == 8
 
 
 def test_stock_records_are_imported_once_kept_and_cannot_win_on_their_word():
@@ -65,7 +71,7 @@ def test_stock_records_are_imported_once_kept_and_cannot_win_on_their_word():
     assert len(result.trials) == 3
     assert result.latency_s > 1e-9
     assert len(log_entries("work", "stock")) == 4
-    assert len(ms.database.JSONDatabase(work_dir="work")) == 3 + 4
+    assert exported() == 3 + 4
     tvm.ir.assert_structural_equal(stock_winner(GEMM).mod, result.schedule.mod)
 
 
@@ -80,17 +86,17 @@ def test_another_targets_records_stay_in_the_log_and_are_not_applied():
     commit_stock(GEMM, 1e-12, tvm.target.Target("nvidia/geforce-rtx-3090"))
     tune(2)
     assert len(log_entries("work", "stock")) == 2
-    assert len(ms.database.JSONDatabase(work_dir="work")) == 2
+    assert exported() == 2
 
 
 def test_a_damaged_stock_line_is_reported_and_kept():
     commit_stock(GEMM, 1e-3)
-    with Path("work", database.RECORDS).open("a") as file:
+    with Path("work", stock_files.RECORDS).open("a") as file:
         file.write('\n[0,[[["GetS')
     with pytest.warns(UserWarning, match="line 4"):
         tune(1)
     assert [entry["text"] for entry in log_entries("work", "unreadable")] == ['[0,[[["GetS']
-    assert len(ms.database.JSONDatabase(work_dir="work")) == 3
+    assert exported() == 3
 
 
 def test_a_log_of_version_1_opens_whole():
@@ -108,4 +114,4 @@ def test_a_log_of_version_1_opens_whole():
         assert latency_s == log.of_kind("winner")[-1]["latency_s"]
         assert_same_output(replay(mod, winner.trace).mod, mod)
         database.export(log, task["target"])
-    assert len(ms.database.JSONDatabase(work_dir="work")) == 4
+    assert exported() == 4

@@ -3,49 +3,51 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import os
+import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 from harl.core.errors import HarlError, brief, extra
+from harl.core.paths import typed_path
+from harl.frontend.input_shapes import InputShapes
 from harl.frontend.network import model
 from harl.measure.arguments import Array
 
 onnx = extra("onnx", "onnx", "An ONNX model")
 onnxruntime = extra("onnxruntime", "onnx", "An ONNX model")
-ONLY_ERRORS = 3
+ONLY_FATAL = 4
 
 
-def imported(source: Any, examples: model.Examples) -> model.Model:
+def imported(source: Any, examples: model.Examples | InputShapes) -> model.Model:
     name, proto = _read(source)
     declared = _declared_inputs(proto)
-    inputs = model.in_order(examples, list(declared))
-    if inputs is None:
-        inputs = [_made_up(*each) for each in declared.items()]
+    if isinstance(examples, InputShapes):
+        inputs = _of_shapes(declared, examples.by_name)
+    else:
+        inputs = model.in_order(examples, list(declared)) or _of_shapes(declared, {})
     for (label, kind), array in zip(declared.items(), inputs, strict=True):
         _require_fit(label, kind, array)
     feed = dict(zip(declared, inputs, strict=True))
-    mod = model.static_graph(_converted(proto, feed))
-    return model.Model(name, mod, inputs, _answers(source, feed))
+    folded, outputs = _run(proto, feed)
+    return model.Model(name, model.static_graph(_converted(folded)), inputs, outputs)
 
 
-def examples_of_shapes(path: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
-    """Made-up inputs for a file, with these shapes in the place of its own."""
-    declared = _declared_inputs(_read(path)[1])
+def _of_shapes(declared: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> list[Array]:
     if unknown := sorted(shapes.keys() - declared.keys()):
-        raise HarlError(f"{path} has no input {unknown[0]!r}, only {', '.join(declared)}.")
-    return {
-        name: model.made_up(shapes[name], _dtype(kind)) if name in shapes else _made_up(name, kind)
+        raise HarlError(f"The model has no input {unknown[0]!r}, only {', '.join(declared)}.")
+    return [
+        model.made_up(shapes[name], _dtype(kind)) if name in shapes else _made_up(name, kind)
         for name, kind in declared.items()
-    }
+    ]
 
 
 def _read(source: Any) -> tuple[str, Any]:
     if not isinstance(source, str | os.PathLike):
-        return str(source.graph.name or "onnx"), source
-    path = Path(source).expanduser()
+        return str(source.graph.name or "onnx"), copy.deepcopy(source)
+    path = typed_path(source)
     if not path.is_file():
         raise HarlError(f"There is no file {path}, and no named network of that name.")
     try:
@@ -90,15 +92,14 @@ def _require_fit(name: str, kind: Any, array: Array) -> None:
         )
 
 
-def _converted(proto: Any, feed: dict[str, Array]) -> Any:
+def _converted(proto: Any) -> Any:
     from tvm.relax.frontend.onnx import from_onnx
 
-    shapes = {name: list(array.shape) for name, array in feed.items()}
     # The importer warns of each name that it changes, and prints each node that it fails on.
     with warnings.catch_warnings(), contextlib.redirect_stdout(printed := io.StringIO()):
         warnings.simplefilter("ignore")
         try:
-            mod = from_onnx(proto, shapes)
+            mod = from_onnx(proto)
         except Exception as error:
             node = printed.getvalue().partition(", with inputs")[0].strip()
             raise HarlError(f"TVM can't import this model. {node} {brief(error)}") from error
@@ -106,13 +107,27 @@ def _converted(proto: Any, feed: dict[str, Array]) -> Any:
     return mod
 
 
-def _answers(source: Any, feed: dict[str, Array]) -> list[Array]:
+def _run(proto: Any, feed: dict[str, Array]) -> tuple[Any, list[Array]]:
+    """The model with its shapes fixed and its constants folded; and its outputs.
+
+    TVM's importer can't follow the arithmetic that exporters do on shapes.
+    """
+    weights = [each for each in proto.graph.input if each.name not in feed]
+    for each in weights:  # Listed as inputs too, they would count as variable.
+        proto.graph.input.remove(each)
+    proto.ir_version = max(proto.ir_version, 4)
+    for each in proto.graph.input:
+        kind = each.type.tensor_type.elem_type
+        each.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, feed[each.name].shape))
+    del proto.graph.value_info[:]
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = ONLY_ERRORS
-    is_file = isinstance(source, str | os.PathLike)
-    stored = str(Path(source).expanduser()) if is_file else source.SerializeToString()
+    options.log_severity_level = ONLY_FATAL
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
-        session = onnxruntime.InferenceSession(stored, options, ["CPUExecutionProvider"])
-        return list(session.run(None, feed))
+        with tempfile.TemporaryDirectory(prefix="harl-") as folder:
+            options.optimized_model_filepath = path = f"{folder}/folded.onnx"
+            stored = proto.SerializeToString()
+            session = onnxruntime.InferenceSession(stored, options, ["CPUExecutionProvider"])
+            return onnx.load(path), list(session.run(None, feed))
     except Exception as error:
         raise HarlError(f"ONNX Runtime can't run this model: {brief(error)}") from None

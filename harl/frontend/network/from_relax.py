@@ -22,8 +22,8 @@ def imported(mod: tvm.IRModule, examples: model.Examples) -> model.Model:
             raise HarlError(f"The parameter {param.name} is a {param.ty}. Inputs must be tensors.")
         if not model.is_static(param.ty):
             raise HarlError(
-                f"The input {param.name} has a dynamic dimension: {param.ty}. Kernels are tuned for "
-                "fixed shapes: bind it with relax.transform.BindSymbolicVars."
+                f"The input {param.name} has a dynamic dimension: {param.ty}. Kernels are tuned "
+                "for fixed shapes: bind it with relax.transform.BindSymbolicVars."
             )
     inputs = model.in_order(examples, [str(param.name) for param in main.params])
     if inputs is None:

@@ -22,6 +22,7 @@ _TRAINING_FLAGS = ("train", "training")
 
 
 def imported(source: torch.nn.Module | ExportedProgram, examples: model.Examples) -> model.Model:
+    original: Any
     with torch.inference_mode(False), torch.no_grad(), _quietly():
         if isinstance(source, ExportedProgram):
             name, program, original = "exported", source, source.module()

@@ -16,7 +16,7 @@ from harl.search_policies.meta_schedule.blocks import identity
 Rule = Callable[["Graph", Any], Any]
 """Given an operation on rewritten operands, it gives what replaces that, or None."""
 OUTPUT_FUSABLE, OPAQUE = 4, 8
-"""TVM's `op_pattern` of a kernel that takes in its element-wise consumers, and of one that doesn't."""
+"""TVM's `op_pattern` of a kernel that takes in element-wise consumers, and of one that doesn't."""
 
 
 class Graph:
@@ -57,7 +57,9 @@ class Graph:
         return expr if fits and not (alone and identity(value) in self._shared) else None
 
     def age(self, value: Any) -> int:
-        """A later value's is higher. Inputs and constants come first."""
+        """A later value's is higher. Inputs and constants come first, and a view is its source."""
+        if (view := self.producer(value, "reshape")) is not None:
+            return self.age(view.args[0])
         return self._made.get(identity(value), (-1,))[0]
 
     def share(self, value: Any) -> None:

@@ -79,8 +79,9 @@ def matmul(a: te.Tensor, b: te.Tensor, orders: Sequence[Sequence[int]]) -> te.Te
     k = te.reduce_axis((0, a.shape[of_a[-1]]), "k")
 
     def read(tensor: te.Tensor, order: Sequence[int], index: list[Any]) -> Any:
-        placed = zip(order, index[-len(order) :], strict=True)
-        return tensor(*(i if int(tensor.shape[d]) > 1 else 0 for d, i in sorted(placed)))
+        sizes = [*shape[:-2], *(int(tensor.shape[d]) for d in order[-2:])][-len(order) :]
+        placed = sorted(zip(order, sizes, index[-len(order) :], strict=True))
+        return tensor(*(i if int(tensor.shape[d]) == size else 0 for d, size, i in placed))
 
     def factors(*index: Any) -> tuple[Any, Any]:
         *batch, m, n = (index[list(of_product).index(axis)] for axis in range(len(shape)))

@@ -90,8 +90,8 @@ def _convolution(hardware: Hardware, graph: Graph, call: Any) -> Any:
     weights = array_of(call.args[1]).transpose([attrs.kernel_layout.index(x) for x in f"{axes}IO"])
     padding = [int(width) for width in attrs.padding]
     steps = [[int(step) for step in each] for each in (attrs.strides, attrs.dilation)]
-    window = kernels.Window(*steps, padding[: len(axes)], padding[len(axes) :])
-    geometry = {"window": window, "image": shape[1:-1]}
+    window = kernels.Window(steps[0], steps[1], padding[: len(axes)], padding[len(axes) :])
+    geometry: dict[str, Any] = {"window": window, "image": shape[1:-1]}
 
     if attrs.groups > 1:
         if not attrs.groups == shape[-1] == shape_of(data)[-1]:

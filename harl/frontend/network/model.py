@@ -15,6 +15,7 @@ from tvm import relax, tirx
 
 from harl.core.errors import HarlError
 from harl.frontend import arrays
+from harl.frontend.input_shapes import InputShapes
 from harl.frontend.network.graph import bindings_of, dtype_of, name_of, shape_of
 from harl.measure.arguments import Array, numpy_dtype
 from harl.workloads import models
@@ -64,12 +65,12 @@ def static_graph(mod: tvm.IRModule) -> tvm.IRModule:
     for binding in bindings_of(main):
         if isinstance(binding.value, relax.If | relax.Function) or not main.is_pure:
             raise HarlError(
-                "The model has control flow or side effects. Tune each branch as a model of its own."
+                "The model has control flow or side effects. Tune each branch on its own."
             )
         if isinstance(binding, relax.MatchCast) or not is_static(binding.var.ty):
             raise HarlError(
-                f"The shape after {name_of(binding.value) or binding.var.name} depends on the data. "
-                "Kernels are tuned for fixed shapes: tune the model up to that operator."
+                f"The shape after {name_of(binding.value) or binding.var.name} depends on the "
+                "data. Kernels are tuned for fixed shapes: tune the model up to that operator."
             )
     return mod
 
@@ -107,9 +108,9 @@ def require_fit(main: relax.Function, inputs: Sequence[Array]) -> None:
         arrays.require_like(array, str(param.name), shape_of(param), dtype_of(param))
 
 
-def _examples(given: Any) -> Examples:
+def _examples(given: Any) -> Examples | InputShapes:
     if isinstance(given, Mapping):
         return dict(given)
-    if given is None:
-        return None
+    if given is None or isinstance(given, InputShapes):
+        return given
     return list(given) if isinstance(given, list | tuple) else [given]

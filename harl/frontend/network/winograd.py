@@ -22,11 +22,11 @@ from harl.frontend.network.graph import OPAQUE, OUTPUT_FUSABLE, Graph, constant,
 from harl.measure.arguments import Array
 
 POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
-"""Where each size of tile interpolates, beside infinity. The data's transforms are then integers."""
+"""Where each size of tile interpolates, beside infinity. The data's transforms stay whole."""
 MIN_CHANNELS = 32
 MIN_SAVING = 0.9
-WEIGHT_COST_PER_LANE = 1.5
-"""Reading a weight from memory takes as long as this many vector multiplications, over the lanes."""
+WEIGHT_COST = 0.75
+"""Reading a weight from memory takes as long as this many multiplications of whole vectors."""
 TRANSFORM_COST = 64
 """The multiplications that transforming and moving one element is worth."""
 
@@ -34,7 +34,7 @@ TRANSFORM_COST = 64
 def tile_for(output: Sequence[int], channels: int, hardware: Hardware) -> int | None:
     """The size of tile that promises most; None if it is not worth a trial."""
     batch, height, width, filters = output
-    weight_cost = WEIGHT_COST_PER_LANE * hardware.lanes(4) / 2
+    weight_cost = WEIGHT_COST * hardware.lanes(4)
 
     def cost(size: int) -> float:
         tiles = batch * math.ceil(height / size) * math.ceil(width / size)

@@ -77,12 +77,12 @@ def channelwise(mod: tvm.IRModule, hardware: Hardware) -> s_tir.Schedule | None:
 
 
 def _last_axis(block: Block) -> int | None:
-    """The axis along the rows of its output. A sum's operands must not run across it."""
+    """The axis along the rows of its output. A sum has one operand, which runs along it too."""
     if not block.loops or (axis := use_of(block, block.touches[0]).contiguous) is None:
         return None
     uses = [use_of(block, touch) for touch in block.touches[1:]]
     across = any(axis in use.axes and use.contiguous != axis for use in uses)
-    return None if across and any(block.reductions) else axis
+    return None if (across or len(uses) > 1) and any(block.reductions) else axis
 
 
 def _table_axes(block: Block) -> list[int]:

@@ -87,7 +87,8 @@ def plans_for(
 
 def _plans(contraction: Contraction, hardware: Hardware) -> Iterator[Plan]:
     lanes = hardware.lanes(contraction.item_bytes)
-    for axis in contraction.spatial:
+    in_panels = [use.contiguous for use in contraction.operands if use.panel]
+    for axis in [axis for axis in in_panels if axis in contraction.spatial] or contraction.spatial:
         extent, wide = contraction.extents[axis], contraction.wide(axis)
         if not wide:
             continue

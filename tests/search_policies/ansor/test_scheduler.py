@@ -1,0 +1,67 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import tvm
+from tvm import auto_scheduler, relay
+from tvm.contrib import graph_executor
+
+import harl
+from tests.search_policies.ansor.support import CPU, options, records, task_of
+from tests.search_policies.ansor.test_policy import timings  # noqa: F401
+
+
+def transformer(weight):
+    x = relay.var("x", shape=(1, 8, 16))
+    query = relay.nn.batch_matmul(x, weight(1, 16, 16))
+    shares = relay.nn.softmax(relay.nn.batch_matmul(query, x))
+    return x, relay.nn.batch_matmul(shares, x, transpose_b=False) + x
+
+
+def cnn(weight):
+    x = y = relay.var("x", shape=(1, 8, 8, 8))
+    for size in (3, 1):
+        layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
+        y = relay.nn.relu(
+            relay.nn.conv2d(y, weight(size, size, 8, 8), padding=size // 2, **layouts)
+        )
+    return x, y
+
+
+@pytest.mark.parametrize("make", [transformer, cnn])
+def test_a_tiny_network_is_tuned_and_right(make):
+    rng = np.random.default_rng(0)
+    x, y = make(lambda *shape: relay.const(rng.standard_normal(shape).astype("f") / 4))
+    mod = tvm.IRModule.from_expr(relay.Function([x], y))
+    tasks, weights = auto_scheduler.extract_tasks(mod["main"], {}, CPU)
+    scheduler = harl.HarlAnsorScheduler(tasks, weights, callbacks=[])
+    scheduler.tune(options(len(tasks), verbose=0))
+    assert len(records()) == len(tasks)
+    assert max(scheduler.best_costs) < 1
+    data, outputs = rng.standard_normal(x.type_annotation.concrete_shape).astype("f"), []
+    for tuned in (True, False):
+        config = {"relay.backend.use_auto_scheduler": tuned}
+        with (
+            auto_scheduler.ApplyHistoryBest("log.json"),
+            tvm.transform.PassContext(3, config=config),
+        ):
+            module = graph_executor.GraphModule(relay.build(mod, CPU)["default"](tvm.cpu()))
+        module.run(x=data)
+        outputs.append(module.get_output(0).numpy())
+    np.testing.assert_allclose(*outputs, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.usefixtures("timings")
+def test_the_heavy_task_gets_most_of_an_exact_budget_and_a_log_resumes_it():
+    tasks = [task_of("gemm:32x48x16"), task_of("gemm:48x32x16")]
+    for total, log in ((21, None), (29, "log.json")):
+        scheduler = harl.HarlAnsorScheduler(tasks, [1, 1e4], load_log_file=log, callbacks=[])
+        scheduler.tune(options(21 if log is None else 8, num_measures_per_round=2, verbose=0))
+        counts = Counter(each.task.workload_key for each, _ in records())
+        assert [counts[task.workload_key] for task in tasks] == [2, total - 2]
+    assert len({id(policy._learners) for policy in scheduler.search_policies}) == 1
+
+
+def test_weights_must_match_the_tasks():
+    with pytest.raises(harl.HarlError, match="a weight for each"):
+        harl.HarlAnsorScheduler([task_of("gemm:8x8x8")], [1, 2])

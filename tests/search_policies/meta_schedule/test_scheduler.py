@@ -1,0 +1,57 @@
+from collections import Counter
+
+import pytest
+import tvm
+from tvm import relax
+from tvm.s_tir import meta_schedule as ms
+
+import harl
+from harl.frontend import arrays
+from harl.frontend.network.model import model_of
+from harl.frontend.operator import operator_of
+from tests.helpers import this_machine
+from tests.network import models
+
+
+@pytest.fixture(scope="module")
+def quick():
+    return {"builder": harl.HarlBuilder(), "runner": harl.HarlRunner(), "cost_model": "random"}
+
+
+@pytest.mark.parametrize("make", [models.transformer, models.cnn], ids=["transformer", "cnn"])
+def test_it_schedules_tune_relax_and_the_network_is_right(make, quick):
+    model, inputs = make()
+    with (target := this_machine()):
+        mod = relax.transform.DecomposeOpsForInference()(model_of(model, inputs).mod)
+        mod = relax.get_pipeline("zero")(mod)
+    ours = {"task_scheduler": harl.HarlTaskScheduler(), "strategy": harl.HarlSearch(), **quick}
+    database = ms.relax_integration.tune_relax(
+        mod, {}, target, "work", 6, num_trials_per_iter=1, **ours
+    )
+    assert len({str(record.workload.mod) for record in database.get_all_tuning_records()}) == 6
+    built = ms.relax_integration.compile_relax(database, mod, target, None)
+    outputs = relax.VirtualMachine(built, tvm.cpu())["main"](
+        *(tvm.runtime.tensor(x.numpy()) for x in inputs)
+    )
+    models.assert_same([each.numpy() for each in arrays.flattened(outputs)], model, inputs)
+
+
+def test_the_heavy_task_gets_most_batches_of_any_strategy_and_a_scheduler_serves_twice(quick):
+    scheduler = harl.HarlTaskScheduler()
+    for weights in ([1e4, 1], [1, 1e4]):
+        mods = [operator_of(name).workload for name in ("gemm:8x16x8", "gemm:16x8x8")]
+        options = {"space_generator": "post-order-apply", "search_strategy": "replay-trace"}
+        database = ms.tune_tasks(
+            tasks=[
+                ms.TuneContext(mod, target=this_machine(), num_threads=1, **options) for mod in mods
+            ],
+            task_weights=[float(weight) for weight in weights],
+            work_dir="work",
+            max_trials_global=6,
+            num_trials_per_iter=1,
+            database="memory",
+            task_scheduler=scheduler,
+            **quick,
+        )
+        rows = Counter(int(r.args_info[0].shape[0]) for r in database.get_all_tuning_records())
+        assert [rows[8], rows[16]] == [5 if weight > 1 else 1 for weight in weights]

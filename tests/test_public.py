@@ -1,0 +1,64 @@
+"""What users may rely on. A change here may only add."""
+
+import dataclasses
+import inspect
+
+import harl
+from harl import cli
+from harl.core.trial import Trial
+from harl.network import Network, TunedNetwork
+from harl.result import Result
+from harl.torch_backend import OPTIONS
+
+SHARED = "time_limit_s max_trials work_dir seed rpc"
+ARGUMENTS = {
+    "tune": f"workload target * {SHARED} inputs verbose max_workers warm_start objectives "
+    "max_workspace_bytes",
+    "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start",
+    "load": "path",
+    "Rpc": "host port keys",
+}
+CLASSES = ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "HarlSpace", "HarlTaskScheduler"]
+DEVICE = "--target --rpc --key"
+FLAGS = {
+    "tune": f"workload {DEVICE} --time --max-trials --work-dir --seed --max-workers --warm-start "
+    "--objectives --max-workspace --shape --export --compare --json",
+    "report": "folder --html --csv",
+    "doctor": DEVICE,
+}
+
+
+def spelt(function):
+    words = []
+    for parameter in inspect.signature(function).parameters.values():
+        words += ["*"] * (parameter.kind is parameter.KEYWORD_ONLY and "*" not in words)
+        words.append(parameter.name)
+    return " ".join(words)
+
+
+def members(kind):
+    fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return " ".join(sorted({name for name in [*dir(kind), *fields] if not name.startswith("_")}))
+
+
+def test_the_names_and_their_arguments():
+    assert sorted(harl.__all__) == sorted([*CLASSES, *ARGUMENTS])
+    assert {name: spelt(getattr(harl, name)) for name in ARGUMENTS} == ARGUMENTS
+
+
+def test_what_they_return():
+    assert (
+        members(Result)
+        == "build database export latency_s pareto schedule target threads trials work_dir"
+    )
+    assert members(Trial) == "device error finished_at_s latency_s traffic_bytes workspace_bytes"
+    assert (members(Network), members(TunedNetwork)) == ("", "export")
+
+
+def test_the_flags_and_the_backends_options():
+    commands = cli.main.commands.items()
+    assert {name: " ".join(p.opts[0] for p in each.params) for name, each in commands} == FLAGS
+    assert (
+        " ".join(OPTIONS)
+        == "time_limit_s max_trials work_dir target seed verbose max_workers warm_start"
+    )
