@@ -1,0 +1,72 @@
+"""The tutorials and the manual's examples, at a small budget. Those for boards and Ansor are run
+beside their other tests."""
+
+import re
+import runpy
+import shlex
+import sys
+import time
+
+import pytest
+import transformers
+from click.testing import CliRunner
+
+from harl import cli, request
+from harl.frontend.limits import Limits
+from tests.helpers import ROOT
+
+pytestmark = [pytest.mark.usefixtures("shared_workers"), pytest.mark.filterwarnings("ignore")]
+PAGES = ["README.md", "docs/tuning.md", "docs/networks.md", "docs/objectives.md", "docs/cli.md"]
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("first_gemm", "gemm.so"),
+        ("own_operator", "shortest_paths.py"),
+        ("metaschedule_gemm", "sch.split"),
+        ("memory_cap", "bytes of scratch memory"),
+        ("bert", "HARL"),
+    ],
+)
+def test_the_tutorial_runs(name, printed, monkeypatch, capsys):
+    if name == "bert":
+        try:
+            transformers.AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        except OSError:
+            pytest.skip("needs Hugging Face")
+    monkeypatch.setattr(sys, "argv", [name, "2"])
+    runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"), run_name="__main__")
+    assert printed in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_pages_examples_run(page, monkeypatch):
+    """Each has one trial. A named network has a test of its own in the race, and is left out."""
+    checks = request.Request.__post_init__
+
+    def hurried(self):
+        checks(self)
+        object.__setattr__(self, "limits", Limits(None, min(self.limits.max_trials or 1, 1)))
+
+    monkeypatch.setattr(request.Request, "__post_init__", hurried)
+    monkeypatch.setattr("harl.report.compare.ROUNDS", 1)
+    monkeypatch.setattr(cli.gc, "disable", time.monotonic)
+    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
+    text, names, ran = (ROOT / page).read_text(), {}, 0
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if "..." not in code:
+            exec(code.replace('backend="harl"', "backend=backend"), names := names | _imports())
+            ran += 1
+    for line in re.findall(r"^harl (.*)", text, re.MULTILINE):
+        if not re.search(r"bert|resnet|mobilenet|onnx|--rpc|WORKLOAD", line):
+            done = CliRunner().invoke(cli.main, shlex.split(line, comments=True), catch_exceptions=False)
+            assert done.exit_code == 0, done.output
+            ran += 1
+    assert ran
+
+
+def _imports():
+    from harl.torch_backend import backend  # A checkout that isn't installed has no entry point.
+
+    return {"backend": backend}
