@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -59,6 +60,14 @@ def vector_registers(elements: Floats, lanes: float) -> Floats:
 _SET_BITS = np.array([i.bit_count() for i in range(257)], np.float32)
 
 
+def step_cycles(arithmetic: Any, loads: Any, spilled: Any = 0, chained: Any = True) -> Any:
+    """One step of a tile, from its instructions: numbers, or arrays of them."""
+    pipes = np.maximum(arithmetic / ARITHMETIC_PIPES, (loads + spilled) / LOAD_PIPES)
+    issue = (arithmetic + loads + LOOP_INSTRUCTIONS) / ISSUE_WIDTH
+    bound = np.maximum(np.maximum(pipes, issue), ACCUMULATE_CYCLES * chained)
+    return bound + loads * LOAD_CYCLES + spilled * SPILL_CYCLES
+
+
 def register_tile(nest: Nest, hardware: Hardware) -> Tile:
     layout, stage = nest.layout, nest.layout.stage
     positions = np.arange(len(layout.loops))[:, None]
@@ -92,15 +101,8 @@ def register_tile(nest: Nest, hardware: Hardware) -> Tile:
     chain = at(nest.iterations, held_from) / points
 
     arithmetic = accumulators * max(stage.operations / 2, 1)
-    step = np.maximum.reduce(
-        [
-            arithmetic / ARITHMETIC_PIPES,
-            (loads + spilled) / LOAD_PIPES,
-            (arithmetic + loads + LOOP_INSTRUCTIONS) / ISSUE_WIDTH,
-            ACCUMULATE_CYCLES * (chain > 8),
-        ]
-    )
-    step += loads * LOAD_CYCLES + spilled * SPILL_CYCLES + (stores + 1) * WRITE_BACK_CYCLES / chain
+    step = step_cycles(arithmetic, loads, spilled, chain > 8)
+    step += (stores + 1) * WRITE_BACK_CYCLES / chain
     calls = stage.calls * (accumulators if hardware.vector_maths else points)
     step += calls * CALL_CYCLES + accumulators * stage.branches * BRANCH_CYCLES
     return Tile(

@@ -148,14 +148,14 @@ def run_operator(request: Request) -> Result:
         if is_network(workload):
             raise HarlError(f"{workload} is a network. Tune it with harl.tune_network.")
         names.parse(workload)
-    result: Result = _drive("harl.driver", request)
+    result: Result = _drive("harl.driver.operator", request)
     return result
 
 
 def run_network(request: Request) -> TunedNetwork:
     if isinstance(request.workload, str) and models.is_name(request.workload):
         models.parse(request.workload)
-    network: TunedNetwork = _drive("harl.network_driver", request)
+    network: TunedNetwork = _drive("harl.driver.network", request)
     return network
 
 

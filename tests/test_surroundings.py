@@ -56,7 +56,7 @@ def test_it_tunes_twice_and_from_a_thread_and_leaves_the_process_as_it_was():
 NOTEBOOK = """
 import asyncio, io, sys
 import {}
-sys.stderr = sys.stdout = io.StringIO()  # No descriptor, no terminal, no script, and a running loop.
+sys.stderr = sys.stdout = io.StringIO()  # No descriptor, terminal or script; a running loop.
 async def cell():
     assert len(harl.tune("gemm:8x16x8", max_trials=8).trials) == 8
 asyncio.run(cell())

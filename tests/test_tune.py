@@ -11,7 +11,7 @@ from tvm import te
 from tvm.script import tirx as T
 
 import harl
-from harl import budget, rounds, tuner
+from harl.driver import budget, rounds, tuner
 from tests.helpers import (
     ENVIRONMENT,
     assert_same_output,

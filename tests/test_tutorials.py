@@ -60,7 +60,9 @@ def test_the_pages_examples_run(page, monkeypatch):
             ran += 1
     for line in re.findall(r"^harl (.*)", text, re.MULTILINE):
         if not re.search(r"bert|resnet|mobilenet|onnx|--rpc|WORKLOAD", line):
-            done = CliRunner().invoke(cli.main, shlex.split(line, comments=True), catch_exceptions=False)
+            done = CliRunner().invoke(
+                cli.main, shlex.split(line, comments=True), catch_exceptions=False
+            )
             assert done.exit_code == 0, done.output
             ran += 1
     assert ran

@@ -18,7 +18,9 @@ fitting = harl.tune(
     verbose=False,
 )
 
-print(f"Fastest: {fastest.latency_s * 1e6:.0f} us. Within the cap: {fitting.latency_s * 1e6:.0f} us.")
+print(
+    f"Fastest: {fastest.latency_s * 1e6:.0f} us. Within the cap: {fitting.latency_s * 1e6:.0f} us."
+)
 print("The trade-off:")
 for trial in fitting.pareto:
     print(f"{trial.latency_s * 1e6:8.0f} us {trial.workspace_bytes:9,} bytes of scratch memory")

@@ -95,7 +95,8 @@ def tuned(mod: tvm.IRModule, target: Any, seconds: float) -> dict[str, Any]:
             tasks, folder, num_threads=cores, seed=1
         )
         database = ms.database.JSONDatabase(work_dir=folder)
-        with contextlib.suppress(TimeoutError):
+        alarm = Alarm(seconds - COMPILE_S)
+        with contextlib.suppress(RuntimeError):  # TVM passes any callback's error on as this.
             ms.tune_tasks(
                 tasks=contexts,
                 task_weights=weights,
@@ -108,9 +109,10 @@ def tuned(mod: tvm.IRModule, target: Any, seconds: float) -> dict[str, Any]:
                 database=database,
                 measure_callbacks=[
                     *ms.MeasureCallback.create("default"),
-                    Alarm(seconds - COMPILE_S),
+                    alarm,
                 ],
             )
+        assert time.time() > alarm.ends_at, "MetaSchedule has failed before its time was over"
         best = {
             t.task_name: database.query_tuning_record(t.dispatched[0], target, "main")
             for t in tasks

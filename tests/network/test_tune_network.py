@@ -174,8 +174,8 @@ def test_a_subgraph_whose_trials_all_fail_starves_no_other(tune, monkeypatch):
         stock(self, name, bad_kernels.unbuildable() if "erf" in mod.script() else mod, **options)
 
     monkeypatch.setattr(Contest, "enter", enter)
-    monkeypatch.setattr("harl.rounds.BATCH", 2)
-    monkeypatch.setattr("harl.rounds.FIRST_BATCH", 2)
+    monkeypatch.setattr("harl.driver.rounds.BATCH", 2)
+    monkeypatch.setattr("harl.driver.rounds.FIRST_BATCH", 2)
     model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 16)).eval()
     net = tune(model, x := torch.randn(32, 64), max_trials=14)
     assert sum(trial.error is not None for trial in net.trials) == 6
@@ -183,7 +183,7 @@ def test_a_subgraph_whose_trials_all_fail_starves_no_other(tune, monkeypatch):
 
 
 def test_a_heavy_subgraph_with_no_schedule_keeps_its_default_with_a_warning(tune, monkeypatch):
-    monkeypatch.setattr("harl.tuner.Tuner.untimed", lambda _: None)
+    monkeypatch.setattr("harl.driver.tuner.Tuner.untimed", lambda _: None)
     model, inputs = models.mlp()
     with pytest.warns(UserWarning, match="dense.* is heavy, and stays unscheduled"):
         assert_same(tune(model, inputs)(*inputs), model, inputs)

@@ -204,7 +204,10 @@ class _Builder:
                 rows.append(row)
             uneven = contraction.extents[axis] % heights.get(axis, 1) != 0
             # A tail at a known place is compiled as a tile of its own.
-            if not uneven or len(row_axes) == 1:
+            if plan.share and axis == row_axes[0]:
+                row_jobs, loop = schedule.split(loop, [None, plan.share])
+                jobs.append(row_jobs)
+            elif not uneven or len(row_axes) == 1:
                 row_jobs, loop = in_two(loop)
                 jobs.append(row_jobs)
             tiles.append(loop)

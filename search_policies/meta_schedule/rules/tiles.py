@@ -24,6 +24,8 @@ MAX_PLANS = 9
 WITHIN = 1.2
 """A plan that is estimated to be this much slower than the best gets no sketch."""
 COPY_CYCLES_PER_BYTE = 1 / 12
+SHARED_PACK_COST = 4
+"""Panels that one core writes and another reads cost this many times a core's own."""
 TRANSPOSE_CYCLES = 1.2
 """For each element that is packed or written back across its buffer's rows."""
 
@@ -52,6 +54,8 @@ class Plan:
     """The steps of the outermost reduction axis that are summed in one pass over the output."""
     own_border: bool = False
     """Whether each job makes the part of the bordered input that it needs."""
+    share: int | None = None
+    """Each core's tiles along the first row axis, where the last core gets fewer."""
 
     @property
     def vectors(self) -> int:
@@ -61,7 +65,8 @@ class Plan:
     def name(self) -> str:
         tile = "x".join(map(str, [*(size for _, size in self.rows), self.columns]))
         blocked = f"+blocked({self.block})" if self.block else ""
-        return f"{self.packing.value}({tile}@{self.axis}){blocked}{'+border' * self.own_border}"
+        extras = f"+shared({self.share})" * bool(self.share) + "+border" * self.own_border
+        return f"{self.packing.value}({tile}@{self.axis}){blocked}{extras}"
 
 
 def plans_for(
@@ -108,7 +113,16 @@ def _plans(contraction: Contraction, hardware: Hardware) -> Iterator[Plan]:
             # LLVM keeps a row of vectors and one broadcast value beside the accumulators.
             most = (hardware.registers - 1 - vectors) // vectors
             for rows in _row_tiles(contraction, axis, min(most, MAX_ROWS)):
-                yield Plan(axis, columns, used, rows, packing)
+                yield (plan := Plan(axis, columns, used, rows, packing))
+                tiles = _first_tiles(contraction, plan)
+                uneven = tiles > hardware.cores and tiles % hardware.cores
+                if uneven and packing is not Packing.SHARED:
+                    yield replace(plan, share=math.ceil(tiles / hardware.cores))
+
+
+def _first_tiles(contraction: Contraction, plan: Plan) -> int:
+    first = contraction.row_axes(plan.axis)[:1]
+    return sum(math.ceil(contraction.extents[a] / dict(plan.rows).get(a, 1)) for a in first)
 
 
 def _row_tiles(
@@ -151,9 +165,11 @@ def _cycles(contraction: Contraction, plan: Plan, hardware: Hardware) -> float:
         jobs = apart * panels * row_jobs
         share = math.ceil(jobs / hardware.cores) / jobs
         if plan.packing is Packing.SHARED:
-            return work * share + 1.5 * pack / hardware.cores + prior.LAUNCH_CYCLES
+            return work * share + SHARED_PACK_COST * pack / hardware.cores + prior.LAUNCH_CYCLES
         return (work + pack * row_jobs) * share
 
+    if plan.share:
+        return work * plan.share / _first_tiles(contraction, plan) + pack
     splits = _divisors(tiles)
     if plan.rows and extents[plan.rows[-1][0]] % plan.rows[-1][1]:
         in_a_row = math.ceil(extents[plan.rows[-1][0]] / plan.rows[-1][1])
@@ -168,12 +184,7 @@ def _tile_cycles(contraction: Contraction, plan: Plan, rows: float, hardware: Ha
         * (rows if any(axis in use.axes for axis, _ in plan.rows) else 1)
         for use in contraction.operands
     )
-    step = loads * registers.LOAD_CYCLES + max(
-        accumulators / registers.ARITHMETIC_PIPES,
-        loads / registers.LOAD_PIPES,
-        (accumulators + loads + registers.LOOP_INSTRUCTIONS) / registers.ISSUE_WIDTH,
-        registers.ACCUMULATE_CYCLES,
-    )
+    step = float(registers.step_cycles(accumulators, loads))
     row_bytes = plan.columns * contraction.item_bytes
     missed = sum(row_bytes * contraction.depth > 0.7 * size for size in hardware.cache_bytes[:2])
     step += row_bytes * float(prior.MISS_CYCLES_PER_BYTE[:missed].sum()) / 4

@@ -18,7 +18,7 @@ from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.rules.catalogue import our_spaces, rules_for
 from harl.search_policies.meta_schedule.sketch import program_key
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
-from harl.search_policies.meta_schedule.targets import hardware_of
+from harl.search_policies.meta_schedule.targets import config_of, hardware_of
 from harl.search_policies.meta_schedule.traces import replay, to_json
 from tests.helpers import call, random_inputs, this_machine
 
@@ -110,6 +110,17 @@ def test_each_kind_of_sketch_is_right_and_is_recovered_from_its_trace(workload):
         stored = to_json(candidate.trace)
         assert [each for each in sketches if each.recover(stored) is not None] == [sketch]
         assert_right(mod, replay(mod, stored).mod, target)
+
+
+@pytest.mark.parametrize("cores", [2, 5])
+@pytest.mark.parametrize("workload", ["dense:101x40x64", "conv2d:13x13x8x37"])
+def test_rows_that_the_cores_do_not_divide_are_shared_unevenly(workload, cores):
+    target = tvm.target.Target({**config_of(TARGETS[-1]), "num-cores": cores})
+    mod = operator_of(workload).mod
+    shared = [sketch for sketch in ours(mod, target) if "shared" in sketch.description.name]
+    assert shared
+    for sketch in shared[:: len(shared) - 1 or 1]:
+        assert_right(mod, drawn(sketch, 0).mod, target)
 
 
 def test_the_sketches_follow_from_the_indexing():

@@ -10,14 +10,14 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from harl.budget import BATCH, FIRST_BATCH, MAX_BATCH
 from harl.core.mix import Mix
+from harl.driver.budget import BATCH, FIRST_BATCH, MAX_BATCH
+from harl.driver.run import Run
+from harl.driver.tuner import Tuner
 from harl.measure.contest import UntunableError
 from harl.report.progress import Status
-from harl.run import Run
 from harl.search_policies.engine.subgraphs import SubgraphBandit
 from harl.search_policies.meta_schedule.blocks import kind_of
-from harl.tuner import Tuner
 
 PATIENCE = 128
 """Converged: no gain of `MIN_GAIN` in this many trials, nor in the latter half of all."""
@@ -46,8 +46,6 @@ class Rounds:
         self._run, self._tuners, self._compile_s = run, tuners, compile_s
         self._budget, self._limits = run.budget, run.request.limits
         self._mix = mix or Mix(1, {0: 1})
-        self.troubles: dict[int, str] = {}
-        """Why a task was given up."""
         self._current: Tuner | None = None
         self._last_gain, self._to_beat_s = 0, math.inf
         operators = [tuner.operator for tuner in tuners]
@@ -64,11 +62,8 @@ class Rounds:
         if self._compile_s is None:
             self._turn_to(self._tuners[0])
         while (reason := self._reason_to_stop()) is None:
-            available = [
-                not (tuner.exhausted or tuner.hopeless or index in self.troubles)
-                for index, tuner in enumerate(self._tuners)
-            ]
-            latencies_s = self.latencies_s()
+            available = [not (t.exhausted or t.hopeless or t.trouble) for t in self._tuners]
+            latencies_s = self._latencies_s()
             index = self._bandit.choose(self._mix.weights(latencies_s), available, latencies_s)
             if index is None:
                 failed = all(tuner.hopeless for tuner in self._tuners)
@@ -98,7 +93,7 @@ class Rounds:
             won[index] = tuner.play_off(seconds, deadline)
         return won
 
-    def latencies_s(self) -> list[float]:
+    def _latencies_s(self) -> list[float]:
         """Each task's best. In a network, the prior's estimate stands in for a missing one."""
         return [
             tuner.estimate_s if self._compile_s and tuner.best_s == math.inf else tuner.best_s
@@ -114,7 +109,7 @@ class Rounds:
         except UntunableError as error:
             if self._compile_s is None:
                 raise
-            self.troubles[index], self._current = str(error), None
+            tuner.trouble, self._current = str(error), None
         self._bandit.observe(index, tuner.best_s)
 
     def _turn_to(self, tuner: Tuner) -> None:
@@ -131,7 +126,7 @@ class Rounds:
             self._current.learn(self._deadline, self._after_trial, drain=True)
 
     def _after_trial(self) -> None:
-        total_s = self._mix.total_s(self.latencies_s())
+        total_s = self._mix.total_s(self._latencies_s())
         if total_s < self._to_beat_s:
             self._last_gain, self._to_beat_s = self._budget.trials, total_s * (1 - MIN_GAIN)
         self._run.progress.update(Status(self._stored_trials(), total_s, self._budget.elapsed_s()))
@@ -179,7 +174,7 @@ class Rounds:
 
     def _stakes(self) -> list[float]:
         """Each task's share of the whole. One that is not in use counts as if called once."""
-        latencies_s = [each if each < math.inf else 0.0 for each in self.latencies_s()]
+        latencies_s = [each if each < math.inf else 0.0 for each in self._latencies_s()]
         pairs = zip(self._mix.counts(latencies_s), latencies_s, strict=True)
         parts = [max(count, 1) * latency_s for count, latency_s in pairs]
         return [part / (sum(parts) or 1) for part in parts]
@@ -212,6 +207,7 @@ class Rounds:
         """For all the tasks."""
         round_s = sum(tuner.contest.round_s() for tuner in self._tuners if tuner.started)
         wanted_s = max(PLAY_OFF_S, PLAY_OFF_ROUNDS * round_s)
-        wanted_s = max(wanted_s, min(PLAY_OFF_SHARE * self._budget.elapsed_s(), 10 * PLAY_OFF_S))
+        most_s = 10 * PLAY_OFF_S * math.sqrt(len(self._tuners))
+        wanted_s = max(wanted_s, min(PLAY_OFF_SHARE * self._budget.elapsed_s(), most_s))
         wanted_s = min(wanted_s, 0.1 + self._budget.trials / 50)
         return min(wanted_s, (self._limits.time_limit_s or math.inf) / 20)

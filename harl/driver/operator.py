@@ -7,8 +7,10 @@ from typing import Any
 
 import tvm
 
-from harl import run as runs
 from harl.core.errors import HarlError, brief
+from harl.driver import run as runs
+from harl.driver.rounds import Rounds
+from harl.driver.tuner import Tuner
 from harl.frontend.operator import Operator, operator_of
 from harl.frontend.sites import site_of
 from harl.frontend.target import architecture, expand_tag
@@ -22,14 +24,12 @@ from harl.report.progress import Progress
 from harl.report.summary import failures
 from harl.request import Interrupted, Request
 from harl.result import Result
-from harl.rounds import Rounds
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
 from harl.search_policies.meta_schedule.traces import REFUSALS, replay
 from harl.store import database
 from harl.store.folder import work_folder
 from harl.store.history import History
 from harl.store.log import Log
-from harl.tuner import Tuner
 
 _NAMING = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "arch")
 """The attributes that tell one board's target from another's."""

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from tvm import s_tir
 
+from harl.driver.run import Run
 from harl.frontend.operator import Operator
 from harl.measure.arguments import Argument
 from harl.measure.bench import Measured
@@ -18,7 +19,6 @@ from harl.measure.builds import Job
 from harl.measure.contest import FINALISTS, Contest
 from harl.measure.fleet import Deadline, Outcome
 from harl.measure.workspace import Cap
-from harl.run import Run
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule.spaces import SketchFinder, plain_sketches
 from harl.search_policies.meta_schedule.task import Task
@@ -54,6 +54,8 @@ class Tuner:
         )
         self.cap = Cap(run.request.goal, run.site.target)
         self.started = self.exhausted = False
+        self.trouble: str | None = None
+        """Why it was given up."""
         self.made = 0
         """This run's trials."""
         self._finders = deque(finders)

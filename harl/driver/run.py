@@ -14,7 +14,7 @@ from typing import Any
 import tvm
 
 from harl import __version__
-from harl.budget import Budget
+from harl.driver.budget import Budget
 from harl.measure.builds import BuildPool
 from harl.measure.site import Site
 from harl.measure.workers import Workers

@@ -1,0 +1,1 @@
+"""The driver of a run: from a request, through the rounds, to a checked result."""
