@@ -55,7 +55,7 @@ def test_the_pages_examples_run(page, monkeypatch):
     monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
     text, names, ran = (ROOT / page).read_text(), {}, 0
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        if "..." not in code:
+        if "...," not in code:
             exec(code.replace('backend="harl"', "backend=backend"), names := names | _imports())
             ran += 1
     for line in re.findall(r"^harl (.*)", text, re.MULTILINE):

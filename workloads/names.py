@@ -8,6 +8,7 @@ from typing import Any
 
 from harl.core.errors import HarlError, suggestion
 from harl.workloads.catalogue import ACTIVATIONS, FAMILIES, Family
+from harl.workloads.models import MODELS
 
 _OPTION = re.compile(r"([a-z_]+)\s*=\s*([^\s,:]*)")
 
@@ -37,7 +38,7 @@ def parse(name: str) -> Named:
     head = head.strip().replace("-", "_")
     if head not in FAMILIES:
         raise HarlError(
-            f"Unknown workload {name!r}.{suggestion(head, FAMILIES)} Type a name and its sizes, "
+            f"Unknown workload {name!r}.{suggestion(head, [*FAMILIES, *MODELS])} Type a name and its sizes, "
             f"such as gemm:512x512x512, or file.py:function. The names are {', '.join(FAMILIES)}."
         )
     family = FAMILIES[head]

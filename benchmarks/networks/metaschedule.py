@@ -30,16 +30,19 @@ from harl.workloads import models
 
 COMPILE_S = 25.0
 TRIALS_IN_THE_FIRST_ROUND = 256
-"""Over all tasks. With larger batches, time would end before each task had a schedule."""
+"""Over all tasks. Even so, the first round of a large network may outlast the time."""
 
 
 @derived_object
 class Alarm(ms.measure_callback.PyMeasureCallback):
-    def __init__(self, seconds: float) -> None:
-        self.ends_at = psutil.Process().create_time() + seconds
+    """It waits for each task's first batch, which TVM stores only once all have been run."""
+
+    def __init__(self, seconds: float, tasks: int) -> None:
+        self.ends_at, self.waiting = psutil.Process().create_time() + seconds, tasks
 
     def apply(self, *_: Any) -> None:
-        if time.time() > self.ends_at:
+        self.waiting -= 1
+        if self.waiting <= 0 and time.time() > self.ends_at:
             raise TimeoutError
 
 
@@ -95,7 +98,7 @@ def tuned(mod: tvm.IRModule, target: Any, seconds: float) -> dict[str, Any]:
             tasks, folder, num_threads=cores, seed=1
         )
         database = ms.database.JSONDatabase(work_dir=folder)
-        alarm = Alarm(seconds - COMPILE_S)
+        alarm = Alarm(seconds - COMPILE_S, len(tasks))
         with contextlib.suppress(RuntimeError):  # TVM passes any callback's error on as this.
             ms.tune_tasks(
                 tasks=contexts,

@@ -14,6 +14,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from harl.search_policies.meta_schedule.blocks import find
+
 EXP_RANGE = (-104.0, 89.0)
 """Beyond these, float32 has only zero and infinity."""
 LN2_HIGH = 0.693359375
@@ -36,19 +38,21 @@ def with_vector_maths(mod: tvm.IRModule) -> tvm.IRModule:
     """Schedule first: TVM's rules would take a polynomial for cheap, and compute it twice."""
     mod = mod.clone()
     for name, func in list(mod.functions_items()):
-        if isinstance(func, tirx.PrimFunc):
+        if isinstance(func, tirx.PrimFunc) and not _is_emulated(func):
             mod[name] = func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _replaced)))
     return mod
 
 
+def _is_emulated(func: tirx.PrimFunc) -> bool:
+    """TVM's emulation of these types passes over the value of a `Let`, and miscompiles it."""
+    loaded = {str(load.ty.dtype) for load in find(func.body, tvm.ir.TensorLoad)}
+    return any(dtype.startswith(("bfloat", "float8")) for dtype in loaded)
+
+
 def _replaced(call: Any) -> Any:
     name = str(getattr(call.op, "name", "")).rpartition(".")[2]
-    if name not in (*_FORMS, "pow") or str(call.ty.dtype) != "float32":
-        return call
-    if name != "pow":
-        return _let(call.args[0], _FORMS[name])
-    cubed = getattr(call.args[1], "value", None) == 3  # As in GELU's approximation.
-    return _let(call.args[0], lambda x: x * x * x) if cubed else call
+    vectorisable = name in _FORMS and str(call.ty.dtype) == "float32"
+    return _let(call.args[0], _FORMS[name]) if vectorisable else call
 
 
 def _exp(x: Any) -> Any:

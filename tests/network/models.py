@@ -54,6 +54,7 @@ def mlp(seed=0):
 def assert_same(actual, model, inputs):
     with torch.no_grad():
         expected = torch.utils._pytree.tree_leaves(model(*inputs))
+    expected = [each for each in expected if isinstance(each, torch.Tensor)]
     actual = actual if isinstance(actual, tuple | list) else [actual]
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):

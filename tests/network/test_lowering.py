@@ -126,6 +126,11 @@ CASES = {
         [nn.Conv2d(8, 16, 3, padding=1, groups=2)],
         [(1, 8, 6, 6)],
     ),
+    "a transposed convolution after another": (
+        lambda x, down, up: up(down(x)),
+        [nn.Conv2d(3, 16, 3, padding="same"), nn.ConvTranspose2d(16, 8, 2, 2)],
+        [(1, 3, 6, 6)],
+    ),
     "a broadcast across a view": (
         lambda x, y, f: f(x) * y,
         [nn.Linear(8, 16)],
@@ -145,5 +150,4 @@ def test_odd_graphs_are_right(case):
 def test_a_decoder_from_transformers_imports_as_it_comes():
     config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).eval()
-    model.config.use_cache = False
     assert_each_way_right(model, [torch.randint(50, (1, 8))])

@@ -150,6 +150,13 @@ def test_an_export_of_version_1_runs():
     assert harl.load(FIXTURES / "network_v1.so")(np.arange(4, dtype="f")).tolist() == [1, 3, 5, 7]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_of_16_bit_floats_is_right(dtype, tune):
+    model = nn.Sequential(nn.Conv1d(8, 16, 1), nn.GELU(), nn.Softmax(-1)).to(dtype).eval()
+    x = torch.randn(1, 8, 32).to(dtype)
+    torch.testing.assert_close(tune(model, x)(x), model(x), rtol=0.05, atol=1e-3)
+
+
 def test_an_embedding_is_timed_with_valid_indices_and_refuses_others(tune):
     model, tokens = nn.Embedding(50, 64).eval(), torch.arange(40)[None]
     net = tune(model, tokens, max_trials=3)

@@ -45,7 +45,9 @@ class Translator:
         self._graph = Graph(self._builder, {})
         self._known: dict[fx.Node, Any] = {}
         ours: dict[str, Callable[..., Any]] = {
-            "linear.default": self._linear,
+            "cat.default": _joined,
+            "convolution.default": _convolution,
+            "linear.default": _linear,
             "matmul.default": relax.op.matmul,
             "mm.default": relax.op.matmul,
             "bmm.default": relax.op.matmul,
@@ -61,17 +63,23 @@ class Translator:
         if unknown := sorted({_name(node) for node in nodes} - self._converters.keys()):
             raise HarlError(f"The model uses operators that TVM lacks: {', '.join(unknown)}.")
         with self._builder.function("main", parameters):
-            with self._builder.dataflow():
-                for node in nodes:
-                    self._convert(node)
-                (results,) = self._program.graph.output_node().args
-                outputs = [self._value(each) for each in results if _is_tensor(each)]
-                if not outputs:
-                    raise HarlError("The model returns no tensor.")
-                whole = outputs[0] if len(outputs) == 1 else relax.Tuple(outputs)
-                output = self._builder.emit_output(whole)
+            try:
+                with self._builder.dataflow():
+                    output = self._builder.emit_output(self._outputs(nodes))
+            except HarlError:
+                self._builder._end_block()  # Or TVM would print a warning of its own.
+                raise
             self._builder.emit_func_output(output)
         return self._builder.get()
+
+    def _outputs(self, nodes: list[fx.Node]) -> Any:
+        for node in nodes:
+            self._convert(node)
+        (results,) = self._program.graph.output_node().args
+        outputs = [self._value(each) for each in results if _is_tensor(each)]
+        if not outputs:
+            raise HarlError("The model returns no tensor.")
+        return outputs[0] if len(outputs) == 1 else relax.Tuple(outputs)
 
     def _parameters(self) -> list[Any]:
         program, parameters = self._program, []
@@ -128,9 +136,6 @@ class Translator:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
         return convert(*args, **kwargs)
 
-    def _linear(self, data: Any, weight: Any, bias: Any = None) -> Any:
-        return relax.op.linear(data, weight, bias)
-
     def _attention(
         self,
         query: Any,
@@ -161,6 +166,32 @@ class Translator:
         softmax = partial(kernels.softmax, masked=True)
         shares = graph.kernel(softmax, flat, name="softmax", pattern=OPAQUE)
         return op.matmul(graph.reshape(shares, shape), value)
+
+
+def _linear(data: Any, weight: Any, bias: Any = None) -> Any:
+    return relax.op.linear(data, weight, bias)
+
+
+def _convolution(data: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    strides, padding, dilation, transposed, output_padding, groups = options
+    rank = len(shape_of(data)) - 2
+
+    def whole(sizes: Any) -> list[int]:
+        return list(sizes) * (rank // len(sizes))
+
+    window = {"strides": whole(strides), "padding": whole(padding), "dilation": whole(dilation)}
+    window |= {"output_padding": whole(output_padding)} if transposed else {}
+    convolve = getattr(relax.op.nn, f"conv{rank}d{'_transpose' * bool(transposed)}")
+    sums = convolve(data, weight, groups=groups, **window)
+    return (
+        sums if bias is None else relax.op.add(sums, relax.op.reshape(bias, (1, -1, *[1] * rank)))
+    )
+
+
+def _joined(tensors: list[Any], dim: int = 0) -> Any:
+    """PyTorch passes over an empty tensor of any rank, such as a cache that holds nothing yet."""
+    kept = [each for each in tensors if math.prod(shape_of(each))] or tensors[:1]
+    return kept[0] if len(kept) == 1 else relax.op.concat(kept, dim)
 
 
 def _name(node: fx.Node) -> str:

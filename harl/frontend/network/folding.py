@@ -35,6 +35,7 @@ def rules() -> dict[str, Rule]:
         "astype": _cast,
         "clip": _clip,
         "item": _item,
+        "power": _power,
         "take": _take,
     }
 
@@ -63,6 +64,15 @@ def permutation(graph: Graph, call: Any) -> Any:
 
 def _cast(_: Graph, call: Any) -> Any:
     return call.args[0] if dtype_of(call.args[0]) == dtype_of(call) else None
+
+
+def _power(graph: Graph, call: Any) -> Any:
+    """A square or a cube, as in a norm and in GELU's approximation. `pow` is a scalar call."""
+    base, exponent = call.args
+    if not is_constant(exponent) or shape_of(exponent) or array_of(exponent) not in (2, 3):
+        return None
+    square = graph.emit(relax.op.multiply(base, base))
+    return square if array_of(exponent) == 2 else graph.emit(relax.op.multiply(square, base))
 
 
 def _take(graph: Graph, call: Any) -> Any:

@@ -10,11 +10,12 @@ import tempfile
 import warnings
 from typing import Any
 
-from harl.core.errors import HarlError, brief, extra
+from harl.core.errors import HarlError, brief, extra, suggestion
 from harl.core.paths import typed_path
 from harl.frontend.input_shapes import InputShapes
 from harl.frontend.network import model
 from harl.measure.arguments import Array
+from harl.workloads.models import MODELS
 
 onnx = extra("onnx", "onnx", "An ONNX model")
 onnxruntime = extra("onnxruntime", "onnx", "An ONNX model")
@@ -49,7 +50,9 @@ def _read(source: Any) -> tuple[str, Any]:
         return str(source.graph.name or "onnx"), copy.deepcopy(source)
     path = typed_path(source)
     if not path.is_file():
-        raise HarlError(f"There is no file {path}, and no named network of that name.")
+        raise HarlError(
+            f"There is no file {path}, nor such a network.{suggestion(str(path), MODELS)}"
+        )
     try:
         onnx.checker.check_model(path)
         return path.name, onnx.load(path, format="protobuf")

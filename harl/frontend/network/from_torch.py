@@ -67,10 +67,14 @@ def _copied(tree: Any) -> Any:
 
 
 def _exported(module: torch.nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
+    """Of its outputs only the tensors are kept. `transformers` adds a cache that can't be traced."""
+    hook = module.register_forward_hook(lambda _module, _inputs, outputs: tuple(_tensors(outputs)))
     try:
         return torch.export.export(module, _copied(args), _copied(kwargs), strict=False)
     except Exception as error:
         raise HarlError(f"torch.export can't trace this model: {brief(error)}") from error
+    finally:
+        hook.remove()
 
 
 def _decompositions() -> dict[Any, Any]:

@@ -29,10 +29,14 @@ from harl.frontend.network.graph import (
 from harl.search_policies.meta_schedule.blocks import identity
 from harl.search_policies.meta_schedule.traces import REFUSALS
 
-_CHANNELS_LAST = {
+_LAYOUTS = {
     "relax.nn.conv1d": ["NWC", "OIW"],
     "relax.nn.conv2d": ["NHWC", "OIHW"],
     "relax.nn.conv3d": ["NDHWC", "OIDHW"],
+    # TVM has kernels for these only with the channels first.
+    "relax.nn.conv1d_transpose": ["NCW", "IOW"],
+    "relax.nn.conv2d_transpose": ["NCHW", "IOHW"],
+    "relax.nn.conv3d_transpose": ["NCDHW", "IODHW"],
 }
 _RUN_BY_THE_VM = ("reshape", "call_tir", "call_tir_inplace", "call_dps_packed", CHOICE, "item", "")
 MAX_NAME = 48
@@ -106,8 +110,8 @@ def _folded(mod: tvm.IRModule) -> tvm.IRModule:
 def _channels_last(mod: tvm.IRModule) -> tvm.IRModule:
     """TVM's pass raises on some operators. The convolutions then keep TVM's own kernels."""
     with contextlib.suppress(*REFUSALS):
-        if any(f"relax.{name_of(b.value)}" in _CHANNELS_LAST for b in bindings_of(mod["main"])):
-            return relax.transform.ConvertLayout(_CHANNELS_LAST)(mod)
+        if any(f"relax.{name_of(b.value)}" in _LAYOUTS for b in bindings_of(mod["main"])):
+            return relax.transform.ConvertLayout(_LAYOUTS)(mod)
     return mod
 
 

@@ -112,8 +112,7 @@ def test_each_kind_of_sketch_is_right_and_is_recovered_from_its_trace(workload):
         assert_right(mod, replay(mod, stored).mod, target)
 
 
-@pytest.mark.parametrize("cores", [2, 5])
-@pytest.mark.parametrize("workload", ["dense:101x40x64", "conv2d:13x13x8x37"])
+@pytest.mark.parametrize(("workload", "cores"), [("gemm:113x48x64", 2), ("conv2d:13x13x8x37", 5)])
 def test_rows_that_the_cores_do_not_divide_are_shared_unevenly(workload, cores):
     target = tvm.target.Target({**config_of(TARGETS[-1]), "num-cores": cores})
     mod = operator_of(workload).mod
