@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from harl import __version__, tuning
+from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.frontend import goals
 from harl.frontend.input_shapes import InputShapes
@@ -169,7 +170,7 @@ def report(*, folder: str, html: str | None, csv: str | None) -> None:
         ):
             raise HarlError("That is the name of a file that holds trials. Name another.")
         workers = stack.enter_context(contextlib.closing(Workers())) if html else None
-        gc.disable()  # A long log is millions of objects, and no garbage.
+        stack.enter_context(collector_paused())
         view = reading.read_folder(folder)
         click.echo(text.terminal(view))
         for kind, file in files.items():

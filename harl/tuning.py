@@ -6,11 +6,11 @@ They start the workers first, so that those import TVM while this process does.
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.frontend import tvm_found, user_file
 from harl.frontend.goals import goal_of
@@ -166,18 +166,6 @@ def is_network(text: str) -> bool:
 def _drive(module: str, request: Request) -> Any:
     tvm_found.require(tvm_found.Host.META_SCHEDULE, "harl tune")
     with contextlib.closing(Workers()) as workers:
-        with _collector_paused():
+        with collector_paused():
             driver = importlib.import_module(module)
         return driver.drive(request, workers)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Imports make many objects and no garbage. Collecting meanwhile costs most of a second."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

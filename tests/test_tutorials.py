@@ -5,7 +5,6 @@ import re
 import runpy
 import shlex
 import sys
-import time
 
 import pytest
 import transformers
@@ -51,7 +50,7 @@ def test_the_pages_examples_run(page, monkeypatch):
 
     monkeypatch.setattr(request.Request, "__post_init__", hurried)
     monkeypatch.setattr("harl.report.compare.ROUNDS", 1)
-    monkeypatch.setattr(cli.gc, "disable", time.monotonic)
+    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
     monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
     text, names, ran = (ROOT / page).read_text(), {}, 0
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

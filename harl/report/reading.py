@@ -79,7 +79,7 @@ def read_folder(folder: str) -> FolderView:
         raise HarlError(f"Can't read {error.filename}: {error.strerror}.") from None
     if not view.tasks:
         raise HarlError(
-            f"{folder} holds no trial: it has nothing in {log.FILE_NAME} or in "
+            f"{folder} holds no trial: nothing can be read in {log.FILE_NAME} or in "
             f"{stock_files.RECORDS}. Name the work folder of a run."
         )
     return view
@@ -102,7 +102,7 @@ def _ours(path: Path, entries: list[Entry]) -> FolderView:
             before_s, run_s, view.stopped, phases = before_s + run_s, 0.0, None, Counter()
         elif kind == "end":
             view.stopped, phases = (
-                str(entry.get("stopped")),
+                str(entry.get("stopped") or "for no stated reason"),
                 Counter(_numbers(entry.get("seconds"))),
             )
             run_s = sum(phases.values())

@@ -8,6 +8,7 @@ from typing import Any
 
 import tvm_ffi
 
+from harl.core.collector import collector_paused
 from harl.core.goal import Goal
 from harl.search_policies.meta_schedule.targets import same_device
 from harl.store import stock_files
@@ -19,6 +20,7 @@ from harl.store.stock_files import RECORDS, WORKLOADS
 RUNNER_UP = 1.001
 
 
+@collector_paused()
 def import_stock(log: Log) -> None:
     """Copy into the log whatever the files hold that it doesn't, since an export replaces them."""
     if not log.writable:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.json_lines import json_lines
 from harl.core.paths import typed_path
@@ -134,6 +135,7 @@ class Log:
         self._file.close()
 
 
+@collector_paused()
 def read(path: Path) -> list[Entry]:
     """Every sound line, once. A damaged one is reported, and stays in the file."""
     if (size := path.stat().st_size) > MAX_BYTES:

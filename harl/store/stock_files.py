@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import struct
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ _LENGTH = struct.Struct("<Q")
 """TVM puts a module's length before it."""
 
 
-def lines(folder: Path, name: str) -> list[tuple[int, str, Any]]:
-    return list(json_lines(folder / name)) if (folder / name).is_file() else []
+def lines(folder: Path, name: str) -> Iterable[tuple[int, str, Any]]:
+    return json_lines(folder / name) if (folder / name).is_file() else []
 
 
 def module_text(line: Any) -> str | None:

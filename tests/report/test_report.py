@@ -24,7 +24,6 @@ def _quickly(shared_workers, monkeypatch):
     from harl import tuning
 
     monkeypatch.setattr(cli, "Workers", tuning.Workers)
-    monkeypatch.setattr(cli.gc, "disable", lambda: None)
     monkeypatch.setattr(cli.gc, "freeze", lambda: None)
     monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
 
