@@ -116,7 +116,8 @@ def _wall_s(*arguments: str) -> float:
 
 def _memory(folder: Path, builds: int) -> list[list[str]]:
     command = [sys.executable, "-m", "harl", "tune", "gemm:24x32x16", "--work-dir", str(folder)]
-    rows, quiet, done, read = [], subprocess.DEVNULL, 0, 0
+    rows: list[list[str]] = []
+    quiet, done, read = subprocess.DEVNULL, 0, 0
     with subprocess.Popen(
         [*command, "--max-trials", str(builds + 1)], stdout=quiet, stderr=quiet
     ) as run:

@@ -37,9 +37,10 @@ def parse(name: str) -> Named:
     head, _, rest = name.lower().partition(":")
     head = head.strip().replace("-", "_")
     if head not in FAMILIES:
+        near = suggestion(head, [*FAMILIES, *MODELS])
         raise HarlError(
-            f"Unknown workload {name!r}.{suggestion(head, [*FAMILIES, *MODELS])} Type a name and its sizes, "
-            f"such as gemm:512x512x512, or file.py:function. The names are {', '.join(FAMILIES)}."
+            f"Unknown workload {name!r}.{near} Type a name and its sizes, such as "
+            f"gemm:512x512x512, or file.py:function. The names are {', '.join(FAMILIES)}."
         )
     family = FAMILIES[head]
     try:

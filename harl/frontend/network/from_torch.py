@@ -67,7 +67,7 @@ def _copied(tree: Any) -> Any:
 
 
 def _exported(module: torch.nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
-    """Of its outputs only the tensors are kept. `transformers` adds a cache that can't be traced."""
+    """Only tensors are kept as outputs. `transformers` adds a cache that can't be traced."""
     hook = module.register_forward_hook(lambda _module, _inputs, outputs: tuple(_tensors(outputs)))
     try:
         return torch.export.export(module, _copied(args), _copied(kwargs), strict=False)
