@@ -328,7 +328,7 @@ def test_targets_match_however_their_tvm_printed_them(recorded, target, same):
 
 
 def test_the_new_tvms_names_say_which_tvm_was_found_and_what_to_use():
-    assert harl.__all__ == ["HarlError", "HarlPolicy", "ansor_tasks"]
+    assert sorted(harl.__all__) == ["HarlAnsorScheduler", "HarlError", "HarlPolicy", "ansor_tasks"]
     for name in ("tune", "HarlSearch", "HarlBuilder", "HarlRunner"):
         with pytest.raises(harl.HarlError, match=r"TVM 0\.\d+\S* was found.*use harl\.HarlPolicy"):
             getattr(harl, name)

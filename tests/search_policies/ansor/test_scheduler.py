@@ -13,7 +13,7 @@ from tests.search_policies.ansor.test_policy import timings  # noqa: F401
 
 def transformer(weight):
     x = relay.var("x", shape=(1, 8, 16))
-    query = x * weight(16)  # TVM 0.19 builds no product whose weights it has laid out anew.
+    query = relay.reshape(relay.nn.dense(relay.reshape(x, (8, 16)), weight(16, 16)), (1, 8, 16))
     shares = relay.nn.softmax(relay.nn.batch_matmul(query, x))
     return x, relay.nn.batch_matmul(shares, x, transpose_b=False) + x
 
@@ -34,6 +34,15 @@ def test_a_tiny_network_is_tuned_and_right(make):
     x, y = make(lambda *shape: relay.const(rng.standard_normal(shape).astype("f") / 4))
     mod = tvm.IRModule.from_expr(relay.Function([x], y))
     tasks, weights = auto_scheduler.extract_tasks(mod["main"], {}, CPU)
+    # TVM 0.19 builds no product whose operand it has laid out anew, under any policy.
+    disabled = ["AutoSchedulerLayoutRewrite"] if make is transformer else []
+    if disabled:
+        tasks = [
+            auto_scheduler.SearchTask(
+                workload_key=task.workload_key, target=CPU, layout_rewrite_option=0
+            )
+            for task in tasks
+        ]
     scheduler = harl.HarlAnsorScheduler(tasks, weights, callbacks=[])
     scheduler.tune(options(len(tasks), verbose=0))
     assert len(records()) == len(tasks)
@@ -43,7 +52,7 @@ def test_a_tiny_network_is_tuned_and_right(make):
         config = {"relay.backend.use_auto_scheduler": tuned}
         with (
             auto_scheduler.ApplyHistoryBest("log.json"),
-            tvm.transform.PassContext(3, config=config),
+            tvm.transform.PassContext(3, disabled_pass=disabled, config=config),
         ):
             module = graph_executor.GraphModule(relay.build(mod, CPU)["default"](tvm.cpu()))
         module.run(x=data)
