@@ -94,6 +94,7 @@ class TunedNetwork(Network):
     def __init__(
         self,
         network: Network,
+        for_export: tvm.runtime.Module,
         name: str,
         latency_s: float | None,
         trials: list[Trial],
@@ -102,6 +103,7 @@ class TunedNetwork(Network):
         stopped: str,
     ) -> None:
         vars(self).update(vars(network))
+        self._for_export = for_export
         self.latency_s = latency_s
         """Seconds for one call, end to end. None if no device here could run it."""
         self.trials, self.work_dir = trials, work_dir
@@ -109,7 +111,7 @@ class TunedNetwork(Network):
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write one shared library, with the weights. `harl.load` and plain TVM both run it."""
-        return export_library(self._module, path, self._site)
+        return export_library(self._for_export, path, self._site)
 
 
 def load(path: str | os.PathLike[str]) -> Network:

@@ -53,7 +53,8 @@ def drive(request: Request, workers: Workers) -> TunedNetwork:
         stopped = _search(run, lowered, tuners, lowering_s)
         with run.budget.phase("compile"):
             mod, shares = settle(run, lowered, tuners)
-            network = Network(whole.compiled(signature.added_to(mod), site), signature, site)
+            module, unused = whole.compiled(signature.added_to(mod), site)
+            network = Network(module, signature, site)
             latency_s = _checked(run, network, model)
         if run.log.writable and (run.begun or not run.log.of_kind("network", name=model.name)):
             parts = [dataclasses.asdict(share) for share in shares]
@@ -66,9 +67,8 @@ def drive(request: Request, workers: Workers) -> TunedNetwork:
                 f"time limit of {limit_s:g} s left none for a trial. Give it more."
             )
         trials = [trial for tuner in tuners.values() for trial in tuner.history.trials()]
-        return TunedNetwork(
-            network, model.name, latency_s, trials, run.log.path.parent, shares, stopped
-        )
+        folder = run.log.path.parent
+        return TunedNetwork(network, unused, model.name, latency_s, trials, folder, shares, stopped)
 
 
 def _site(request: Request, workers: Workers, progress: Progress) -> Site:

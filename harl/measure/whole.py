@@ -33,8 +33,12 @@ ROUNDINGS = 32
 BOARD_S = 600.0
 
 
-def compiled(mod: tvm.IRModule, site: Site) -> tvm.runtime.Module:
-    """The memory is planned ahead, and reshapes are views."""
+def compiled(mod: tvm.IRModule, site: Site) -> tuple[tvm.runtime.Module, tvm.runtime.Module]:
+    """One to run and one to export, which share their kernels and weights.
+
+    One that has run prints a warning for each weight when it is saved, and whenever it is loaded.
+    The memory is planned ahead, and reshapes are views.
+    """
     passes = cpu_generic.pipeline
     pipeline = passes.dataflow_lower_passes(site.target) + passes.finalize_passes(site.target)
     # Every buffer has its planned place, so freeing each after its use would only take time.
@@ -43,9 +47,12 @@ def compiled(mod: tvm.IRModule, site: Site) -> tvm.runtime.Module:
         pipeline.insert(0, s_tir.transform.DefaultGPUSchedule())
     mod = with_vector_maths(mod) if site.vector_maths else mod
     try:
+        with site.target:
+            mod = tvm.transform.Sequential(pipeline)(mod)
         with any_cuda_compiler():
-            steps = tvm.transform.Sequential(pipeline)
-            return relax.build(mod, site.target, relax_pipeline=steps).mod
+            module = relax.build(mod, site.target, relax_pipeline=None).mod
+        relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
+        return module, relax._ffi_api.VMLink(builder, site.target, module.imports[0], [], {})
     except REFUSALS as error:
         raise HarlError(f"TVM can't compile the network: {brief(error)}") from error
 

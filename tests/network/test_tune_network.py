@@ -127,7 +127,8 @@ def test_the_result_takes_any_array_and_its_export_runs_with_and_without_harl(tu
 
     assert_same(harl.load(net.export("net.so"))(input=image), model, [image])
     np.save("input.npy", image.numpy())
-    subprocess.run([sys.executable, "-c", PLAIN_TVM], check=True)
+    plain = subprocess.run([sys.executable, "-c", PLAIN_TVM], check=True, capture_output=True)
+    assert b"Warning" not in plain.stderr
     assert_same(np.load("output.npy"), model, [image])
     other = nn.Conv2d(3, 8, 3).eval()
     assert_same(harl.load(tune(other, image).export("net.so"))(image), other, [image])
