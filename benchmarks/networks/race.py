@@ -25,6 +25,7 @@ from harl.report.compare import turn_s
 from harl.workloads import models
 
 ROUNDS = 15
+WARM_UP_S = 0.4
 RIVALS = ("PyTorch eager", "ONNX Runtime", "MetaSchedule")
 
 
@@ -125,8 +126,16 @@ def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
     for _ in range(ROUNDS):
         for side, call in calls.items():
             time.sleep(PAUSE_S)
+            _warm_up(call)
             times[side].append(turn_s(call))
     return times
+
+
+def _warm_up(call: Callable[[], Any]) -> None:
+    """Threads that have slept may wake on one core, which makes a library four times as slow."""
+    until = time.monotonic() + WARM_UP_S
+    while time.monotonic() < until:
+        call()
 
 
 def _positional(model: Any) -> Any:
