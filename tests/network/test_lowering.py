@@ -14,9 +14,11 @@ from torch.nn import functional as F
 from harl.core.mix import Mix
 from harl.frontend.network.model import model_of
 from harl.frontend.network.subgraphs import lower
+from harl.frontend.operator import operator_of
 from harl.measure import whole
 from harl.measure.site import Site
 from harl.search_policies.engine.space import Space
+from harl.search_policies.meta_schedule.blocks import find
 from harl.search_policies.meta_schedule.spaces import our_sketches
 from tests.network import models
 from tests.network.models import assert_same
@@ -40,7 +42,7 @@ def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
         if sketches:
             scheduled[index] = drawn(sketches[seed % len(sketches)], seed).mod
     for picks in itertools.product(*(range(len(ways)) for ways in lowered.mix.choices)):
-        module = whole.compiled(lowered.assemble(picks, scheduled), site)
+        module, _ = whole.compiled(lowered.assemble(picks, scheduled), site)
         tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
         outputs = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](*tensors)
         assert_same([each.numpy() for each in whole.arrays.flattened(outputs)], model, inputs)
@@ -151,3 +153,29 @@ def test_a_decoder_from_transformers_imports_as_it_comes():
     config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).eval()
     assert_each_way_right(model, [torch.randint(50, (1, 8))])
+
+
+@tvm.ir.instrument.pass_instrument
+class Partitioned:
+    def __init__(self, found):
+        self.found = found
+
+    def run_after_pass(self, mod, info):
+        if info.name.endswith("LoopPartition"):
+            self.found.append(mod["main"])
+
+
+@pytest.mark.parametrize("rows", [47, 131])
+def test_rows_that_no_tile_divides_leave_the_hot_loop_without_a_bounds_check(rows):
+    model, inputs, terms = nn.Linear(37, 64), [torch.randn(rows, 37)], 37
+    lowered, site = lowered_for(model, inputs)
+    (subgraph,) = lowered.subgraphs
+    sketches = our_sketches(operator_of(subgraph.func).mod, site.target, site.hardware)
+    assert sketches
+    for sketch in sketches:
+        with tvm.transform.PassContext(instruments=[Partitioned(found := [])]):
+            tvm.tirx.build(drawn(sketch, 0).mod, target=site.target)
+        body = tvm.tirx.transform.StmtSimplify()(tvm.IRModule({"main": found[0]}))["main"].body
+        loops = [each for each in find(body, tvm.tirx.For) if str(each.extent) == str(terms)]
+        assert not all(find(loop, tvm.tirx.IfThenElse) for loop in loops)
+    assert_each_way_right(model, inputs)

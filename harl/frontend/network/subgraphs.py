@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ from harl.frontend.network.graph import (
     shape_of,
     uses_in,
 )
-from harl.search_policies.meta_schedule.blocks import identity
+from harl.search_policies.meta_schedule.blocks import blocks_of, find, identity
 from harl.search_policies.meta_schedule.traces import REFUSALS
 
 _LAYOUTS = {
@@ -96,7 +97,24 @@ def lower(mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware) -> L
     left = {name_of(binding.value) for binding in bindings_of(mod["main"])} - {*_RUN_BY_THE_VM}
     if left:
         raise HarlError(f"TVM has no kernel for {', '.join(sorted(left))}, as this model uses it.")
-    return _lowered(mod)
+    lowered = _lowered(mod)
+    if hardware.gpu is not None:
+        return lowered
+    narrow = [replace(each, func=_narrowed(each.func)) for each in lowered.subgraphs]
+    return replace(lowered, subgraphs=narrow)
+
+
+def _narrowed(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """With 32-bit indices, where that changes no value. TVM peels no tail off a 64-bit loop."""
+    mod = tvm.IRModule({"main": func})
+    touches = [touch for block in blocks_of(mod) for touch in block.touches]
+    dtypes = [t.buffer.dtype for t in touches] + [c.ty.dtype for c in find(func.body, tirx.Cast)]
+    # Half of the range is left for padding.
+    small = touches and max(math.prod(touch.shape) for touch in touches) < 2**30
+    with contextlib.suppress(*REFUSALS):
+        if small and all("float" in str(dtype) for dtype in dtypes):
+            return tirx.transform.ForceNarrowIndexToInt32()(mod)["main"]
+    return func
 
 
 def _folded(mod: tvm.IRModule) -> tvm.IRModule:

@@ -40,6 +40,8 @@ class Contraction:
     operands: tuple[Use, ...]
     """In the order of the block's reads."""
     item_bytes: int
+    peels: bool
+    """False with 64-bit indices: TVM narrows a loop, and then can't find the hint to peel it."""
 
     @property
     def depth(self) -> int:
@@ -80,6 +82,7 @@ def contraction_of(block: Block) -> Contraction | None:
         output=use_of(block, touches[0]),
         operands=tuple(use_of(block, loads[read]) for read in reads),
         item_bytes=block.operands[0].item_bytes,
+        peels=all(str(loop.loop_var.ty.dtype) == "int32" for loop in block.loops),
     )
     return contraction if contraction.reduced and contraction.output.dims else None
 

@@ -54,10 +54,11 @@ class _Builder:
         epilogue = self._epilogue()
         may_peel = not any(loops.compares(schedule, b) for b in (self.main, epilogue) if b)
         pack, store = self._stage(epilogue)
+        partial = self._block_reduction() if plan.block else None
         axes = list(schedule.get_loops(self.main))
-        partial = self._block_reduction(axes) if plan.block else None
+        outer = [axes.pop(self.contraction.reduced[0])] if plan.block else []
         self._lay_out_sums()
-        jobs, outer, tiles, reduction, ragged = self._tile(axes, blocked=partial is not None)
+        jobs, tiles, reduction, ragged = self._tile(axes, outer)
 
         last_job = (outer or jobs)[-1]
         if pack is not None and plan.packing is Packing.PER_JOB:
@@ -171,21 +172,21 @@ class _Builder:
         """Whether a panel's columns lie side by side in the source, too."""
         return self.contraction.operands[self.wide].contiguous == self.plan.axis
 
-    def _block_reduction(self, axes: list[Any]) -> Any:
-        """Sum each block apart, and give the block that adds them up. `axes` gains their loop."""
-        first = self.contraction.reduced[0]
-        blocks, _ = self.schedule.split(axes[first], [None, self.plan.block])
+    def _block_reduction(self) -> Any:
+        """Sum each block apart, and give the stage that adds them up."""
+        first = self.schedule.get_loops(self.main)[self.contraction.reduced[0]]
+        blocks, _ = self.schedule.split(first, [None, self.plan.block])
         partial, self.main = self.main, self.schedule.rfactor(blocks, 0)
-        axes[:] = self.schedule.get_loops(self.main)
-        axes.append(axes.pop(first))
         return partial
 
     def _tile(
-        self, axes: list[Any], *, blocked: bool
-    ) -> tuple[list[Any], list[Any], list[Any], list[Any], Any]:
-        """The loops over jobs, blocks, tiles and terms; and the one whose last tile is lower."""
+        self, axes: list[Any], outer: list[Any]
+    ) -> tuple[list[Any], list[Any], list[Any], Any]:
+        """The loops over jobs, tiles and terms; and the one whose last tile is lower.
+
+        `outer` holds the loop over a blocked sum's blocks.
+        """
         schedule, contraction, plan = self.schedule, self.contraction, self.plan
-        outer = [axes.pop()] if blocked else []
         row_axes, heights = contraction.row_axes(plan.axis), dict(plan.rows)
         taken = (*row_axes, *contraction.reduced, plan.axis)
         jobs = [loop for axis, loop in enumerate(axes) if axis not in taken]
@@ -198,21 +199,23 @@ class _Builder:
         jobs.append(panel_jobs)
         tiles, rows, ragged = [], [], None
         for axis in row_axes:
-            loop = axes[axis]
+            # One split, since TVM peels no tail off a loop that has two bounds checks.
+            shared = [plan.share] if plan.share and axis == row_axes[0] else []
+            sizes = [*shared, heights[axis]] if axis in heights else shared
+            parts = list(schedule.split(axes[axis], [None, *sizes])) if sizes else [axes[axis]]
             if axis in heights:
-                loop, row = schedule.split(loop, [None, heights[axis]])
-                rows.append(row)
+                rows.append(parts.pop())
+            loop = parts.pop()
             uneven = contraction.extents[axis] % heights.get(axis, 1) != 0
             # A tail at a known place is compiled as a tile of its own.
-            if plan.share and axis == row_axes[0]:
-                row_jobs, loop = schedule.split(loop, [None, plan.share])
-                jobs.append(row_jobs)
+            if shared:
+                jobs += parts
             elif not uneven or len(row_axes) == 1:
                 row_jobs, loop = in_two(loop)
                 jobs.append(row_jobs)
             tiles.append(loop)
             ragged = loop if uneven else ragged
-        tiles.insert(0 if blocked else len(tiles), panels)
+        tiles.insert(0 if outer else len(tiles), panels)
         *reduction, last = (axes[axis] for axis in contraction.reduced)
         reduction += in_two(last, MAX_UNROLL)
 
@@ -221,7 +224,7 @@ class _Builder:
         for loop in (reduction[-1], *rows, vectors):
             schedule.unroll(loop)
         schedule.vectorize(lanes)
-        return jobs, outer, tiles, reduction, ragged
+        return jobs, tiles, reduction, ragged
 
     def _write_back(self, block: Any, *, may_peel: bool, unroll: bool = True) -> None:
         schedule, plan, dims = self.schedule, self.plan, self.contraction.output.dims

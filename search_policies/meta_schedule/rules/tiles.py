@@ -28,6 +28,10 @@ SHARED_PACK_COST = 4
 """Panels that one core writes and another reads cost this many times a core's own."""
 TRANSPOSE_CYCLES = 1.2
 """For each element that is packed or written back across its buffer's rows."""
+GUARDED_COST = 1.5
+"""A tile that checks its rows' bounds at every step takes this many times as long."""
+SHARE_COST = 1.05
+"""Cores get uneven shares only where that is clearly better than another tile."""
 
 
 class Packing(enum.Enum):
@@ -154,6 +158,8 @@ def _cycles(contraction: Contraction, plan: Plan, hardware: Hardware) -> float:
     tiles = math.prod(math.ceil(extents[axis] / sizes.get(axis, 1)) for axis in row_axes)
     # Where the last tile is lower than the others, all are taken to be of the mean height.
     work = apart * panels * tiles * _tile_cycles(contraction, plan, rows / tiles, hardware)
+    if not contraction.peels and any(extents[axis] % size for axis, size in plan.rows):
+        work *= GUARDED_COST
 
     pack = 0.0
     if plan.packing is not Packing.NONE:
@@ -169,7 +175,7 @@ def _cycles(contraction: Contraction, plan: Plan, hardware: Hardware) -> float:
         return (work + pack * row_jobs) * share
 
     if plan.share:
-        return work * plan.share / _first_tiles(contraction, plan) + pack
+        return SHARE_COST * work * plan.share / _first_tiles(contraction, plan) + pack
     splits = _divisors(tiles)
     if plan.rows and extents[plan.rows[-1][0]] % plan.rows[-1][1]:
         in_a_row = math.ceil(extents[plan.rows[-1][0]] / plan.rows[-1][1])

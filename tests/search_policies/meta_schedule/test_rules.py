@@ -122,6 +122,18 @@ def test_rows_that_the_cores_do_not_divide_are_shared_unevenly(workload, cores):
         assert_right(mod, drawn(sketch, 0).mod, target)
 
 
+def test_with_64_bit_indices_tiles_that_divide_the_rows_come_first():
+    def height(dtype):
+        rows, terms, columns = (tvm.tirx.IntImm(dtype, size) for size in (128, 256, 768))
+        a, b = te.placeholder((rows, terms), name="a"), te.placeholder((terms, columns), name="b")
+        k = te.reduce_axis((0, terms), "k")
+        c = te.compute((rows, columns), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k))
+        first = ours(operator_of([a, b, c]).mod, AVX512)[0]
+        return int(re.search(r"\((\d+)x", first.description.name)[1])
+
+    assert 128 % height("int64") == 0 != 128 % height("int32")
+
+
 def test_the_sketches_follow_from_the_indexing():
     assert kinds("gemm:200x256x2048") >= {"packed", "prepacked", "blocked"}
     assert kinds("depthwise_conv2d:12x12x32") == {"direct"}
