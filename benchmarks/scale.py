@@ -21,6 +21,7 @@ import tvm
 from benchmarks.harl_run import tree_bytes, watched
 from benchmarks.race import this_cpu
 from benchmarks.turns import table
+from harl.driver.budget import FIRST_BATCH
 from harl.frontend.operator import operator_of
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_for
@@ -99,8 +100,9 @@ def _resumed(folder: Path, trials: list[dict[str, object]]) -> list[str]:
         [e for e in entries if e["kind"] == "trial"][-MORE:],
     )
     first_s = run["began_at"] + new[0]["finished_at_s"] - began
-    # The first batch's search is the resuming.
-    search_s = statistics.mean(trial["seconds"]["search"] for trial in new[12:])
+    # The first batch's proposing is the resuming. The rest includes all the learning.
+    resuming_s = sum(trial["seconds"]["search"] for trial in new[:FIRST_BATCH])
+    search_s = (entries[-1]["seconds"]["search"] - resuming_s) / (MORE - FIRST_BATCH)
     files = ["--html", str(folder / "r.html"), "--csv", str(folder / "r.csv")]
     reports = [_wall_s("report", str(folder), *options) for options in ([], files)]
     return [f"{first_s:.1f} s", f"{search_s * 1e3:.0f} ms", *(f"{each:.1f} s" for each in reports)]
