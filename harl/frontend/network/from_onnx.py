@@ -127,10 +127,12 @@ def _run(proto: Any, feed: dict[str, Array]) -> tuple[Any, list[Array]]:
     options.log_severity_level = ONLY_FATAL
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
-        with tempfile.TemporaryDirectory(prefix="harl-") as folder:
-            options.optimized_model_filepath = path = f"{folder}/folded.onnx"
+        # A file with no name, so that no death leaves a copy of the model behind.
+        with tempfile.TemporaryFile() as file:
+            options.optimized_model_filepath = f"/dev/fd/{file.fileno()}"
             stored = proto.SerializeToString()
             session = onnxruntime.InferenceSession(stored, options, ["CPUExecutionProvider"])
-            return onnx.load(path), list(session.run(None, feed))
+            file.seek(0)
+            return onnx.load_model_from_string(file.read()), list(session.run(None, feed))
     except Exception as error:
         raise HarlError(f"ONNX Runtime can't run this model: {brief(error)}") from None
