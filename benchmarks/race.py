@@ -20,13 +20,17 @@ from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads
 from harl.search_policies.meta_schedule.targets import config_of
 
+Budgets = dict[str, tuple[float, int]]
+"""The seconds and the seed of each of HARL's runs."""
+
 
 @click.command()
 @click.option("--suite", type=click.Choice(list(SUITES)), default="core", show_default=True)
-@click.option("--full", is_flag=True, help="Add a minute each, the long peers, and more seeds.")
+@click.option("--minute", is_flag=True, help="Add a run of a minute for each operator.")
+@click.option("--full", is_flag=True, help="Add that, the long peers, and more seeds.")
 @click.option("--others", is_flag=True, help="Add stock MetaSchedule and Droplet, on one GEMM.")
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
-def main(suite: str, full: bool, others: bool, folder: Path | None) -> None:
+def main(suite: str, minute: bool, full: bool, others: bool, folder: Path | None) -> None:
     """Give HARL a fifth of the time that warm MetaSchedule takes for 256 trials.
 
     Leave the machine to it. On a new CPU the peers' runs come first: half an hour, and as much
@@ -39,7 +43,8 @@ def main(suite: str, full: bool, others: bool, folder: Path | None) -> None:
             peers["long"] = peer_run(workload, target, trials=LONG_TRIALS)
         variants = ("warm", "stock", "droplet") if others and workload == REGULAR[0] else ("warm",)
         peers.update({variant: peer_run(workload, target, variant) for variant in variants})
-        heats.append(heat := _heat(workload, target, peers, full, folder))
+        budgets = _budgets(peers, minute or full, full and workload in SUITES["quick"])
+        heats.append(heat := _heat(workload, target, peers, budgets, folder))
         click.echo(f"{workload}: {heat.over(FIFTH, 'warm'):.2f} of MetaSchedule's speed", err=True)
     click.echo(f"{machine_name(target)}\n\n{report(heats)}")
 
@@ -50,16 +55,20 @@ def this_cpu() -> dict[str, Any]:
     return config_of(local_target({"kind": "llvm"}, claim_threads(None)))
 
 
-def _heat(
-    workload: str, target: dict[str, Any], peers: dict[str, PeerRun], full: bool, folder: Path
-) -> Heat:
+def _budgets(peers: dict[str, PeerRun], minute: bool, seeds: bool) -> Budgets:
     budgets = {FIFTH: (peers["warm"].wall_s / 5, 1)}
-    if full:
+    if minute:
         budgets[MINUTE] = 60.0, 1
     if "long" in peers:
         budgets[TENTH] = peers["long"].wall_s / 10, 1
-    if full and workload in SUITES["quick"]:
+    if seeds:
         budgets.update({name: (budgets[FIFTH][0], i) for i, name in enumerate(SEEDS, 1)})
+    return budgets
+
+
+def _heat(
+    workload: str, target: dict[str, Any], peers: dict[str, PeerRun], budgets: Budgets, folder: Path
+) -> Heat:
     path = result_path(folder, workload, *peers, *budgets)
     if path.exists():
         stored = json.loads(path.read_text())
