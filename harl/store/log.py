@@ -99,6 +99,7 @@ class Log:
         except BaseException:
             self.close()
             raise
+        self._steps: dict[str, Any] = {}
         self._by_kind: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             self._by_kind[entry["kind"]].append(entry)
@@ -127,6 +128,9 @@ class Log:
                 line = line[self._file.write(line) :]
         except OSError as error:
             raise unwritable(self.path, error) from None
+        match entry.get("trace"):
+            case [list(steps), decisions]:  # They are most of a trial, and few of them are new.
+                entry["trace"] = [[self._steps.setdefault(repr(s), s) for s in steps], decisions]
         self.entries.append(entry)
         self._by_kind[kind].append(entry)
         return entry

@@ -56,3 +56,11 @@ def test_a_newer_version_is_refused_and_left_alone(path):
 def test_a_second_run_in_the_folder_is_refused(path):
     with contextlib.closing(log.Log(path.parent)), pytest.raises(HarlError, match="Another run"):
         log.Log(path.parent)
+
+
+def test_a_long_run_holds_each_step_of_its_traces_once(tmp_path):
+    traces = [[[["Annotate", ["b0", value], ["key"], []]], []] for value in (1, 1, True)]
+    with contextlib.closing(log.Log(tmp_path)) as opened:
+        held = [opened.append("note", trace=trace)["trace"] for trace in traces]
+    assert held[0][0][0] is held[1][0][0]
+    assert json.dumps(held) == json.dumps(traces)
