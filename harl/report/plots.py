@@ -152,7 +152,8 @@ def _trade_off(view: FolderView) -> Iterator[Plot]:
         axes.scatter(*kept.T, s=70, facecolors="none", edgecolors=ORANGE)
         axes.set_xscale("symlog", linthresh=1)
         axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
-        axes.set(ylim=(0.95, max(min(kept[:, 1].max() * 1.1, 6), 2)), xlim=(-0.2, None))
+        left = min(t["workspace_bytes"] for t in timed) / 1024 / 2 - 0.2
+        axes.set(ylim=(0.95, max(min(kept[:, 1].max() * 1.1, 6), 2)), xlim=(left, None))
         caption = "No trial beats a ringed one in latency, workspace and estimated traffic at once."
         yield "Latency against workspace", caption, figure
 
