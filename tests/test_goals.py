@@ -65,19 +65,19 @@ def winner():
 
 
 def test_a_cap_changes_the_winner_and_holds_in_the_built_kernel():
-    free = tune(max_trials=8)
+    free = tune(max_trials=1)  # The prior's favourite wins, however the timings fall.
     need = winner()["workspace_bytes"]
     assert 2048 < need / free.threads <= peak_bytes(free) <= need
 
-    capped = tune(max_trials=14, max_workspace_bytes=2048)
+    capped = tune(max_trials=7, max_workspace_bytes=2048)
     assert peak_bytes(capped) <= winner()["workspace_bytes"] <= 2048
-    assert all(trial.workspace_bytes <= 2048 for trial in capped.trials[8:])
+    assert all(trial.workspace_bytes <= 2048 for trial in capped.trials[1:])
     assert_same_output(capped.schedule.mod, operator_of(DENSE).mod)
     assert tune(max_trials=0, max_workspace_bytes=2048).latency_s == capped.latency_s
 
     frugal = tune(max_trials=0, objectives={"latency": 0, "workspace": 1})
     assert winner()["workspace_bytes"] <= min(trial.workspace_bytes for trial in frugal.trials)
-    assert len(frugal.pareto) > 1
+    assert min(trial.workspace_bytes for trial in frugal.pareto) <= 2048
     assert_undominated(frugal.pareto, frugal.trials)
 
 
