@@ -24,6 +24,9 @@ LOAD_CYCLES = 0.15
 """What a load costs even where the arithmetic is the bottleneck."""
 SPILL_CYCLES = 1.3
 WRITE_BACK_CYCLES = 0.75
+RAGGED_CYCLES = 2
+"""For each element of an accumulator that is wider than a register, and no power of two wide.
+LLVM compiles such a vector to code that is 5 to 40 times as slow."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ def register_tile(nest: Nest, hardware: Hardware) -> Tile:
     explicit = marked[inner] & (extent <= stage.max_vector)
     contiguous = ((strides == 0) | (strides == 1)).all(axis=0)
     vector = np.where(~layout.reduction[inner] & (explicit | contiguous), extent, 1)
-    row = vector_registers(vector, lanes_of(nest, hardware))
+    lanes = lanes_of(nest, hardware)
+    row = vector_registers(vector, lanes)
 
     elements = at(nest.elements, position)
     moves = (strides != 0) & (vector > 1)
@@ -103,6 +107,8 @@ def register_tile(nest: Nest, hardware: Hardware) -> Tile:
     arithmetic = accumulators * max(stage.operations / 2, 1)
     step = step_cycles(arithmetic, loads, spilled, chain > 8)
     step += (stores + 1) * WRITE_BACK_CYCLES / chain
+    ragged = explicit & reduces & (vector > lanes) & (np.log2(vector) % 1 > 0)
+    step += ragged * points * RAGGED_CYCLES
     calls = stage.calls * (accumulators if hardware.vector_maths else points)
     step += calls * CALL_CYCLES + accumulators * stage.branches * BRANCH_CYCLES
     return Tile(

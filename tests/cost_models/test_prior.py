@@ -31,6 +31,13 @@ def test_the_best_tile_follows_the_targets_registers():
     assert estimate(wide, AVX512) < estimate(narrow, AVX512)
 
 
+@pytest.mark.parametrize("hardware", [AVX2, AVX512])
+@pytest.mark.parametrize("columns", [24, 48])
+def test_a_wide_accumulator_that_is_no_power_of_two_is_slow(hardware, columns):
+    ragged, whole = schedule(rows=2, columns=columns), schedule(rows=2, columns=32)
+    assert estimate(ragged, hardware) > estimate(whole, hardware) + 1
+
+
 def test_footprints_are_counted_in_elements_and_in_cache_lines():
     sketch = gemm(384, 384, 384)
     nest = Nest(Layout(sketch.stages[0], sketch.width), np.array([schedule(columns=8)]))
