@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import tvm
 from tvm import relax
+from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import harl
@@ -36,6 +37,14 @@ def test_it_schedules_tune_relax_and_the_network_is_right(make, quick):
     models.assert_same([each.numpy() for each in arrays.flattened(outputs)], model, inputs)
 
 
+@derived_object
+class EquallyFast(ms.runner.PyRunner):
+    """A real kernel this small may take a thousand times as long as its twin, on a busy machine."""
+
+    def run(self, runner_inputs):
+        return [ms.runner.local_runner.LocalRunnerFuture([1e-6]) for _ in runner_inputs]
+
+
 def test_the_heavy_task_gets_most_batches_of_any_strategy_and_a_scheduler_serves_twice(quick):
     scheduler = harl.HarlTaskScheduler()
     for weights in ([1e4, 1], [1, 1e4]):
@@ -51,7 +60,7 @@ def test_the_heavy_task_gets_most_batches_of_any_strategy_and_a_scheduler_serves
             num_trials_per_iter=1,
             database="memory",
             task_scheduler=scheduler,
-            **quick,
+            **quick | {"runner": EquallyFast()},
         )
         rows = Counter(int(r.args_info[0].shape[0]) for r in database.get_all_tuning_records())
         assert [rows[8], rows[16]] == [5 if weight > 1 else 1 for weight in weights]
