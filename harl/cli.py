@@ -17,6 +17,7 @@ from harl import __version__, tuning
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.frontend import goals
+from harl.frontend.backtraces import read_symbols_early
 from harl.frontend.input_shapes import InputShapes
 from harl.frontend.limits import Limits, parse_duration
 from harl.frontend.rpc import parse_rpc
@@ -96,6 +97,7 @@ def tune(*, workload: str, export: str | None, compare: bool, as_json: bool, **t
             destination(export, (".so",) if is_network else (".so", ".py"))
         if compare and is_network:
             raise HarlError("--compare is for a named operator, not for a network.")
+        read_symbols_early()
         if compare:
             comparison.require_comparable(request)
         try:

@@ -42,6 +42,12 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def no_default(monkeypatch):
+    """On a busy machine the default schedule of a small workload may beat any parallel trial."""
+    monkeypatch.setattr("harl.driver.tuner.Tuner._enter_default", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def workers():
     from harl.measure.workers import Workers

@@ -57,13 +57,10 @@ def peak_bytes(result):
 
 def winner():
     source = log_entries("work", "winner")[-1]["source"]
-    return next(
-        e
-        for e in log_entries("work", "trial") + log_entries("work", "default")
-        if e["id"] == source
-    )
+    return next(entry for entry in log_entries("work", "trial") if entry["id"] == source)
 
 
+@pytest.mark.usefixtures("no_default")
 def test_a_cap_changes_the_winner_and_holds_in_the_built_kernel():
     free = tune(max_trials=1)  # The prior's favourite wins, however the timings fall.
     need = winner()["workspace_bytes"]
@@ -166,6 +163,7 @@ assert "T.vectorized" in my_kernel.schedule().mod.script()
 """
 
 
+@pytest.mark.usefixtures("no_default")
 def test_both_exports_give_the_right_answer_in_a_process_without_harl():
     result = tune("gemm:37x41x43", max_trials=3)
     for path in ("my kernel.so", "my_kernel.py"):

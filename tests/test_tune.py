@@ -184,6 +184,18 @@ def test_the_ffi_that_segfaults_is_refused_with_the_command_that_mends_it(monkey
         harl.tune(GEMM)
 
 
+def test_tvms_errors_keep_their_text_when_the_command_has_read_the_symbols_early():
+    code = """
+from harl.frontend.backtraces import read_symbols_early
+assert read_symbols_early()
+import pytest, tvm
+assert not read_symbols_early()
+with pytest.raises(ValueError, match="nonesuch"):
+    tvm.target.Target({"kind": "nonesuch"})
+"""
+    subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, check=True)
+
+
 def test_importing_harl_and_its_command_loads_neither_tvm_nor_torch():
     code = "import sys, harl.cli; sys.exit(bool({'tvm', 'torch', 'numpy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT).returncode == 0

@@ -38,7 +38,8 @@ def context(mod, seed=1, target=None, strategy=None):
 
 def test_it_is_the_only_changed_argument_beside_the_stock_builder_runner_and_model(tmp_path):
     mod = operator_of("gemm:32x48x16").workload
-    builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=180)  # It imports for a while.
+    # Left to itself, its worker would import the intrinsics for a minute or more.
+    builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=180, initializer=import_intrinsics)
     database = ms.tune_tir(
         mod, this_machine(), str(tmp_path), 5, builder=builder, strategy=harl.HarlSearch()
     )
