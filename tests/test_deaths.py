@@ -28,9 +28,11 @@ LOG = Path("work", log.FILE_NAME)
 
 def start(*options, **more):
     Path("scratch").mkdir(exist_ok=True)
+    # Under a limit on the size of files, Python would cache torn bytecode.
+    environment = {**ENVIRONMENT, "PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.Popen(
         [sys.executable, "-m", "harl", "tune", GEMM, "--work-dir", "work", *options],
-        env={**ENVIRONMENT, "TMPDIR": str(Path("scratch").absolute())},
+        env={**environment, "TMPDIR": str(Path("scratch").absolute())},
         stdout=subprocess.DEVNULL,
         **{"stderr": subprocess.DEVNULL, "preexec_fn": with_ctrl_c, **more},
     )
