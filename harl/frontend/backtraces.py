@@ -13,7 +13,7 @@ def read_symbols_early() -> bool:
     """Take a first backtrace before torch is loaded. False if it is too late, or impossible.
 
     The first one reads the symbols of every library that is loaded by then, and `import tvm` takes
-    one. With torch's, that is a quarter of the start-up. Libraries that are loaded after this call
+    one. With torch's, that is a sixth of the start-up. Libraries that are loaded after this call
     have no names in a backtrace, so it is not for a process of the user's.
     """
     spec = None if "tvm_ffi" in sys.modules else importlib.util.find_spec("tvm_ffi")
