@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
+from harl.core.dtypes import Array, carried, numpy_dtype, restored
 from harl.core.errors import HarlError, brief
 from harl.core.paths import typed_path
 from harl.core.trial import Trial
 from harl.frontend import arrays
-from harl.frontend.network.signature import FUNCTION, Input, Signature
 from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads, warn_of_threads
-from harl.measure.arguments import Array
+from harl.graph.signature import FUNCTION, Input, Signature
 from harl.measure.site import Site
+from harl.outputs import with_names
 from harl.shipping import export_library, load_library
 
 
@@ -40,37 +43,57 @@ class Network:
 
     def __init__(self, module: tvm.runtime.Module, signature: Signature, site: Site) -> None:
         self._module, self._signature, self._site = module, signature, site
-        self._lock = threading.Lock()
+        self._lock, self._main = threading.Lock(), None
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Torch tensors give torch tensors, TVM's give TVM's, and others give NumPy arrays.
 
-        One output comes bare, and several as a tuple.
+        One output comes bare, and several as a tuple that also has them under their names.
         """
-        values, main = self._in_order(inputs, named), self._main
-        checked = [_array(*each) for each in zip(self._signature.inputs, values, strict=True)]
-        with self._lock:
-            # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
-            for tensor, array in zip(self._inputs, checked, strict=True):
-                tensor.copyfrom(array)
-            outputs = [each.numpy() for each in arrays.flattened(main(*self._inputs))]
+        values, declared = self._in_order(inputs, named), self._signature.outputs
+        outputs = self._run(
+            [_array(*each) for each in zip(self._signature.inputs, values, strict=True)]
+        )
         for like in values:
             if arrays.is_torch(like) or isinstance(like, tvm.runtime.Tensor):
                 outputs = [arrays.like(like, each) for each in outputs]
                 break
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return with_names(outputs, declared)
+
+    def _run(self, inputs: Sequence[Array]) -> list[Array]:
+        main = self._start()
+        with self._lock:
+            # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
+            for tensor, array in zip(self._inputs, inputs, strict=True):
+                tensor.copyfrom(carried(array))
+            try:
+                results = main(*self._inputs)
+            except IndexError as error:
+                raise HarlError(str(error)) from None
+            return self._restored([each.numpy() for each in arrays.flattened(results)])
+
+    def _restored(self, outputs: list[Array]) -> list[Array]:
+        if (declared := self._signature.outputs) is None:
+            return outputs
+        return [restored(x, each.dtype) for x, each in zip(outputs, declared, strict=True)]
 
     @cached_property
     def _inputs(self) -> list[tvm.runtime.Tensor]:
         """Kept between calls: touching fresh pages costs a small network a tenth of its time."""
-        return [tvm.runtime.empty(i.shape, i.dtype, self._device) for i in self._signature.inputs]
+        likes = [carried(np.empty(i.shape, numpy_dtype(i.dtype))) for i in self._signature.inputs]
+        return [tvm.runtime.empty(each.shape, each.dtype.name, self._device) for each in likes]
 
     @cached_property
     def _device(self) -> tvm.runtime.Device:
         return tvm.cpu() if self._site.gpu is None else tvm.cuda(self._site.gpu)
 
-    @cached_property
-    def _main(self) -> Any:
+    def _start(self) -> Any:
+        """Its main function. It raises if this machine can't run it."""
+        if self._main is None:
+            self._main = self._loaded()
+        return self._main
+
+    def _loaded(self) -> Any:
         site = self._site
         if site.gpu is not None and not self._device.exist:
             raise HarlError("This network is for a CUDA GPU, and TVM finds none here. Export it.")
@@ -82,9 +105,20 @@ class Network:
 
     def _in_order(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
         names = [each.name for each in self._signature.inputs]
+        if not named.keys() <= {*names}:
+            named = {_as_declared(name, names): value for name, value in named.items()}
         if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
             given = ", ".join([f"{len(inputs)} by position", *named])
             raise HarlError(f"The network's inputs are {', '.join(names)}. It was given {given}.")
+        declared = self._signature.declared_order or names
+        if any(
+            ours != theirs for ours, theirs in zip(names[: len(inputs)], declared, strict=False)
+        ):
+            warnings.warn(
+                f"By position, the network takes {', '.join(names)}, as in the example. The "
+                f"model's forward takes {', '.join(declared)}. Call it by name: net(**inputs).",
+                stacklevel=3,
+            )
         return [*inputs, *(named[name] for name in names[len(inputs) :])]
 
 
@@ -133,6 +167,16 @@ def load(path: str | os.PathLike[str]) -> Network:
     target = tvm.target.Target(signature.target)
     site = Site(target, gpu=0 if target.kind.name == "cuda" else None)
     return Network(module, signature, site)
+
+
+def _as_declared(name: str, declared: Sequence[str]) -> str:
+    """An ONNX input also answers to the identifier that TVM makes of its name."""
+
+    def identifier(text: str) -> str:
+        text = text.replace(".", "_")
+        return text if text[:1].isalpha() or text[:1] == "_" else f"input_{text}"
+
+    return name if name in declared else next((d for d in declared if identifier(d) == name), name)
 
 
 def _array(wanted: Input, value: Any) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 import time
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ class Request:
     verbose: bool = True
     max_workers: int | None = None
     warm_start: Folder | None = None
+    check_inputs: Any = None
+    tolerance: float | None = None
     goal: Goal = field(default_factory=Goal)
     began: float = field(default_factory=time.monotonic)
     """The moment from which the time limit counts."""
@@ -38,6 +41,9 @@ class Request:
         require_count("The seed", self.seed)
         require_count("The number of workers", self.max_workers, least=1)
         target_config(self.target)
+        share = self.tolerance
+        if share is not None and not (isinstance(share, numbers.Real) and 0 <= share < math.inf):
+            raise HarlError(f"The tolerance must be a number from 0 up, not {share!r}.")
         rpc: object = self.rpc
         if rpc is not None and not isinstance(rpc, Rpc):
             raise HarlError(f"rpc must be harl.Rpc(host, port, keys), not a {type(rpc).__name__}.")

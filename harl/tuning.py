@@ -106,6 +106,8 @@ def tune_network(
     verbose: bool = True,
     max_workers: int | None = None,
     warm_start: Folder | None = None,
+    check_inputs: Sequence[Any] | None = None,
+    tolerance: float | None = None,
 ) -> TunedNetwork:
     """Tune a whole network for inference, compile it, and check it against the original.
 
@@ -117,11 +119,14 @@ def tune_network(
         time_limit_s: For the whole call, import and compilation included.
         max_trials: The total over the network's subgraphs in the work folder. With 0, the network
             is compiled from the stored winners, and the prior schedules any other subgraph.
+        check_inputs: A list of further examples, of the same shapes, to check the outputs on.
+        tolerance: How far an output's element may differ, as a share of itself plus the output's
+            root mean square. None is a thousandth.
 
     The other arguments are those of `harl.tune`.
 
     Raises:
-        HarlError: On bad input, before any search; or if the compiled network's outputs are wrong.
+        HarlError: On bad input, or if the network's outputs are wrong: both before any search.
         KeyboardInterrupt: On Ctrl-C. The trials are kept.
     """
     request = Request(
@@ -135,6 +140,8 @@ def tune_network(
         verbose=verbose,
         max_workers=max_workers,
         warm_start=warm_start,
+        check_inputs=check_inputs,
+        tolerance=tolerance,
     )
     network = run_network(request)
     if verbose:

@@ -80,3 +80,15 @@ def shared_workers(workers, monkeypatch):
 
     monkeypatch.setattr(Worker, "__init__", noted)
     monkeypatch.setattr(tuning, "Workers", Borrowed)
+
+
+@pytest.fixture
+def tune(shared_workers):
+    """`harl.tune_network`, by default with no trial."""
+    import harl
+
+    def quickly(model, inputs=None, target=None, **options):
+        defaults = {"max_trials": 0, "seed": 0, "verbose": False}
+        return harl.tune_network(model, inputs, target, **defaults | options)
+
+    return quickly

@@ -9,8 +9,8 @@ from tvm import te, topi
 from tvm.script import tirx as T
 
 import harl
+from harl.core.dtypes import numpy_dtype
 from harl.frontend.operator import operator_of
-from harl.measure.arguments import numpy_dtype
 from tests.helpers import log_entries, sabotage, this_machine
 
 pytestmark = pytest.mark.usefixtures("shared_workers")

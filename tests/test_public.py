@@ -14,7 +14,8 @@ SHARED = "time_limit_s max_trials work_dir seed rpc"
 ARGUMENTS = {
     "tune": f"workload target * {SHARED} inputs verbose max_workers warm_start objectives "
     "max_workspace_bytes",
-    "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start",
+    "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start "
+    "check_inputs tolerance",
     "load": "path",
     "Rpc": "host port keys",
 }

@@ -21,9 +21,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.metaschedule import WarmBuilder
-from harl.frontend.network import folding
-from harl.frontend.network.graph import rewrite
-from harl.frontend.network.model import model_of
+from benchmarks.networks.exports import relax_of
 from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.search_policies.meta_schedule.traces import to_json
 from harl.workloads import models
@@ -50,7 +48,7 @@ def fused(name: str, target: tvm.target.Target) -> tvm.IRModule:
     model, inputs = models.parse(name).build()
     if name.startswith("bert"):
         model.set_attn_implementation("eager")
-    mod, transform = rewrite(model_of(model, inputs).mod, folding.rules()), relax.transform
+    mod, transform = relax_of(model, inputs), relax.transform
     passes = [
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),

@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -93,6 +92,7 @@ def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
     import tvm
 
     import harl
+    from benchmarks.networks.exports import write_onnx
     from harl.frontend import arrays
 
     torch.set_num_threads(threads)
@@ -100,9 +100,7 @@ def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
     model, inputs = models.parse(name).build()
     model.config.return_dict = False
     if not (path := folder / f"{name}.onnx").exists():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.onnx.export(_positional(model), tuple(inputs), path, dynamo=False)
+        write_onnx(model, inputs, path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -136,21 +134,6 @@ def _warm_up(call: Callable[[], Any]) -> None:
     until = time.monotonic() + WARM_UP_S
     while time.monotonic() < until:
         call()
-
-
-def _positional(model: Any) -> Any:
-    """The exporter would pass every default by position, which `transformers` refuses."""
-    import torch
-
-    class Wrapper(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, *inputs: Any) -> Any:
-            return self.model(*inputs)
-
-    return Wrapper().eval()
 
 
 if __name__ == "__main__":

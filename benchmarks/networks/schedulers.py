@@ -20,8 +20,8 @@ from tvm.s_tir import meta_schedule as ms
 import harl
 from benchmarks.race import this_cpu
 from benchmarks.turns import ROUNDS, paired, table
-from harl.frontend.network.model import made_up, model_of
-from harl.frontend.network.subgraphs import Lowered, lower
+from harl.graph.importers.model import made_up, model_of
+from harl.graph.program import Program, lower
 from harl.report.compare import turn_s
 from harl.search_policies.meta_schedule.targets import hardware_of
 
@@ -40,10 +40,10 @@ VARIANTS: dict[str, tuple[Callable[[], Any], bool]] = {
 def main(trials: int, seeds: int) -> None:
     """Tune a small network's subgraphs with each variant, and time the winners in turn."""
     target = tvm.target.Target(this_cpu())
-    lowered = lower(model_of(*_network()).mod, target, hardware_of(target))
+    program = lower(model_of(*_network()).graph, hardware_of(target))
     builder, ratios = harl.HarlBuilder(), {name: [] for name in VARIANTS}  # type: ignore[var-annotated]
     for seed in range(1, seeds + 1):
-        calls = {n: _tuned(lowered, target, builder, trials, seed, *v) for n, v in VARIANTS.items()}
+        calls = {n: _tuned(program, target, builder, trials, seed, *v) for n, v in VARIANTS.items()}
         times: dict[str, list[float]] = {name: [] for name in calls}
         for _ in range(2 * ROUNDS):
             for name, call in calls.items():
@@ -67,7 +67,7 @@ def _network() -> tuple[nn.Module, torch.Tensor]:
 
 
 def _tuned(
-    lowered: Lowered,
+    program: Program,
     target: tvm.target.Target,
     builder: Any,
     trials: int,
@@ -76,7 +76,7 @@ def _tuned(
     shared: bool,
 ) -> Callable[[], None]:
     """A call of each winner, as often as the network calls it."""
-    strategy, counts = harl.HarlSearch(), lowered.mix.counts([1.0] * len(lowered.subgraphs))
+    strategy, counts = harl.HarlSearch(), program.mix.counts([1.0] * len(program.subgraphs))
     tasks = [
         ms.TuneContext(
             subgraph.func,
@@ -86,7 +86,7 @@ def _tuned(
             rand_state=seed,
             num_threads=1,
         )
-        for subgraph in lowered.subgraphs
+        for subgraph in program.subgraphs
     ]
     with tempfile.TemporaryDirectory() as folder:
         database = ms.tune_tasks(

@@ -1,4 +1,4 @@
-"""The driver of a network's run: import it, tune its subgraphs, compile it, and check it."""
+"""The driver of a network's run: import it, check it, tune its subgraphs, and check it again."""
 
 from __future__ import annotations
 
@@ -8,30 +8,27 @@ import time
 
 from harl.core.errors import HarlError
 from harl.driver import run as runs
+from harl.driver.assembly import Assembler
 from harl.driver.rounds import Rounds
-from harl.driver.settling import settle
 from harl.driver.tuner import Tuner
-from harl.frontend.network.model import Model, model_of
-from harl.frontend.network.signature import signature_of
-from harl.frontend.network.subgraphs import Lowered, Subgraph, lower
 from harl.frontend.operator import operator_of
 from harl.frontend.sites import absent_site, site_of
 from harl.frontend.target import expand_tag
 from harl.frontend.target_text import target_config
-from harl.measure import whole
+from harl.graph.importers.model import model_of
+from harl.graph.program import Program, Subgraph, lower
+from harl.graph.signature import Signature
+from harl.graph.verifier import Verifier
 from harl.measure.reference import arguments_of
 from harl.measure.site import Site
 from harl.measure.workers import Workers
-from harl.network import Network, TunedNetwork
+from harl.network import TunedNetwork
 from harl.report.progress import Progress
 from harl.request import Request
 from harl.search_policies.meta_schedule.spaces import our_sketches, plain_sketches, sketches_for
-from harl.shipping import export_library
+from harl.search_policies.meta_schedule.targets import config_of
 from harl.store.log import stored_targets
 
-FIRST_BUILD_S = 0.3
-CHECK_S = 2.0
-UPLOAD_BYTES_PER_S = 2e7
 STORED = "no new trial"
 
 
@@ -39,23 +36,27 @@ def drive(request: Request, workers: Workers) -> TunedNetwork:
     progress = Progress(request.limits, 0, verbose=request.verbose)
     site = _site(request, workers, progress)
     model = model_of(request.workload, request.inputs)
-    began = time.monotonic()
-    site = dataclasses.replace(site, vector_maths=site.gpu is None)
-    lowered = lower(model.mod, site.target, site.hardware)
-    site = site.among(lowered.weight_bytes)
-    signature = signature_of(model, site.target)
-    # The weights that the lowered graph has packed anew are not kept twice.
-    model, lowering_s = dataclasses.replace(model, mod=None), time.monotonic() - began
+    verifier = Verifier(model, request.check_inputs, request.tolerance, gpu=site.gpu is not None)
+    program = lower(model.graph, site.hardware)
+    site = dataclasses.replace(site, vector_maths=site.gpu is None).among(program.weight_bytes)
+    signature = Signature(model.inputs, config_of(site.target), model.outputs, model.declared_order)
 
     with runs.opened(request, model.name, site, workers, progress) as run:
         run.announce()
-        tuners = {i: t for i, each in enumerate(lowered.subgraphs) if (t := _tuner(run, each))}
-        stopped = _search(run, lowered, tuners, lowering_s)
+        tuners = {i: t for i, each in enumerate(program.subgraphs) if (t := _tuner(run, each))}
+        assembler = Assembler(run, program, tuners, signature, verifier)
         with run.budget.phase("compile"):
-            mod, shares = settle(run, lowered, tuners)
-            module, unused = whole.compiled(signature.added_to(mod), site)
-            network = Network(module, signature, site)
-            latency_s = _checked(run, network, model)
+            made, leaders = assembler.assembled(), _leaders(tuners)
+        stopped = _search(run, program, tuners, made.seconds)
+        if _leaders(tuners) != leaders:
+            del made  # Its buffers are freed before the next network takes its own.
+            with run.budget.phase("compile"):
+                made = assembler.assembled()
+        for warning in made.settled.warnings:
+            progress.say(warning)
+        if not site.at_hand:
+            progress.say("No device here runs this target, so the network is not checked or timed.")
+        shares, latency_s = made.settled.shares, made.latency_s
         if run.log.writable and (run.begun or not run.log.of_kind("network", name=model.name)):
             parts = [dataclasses.asdict(share) for share in shares]
             run.record("network", name=model.name, latency_s=latency_s, subgraphs=parts)
@@ -68,7 +69,9 @@ def drive(request: Request, workers: Workers) -> TunedNetwork:
             )
         trials = [trial for tuner in tuners.values() for trial in tuner.history.trials()]
         folder = run.log.path.parent
-        return TunedNetwork(network, unused, model.name, latency_s, trials, folder, shares, stopped)
+        return TunedNetwork(
+            made.network, made.for_export, model.name, latency_s, trials, folder, shares, stopped
+        )
 
 
 def _site(request: Request, workers: Workers, progress: Progress) -> Site:
@@ -98,45 +101,28 @@ def _tuner(run: runs.Run, subgraph: Subgraph) -> Tuner | None:
     return Tuner(run, operator, arguments, [our_sketches, sketches_for, plain_sketches])
 
 
+def _leaders(tuners: dict[int, Tuner]) -> list[str | None]:
+    leaders = (tuner.history.leader() for tuner in tuners.values())
+    return [leader and leader[0].id for leader in leaders]
+
+
 def _search(
-    run: runs.Run, lowered: Lowered, by_subgraph: dict[int, Tuner], lowering_s: float
+    run: runs.Run, program: Program, by_subgraph: dict[int, Tuner], compile_s: float
 ) -> str:
     """Run the rounds and the play-offs, and say why the search stopped."""
-    tuners, mix = list(by_subgraph.values()), lowered.mix.among(list(by_subgraph))
+    tuners, mix = list(by_subgraph.values()), program.mix.among(list(by_subgraph))
     most, site = run.request.limits.max_trials, run.site
     met = most is not None and sum(len(t.history.trial_entries) for t in tuners) >= most
     if not tuners or not site.at_hand or (met and not run.log.writable):
         return STORED
 
-    def compile_s() -> float:
-        sending_s = lowered.weight_bytes / UPLOAD_BYTES_PER_S if site.rpc else 0
-        build_s = run.budget.usual_build_s() or FIRST_BUILD_S
-        return len(tuners) * build_s + lowering_s / 2 + sending_s + CHECK_S
-
     with contextlib.ExitStack() as stack:
         for tuner in tuners:
             stack.callback(tuner.close)
         rounds = Rounds(run, tuners, mix, compile_s)
-        if not met and time.monotonic() + compile_s() < run.request.ends_at:
+        if not met and time.monotonic() + compile_s < run.request.ends_at:
             for tuner in tuners:
                 tuner.prepare()
         stopped = rounds.search()
         rounds.play_offs()
     return STORED if met else stopped
-
-
-def _checked(run: runs.Run, network: Network, model: Model) -> float | None:
-    """The network's latency, once its outputs are known to be right."""
-    site = run.site
-    if not site.at_hand:
-        run.progress.say("No device here runs this target, so the network is not checked or timed.")
-        return None
-    if site.rpc is None:
-        outputs, latency_s = whole.run_here(network, model.inputs)
-    else:
-        library = export_library(network._module, run.pool.workers.new_path(".so"), site)
-        visit = site, run.pool.workers, run.progress.say
-        outputs, latency_s = whole.run_on_a_board(library, model.inputs, *visit)
-    if fault := whole.mismatch(outputs, model.outputs, site):
-        raise HarlError(f"The compiled network differs from the original: {fault}")
-    return latency_s

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from harl.core.mix import Mix
 from harl.driver.budget import BATCH, FIRST_BATCH, MAX_BATCH
@@ -41,7 +41,7 @@ class Rounds:
         run: Run,
         tuners: Sequence[Tuner],
         mix: Mix | None = None,
-        compile_s: Callable[[], float] | None = None,
+        compile_s: float | None = None,
     ) -> None:
         self._run, self._tuners, self._compile_s = run, tuners, compile_s
         self._budget, self._limits = run.budget, run.request.limits
@@ -82,7 +82,7 @@ class Rounds:
         for index in sorted(range(len(won)), key=lambda i: -stakes[i]):
             tuner, now = self._tuners[index], time.monotonic()
             if self._compile_s is not None:
-                late = now > self._run.request.ends_at - self._compile_s()
+                late = now > self._run.request.ends_at - self._compile_s
                 if won[index] or late or tuner.best_s == math.inf:
                     continue
             seconds = all_s * stakes[index] if len(won) > 1 else all_s
@@ -96,7 +96,9 @@ class Rounds:
     def _latencies_s(self) -> list[float]:
         """Each task's best. In a network, the prior's estimate stands in for a missing one."""
         return [
-            tuner.estimate_s if self._compile_s and tuner.best_s == math.inf else tuner.best_s
+            tuner.estimate_s
+            if self._compile_s is not None and tuner.best_s == math.inf
+            else tuner.best_s
             for tuner in self._tuners
         ]
 
@@ -201,7 +203,7 @@ class Rounds:
         if self._compile_s is None:
             return seconds
         entry_s = self._budget.per_trial_s("build") + 2 * self._budget.per_trial_s("timing")
-        return seconds + len(started) * entry_s + self._compile_s()
+        return seconds + len(started) * entry_s + self._compile_s
 
     def _play_off_s(self) -> float:
         """For all the tasks."""

@@ -1,15 +1,16 @@
-"""After the search: a schedule for each subgraph of a network, and a way for each choice."""
+"""A schedule for each subgraph of a network, and a way for each choice."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+from dataclasses import dataclass
 
 import tvm
 
 from harl.driver.run import Run
 from harl.driver.tuner import Tuner
-from harl.frontend.network.subgraphs import Lowered
+from harl.graph.program import Program
 from harl.network import Share
 from harl.report import units
 from harl.search_policies.meta_schedule.blocks import blocks_of
@@ -17,47 +18,69 @@ from harl.search_policies.meta_schedule.traces import REFUSALS, replay
 
 HEAVY = 0.01
 """A subgraph with this share of the network's iterations is worth a warning."""
+TINY = 256
+"""A subgraph of fewer iterations takes no longer than its call, however it is scheduled."""
 ATTEMPTS = 4
 BUILD_TIMEOUT_S = 120.0
 
 
-def settle(
-    run: Run, lowered: Lowered, tuners: dict[int, Tuner]
-) -> tuple[tvm.IRModule, list[Share]]:
-    """The module to compile, and each subgraph's part in it."""
-    scheduled, measured_s = {}, [math.inf] * len(lowered.subgraphs)
+@dataclass(frozen=True)
+class Settled:
+    picks: list[int]
+    scheduled: dict[int, tvm.IRModule]
+    shares: list[Share]
+    warnings: list[str]
+
+
+def settle(run: Run, program: Program, tuners: dict[int, Tuner], *, build_each: bool) -> Settled:
+    """With `build_each`, a schedule from the prior is only taken once it has been built."""
+    scheduled, measured_s = {}, [math.inf] * len(program.subgraphs)
     for index, tuner in tuners.items():
         if (leader := tuner.history.leader()) is not None:
             with contextlib.suppress(*REFUSALS):
                 scheduled[index] = replay(tuner.operator.mod, leader[0].trace).mod
                 measured_s[index] = leader[1]
     # A way with an unmeasured subgraph loses. If all have one, the first is the plainest.
-    counts = lowered.mix.counts(measured_s)
-    untimed = {i: tuner for i, tuner in tuners.items() if counts[i] and i not in scheduled}
-    scheduled |= _from_the_prior(run, {i: t for i, t in untimed.items() if t.trouble is None})
+    inherited = {i: tuner.inherited_s for i, tuner in tuners.items() if i not in scheduled}
+    known_s = [inherited.get(index, seconds) for index, seconds in enumerate(measured_s)]
+    counts = program.mix.counts(known_s)
+    sizes = [
+        sum(block.iterations for block in blocks_of(tvm.IRModule({"main": subgraph.func})))
+        for subgraph in program.subgraphs
+    ]
+    least = TINY if run.site.gpu is None else 0
+    used = {i: tuner for i, tuner in tuners.items() if counts[i] and sizes[i] >= least}
+    untimed = {i: tuner for i, tuner in used.items() if i not in scheduled}
+    waiting = {i: tuner for i, tuner in untimed.items() if tuner.trouble is None}
+    scheduled |= _built(run, waiting) if build_each else _unbuilt(waiting)
 
-    heavy = _heavy(lowered, counts)
-    missed = len(heavy & untimed.keys())
+    work = [count * size for count, size in zip(counts, sizes, strict=True)]
+    heavy, warnings = {i for i in used if work[i] > HEAVY * sum(work)}, []
+    missed = sum(known_s[index] == math.inf for index in heavy)
     if missed and run.request.limits.max_trials == 0 and run.request.work_dir is not None:
-        run.progress.say(
+        warnings.append(
             f"{run.log.path.parent} holds no trial for {units.count(missed, 'heavy subgraph')} of "
             "this network, target and thread count. The prior has scheduled those."
         )
     for index in sorted(heavy - scheduled.keys()):
-        why = (index in tuners and tuners[index].trouble) or "No sketch gives a kernel for it."
-        name = lowered.subgraphs[index].name
-        run.progress.say(f"The subgraph {name} is heavy, and stays unscheduled. {why}")
+        why = tuners[index].trouble or "No sketch gives a kernel for it."
+        name = program.subgraphs[index].name
+        warnings.append(f"The subgraph {name} is heavy, and stays unscheduled. {why}")
 
     tasks = {index: tuner.history.task["id"] for index, tuner in tuners.items()}
     shares = [
         Share(subgraph.name, tasks.get(i), counts[i], None if seconds == math.inf else seconds)
-        for i, (subgraph, seconds) in enumerate(zip(lowered.subgraphs, measured_s, strict=True))
+        for i, (subgraph, seconds) in enumerate(zip(program.subgraphs, measured_s, strict=True))
         if counts[i]
     ]
-    return lowered.assemble(lowered.mix.picks(measured_s), scheduled), shares
+    return Settled(program.mix.picks(known_s), scheduled, shares, warnings)
 
 
-def _from_the_prior(run: Run, waiting: dict[int, Tuner]) -> dict[int, tvm.IRModule]:
+def _unbuilt(waiting: dict[int, Tuner]) -> dict[int, tvm.IRModule]:
+    return {i: found.mod for i, tuner in waiting.items() if (found := tuner.untimed()) is not None}
+
+
+def _built(run: Run, waiting: dict[int, Tuner]) -> dict[int, tvm.IRModule]:
     """For each, the most promising schedule that builds. The network's check judges them."""
     found: dict[int, tvm.IRModule] = {}
     for _ in range(ATTEMPTS):
@@ -69,12 +92,6 @@ def _from_the_prior(run: Run, waiting: dict[int, Tuner]) -> dict[int, tvm.IRModu
         for index, (mod, build) in builds.items():
             if (built := build.result()) is not None and not built.error:
                 found[index] = mod
+            else:
+                waiting[index].reject_untimed()
     return found
-
-
-def _heavy(lowered: Lowered, counts: list[int]) -> set[int]:
-    sizes = [
-        count * sum(block.iterations for block in blocks_of(tvm.IRModule({"main": subgraph.func})))
-        for count, subgraph in zip(counts, lowered.subgraphs, strict=True)
-    ]
-    return {index for index, size in enumerate(sizes) if size > HEAVY * sum(sizes)}

@@ -61,7 +61,8 @@ class Tuner:
         self._finders = deque(finders)
         self._task: Task | None = None
         self._entered: dict[str, _Entered] = {}
-        self._untimed: list[s_tir.Schedule] = []
+        self._ahead: list[Proposal[s_tir.Schedule]] = []
+        """Proposed for `untimed`, and still to be tried."""
 
     @cached_property
     def contest(self) -> Contest:
@@ -83,6 +84,16 @@ class Tuner:
     def estimate_s(self) -> float:
         """The prior's, for its most promising schedule."""
         return self._search_task().search.promise_s
+
+    @cached_property
+    def inherited_s(self) -> float:
+        """The latency of a like task's best schedule, if that fits this one. It is tried first."""
+        if self.history.trial_entries or (found := self.history.predecessor()) is None:
+            return math.inf
+        sketch, record = found
+        proposal = self._search_task().transferred(sketch, record.trace)
+        self._ahead[:0] = [proposal] if proposal else []
+        return (proposal and record.latency_s) or math.inf
 
     def prepare(self) -> None:
         """Have the reference built meanwhile."""
@@ -117,7 +128,9 @@ class Tuner:
         """`done` is called after each trial. On boards, some may be left under way."""
         budget, fleet = self._run.budget, self.contest.fleet
         with budget.phase("search") as clock:
-            proposals = self._propose(size, share_done)
+            if len(self._ahead) < size:
+                self._ahead += self._propose(size - len(self._ahead), share_done)
+            proposals, self._ahead = self._ahead[:size], self._ahead[size:]
             search_s = (time.monotonic() - clock) / max(len(proposals), 1)
         if not proposals and not fleet.backlog:
             self.exhausted = True
@@ -166,12 +179,15 @@ class Tuner:
         return True
 
     def untimed(self) -> s_tir.Schedule | None:
-        """The next most promising schedule, for a task that has had no time for a trial."""
-        self._untimed += [entered.proposal.candidate for entered in self._entered.values()]
+        """The most promising schedule, for a task that has had no trial."""
+        self._ahead[:0] = [entered.proposal for entered in self._entered.values()]
         self._entered.clear()
-        if not self._untimed:
-            self._untimed = [proposal.candidate for proposal in self._propose(1, 0.0)]
-        return self._untimed.pop(0) if self._untimed else None
+        if not self._ahead:
+            self._ahead = self._propose(1, 0.0)
+        return self._ahead[0].candidate if self._ahead else None
+
+    def reject_untimed(self) -> None:
+        del self._ahead[0]
 
     def job(self, schedule: s_tir.Schedule) -> Job:
         return self._run.site.job(schedule.mod, self._run.pool.workers.new_path(".so"))
@@ -194,7 +210,7 @@ class Tuner:
                 self._run.record("agent", task=self.history.task["id"], **figures)
             # TVM refuses to schedule some programs, such as an update in place.
             last_resort = self._finders and self._finders[0] is plain_sketches
-            waiting = self.started and self.contest.backlog
+            waiting = self._ahead or (self.started and self.contest.backlog)
             if (
                 proposals
                 or waiting

@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 import tvm
 
+from harl.core.dtypes import Array
 from harl.core.errors import HarlError
-from harl.measure.arguments import Array
 
 
 def is_torch(value: Any) -> bool:
@@ -22,7 +22,7 @@ def is_torch(value: Any) -> bool:
 def to_numpy(value: Any, name: str) -> Array:
     """A view where there can be one, whatever its strides."""
     if is_torch(value):
-        value = value.detach().cpu().resolve_neg()
+        value = value.detach().cpu().resolve_conj().resolve_neg()
         if str(value.dtype) == "torch.bfloat16":
             value = value.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
     if isinstance(value, np.ndarray | np.generic):

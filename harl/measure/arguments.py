@@ -9,9 +9,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from harl.core.dtypes import Array, numpy_dtype
+
 MAX_TOLERANCE = 1 / 8
 FAST_MATH_ERROR = 2**-10
 _SAFETY_SIGMAS = 6
@@ -70,10 +70,6 @@ class Precision:
         """Rounding errors add up like a random walk, or, in a long sum of one sign, in step."""
         roundings = 4 + max(4 * math.sqrt(self.reduction), self.reduction / 8)
         return min(self.epsilon * roundings + FAST_MATH_ERROR * self.fast_math, MAX_TOLERANCE)
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def initial_values(

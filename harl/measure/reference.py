@@ -13,8 +13,9 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
+from harl.core.dtypes import numpy_dtype
 from harl.core.errors import HarlError
-from harl.measure.arguments import Argument, Precision, Role, numpy_dtype
+from harl.measure.arguments import Argument, Precision, Role
 from harl.search_policies.meta_schedule.blocks import Block, blocks_of, find, identity
 from harl.search_policies.meta_schedule.traces import mark_unscheduled
 

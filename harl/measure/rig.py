@@ -16,8 +16,9 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from harl.core.dtypes import Array
 from harl.measure import timing
-from harl.measure.arguments import Argument, Array, Domain, Precision, initial_values, mismatch
+from harl.measure.arguments import Argument, Domain, Precision, initial_values, mismatch
 
 MAX_CALLS = 100_000
 FAR_CALL_S = 0.1

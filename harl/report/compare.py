@@ -38,7 +38,7 @@ def compare(workload: str, result: Result) -> tuple[str, float, float]:
     import tvm
 
     from harl.frontend import arrays
-    from harl.frontend.network.model import made_up
+    from harl.graph.importers.model import made_up
     from harl.workloads.libraries import library_calls
 
     params = result.schedule.mod["main"].params

@@ -77,6 +77,21 @@ class History:
     def trial_records(self) -> list[Record]:
         return [_record(entry) for entry in self.trial_entries]
 
+    def predecessor(self) -> tuple[str, Record] | None:
+        """The best trial, and its sketch, of the tasks whose arguments are as large as this one's.
+
+        So a work folder still serves after a release has changed how a network's kernels are cut.
+        """
+        alike = [
+            History(self.log, task, self.goal)
+            for task in self.log.of_kind("task", target=self.task["target"])
+            if task["id"] != self.task["id"] and _sizes(task) == _sizes(self.task)
+        ]
+        sketches = {e["id"]: str(e.get("sketch")) for each in alike for e in each.trial_entries}
+        leaders = [found[0] for each in alike if (found := each.leader())]
+        best = self.ranked([record for record in leaders if record.id in sketches])
+        return (sketches[best[0].id], best[0]) if best else None
+
     def default_record(self) -> Record | None:
         return next(map(_record, self.log.of_kind("default", task=self.task["id"])), None)
 
@@ -167,6 +182,13 @@ def load_module(text: str) -> tvm.IRModule | None:
     except (RuntimeError, ValueError, TypeError, KeyError, IndexError, AttributeError):
         return None
     return mod if isinstance(mod, tvm.IRModule) else None
+
+
+def _sizes(task: Entry) -> list[tuple[str, int]] | None:
+    try:
+        return sorted((dtype, math.prod(shape)) for _, dtype, shape in task["arguments"])
+    except (TypeError, ValueError):
+        return None
 
 
 def digest(value: Any) -> str:

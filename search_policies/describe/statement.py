@@ -14,6 +14,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "FloorDiv", "Min", "Max")
 _LIBRARY_CALLS = (
     *("exp", "exp2", "exp10", "erf", "log", "log2", "log10", "log1p", "pow", "sigmoid"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "atan2"),
+    "call_pure_extern",
 )
 
 

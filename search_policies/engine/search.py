@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, HostSketch, Ints
+from harl.core.sketch import Floats, HostSketch, Ints, Realised
 from harl.cost_models.features import Described
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Update
@@ -104,6 +104,15 @@ class Search(Generic[Candidate]):
                     self._fill(batch, index, len(batch) + wanted)
         return batch
 
+    def propose_this(self, point: Point) -> Proposal[Candidate] | None:
+        """None if the host refuses it, or if it has been proposed before."""
+        realised = self._sketches[point.sketch].realise(point.decisions)
+        if realised is None or realised.program in self._programs:
+            return None
+        self._programs.add(realised.program)
+        with self._learners.alone():
+            return self._proposal(point.sketch, realised)
+
     def observe(self, results: Iterable[tuple[Point, float | None]]) -> None:
         """Learn from latencies in seconds; None is a failed trial. Stored ones count too."""
         by_sketch: dict[int, list[tuple[Ints, float]]] = {}
@@ -193,10 +202,14 @@ class Search(Generic[Candidate]):
                 self.observe([(Point(index, realised.decisions), None)])
                 return
             self._refusals[index] = 0
-            applied = arm.space.canonical(realised.decisions[None])
-            arm.mark_tried(applied[0])
-            described = arm.describe(applied)
-            self._novelty.note(described.features[0])
-            predicted_s = float(np.exp(self._learners.model.predict(self, described)[0]))
-            known = realised.candidate, realised.program, predicted_s, int(described.traffic[0])
-            batch.append(Proposal(index, applied[0], *known))
+            batch.append(self._proposal(index, realised))
+
+    def _proposal(self, index: int, realised: Realised[Candidate]) -> Proposal[Candidate]:
+        arm = self._arms[index]
+        applied = arm.space.canonical(realised.decisions[None])
+        arm.mark_tried(applied[0])
+        described = arm.describe(applied)
+        self._novelty.note(described.features[0])
+        predicted_s = float(np.exp(self._learners.model.predict(self, described)[0]))
+        known = realised.candidate, realised.program, predicted_s, int(described.traffic[0])
+        return Proposal(index, applied[0], *known)

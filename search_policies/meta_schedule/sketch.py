@@ -78,6 +78,10 @@ class TraceSketch:
         signature, annotation = parts or split_parallel(trace)
         if signature != self._signature:
             return None
+        return self.decisions_like(trace, annotation)
+
+    def decisions_like(self, trace: TraceJson, annotation: int | None = None) -> Ints:
+        """A trace's decisions as this sketch's. `annotation` is its parallel extent."""
         decisions = self._vector([decision for _, decision in trace[1]])
         if self._parallel:
             decisions[self._parallel.slot] = self._parallel.count(decisions, annotation)

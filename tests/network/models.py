@@ -62,12 +62,13 @@ def assert_same(actual, model, inputs):
         torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=1e-4, atol=1e-4 * scale)
 
 
-class Flat(nn.Module):
-    """The ONNX exporter wants tensors in and out."""
+class Function(nn.Module):
+    """The parts are passed after the inputs."""
 
-    def __init__(self, model):
+    def __init__(self, function, *parts):
         super().__init__()
-        self.model = model
+        self.function, self.parts = function, nn.ModuleList(parts)
+        self.eval()
 
     def forward(self, *inputs):
-        return tuple(torch.utils._pytree.tree_leaves(self.model(*inputs)))
+        return self.function(*inputs, *self.parts)

@@ -12,22 +12,23 @@ from torch import nn
 from torch.nn import functional as F
 
 from harl.core.mix import Mix
-from harl.frontend.network.model import model_of
-from harl.frontend.network.subgraphs import lower
+from harl.frontend import arrays
 from harl.frontend.operator import operator_of
-from harl.measure import whole
+from harl.graph.compile import compiled
+from harl.graph.importers.model import model_of
+from harl.graph.program import lower
 from harl.measure.site import Site
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.blocks import find
 from harl.search_policies.meta_schedule.spaces import our_sketches
 from tests.network import models
-from tests.network.models import assert_same
+from tests.network.models import Function, assert_same
 from tests.search_policies.meta_schedule.test_rules import TARGETS, drawn
 
 
 def lowered_for(model, inputs, target=TARGETS[-1]):
     site = Site(target, vector_maths=True)
-    return lower(model_of(model.eval(), inputs).mod, target, site.hardware), site
+    return lower(model_of(model.eval(), inputs).graph, site.hardware), site
 
 
 def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
@@ -42,20 +43,11 @@ def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
         if sketches:
             scheduled[index] = drawn(sketches[seed % len(sketches)], seed).mod
     for picks in itertools.product(*(range(len(ways)) for ways in lowered.mix.choices)):
-        module, _ = whole.compiled(lowered.assemble(picks, scheduled), site)
+        module, _ = compiled(lowered.assemble(picks, scheduled), site)
         tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
         outputs = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](*tensors)
-        assert_same([each.numpy() for each in whole.arrays.flattened(outputs)], model, inputs)
+        assert_same([each.numpy() for each in arrays.flattened(outputs)], model, inputs)
     return lowered, scheduled
-
-
-class Function(nn.Module):
-    def __init__(self, function, *parts):
-        super().__init__()
-        self.function, self.parts = function, nn.ModuleList(parts)
-
-    def forward(self, *inputs):
-        return self.function(*inputs, *self.parts)
 
 
 def names(lowered):
@@ -63,18 +55,18 @@ def names(lowered):
 
 
 def test_norms_pads_biases_activations_and_residuals_leave_no_kernel_of_their_own(monkeypatch):
-    monkeypatch.setattr("harl.frontend.network.winograd.tile_for", lambda *_: 4)
+    monkeypatch.setattr("harl.graph.kernels.winograd.tile_for", lambda *_: 4)
     cnn, transformer = (names(lowered_for(*make())[0]) for make in (models.cnn, models.transformer))
-    assert {"conv_add_maximum_minimum", "conv_add_add_relu", "winograd_out_add_add_relu"} <= {*cnn}
-    assert cnn.count("transpose") == 1
-    assert {"dense_add_gelu", "dense_add_add"} <= {*transformer}
-    assert not any("transpose" in name or "reshape" in name for name in transformer)
+    assert {"convolution_batch_norm_hardtanh", "convolution_batch_norm_add_relu"} <= {*cnn}
+    assert not {"pad", "batch_norm", "add", "relu", "hardtanh"} & {*cnn}
+    assert {"linear_gelu", "linear_add"} <= {*transformer}
+    assert not any("permute" in name or "view" in name for name in transformer)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.attrs["mcpu"]))
 @pytest.mark.parametrize(("image", "padding", "tile"), [((14, 17), 1, 4), ((6, 9), 0, 2)])
 def test_both_ways_of_a_3x3_convolution_are_right(target, image, padding, tile, monkeypatch):
-    monkeypatch.setattr("harl.frontend.network.winograd.tile_for", lambda *_: tile)
+    monkeypatch.setattr("harl.graph.kernels.winograd.tile_for", lambda *_: tile)
     model = Function(lambda x, conv: conv(x).relu(), nn.Conv2d(16, 32, 3, padding=padding))
     lowered, scheduled = assert_each_way_right(model, [torch.randn(2, 16, *image)], target)
     assert len(lowered.mix.choices) == 1

@@ -12,12 +12,10 @@ import tvm
 from torch import nn
 
 import harl
-from harl.frontend.network.model import model_of
-from harl.measure import whole
+from benchmarks.networks.exports import relax_of, write_onnx
 from harl.measure.contest import Contest
 from harl.measure.cubin import compile_cubin, find_nvcc
-from harl.measure.site import Site
-from tests.helpers import ENVIRONMENT, FIXTURES, log_entries, this_machine
+from tests.helpers import ENVIRONMENT, FIXTURES, log_entries
 from tests.measure import bad_kernels
 from tests.network import models
 from tests.network.models import assert_same
@@ -26,11 +24,7 @@ BOTH = pytest.mark.parametrize("make", [models.transformer, models.cnn], ids=["t
 
 
 def as_onnx(model, inputs, **options):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            models.Flat(model).eval(), inputs, "my model.onnx", dynamo=False, **options
-        )
+    write_onnx(model, inputs, "my model.onnx", **options)
     return "my model.onnx"
 
 
@@ -62,7 +56,7 @@ def test_each_other_form_is_tuned(make, form, tune):
     elif form == "onnx":
         net = tune(as_onnx(model, inputs), inputs, max_trials=2)
     else:
-        net = tune(model_of(model, inputs).mod, inputs, max_trials=2)
+        net = tune(relax_of(model, inputs), inputs, max_trials=2)
     assert len(net.trials) == 2
     inputs = make(seed=2)[1]
     assert_same(net(*inputs), model, inputs)
@@ -166,15 +160,6 @@ def test_an_embedding_is_timed_with_valid_indices_and_refuses_others(tune):
         net(tokens + 11)
 
 
-def test_a_wrong_network_is_refused_however_small_its_outputs(tune, monkeypatch):
-    tiny = np.full(9, 1e-20, "f")
-    assert whole.mismatch([tiny * 1.0001], [tiny], Site(this_machine())) is None
-    assert "9 of the 9" in whole.mismatch([tiny * 1.01], [tiny], Site(this_machine()))
-    monkeypatch.setattr("harl.measure.maths._FORMS", {"erf": lambda x: x})
-    with pytest.raises(harl.HarlError, match="differs from the original"):
-        tune(*models.mlp())
-
-
 def test_a_subgraph_whose_trials_all_fail_starves_no_other(tune, monkeypatch):
     stock = Contest.enter
 
@@ -191,9 +176,9 @@ def test_a_subgraph_whose_trials_all_fail_starves_no_other(tune, monkeypatch):
 
 
 def test_a_heavy_subgraph_with_no_schedule_keeps_its_default_with_a_warning(tune, monkeypatch):
-    monkeypatch.setattr("harl.driver.tuner.Tuner.untimed", lambda _: None)
+    monkeypatch.setattr("harl.driver.tuner.Tuner.untimed", lambda *_: None)
     model, inputs = models.mlp()
-    with pytest.warns(UserWarning, match="dense.* is heavy, and stays unscheduled"):
+    with pytest.warns(UserWarning, match="linear.* is heavy, and stays unscheduled"):
         assert_same(tune(model, inputs)(*inputs), model, inputs)
 
 
@@ -226,8 +211,9 @@ def dynamic_program():
     [
         (lambda: nn.Linear(8, 8), "training mode.*model.eval"),
         (lambda: torch.export.export(nn.Dropout(), (torch.ones(4, 8),)), "training mode"),
-        (lambda: Calls(torch.lgamma).eval(), "lacks: lgamma"),
-        (lambda: Calls(lambda x: x + torch.rand(8)).eval(), "random numbers"),
+        (lambda: Calls(torch.linalg.svdvals).eval(), "svd is not implemented"),
+        (lambda: Calls(torch.nonzero).eval(), "nonzero gives a shape that depends on the data"),
+        (lambda: Calls(lambda x: x + torch.rand(8)).eval(), "random numbers.*outside our scope"),
         (lambda: Calls(lambda x: x.add_(1)).eval(), "changes x in place"),
         (lambda: Calls(lambda x: x if x.sum() > 0 else -x).eval(), "can't trace"),
         (dynamic_program, "dynamic dimension.*without dynamic_shapes"),

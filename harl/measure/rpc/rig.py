@@ -7,7 +7,8 @@ from typing import Any
 
 import tvm
 
-from harl.measure.arguments import Array, safe_bounds
+from harl.core.dtypes import Array
+from harl.measure.arguments import safe_bounds
 from harl.measure.facts import BoardFacts
 from harl.measure.rig import Rig, Setup
 from harl.measure.rpc.session import Session

@@ -7,8 +7,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import harl
+from benchmarks.networks.exports import relax_of
 from harl.frontend import arrays
-from harl.frontend.network.model import model_of
 from harl.frontend.operator import operator_of
 from tests.helpers import this_machine
 from tests.network import models
@@ -23,7 +23,7 @@ def quick():
 def test_it_schedules_tune_relax_and_the_network_is_right(make, quick):
     model, inputs = make()
     with (target := this_machine()):
-        mod = relax.transform.DecomposeOpsForInference()(model_of(model, inputs).mod)
+        mod = relax.transform.DecomposeOpsForInference()(relax_of(model, inputs))
         mod = relax.get_pipeline("zero")(mod)
     ours = {"task_scheduler": harl.HarlTaskScheduler(), "strategy": harl.HarlSearch(), **quick}
     database = ms.relax_integration.tune_relax(

@@ -1,0 +1,107 @@
+"""One case of a suite, and its verdict."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from harl.core.dtypes import Array, is_float
+from harl.core.errors import HarlError, brief
+from harl.frontend.target import local_target
+from harl.frontend.threads import claim_threads
+from harl.graph.compile import compiled
+from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
+from harl.graph.importers.model import model_of
+from harl.graph.program import lower
+from harl.graph.signature import Signature
+from harl.measure.site import Site
+from harl.network import Network
+from harl.search_policies.meta_schedule.targets import config_of
+
+RIGHT, WRONG, CRASHED, REFUSED, OUTSIDE = VERDICTS = [
+    "right",
+    "wrong",
+    "crashed",
+    "refused",
+    "outside",
+]
+
+
+class OutsideError(Exception):
+    """The case has no one right answer, or none that is a tensor."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: Any
+    inputs: Sequence[Any]
+    expected: Sequence[Array]
+    rtol: float
+    atol: float
+    canonical: Callable[[Sequence[Array]], Sequence[Array]] = list
+    """Makes equal the answers that the operator's definition leaves open."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    problem: Callable[[], Problem]
+
+
+@cache
+def _site() -> Site:
+    return Site(local_target({"kind": "llvm"}, claim_threads(None)), vector_maths=True)
+
+
+def network_of(source: Any, inputs: Sequence[Any]) -> tuple[Network, list[Array]]:
+    """Unscheduled, and without the check that would turn a wrong result into a refusal."""
+    model, site = model_of(source, tuple(inputs)), _site()
+    program = lower(model.graph, site.hardware)
+    module, _ = compiled(program.assemble([0] * len(program.mix.choices), {}), site)
+    signature = Signature(model.inputs, config_of(site.target), model.outputs)
+    return Network(module, signature, site), model.example
+
+
+def judged(case: Case) -> tuple[str, str]:
+    """The verdict, and why."""
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            problem = case.problem()
+            network, inputs = network_of(problem.model, problem.inputs)
+            fault = _fault(network._run(inputs), problem)
+    except OutsideError as error:
+        return OUTSIDE, str(error)
+    except RefusedError as error:
+        reasons = [f"{each.origin.operator} {each.reason}" for each in error.refusals]
+        if malformed := [each for each in reasons if "is malformed" in each]:
+            return CRASHED, malformed[0]
+        outside = [each for each in reasons if OUT_OF_SCOPE in each or "training mode" in each]
+        return (OUTSIDE, outside[0]) if outside else (REFUSED, reasons[0])
+    except HarlError as error:
+        outside = [each for each in (OUT_OF_SCOPE, "training mode") if each in str(error)]
+        return CRASHED if "TVM can't" in str(error) else OUTSIDE if outside else REFUSED, str(error)
+    except Exception as error:
+        return CRASHED, brief(error)
+    return (WRONG, fault) if fault else (RIGHT, "")
+
+
+def _fault(outputs: Sequence[Array], problem: Problem) -> str | None:
+    kinds = [[(x.shape, x.dtype.name) for x in each] for each in (outputs, problem.expected)]
+    if kinds[0] != kinds[1]:
+        return f"{kinds[0]}, not {kinds[1]}"
+    for ours, theirs in zip(*map(problem.canonical, (outputs, problem.expected)), strict=True):
+        right = ours == theirs
+        if is_float(ours.dtype.name) or ours.dtype.kind == "c":
+            wide = np.complex128 if ours.dtype.kind == "c" else np.float64
+            right = np.isclose(
+                ours.astype(wide), theirs.astype(wide), problem.rtol, problem.atol, True
+            )
+        if not right.all():
+            return f"{(~right).sum()} of {right.size}: {ours[~right][:3]}, not {theirs[~right][:3]}"
+    return None

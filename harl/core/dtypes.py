@@ -1,0 +1,65 @@
+"""Element types, by the names that NumPy, `ml_dtypes` and TVM share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+HALVES = ("float16", "bfloat16")
+
+
+def numpy_dtype(name: str) -> DType:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def is_integer(dtype: str) -> bool:
+    return "int" in dtype
+
+
+def is_signed(dtype: str) -> bool:
+    return dtype.startswith("int") or is_float(dtype)
+
+
+def bits(dtype: str) -> int:
+    return 8 * numpy_dtype(dtype).itemsize
+
+
+def computed_as(dtype: str) -> str:
+    """16-bit floats are only stored as such."""
+    return "float32" if dtype in HALVES else dtype
+
+
+def extremes(dtype: str) -> tuple[float, float]:
+    """What no value of the type is below, and above."""
+    if is_integer(dtype):
+        limits = ml_dtypes.iinfo(numpy_dtype(dtype))
+        return int(limits.min), int(limits.max)
+    return (-np.inf, np.inf) if is_float(dtype) else (False, True)
+
+
+def is_narrow(dtype: str) -> bool:
+    """Of 8 bits or fewer, and not a type that TVM computes with."""
+    return dtype.startswith(("float4_", "float6_", "float8_")) or dtype[-4:] in ("int4", "int2")
+
+
+def carried(array: Array) -> Array:
+    """As a kernel holds it: a complex number as a pair, and a narrow type as its code."""
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1)
+    return array.view(np.uint8) if is_narrow(array.dtype.name) else array
+
+
+def restored(array: Array, dtype: str) -> Array:
+    """The inverse of `carried`."""
+    if dtype.startswith("complex"):
+        return np.ascontiguousarray(array).view(dtype)[..., 0]
+    return array.view(numpy_dtype(dtype)) if is_narrow(dtype) else array

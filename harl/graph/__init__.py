@@ -1,0 +1,1 @@
+"""A model as a graph of a few primitives: importers, passes, kernels and the compiled program."""

@@ -1,0 +1,64 @@
+"""A graph, and rewriting it by a rule from its inputs to its outputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from harl.graph.ops.checks import Check
+from harl.graph.ops.tensor import Tensor, in_order, made_for, node
+
+Alone = Callable[[Tensor], bool]
+"""Whether a tensor has a single use."""
+Rule = Callable[[Tensor, Alone], Tensor]
+"""Given a tensor on rewritten operands, it gives that tensor or what replaces it."""
+SMALL_BYTES = 64
+"""Constants up to this size are merged if they are equal."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    checks: Sequence[Check] = ()
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [*self.outputs, *(check.failed for check in self.checks)]
+
+    def tensors(self) -> list[Tensor]:
+        """Each after its operands."""
+        return in_order(self.results)
+
+    def uses(self) -> Counter[Tensor]:
+        return Counter([*self.results, *(each for t in self.tensors() for each in t.operands)])
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    uses = graph.uses()
+    new: dict[Tensor, Tensor] = {}
+    shared: set[Tensor] = set()
+    for old in graph.tensors():
+        operands = tuple(new[each] for each in old.operands)
+        with made_for(old.origin):
+            same = operands == old.operands
+            tensor = old if same else node(old.op, operands, old.shape, old.dtype)
+            new[old] = rule(tensor, lambda each: each not in shared)
+        if uses[old] > 1:
+            shared.add(new[old])
+    checks = [replace(check, failed=new[check.failed]) for check in graph.checks]
+    return Graph(graph.inputs, [new[each] for each in graph.outputs], checks)
+
+
+def without_repeats(graph: Graph) -> Graph:
+    """What is computed twice is computed once."""
+    known: dict[Hashable, Tensor] = {}
+
+    def first_like(tensor: Tensor, _: Alone) -> Tensor:
+        key: Hashable = tensor.op, tensor.operands
+        if tensor.value is not None and tensor.value.nbytes <= SMALL_BYTES:
+            key = tensor.is_literal, tensor.value.tobytes()
+        return known.setdefault((key, tensor.shape, tensor.dtype), tensor)
+
+    return rewrite(graph, first_like)

@@ -1,0 +1,1 @@
+"""Reading PyTorch, ONNX and Relax models into graphs."""

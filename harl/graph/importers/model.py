@@ -1,0 +1,96 @@
+"""A model, from any of the forms that it may be given in, as a graph beside its original."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tvm
+
+from harl.core.dtypes import Array, is_float, numpy_dtype
+from harl.core.errors import HarlError
+from harl.frontend import arrays
+from harl.frontend.input_shapes import InputShapes
+from harl.graph.graph import Graph
+from harl.graph.ops.tensor import Origin, Tensor
+from harl.graph.signature import Input, Output
+from harl.workloads import models
+
+_FORMS = (
+    "Give a torch.nn.Module, an ExportedProgram, the path of an ONNX file, a Relax module, or one "
+    f"of the names {', '.join(models.MODELS)}."
+)
+Examples = dict[str, Any] | list[Any] | None
+Intermediate = tuple[Origin, Tensor, Array]
+"""An operator of the model, its result in the graph, and its result in the original."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    graph: Graph
+    inputs: list[Input]
+    outputs: list[Output]
+    example: list[Array]
+    original: Callable[[Sequence[Array]], list[Array]]
+    """It raises `HarlError` on inputs that the original doesn't accept."""
+    intermediates: Callable[[Sequence[Array]], Iterable[Intermediate]]
+    declared_order: list[str] | None = None
+    """The inputs in the order of `forward`, if the examples have another."""
+    fixed: frozenset[str] = frozenset()
+    """The inputs that decide a shape, and so must keep the example's values."""
+
+
+def model_of(model: Any, example_inputs: Any) -> Model:
+    examples = _examples(example_inputs)
+    name = None
+    if isinstance(model, str) and models.is_name(model):
+        named = models.parse(model)
+        name, (model, made_up) = str(named), named.build()
+        examples = made_up if examples is None else examples
+    if isinstance(model, tvm.IRModule):
+        module = "relax.module"
+    elif isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
+        module = "onnx.file"
+    elif (torch := sys.modules.get("torch")) and isinstance(
+        model, torch.nn.Module | torch.export.ExportedProgram
+    ):
+        module = "pytorch.program"
+    else:
+        raise HarlError(f"A {type(model).__name__} is not a model that can be tuned. {_FORMS}")
+    found: Model = importlib.import_module(f"{__package__}.{module}").imported(model, examples)
+    if not found.outputs:
+        raise HarlError("The model returns no tensor.")
+    return replace(found, name=name or found.name)
+
+
+def in_order(examples: Examples, names: Sequence[str]) -> list[Array] | None:
+    """The examples for inputs of these names, as arrays."""
+    if examples is None:
+        return None
+    by_name = isinstance(examples, dict)
+    if len(examples) != len(names) or (by_name and set(examples) != set(names)):
+        given = ", ".join(examples) if by_name else len(examples)
+        raise HarlError(f"The model's inputs are {', '.join(names)}. The examples are {given}.")
+    values = [examples[name] for name in names] if isinstance(examples, dict) else examples
+    return [arrays.to_numpy(value, name) for name, value in zip(names, values, strict=True)]
+
+
+def made_up(shape: Sequence[int], dtype: str) -> Array:
+    """Integers are ones, which are valid as tokens, as masks and as divisors."""
+    if not is_float(dtype):
+        return np.ones(shape, numpy_dtype(dtype))
+    return np.asarray(np.random.default_rng(0).standard_normal(shape)).astype(numpy_dtype(dtype))
+
+
+def _examples(given: Any) -> Examples | InputShapes:
+    if isinstance(given, Mapping):
+        return dict(given)
+    if given is None or isinstance(given, InputShapes):
+        return given
+    return list(given) if isinstance(given, list | tuple) else [given]

@@ -1,0 +1,1 @@
+"""ONNX models. An operator with no converter is expanded to the function that defines it."""

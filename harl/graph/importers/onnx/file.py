@@ -1,0 +1,201 @@
+"""An ONNX file as a model."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harl.core.dtypes import Array, carried, is_narrow
+from harl.core.errors import HarlError, brief, suggestion
+from harl.core.paths import typed_path
+from harl.frontend.input_shapes import InputShapes
+from harl.graph.graph import Graph
+from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
+from harl.graph.importers.model import Examples, Intermediate, Model, in_order, made_up
+from harl.graph.importers.onnx.original import Original
+from harl.graph.importers.onnx.registry import Value, dtype_of, onnx, typed, value_of
+from harl.graph.importers.onnx.translator import Translator, Weights, origin_of
+from harl.graph.ops import checks, tensor
+from harl.graph.ops.primitives import Input as Placeholder
+from harl.graph.ops.quantisation import Narrow
+from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError, constant, made_for, placeholder
+from harl.graph.signature import Input, Output
+from harl.workloads.models import MODELS
+
+MOST_FIXED = 16
+"""An input of up to this many numbers may be a shape, and is then held to the example's."""
+
+
+def imported(source: Any, examples: Examples | InputShapes) -> Model:
+    name, proto, folder = _read(source)
+    declared = _declared_inputs(proto)
+    given = None if isinstance(examples, InputShapes) else in_order(examples, list(declared))
+    shapes = examples.by_name if isinstance(examples, InputShapes) else {}
+    example = dict(zip(declared, given or _of_shapes(declared, shapes), strict=True))
+    for label, array in example.items():
+        _require_fit(label, declared[label], array)
+    fixed: set[str] = set()
+    while True:
+        translator = Translator(proto, Weights(folder))
+        graph, results = _translated(translator, example, fixed, name)
+        more = _deciding(translator.wanted, example) if given else set()
+        if not more:
+            break
+        fixed |= more
+    if translator.refusals:
+        raise RefusedError(translator.refusals)
+    if fixed:
+        warnings.warn(
+            f"{', '.join(sorted(fixed))} decides a shape or a count, so the network takes only "
+            "the example's values for it.",
+            stacklevel=2,
+        )
+    original = Original(proto, folder, example)
+    return Model(
+        name,
+        graph,
+        [Input.like(*each) for each in example.items()],
+        [Output(o.name, value.dtype) for o, value in zip(proto.graph.output, results, strict=True)],
+        list(example.values()),
+        original,
+        partial(_intermediates, proto, translator, original),
+        fixed=frozenset(fixed),
+    )
+
+
+def _translated(
+    translator: Translator, example: Mapping[str, Array], fixed: set[str], name: str
+) -> tuple[Graph, list[Value]]:
+    inputs = {n: placeholder(n, x.shape, carried(x).dtype.name) for n, x in example.items()}
+    values = {n: typed(inputs[n], x.dtype.name) for n, x in example.items()}
+    with checks.collected() as found:
+        for label in sorted(fixed):
+            values[label], array = value_of(example[label]), example[label]
+            with made_for(Origin("The input", label)):
+                message = f"decides a shape or a count, and must be {array.tolist()}"
+                checks.forbid(~inputs[label].eq(constant(array)), message)
+        try:
+            results = [each for each in translator.translate(values) if each is not None]
+        except (OSError, KeyError, ValueError, onnx.checker.ValidationError) as error:
+            raise _damaged(name, error) from None
+    outputs = [each.codes if isinstance(each, Narrow) else each for each in results]
+    return Graph(list(inputs.values()), outputs, found), results
+
+
+def _deciding(wanted: Sequence[Tensor], example: Mapping[str, Array]) -> set[str]:
+    """The inputs that these come from, where all of them are a few numbers."""
+    names: set[str] = set()
+    for each in wanted:
+        sources = {t.op.name for t in tensor.in_order([each]) if isinstance(t.op, Placeholder)}
+        arrays = [example[name] for name in sources]
+        if all(
+            x.ndim <= 1 and x.size <= MOST_FIXED and not is_narrow(x.dtype.name) for x in arrays
+        ):
+            names |= sources
+    return names
+
+
+def _intermediates(
+    proto: Any, translator: Translator, original: Original, inputs: Sequence[Array]
+) -> Iterator[Intermediate]:
+    origins = {
+        name: (origin_of(node), ours)
+        for node in proto.graph.node
+        for name in node.output
+        if name and isinstance(ours := translator.scope.get(name), Tensor) and ours.value is None
+    }
+    theirs = original.with_outputs(list(origins))(inputs) if origins else []
+    for (origin, value), array in zip(origins.values(), theirs, strict=True):
+        yield origin, value, array
+
+
+def _of_shapes(declared: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> list[Array]:
+    if unknown := sorted(shapes.keys() - declared.keys()):
+        raise HarlError(f"The model has no input {unknown[0]!r}, only {', '.join(declared)}.")
+    return [
+        made_up(shapes[name], dtype_of(kind.elem_type)) if name in shapes else _made_up(name, kind)
+        for name, kind in declared.items()
+    ]
+
+
+def _read(source: Any) -> tuple[str, Any, str]:
+    """Its name, the model without the weights that lie in other files, and the folder of those."""
+    if not isinstance(source, str | os.PathLike):
+        return str(source.graph.name or "onnx"), source, "."
+    path = typed_path(source)
+    if not path.is_file():
+        raise HarlError(
+            f"There is no file {path}, nor such a network.{suggestion(str(path), MODELS)}"
+        )
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        if not proto.graph.output or not proto.opset_import:
+            raise ValueError("it has no outputs, or names no opset")
+    except Exception as error:  # Protobuf's, ONNX's and the file system's share no base.
+        raise _damaged(path, error) from None
+    return path.name, proto, str(_folder_of_weights(proto, path))
+
+
+def _folder_of_weights(proto: Any, path: Path) -> Path:
+    """ONNX follows no link. In a hub's cache, the model and its weights are links to one folder."""
+    tensors = onnx.external_data_helper._get_all_tensors(proto)
+    entries = [entry for t in tensors for entry in t.external_data if entry.key == "location"]
+    files, folder = (
+        [(path.parent / each.value).resolve() for each in entries],
+        path.resolve().parent,
+    )
+    if any(file.parent != folder for file in files):
+        return path.parent
+    for entry, file in zip(entries, files, strict=True):
+        entry.value = file.name
+    return folder
+
+
+def _damaged(name: object, error: Exception) -> HarlError:
+    return HarlError(f"{name} is damaged, or is not an ONNX model ({brief(error)}).")
+
+
+def _declared_inputs(proto: Any) -> dict[str, Any]:
+    weights = {each.name for each in proto.graph.initializer}
+    inputs = [each for each in proto.graph.input if each.name not in weights]
+    for each in inputs:
+        if (kind := each.type.WhichOneof("value")) != "tensor_type":
+            kind = str(kind).removesuffix("_type")
+            raise HarlError(f"The input {each.name} is of the type {kind}, which {OUT_OF_SCOPE}.")
+        try:
+            dtype_of(each.type.tensor_type.elem_type)
+        except UnsupportedError as error:
+            raise HarlError(f"With the input {each.name}, the model {error}.") from None
+        except KeyError as error:
+            raise _damaged("The file", error) from None
+    return {each.name: each.type.tensor_type for each in inputs}
+
+
+def _sizes(kind: Any) -> list[int | str]:
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in kind.shape.dim]
+
+
+def _made_up(name: str, kind: Any) -> Array:
+    sizes = _sizes(kind)
+    fixed = [size if isinstance(size, int) else 1 for size in sizes]
+    if fixed != sizes:
+        raise HarlError(
+            f"The input {name} has a dynamic dimension: {'x'.join(map(str, sizes))}. Kernels are "
+            "tuned for fixed shapes: give example inputs, or type its sizes, as in "
+            f"--shape {name}={'x'.join(map(str, fixed))}."
+        )
+    return made_up(fixed, dtype_of(kind.elem_type))
+
+
+def _require_fit(name: str, kind: Any, array: Array) -> None:
+    sizes = _sizes(kind) if kind.HasField("shape") else array.shape
+    fits = all(isinstance(a, str) or a == b for a, b in zip(sizes, array.shape, strict=False))
+    if not fits or len(sizes) != array.ndim or array.dtype.name != dtype_of(kind.elem_type):
+        raise HarlError(
+            f"The input {name} is {array.dtype} of shape {array.shape}. "
+            f"Give {dtype_of(kind.elem_type)} of shape {tuple(sizes)}."
+        )

@@ -1,0 +1,75 @@
+"""What an ONNX model gives: by ONNX Runtime, or by ONNX's reference where that can't run it."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from harl.core.dtypes import Array
+from harl.core.errors import HarlError, brief, extra
+from harl.graph.importers.onnx.registry import onnx
+
+onnxruntime = extra("onnxruntime", "onnx", "An ONNX model")
+ONLY_FATAL = 4
+Feed = Mapping[str, Array]
+Runner = Callable[[None, Feed], Sequence[Any]]
+
+
+class Original:
+    def __init__(self, model: Any, folder: str, example: Feed) -> None:
+        self._model, self._folder, self._example = model, folder, example
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._ran(self._runner, dict(zip(self._example, inputs, strict=True)))
+
+    def with_outputs(self, names: Sequence[str]) -> Original:
+        model = copy.deepcopy(self._model)
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        return Original(model, self._folder, self._example)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        """ONNX Runtime lacks the newest opsets and some types. Other failures are the model's."""
+        try:
+            runner: Runner = self._session().run
+            self._ran(runner, self._example)
+        except Exception as error:  # Its errors share no base.
+            try:
+                runner = self._reference().run
+                self._ran(runner, self._example)
+            except Exception:
+                cause = error.__cause__ or error
+                raise HarlError(f"ONNX Runtime can't run this model: {brief(cause)}") from None
+        return runner
+
+    def _session(self) -> Any:
+        """Unfused, and exact: on some CPUs its products of bytes would saturate."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = ONLY_FATAL
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        folder = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder, self._folder)
+        stored = self._model.SerializeToString()
+        return onnxruntime.InferenceSession(stored, options, ["CPUExecutionProvider"])
+
+    def _reference(self) -> Any:
+        model = copy.deepcopy(self._model)
+        onnx.load_external_data_for_model(model, self._folder)
+        return extra("onnx.reference", "onnx", "An ONNX model").ReferenceEvaluator(model)
+
+    def _ran(self, runner: Runner, feed: Feed) -> list[Array]:
+        try:
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                results = runner(None, {name: each.copy() for name, each in feed.items()})
+        except Exception as error:
+            raise HarlError(f"The model fails on these inputs: {brief(error)}") from error
+        return [np.asarray(each) for each in results]

@@ -1,0 +1,151 @@
+"""`torch.linalg`: what a fixed count of steps computes. Pivots count from one, as in LAPACK."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from harl.graph.importers.pytorch.registry import ATEN, Call
+from harl.graph.ops import arithmetic, indexing, linalg, reductions
+from harl.graph.ops.checks import forbid
+from harl.graph.ops.products import transposed
+from harl.graph.ops.tensor import Tensor, iota, where
+
+Results = Sequence[Tensor]
+
+
+def _flipped(x: Tensor, flip: bool) -> Tensor:
+    return transposed(x) if flip else x
+
+
+def _identity(x: Tensor) -> Tensor:
+    return linalg.identity(x.shape[-2], x.shape[-2], "float64")
+
+
+def _info(fails: Tensor, check: bool) -> Tensor:
+    """LAPACK's: the first element of the diagonal that fails, or zero."""
+    size = fails.shape[-1]
+    first = reductions.amin(where(fails, iota(size) + 1, size + 1), [-1]).squeeze(-1)
+    info = where(first > size, 0, first)
+    if check:
+        _check(info)
+    return info
+
+
+@ATEN.add("_linalg_check_errors", "api_name is_matrix")
+def _check(info: Tensor) -> None:
+    forbid(~info.eq(0), "is given a matrix that is singular, or not positive definite")
+
+
+def _diagonal(x: Tensor) -> Tensor:
+    return indexing.diagonal(x, 0, -2, -1)
+
+
+@ATEN.add("linalg_lu_factor_ex")
+def _factors(a: Tensor, *, check_errors: bool) -> Results:
+    factors, pivots = linalg.lu(a)
+    return factors, pivots + 1, _info(_diagonal(factors).eq(0), check_errors)
+
+
+@ATEN.add("lu_unpack")
+def _unpacked(factors: Tensor, pivots: Tensor) -> Results:
+    rank = min(factors.shape[-2:])
+    lower = indexing.triangle(factors.slice(-1, 0, rank), -1, upper=False)
+    return (
+        linalg.permuted(_identity(factors), pivots.astype("int64") - 1, inverse=True),
+        lower + linalg.identity(factors.shape[-2], rank, factors.dtype),
+        indexing.triangle(factors.slice(-2, 0, rank), 0, upper=True),
+    )
+
+
+@ATEN.add("linalg_lu")
+def _lu(a: Tensor) -> Results:
+    return _unpacked(*_factors(a, check_errors=False)[:2])
+
+
+@ATEN.add("_linalg_det")
+def _det(a: Tensor) -> Results:
+    return [linalg.determinant(a)]
+
+
+@ATEN.add("_linalg_slogdet")
+def _slogdet(a: Tensor) -> Results:
+    diagonal = linalg.signed_diagonal(a)
+    sign = reductions.reduce("multiply", arithmetic.sign(diagonal), [-1])
+    return sign, reductions.total(abs(diagonal).map("log"), [-1])
+
+
+@ATEN.add("linalg_lu_solve")
+def _lu_solve(factors: Tensor, pivots: Tensor, b: Tensor, *, left: bool, adjoint: bool) -> Tensor:
+    pivots, b = pivots.astype("int64") - 1, _flipped(b, not left)
+    return _flipped(linalg.lu_solve(factors, pivots, b, transposed=adjoint == left), not left)
+
+
+@ATEN.add("_linalg_solve_ex")
+def _solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Results:
+    factors, pivots, info = _factors(a, check_errors=check_errors)
+    b = b.unsqueeze(-1) if b.rank == 1 or b.shape == a.shape[:-1] else b
+    return _lu_solve(factors, pivots, b, left=left, adjoint=False), factors, pivots, info
+
+
+@ATEN.add("linalg_inv_ex")
+def _inverse(a: Tensor, *, check_errors: bool) -> Results:
+    factors, pivots, info = _factors(a, check_errors=check_errors)
+    return linalg.lu_solve(factors, pivots - 1, _identity(a)), info
+
+
+@ATEN.add("linalg_solve_triangular")
+def _triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool, unitriangular: bool) -> Tensor:
+    a, b = _flipped(a, not left), _flipped(b, not left)
+    return _flipped(
+        linalg.solve_triangular(a, b, upper=upper == left, unit=unitriangular), not left
+    )
+
+
+@ATEN.add("triangular_solve")
+def _triangular_solve(
+    b: Tensor, a: Tensor, *, upper: bool, transpose: bool, unitriangular: bool
+) -> Results:
+    x = linalg.solve_triangular(
+        _flipped(a, transpose), b, upper=upper != transpose, unit=unitriangular
+    )
+    return x, a.expand((*x.shape[:-2], *a.shape[-2:]))
+
+
+@ATEN.add("linalg_cholesky_ex")
+def _cholesky(a: Tensor, *, upper: bool, check_errors: bool) -> Results:
+    lower = linalg.cholesky(_flipped(a, upper))
+    return _flipped(lower, upper), _info(~(_diagonal(lower) > 0), check_errors)
+
+
+@ATEN.add("cholesky_solve")
+def _cholesky_solve(b: Tensor, factor: Tensor, *, upper: bool) -> Tensor:
+    lower = _flipped(factor, upper)
+    half = linalg.solve_triangular(lower, b, upper=False)
+    return linalg.solve_triangular(transposed(lower), half, upper=True)
+
+
+@ATEN.add("linalg_qr")
+def _qr(a: Tensor, *, mode: str, call: Call) -> Sequence[Tensor | None]:
+    vectors, scales = linalg.reflectors(a)
+    rank = a.shape[-2] if mode == "complete" else min(a.shape[-2:])
+    q = linalg.times_q(vectors, scales, linalg.identity(a.shape[-2], rank, call.dtype))
+    return q, indexing.triangle(vectors.slice(-2, 0, rank), 0, upper=True)
+
+
+@ATEN.add("ormqr")
+def _ormqr(vectors: Tensor, scales: Tensor, x: Tensor, *, left: bool, transpose: bool) -> Tensor:
+    product = linalg.times_q(vectors, scales, _flipped(x, not left), transposed=transpose == left)
+    return _flipped(product, not left)
+
+
+ATEN.add_all(
+    {
+        "cholesky": lambda a, *, upper: _cholesky(a, upper=upper, check_errors=True)[0],
+        "cholesky_inverse": lambda a, *, upper: _cholesky_solve(_identity(a), a, upper=upper),
+        "geqrf": linalg.reflectors,
+        "linalg_matrix_exp": linalg.exponential,
+        "linalg_householder_product": lambda a, scales: linalg.times_q(
+            a, scales, linalg.identity(a.shape[-2], a.shape[-1], a.dtype)
+        ),
+    }
+)

@@ -1,0 +1,255 @@
+"""A PyTorch module or an exported program as a model. Its original is eager PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from harl.core.dtypes import Array, carried
+from harl.core.errors import HarlError, brief
+from harl.frontend import arrays
+from harl.graph.graph import Graph
+from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
+from harl.graph.importers.model import Examples, Intermediate, Model
+from harl.graph.importers.pytorch.layers import TRAINING
+from harl.graph.importers.pytorch.packed import kept_padded
+from harl.graph.importers.pytorch.registry import dtype_name, traced
+from harl.graph.importers.pytorch.translator import Translator, decompositions, origin_of, value_of
+from harl.graph.ops import checks
+from harl.graph.ops.fourier import Complex
+from harl.graph.ops.tensor import Tensor, placeholder
+from harl.graph.signature import Input, Output
+
+_TRAINING_FLAGS = ("train", "training")
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def imported(source: torch.nn.Module | ExportedProgram, examples: Examples) -> Model:
+    module: torch.nn.Module
+    with _for_inference():
+        if isinstance(source, ExportedProgram):
+            name, program, module = "exported", source, source.module()
+            _require_static(program)
+            if examples is None and program.example_inputs is None:
+                raise HarlError("This ExportedProgram holds no example_inputs. Give some.")
+            arguments = program.example_inputs if examples is None else _arguments(examples)
+            arguments = _in_exported_order(program, arguments)
+        else:
+            if any(each.training for each in source.modules()):
+                raise HarlError(f"The model {TRAINING}.")
+            if examples is None:
+                raise HarlError("A torch.nn.Module needs example_inputs, which fix its shapes.")
+            name, module, arguments = type(source).__name__, source, _arguments(examples)
+            program = _exported(source, arguments)
+        _require_inference(program)
+        example = [arrays.to_numpy(each, "An input").copy() for each in _tensors(arguments)]
+        original = _Original(module, arguments)
+        try:
+            # Decomposing also turns updates in place into plain operations.
+            program = program.run_decompositions(decompositions())
+        except Exception as error:
+            raise HarlError(f"PyTorch can't decompose this model: {brief(error)}") from error
+        _require_stateless(program)
+        inputs, translator = _inputs(program, example), Translator()
+        graph = _translated(program, translator, inputs, example)
+    if translator.refusals:
+        raise RefusedError(list(translator.refusals.values()))
+    outputs, order = _outputs(original.returned(example)), _declared_order(module, arguments[1])
+    steps = partial(_intermediates, program, translator)
+    return Model(name, graph, inputs, outputs, example, original, steps, order)
+
+
+@dataclass(frozen=True)
+class _Original:
+    module: Callable[..., Any]
+    arguments: Arguments
+
+    def returned(self, inputs: Sequence[Array]) -> Any:
+        given = iter(inputs)
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda like: _laid_out(like, next(given)), self.arguments
+        )
+        try:
+            with _for_inference():
+                return self.module(*args, **kwargs)
+        except Exception as error:
+            raise HarlError(f"The model fails on these inputs: {brief(error)}") from error
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        return [arrays.to_numpy(each, "An output") for each in _tensors(self.returned(inputs))]
+
+
+def _laid_out(like: torch.Tensor, array: Array) -> torch.Tensor:
+    """A copy with the example's strides, on which a traced view may count."""
+    meta = torch.empty_strided(like.shape, like.stride(), device="meta")
+    copy = torch.empty_strided(like.shape, torch.empty_like(meta).stride(), dtype=like.dtype)
+    return copy.copy_(arrays.to_torch(array)).to(like.device)
+
+
+def _arguments(examples: dict[str, Any] | list[Any]) -> Arguments:
+    def tensor(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
+            raise HarlError(f"An input is a sparse or nested tensor, which {OUT_OF_SCOPE}.")
+        return arrays.to_torch(value) if hasattr(value, "__dlpack__") else value
+
+    examples = pytree.tree_map(tensor, examples)
+    return ((), examples) if isinstance(examples, dict) else (tuple(examples), {})
+
+
+def _in_exported_order(program: ExportedProgram, arguments: Arguments) -> Arguments:
+    args, kwargs = arguments
+    names = program.call_spec.in_spec.child(1).context
+    return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _exported(module: torch.nn.Module, arguments: Arguments) -> ExportedProgram:
+    """Only tensors are kept as outputs. `transformers` adds a cache that can't be traced."""
+    hook = module.register_forward_hook(lambda _module, _inputs, outputs: tuple(_tensors(outputs)))
+    # One tensor that is given twice would be traced as one input.
+    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+    try:
+        with kept_padded():
+            return torch.export.export(module, args, kwargs, strict=False)
+    except Exception as error:
+        raise HarlError(f"torch.export can't trace this model: {brief(error)}") from error
+    finally:
+        hook.remove()
+
+
+def _inputs(program: ExportedProgram, example: Sequence[Array]) -> list[Input]:
+    given = set(program.graph_signature.user_inputs)
+    nodes = [n for n in program.graph.find_nodes(op="placeholder") if n.name in given]
+    inputs = [
+        Input(node.name, list(like.shape), dtype_name(like.dtype))
+        for node in nodes
+        if isinstance(like := traced(node), torch.Tensor)
+    ]
+    if len(inputs) != len(example):
+        names = ", ".join(each.name for each in inputs)
+        raise HarlError(f"The model's inputs are {names}. The examples are {len(example)}.")
+    for wanted, array in zip(inputs, example, strict=True):
+        arrays.require_like(array, wanted.name, wanted.shape, wanted.dtype)
+    return inputs
+
+
+def _placeholders(
+    program: ExportedProgram, inputs: Sequence[Any], weight: Callable[[torch.Tensor], Any]
+) -> list[Any]:
+    held, given, values = {**program.constants, **program.state_dict}, iter(inputs), []
+    nodes = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+        if spec.kind is InputKind.TOKEN:
+            values.append(weight(torch.empty(0)))
+        elif spec.kind is not InputKind.USER_INPUT:
+            values.append(weight(held[str(spec.target)]) if node.users else None)
+        else:
+            values.append(next(given) if isinstance(traced(node), torch.Tensor) else traced(node))
+    return values
+
+
+def _translated(
+    program: ExportedProgram, translator: Translator, inputs: list[Input], example: list[Array]
+) -> Graph:
+    pairs = zip(inputs, map(carried, example), strict=True)
+    tensors = [placeholder(each.name, array.shape, array.dtype.name) for each, array in pairs]
+    values = [
+        Complex.of_pairs(tensor) if array.dtype.kind == "c" else tensor
+        for tensor, array in zip(tensors, example, strict=True)
+    ]
+    with checks.collected() as found:
+        results = translator.translate(
+            program.graph_module, _placeholders(program, values, value_of)
+        )
+    tokens = sum(spec.kind is OutputKind.TOKEN for spec in program.graph_signature.output_specs)
+    results = results[tokens:]
+    results = [each.pairs() if isinstance(each, Complex) else each for each in results]
+    return Graph(tensors, [each for each in results if isinstance(each, Tensor)], found)
+
+
+def _outputs(returned: Any) -> list[Output]:
+    outputs = []
+    for path, leaf in pytree.tree_flatten_with_path(returned)[0]:
+        if isinstance(leaf, torch.Tensor):
+            key = getattr(path[0], "key", getattr(path[0], "name", None)) if path else None
+            name = key if isinstance(key, str) else None
+            outputs.append(Output(name, dtype_name(leaf.dtype), len(path) > 1))
+    return outputs
+
+
+def _declared_order(module: torch.nn.Module, kwargs: dict[str, Any]) -> list[str] | None:
+    """`forward`'s parameters up to the last that is given, unless those are the given ones."""
+    given = [name for name, value in kwargs.items() if _tensors(value)]
+    declared = list(inspect.signature(module.forward).parameters)
+    declared = declared[: max((declared.index(n) + 1 for n in given if n in declared), default=0)]
+    return None if declared == given[: len(declared)] else declared
+
+
+def _intermediates(
+    program: ExportedProgram, translator: Translator, inputs: Sequence[Array]
+) -> Iterator[Intermediate]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    pairs = zip(nodes, _placeholders(program, inputs, lambda each: each), strict=True)
+    given = [_laid_out(traced(node), x) if isinstance(x, np.ndarray) else x for node, x in pairs]
+    interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
+    with _for_inference():
+        interpreter.run(*given, enable_io_processing=False)
+    for node, value in interpreter.env.items():
+        if node.op == "call_function" and isinstance(ours := translator.values[node], Tensor):
+            source: Any = node.args[0] if node.name.startswith("getitem") else node
+            yield origin_of(source), ours, arrays.to_numpy(value, node.name)
+
+
+def _require_static(program: ExportedProgram) -> None:
+    for node in program.graph.find_nodes(op="placeholder"):
+        shape = getattr(traced(node), "shape", ())
+        if any(isinstance(size, torch.SymInt) for size in shape):
+            raise HarlError(
+                f"The input {node.name} has a dynamic dimension: {tuple(shape)}. Kernels are tuned "
+                "for fixed shapes: export the model without dynamic_shapes."
+            )
+
+
+def _require_inference(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        names = [argument.name for argument in schema.arguments] if schema else []
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        rate = given.get("p", given.get("dropout", 1))
+        trains = any(given.get(flag) is True for flag in _TRAINING_FLAGS) and rate
+        if (trains and given.get("running_mean", True) is not None) or given.get("dropout_p"):
+            raise HarlError(f"The model's {node.name} {TRAINING}.")
+
+
+def _require_stateless(program: ExportedProgram) -> None:
+    signature = program.graph_signature
+    for spec in signature.output_specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN):
+            raise HarlError(
+                f"The model changes {spec.target} in place. Return the new value instead."
+            )
+    for given in signature.input_specs:
+        if given.kind is InputKind.CUSTOM_OBJ:
+            raise HarlError(f"The model uses {given.arg.name}, which is not a tensor.")
+
+
+@contextlib.contextmanager
+def _for_inference() -> Iterator[None]:
+    """PyTorch warns itself of its own deprecations while it exports."""
+    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        yield

@@ -1,0 +1,1 @@
+"""Relax modules. An operator with no converter keeps the kernel that TVM gives it."""

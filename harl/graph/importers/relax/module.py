@@ -1,0 +1,140 @@
+"""A Relax module as a model. Its original is TVM's own kernels, unscheduled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from harl.core.dtypes import Array
+from harl.core.errors import HarlError, brief
+from harl.frontend import arrays
+from harl.graph.graph import Graph
+from harl.graph.importers.converters import DATA_DEPENDENT, Refusal, RefusedError
+from harl.graph.importers.model import Examples, Model, in_order, made_up
+from harl.graph.importers.relax.operators import RELAX
+from harl.graph.importers.relax.translator import (
+    LeftToTvmError,
+    bindings_of,
+    kind_of,
+    name_of,
+    translated,
+)
+from harl.graph.ops import checks
+from harl.graph.ops.tensor import Origin, placeholder
+from harl.graph.signature import Input, Output
+from harl.measure.reference import reference_module
+from harl.search_policies.meta_schedule.traces import REFUSALS
+
+
+def imported(mod: tvm.IRModule, examples: Examples) -> Model:
+    mod = _with_main(mod.clone())
+    for param in (params := mod["main"].params):
+        if not isinstance(param.ty, relax.TensorType):
+            raise HarlError(f"The parameter {param.name} is a {param.ty}. Inputs must be tensors.")
+        if not _is_static(param.ty):
+            raise HarlError(
+                f"The input {param.name} has a dynamic dimension: {param.ty}. Kernels are tuned "
+                "for fixed shapes: bind it with relax.transform.BindSymbolicVars."
+            )
+    kinds: list[Any] = [(str(param.name), *kind_of(param.ty)) for param in params]
+    example = in_order(examples, [name for name, *_ in kinds])
+    example = example or [made_up(shape, dtype) for _, shape, dtype in kinds]
+    for array, kind in zip(example, kinds, strict=True):
+        arrays.require_like(array, *kind)
+    for_inference = [
+        relax.transform.InlinePrivateFunctions(),
+        relax.transform.ConvertToDataflow(min_size=1),
+        relax.transform.DeadCodeElimination(),
+        relax.transform.DecomposeOpsForInference(),
+        relax.transform.CanonicalizeBindings(),
+    ]
+    mod = tvm.transform.Sequential(for_inference)(mod)
+    _require_static(mod["main"])
+    try:
+        graph, original = _graph(mod, kinds), _original(mod)
+    except REFUSALS as error:
+        raise HarlError(f"TVM can't run this module as it is: {brief(error)}") from error
+    inputs = [Input(name, list(shape), dtype) for name, shape, dtype in kinds]
+    outputs = [Output(None, each.dtype) for each in graph.outputs]
+    return Model("relax", graph, inputs, outputs, example, original, lambda _: ())
+
+
+def _graph(mod: tvm.IRModule, kinds: Sequence[Any]) -> Graph:
+    """TVM writes and fuses the kernels of the operators that we don't take."""
+    ours, inputs, transform = set(RELAX), [placeholder(*each) for each in kinds], relax.transform
+    while True:
+        passes = [
+            transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in ours]),
+            transform.AnnotateTIROpPattern(),
+            transform.FuseOps(),
+            transform.FuseTIR(),
+        ]
+        try:
+            with tvm.target.Target("llvm"), checks.collected() as found:
+                return Graph(
+                    inputs, translated(tvm.transform.Sequential(passes)(mod), inputs), found
+                )
+        except LeftToTvmError as error:
+            if error.args[0] not in ours:
+                raise HarlError(f"TVM has no kernel for {error.args[0]} as it is used.") from None
+            ours.remove(error.args[0])
+
+
+def _require_static(main: relax.Function) -> None:
+    for binding in bindings_of(main):
+        if isinstance(binding.value, relax.If | relax.Function) or not main.is_pure:
+            raise HarlError(
+                "The model has control flow or side effects. Tune each branch on its own."
+            )
+        if isinstance(binding, relax.MatchCast) or not _is_static(binding.var.ty):
+            origin = Origin(name_of(binding.value) or "match_cast", str(binding.var.name))
+            raise RefusedError([Refusal(origin, DATA_DEPENDENT)])
+
+
+def _is_static(kind: Any) -> bool:
+    if isinstance(kind, relax.TupleType):
+        return all(map(_is_static, kind.fields))
+    if not isinstance(kind, relax.TensorType):
+        return True
+    sizes = getattr(kind.shape, "values", None)
+    return sizes is not None and all(isinstance(size, tirx.IntImm) for size in sizes)
+
+
+def _with_main(mod: tvm.IRModule) -> tvm.IRModule:
+    """Its one public function becomes `main`. Weights that it keeps as `params` are bound."""
+    public = {
+        str(name.name_hint): func
+        for name, func in mod.functions_items()
+        if isinstance(func, relax.Function) and "global_symbol" in func.attrs
+    }
+    if "main" not in public and len(public) != 1:
+        raise HarlError(
+            f"The module has {len(public)} public Relax functions, and none is called main. "
+            "For a PrimFunc, use harl.tune."
+        )
+    main = public.get("main", next(iter(public.values())))
+    if "params" in main.attrs:
+        weights = list(main.attrs["params"])
+        bound = zip(list(main.params)[len(main.params) - len(weights) :], weights, strict=True)
+        main = main.without_attr("params").bind_params(dict(bound))
+    for name in public:
+        del mod[name]
+    mod["main"] = main.without_attr("num_input").with_attr("global_symbol", "main")
+    return mod
+
+
+def _original(mod: tvm.IRModule) -> Callable[[Sequence[Array]], list[Array]]:
+    with (target := tvm.target.Target("llvm")):
+        mod = relax.transform.LegalizeOps()(mod)
+    for name, func in list(mod.functions_items()):
+        if isinstance(func, tirx.PrimFunc):
+            mod[name] = reference_module(tvm.IRModule({"main": func}))["main"]
+    main = relax.VirtualMachine(relax.build(mod, target), tvm.cpu())["main"]
+
+    def run(inputs: Sequence[Array]) -> list[Array]:
+        return [each.numpy() for each in arrays.flattened(main(*map(tvm.runtime.tensor, inputs)))]
+
+    return run

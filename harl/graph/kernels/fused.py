@@ -1,0 +1,251 @@
+"""A kernel of fused primitives as tensor expressions, which the tuner then schedules.
+
+Each product and each reduction is a stage. The other members are written into what reads them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from tvm import te, tirx
+
+from harl.core.dtypes import computed_as
+from harl.graph.kernels import scalars
+from harl.graph.kernels.scalars import Expr, Scope
+from harl.graph.ops.primitives import (
+    Concat,
+    Contract,
+    Gather,
+    Map,
+    Pad,
+    Permute,
+    Reduce,
+    Shape,
+    View,
+)
+from harl.graph.ops.scalars import APPROXIMATE
+from harl.graph.ops.tensor import Tensor
+from harl.graph.passes.fusion import Kernel
+
+Index = Sequence[Expr | int]
+Reader = Callable[[Index], Expr]
+NARROW_INDICES_UP_TO = 2**30
+"""TVM peels no tail off a 64-bit loop. Half of the 32-bit range is left for padding."""
+_REDUCERS = {
+    "add": te.sum,
+    "maximum": te.max,
+    "minimum": te.min,
+    "multiply": te.comm_reducer(lambda a, b: a * b, lambda t: tirx.const(1, t), name="product"),
+}
+
+
+def fused(kernel: Kernel, *, on_gpu: bool = False) -> tirx.PrimFunc:
+    func = Writer(kernel).function(kernel.parameters)
+    return scalars.for_gpu(func) if on_gpu else func
+
+
+class Writer:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._uses = Counter(each for t in kernel.members for each in t.operands)
+        staged = [t for t in kernel.members if not isinstance(t.op, View)]
+        largest = max(t.size for t in (*kernel.parameters, *staged, kernel.result))
+        self._index_type = "int32" if largest < NARROW_INDICES_UP_TO else "int64"
+        self._buffers: dict[Tensor, te.Tensor] = {}
+        self._readers: dict[Tensor, Reader] = {}
+
+    def function(self, parameters: Sequence[Tensor]) -> tirx.PrimFunc:
+        result = self._kernel.result
+        arguments = [self.buffer(each) for each in parameters]
+        if isinstance(result.op, Reduce | Contract) and result.dtype == computed_as(result.dtype):
+            self._reader(result)
+            output = self._buffers[result]
+        else:
+            output = self._stage(result, result.dtype, "result")
+        return te.create_prim_func([*arguments, output])
+
+    def buffer(self, t: Tensor) -> te.Tensor:
+        """Of a parameter."""
+        if t not in self._buffers:
+            name = f"p{len(self._buffers)}"
+            self.provide(t, te.placeholder(self._extents(t.shape), t.dtype, name))
+        return self._buffers[t]
+
+    def provide(self, t: Tensor, buffer: te.Tensor) -> None:
+        """Have a tensor read from this buffer, however else it could be computed."""
+        self._buffers[t] = buffer
+        self._readers[t] = lambda index: tirx.convert(buffer(*(index or [0])))
+
+    def _extents(self, shape: Shape) -> list[Expr]:
+        return [tirx.IntImm(self._index_type, size) for size in shape or (1,)]
+
+    def _terms(self, sizes: Sequence[int]) -> list[tirx.IterVar]:
+        zero = tirx.IntImm(self._index_type, 0)
+        extents = self._extents(tuple(sizes))[: len(sizes)]
+        return [te.reduce_axis((zero, size), f"r{n}") for n, size in enumerate(extents)]
+
+    def _stage(self, t: Tensor, dtype: str, name: str) -> te.Tensor:
+        def element(*index: Expr) -> Expr:
+            scope = Scope()
+            return scalars.stored(scope.closed(self._computed(t, index[: t.rank], scope)), dtype)
+
+        return te.compute(self._extents(t.shape), element, name)
+
+    def _reader(self, t: Tensor) -> Reader | None:
+        """For a tensor that lies in a buffer. A stage is made when it is first read."""
+        if t not in self._readers:
+            if isinstance(t.op, Reduce):
+                self._reduce(t, t.op)
+            elif isinstance(t.op, Contract):
+                self._contract(t, t.op)
+            elif self._is_worth_a_stage(t):
+                self.provide(t, self._stage(t, computed_as(t.dtype), "shared"))
+        return self._readers.get(t)
+
+    def _is_worth_a_stage(self, t: Tensor) -> bool:
+        """A costly value that a sum and the result both need, as the shares of a softmax."""
+        if not isinstance(t.op, Map) or t.op.function not in APPROXIMATE or self._uses[t] < 2:
+            return False
+        return any(isinstance(m.op, Reduce) and m.operands[0] is t for m in self._kernel.members)
+
+    def _element(self, t: Tensor, index: Index, scope: Scope) -> Expr:
+        if t.value is not None and t not in self._readers:
+            return scalars.number(t.value.flat[0], t.dtype)
+        key = t, *(each if isinstance(each, int) else each.__chandle__() for each in index)
+        if key not in scope.known:
+            read = self._reader(t)
+            value = scalars.loaded(read(index)) if read else self._computed(t, index, scope)
+            scope.known[key] = scope.let(value) if self._uses[t] > 1 else value
+            scope.known[key, "index"] = index  # Alive, so that no other gets its addresses.
+        return scope.known[key]
+
+    def _computed(self, t: Tensor, index: Index, scope: Scope) -> Expr:
+        source = t.operands[0]
+        match t.op:
+            case Map(function):
+                values = [
+                    self._element(x, _broadcast(x, index, t.shape), scope) for x in t.operands
+                ]
+                if function == "cast":
+                    return scalars.cast(values[0], t.dtype, scope)
+                if function == "bitcast":
+                    return scalars.bitcast(values[0], source.dtype, t.dtype)
+                return scalars.applied(function, values, scope)
+            case Pad(before):
+                return self._padded(t, before, index, self._closed)
+            case Concat(axis):
+                return self._joined(t.operands, axis, list(index))
+            case Gather(axes):
+                given = iter(t.operands[1:])
+                places = [
+                    self._place(next(given), index, t.shape, size) if axis is None else index[axis]
+                    for axis, size in zip(axes, source.shape, strict=True)
+                ]
+                return self._element(source, places, scope)
+            case Reduce() | Contract():
+                return self._element(t, index, scope)
+        return self._element(source, _moved(t, index), scope)
+
+    def _closed(self, t: Tensor, index: Index) -> Expr:
+        """For a branch, outside of which none of it may be computed."""
+        scope = Scope()
+        return scope.closed(self._element(t, index, scope))
+
+    def _as_stored(self, t: Tensor, index: Index) -> Expr:
+        """Of a view, with no conversion and no `Let`, which an index may not hold."""
+        if t in self._readers:
+            return self._readers[t](index)
+        if t.value is not None:
+            return tirx.const(t.value.flat[0].item(), t.dtype)
+        if not isinstance(op := t.op, Pad):
+            return self._as_stored(t.operands[0], _moved(t, index))
+        padded = te.compute(
+            self._extents(t.shape),
+            lambda *at: self._padded(t, op.before, at, self._as_stored),
+            "border",
+        )
+        self.provide(t, padded)
+        return self._readers[t](index)
+
+    def _padded(
+        self, t: Tensor, before: Shape, index: Index, read: Callable[[Tensor, Index], Expr]
+    ) -> Expr:
+        (source, filler), inside = t.operands, []
+        at = [i - width if width else i for i, width in zip(index, before, strict=True)]
+        for i, size, whole in zip(at, source.shape, t.shape, strict=True):
+            inside += [tirx.convert(i) >= 0, tirx.convert(i) < size] if size != whole else []
+        return tirx.if_then_else(tirx.all(*inside), read(source, at), read(filler, []))
+
+    def _joined(self, parts: Sequence[Tensor], axis: int, index: list[Expr | int]) -> Expr:
+        first = self._closed(parts[0], index)
+        if len(parts) == 1:
+            return first
+        place, size = tirx.convert(index[axis]), parts[0].shape[axis]
+        rest = self._joined(parts[1:], axis, [*index[:axis], place - size, *index[axis + 1 :]])
+        return tirx.if_then_else(place < size, first, rest)
+
+    def _place(self, indices: Tensor, index: Index, shape: Shape, size: int) -> Expr:
+        """No index reads outside of the buffer."""
+        place = self._as_stored(indices, _broadcast(indices, index, shape))
+        zero, last = (tirx.const(each, indices.dtype) for each in (0, size - 1))
+        return tirx.min(tirx.max(place, zero), last).astype(self._index_type)
+
+    def _reduce(self, t: Tensor, op: Reduce) -> None:
+        (source,) = t.operands
+        kept = [axis for axis in range(t.rank) if axis not in op.axes]
+        terms = self._terms([source.shape[axis] for axis in op.axes])
+
+        def element(*index: Expr) -> Expr:
+            places = dict(zip(kept, index, strict=False))
+            places |= {axis: term.var for axis, term in zip(op.axes, terms, strict=True)}
+            value = self._closed(source, [places[axis] for axis in range(t.rank)])
+            return _REDUCERS[op.function](scalars.sealed(value), axis=terms)
+
+        shape = self._extents(tuple(t.shape[axis] for axis in kept))
+        stage = self._buffers[t] = te.compute(shape, element, op.function)
+        self._readers[t] = lambda index: tirx.convert(stage(*([index[a] for a in kept] or [0])))
+
+    def _contract(self, t: Tensor, op: Contract) -> None:
+        """16-bit floats are summed in float32, as PyTorch's are."""
+        (a, b), wide = t.operands, computed_as(t.dtype)
+        sizes = dict(zip(op.left, a.shape, strict=True))
+        right_sizes = zip(op.right[::-1], b.shape[::-1], strict=False)
+        sizes |= {label: size for label, size in right_sizes if size > 1}
+        sizes |= dict(zip(op.result, t.shape, strict=True))
+        terms = self._terms([sizes[label] for label in op.terms])
+
+        def element(*index: Expr) -> Expr:
+            places = dict(zip(op.result, index, strict=False))
+            places |= {label: term.var for label, term in zip(op.terms, terms, strict=True)}
+            left, right = ([places[label] for label in each] for each in (op.left, op.right))
+            extents = [sizes[label] for label in op.right]
+            if op.panel is not None:
+                at, column = len(right) - 1 - len(terms), right.pop()
+                several = b.shape[at] > 1
+                right.insert(at, column // op.panel if several else 0)
+                right.append(column % op.panel if several else column)
+                extents[at:] = [b.shape[at], *extents[at:-1], op.panel]
+            first = self._as_stored(a, _broadcast(a, left, [sizes[label] for label in op.left]))
+            second = self._as_stored(b, _broadcast(b, right, extents))
+            return te.sum(first.astype(wide) * second.astype(wide), axis=terms)
+
+        self.provide(t, te.compute(self._extents(t.shape), element, "product"))
+
+
+def _broadcast(t: Tensor, index: Index, shape: Sequence[int]) -> Index:
+    """An axis of one that isn't broadcast keeps its variable, which the sketches look for."""
+    return [i if ours == size else 0 for i, ours, size in zip(index, t.shape, shape, strict=True)]
+
+
+def _moved(t: Tensor, index: Index) -> Index:
+    """The index into the operand of a permutation, a view or a copy."""
+    if isinstance(t.op, Permute):
+        return [index[t.op.order.index(axis)] for axis in range(t.rank)]
+    if not isinstance(t.op, View):
+        return index
+    places: list[Expr | int] = list(t.op.starts)
+    for i, steps in zip(index, t.op.steps, strict=True):
+        for axis, step in enumerate(steps):
+            places[axis] = places[axis] + i * step if step else places[axis]
+    return places

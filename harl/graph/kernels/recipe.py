@@ -1,0 +1,20 @@
+"""One call of a kernel whose program is only written if no earlier call has the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from harl.graph.ops.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    key: Hashable
+    """Equal for calls of the same program."""
+    write: Callable[[], tirx.PrimFunc]
+    arguments: Sequence[Tensor]
+    results: Sequence[Tensor]

@@ -1,0 +1,188 @@
+"""Kernels whose steps depend on each other. They aren't tuned: their rows go to the threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import tirx
+
+from harl.core.dtypes import computed_as
+from harl.graph.kernels import scalars
+from harl.graph.kernels.scalars import Expr, Scope
+from harl.graph.ops.primitives import Argsort, Scan, Scatter
+from harl.graph.ops.tensor import Tensor, placeholder
+from harl.graph.passes.fusion import Kernel
+
+Body = Callable[[Expr], tirx.Stmt]
+PARALLEL_FROM = 8192
+"""A kernel of fewer elements is done before other threads would have started."""
+BLOCK_THREADS = 128
+ERROR_KIND = "IndexError"
+
+
+def scratch_of(t: Tensor) -> list[Tensor]:
+    """What its kernel writes beside `t`."""
+    return [placeholder("scratch", t.shape, t.dtype)] if isinstance(t.op, Argsort) else []
+
+
+def serial(kernel: Kernel, *, on_gpu: bool) -> tirx.PrimFunc:
+    t = kernel.result
+    buffers = {each: _buffer(each) for each in (*kernel.parameters, t, *scratch_of(t))}
+    operands = [buffers[each] for each in t.operands]
+    results = list(buffers.values())[len(kernel.parameters) :]
+    lines = _Lines(t, on_gpu)
+    if isinstance(t.op, Scan):
+        body = _scan(lines, t.op.function, *operands, *results)
+    elif isinstance(t.op, Scatter):
+        body = _scatter(lines, t.op.function, *operands, *results)
+    else:
+        body = _argsort(lines, *operands, *results)
+    func = _function(list(buffers.values()), body)
+    return scalars.for_gpu(func) if on_gpu else func
+
+
+def assertions(messages: Sequence[str]) -> tirx.PrimFunc:
+    """It runs on the host, and raises the message of the first flag that is set."""
+    flags = tirx.decl_buffer((len(messages),), "int32", "flags")
+    kind = tvm.ir.StringImm(ERROR_KIND)
+    tests = [
+        tirx.AssertStmt(tirx.EQ(flags[number], tirx.const(0)), kind, [tvm.ir.StringImm(message)])
+        for number, message in enumerate(messages)
+    ]
+    return _function([flags], _in_turn(*tests)).with_attr("tirx.is_host_func", True)
+
+
+def _function(buffers: Sequence[tirx.Buffer], body: tirx.Stmt) -> tirx.PrimFunc:
+    attributes = {"tirx.is_scheduled": True, "tirx.noalias": True, "s_tir": True}
+    return tirx.PrimFunc(buffers, body).with_attr(attributes)
+
+
+def _buffer(t: Tensor) -> tirx.Buffer:
+    return tirx.decl_buffer([tirx.IntImm("int64", size) for size in t.shape], t.dtype, "buffer")
+
+
+def _in_turn(*statements: tirx.Stmt) -> tirx.Stmt:
+    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
+
+
+def _loop(extent: int, body: Body, kind: int = tirx.ForKind.SERIAL, axis: str = "") -> tirx.Stmt:
+    i, start, size = tirx.Var("i", "int64"), tirx.const(0, "int64"), tirx.const(extent, "int64")
+    thread = tirx.IterVar(None, tirx.Var(axis, "int64"), tirx.IterVar.ThreadIndex, axis)
+    return tirx.For(i, start, size, kind, body(i), thread if axis else None)
+
+
+class _Lines:
+    """Runs a kernel's independent lines: those along its middle axis."""
+
+    def __init__(self, t: Tensor, on_gpu: bool) -> None:
+        self._shape, self._size, self._on_gpu = (*t.shape, 1), t.size, on_gpu
+
+    def each(
+        self, phases: Sequence[tuple[int, Callable[[Expr, Expr, Expr], tirx.Stmt]]]
+    ) -> tirx.Stmt:
+        """A phase is a count of steps, and a step's statement at `[outer, step, inner]`."""
+        outer, _, inner = self._shape[:3]
+
+        def on_cpu(p: Expr) -> tirx.Stmt:
+            def phase(steps: int, step: Callable[..., tirx.Stmt]) -> tirx.Stmt:
+                return _loop(steps, lambda n: _loop(inner, lambda q: step(p, n, q)))
+
+            return _in_turn(*(phase(*each) for each in phases))
+
+        def on_gpu(line: Expr) -> tirx.Stmt:
+            def phase(steps: int, step: Callable[..., tirx.Stmt]) -> tirx.Stmt:
+                return _loop(steps, lambda n: step(line // inner, n, line % inner))
+
+            body = _in_turn(*(phase(*each) for each in phases))
+            return tirx.IfThenElse(line < outer * inner, body, None)
+
+        if not self._on_gpu:
+            shared = outer > 1 and self._size >= PARALLEL_FROM
+            return _loop(outer, on_cpu, tirx.ForKind.PARALLEL if shared else tirx.ForKind.SERIAL)
+        bound = tirx.ForKind.THREAD_BINDING
+        return _loop(
+            math.ceil(outer * inner / BLOCK_THREADS),
+            lambda b: _loop(
+                BLOCK_THREADS, lambda t: on_gpu(b * BLOCK_THREADS + t), bound, "threadIdx.x"
+            ),
+            bound,
+            "blockIdx.x",
+        )
+
+
+def _combined(function: str, a: Expr, b: Expr) -> Expr:
+    scope, dtype = Scope(), scalars.type_of(a)
+    value = scalars.applied(function, [scalars.loaded(a), scalars.loaded(b)], scope)
+    assert scalars.type_of(value) == computed_as(dtype)
+    return scalars.stored(scope.closed(value), dtype)
+
+
+def _scan(lines: _Lines, function: str, x: tirx.Buffer, result: tirx.Buffer) -> tirx.Stmt:
+    def first(p: Expr, n: Expr, q: Expr) -> tirx.Stmt:
+        return tirx.BufferStore(result, x[p, n, q], [p, n, q])
+
+    def later(p: Expr, n: Expr, q: Expr) -> tirx.Stmt:
+        value = _combined(function, result[p, n, q], x[p, n + 1, q])
+        return tirx.BufferStore(result, value, [p, n + 1, q])
+
+    return lines.each([(1, first), (int(x.shape[1]) - 1, later)])
+
+
+def _scatter(lines: _Lines, function: str | None, *buffers: tirx.Buffer) -> tirx.Stmt:
+    x, index, updates, result = buffers
+
+    def copy(p: Expr, n: Expr, q: Expr) -> tirx.Stmt:
+        return tirx.BufferStore(result, x[p, n, q], [p, n, q])
+
+    def update(p: Expr, n: Expr, q: Expr) -> tirx.Stmt:
+        at = index[p if int(index.shape[0]) > 1 else 0, n, q if int(index.shape[2]) > 1 else 0]
+        value = updates[p, n, q]
+        value = value if function is None else _combined(function, result[p, at, q], value)
+        store = tirx.BufferStore(result, value, [p, at, q])
+        return tirx.IfThenElse(tirx.all(at >= 0, at < x.shape[1]), store, None)
+
+    return lines.each([(int(x.shape[1]), copy), (int(updates.shape[1]), update)])
+
+
+def _argsort(lines: _Lines, keys: tirx.Buffer, *orders: tirx.Buffer) -> tirx.Stmt:
+    """Merges runs of doubling length, from one order to the other and last into the first.
+
+    The place that a step writes first holds how many of its left run the merge has used.
+    """
+    size = int(keys.shape[1])
+    levels = (size - 1).bit_length()
+
+    def start(p: Expr, n: Expr, _: Expr) -> tirx.Stmt:
+        return tirx.BufferStore(orders[levels % 2], n, [p, n])
+
+    def merge(level: int) -> Callable[[Expr, Expr, Expr], tirx.Stmt]:
+        source, target, run = (
+            orders[(levels - level) % 2],
+            orders[(levels - level - 1) % 2],
+            2**level,
+        )
+
+        def step(p: Expr, n: Expr, _: Expr) -> tirx.Stmt:
+            used, left_wins = tirx.Var("used", "int64"), tirx.Var("left_wins", "bool")
+            first, none = n // (2 * run) * (2 * run), tirx.const(0, "int64")
+            left, right = first + used, n + run - used
+            a, b = (source[p, tirx.min(at, size - 1)] for at in (left, right))
+            spent = right >= tirx.min(first + 2 * run, size)
+            return _in_turn(
+                tirx.Bind(used, tirx.if_then_else(n > first, target[p, n], none)),
+                tirx.Bind(
+                    left_wins, tirx.all(used < run, tirx.any(spent, keys[p, a] <= keys[p, b]))
+                ),
+                tirx.BufferStore(target, tirx.Select(left_wins, a, b), [p, n]),
+                tirx.IfThenElse(
+                    n + 1 < size,
+                    tirx.BufferStore(target, used + left_wins.astype("int64"), [p, n + 1]),
+                    None,
+                ),
+            )
+
+        return step
+
+    return lines.each([(size, start), *((size, merge(level)) for level in range(levels))])

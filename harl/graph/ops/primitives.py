@@ -1,0 +1,230 @@
+"""The primitives that every operator is made of. `evaluate` defines each, in NumPy.
+
+A primitive is given its operands' values, and the shape and type of its result. It never sees a
+16-bit float, which is widened first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from harl.core.dtypes import Array, numpy_dtype
+from harl.graph.ops import scalars
+
+if TYPE_CHECKING:
+    from tvm import tirx
+
+Shape = tuple[int, ...]
+
+
+class Op:
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    array: Array
+    literal: bool
+    """A number that is written into a kernel. Any other constant is passed to it, so that layers
+    which differ only in their weights share their kernels."""
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """One of `scalars.FUNCTIONS`, or `cast`. Operands have its rank, and their ones broadcast."""
+
+    function: str
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        if self.function == "cast":
+            return scalars.cast(operands[0], dtype)
+        if self.function == "bitcast":
+            return operands[0].view(numpy_dtype(dtype))
+        return scalars.FUNCTIONS[self.function](*operands)
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return operands[0].reshape(shape)
+
+
+@dataclass(frozen=True)
+class Permute(Op):
+    order: tuple[int, ...]
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return operands[0].transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Contiguous(Op):
+    """Its operand, which must lie in memory in the order of its axes."""
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """Slices, broadcasts, reversals, diagonals and sliding windows: `x[starts + index @ steps]`."""
+
+    starts: tuple[int, ...]
+    steps: tuple[tuple[int, ...], ...]
+    """For each axis of the result, how far it moves along each axis of the operand."""
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        source = operands[0]
+        strides = [sum(map(int.__mul__, step, source.strides)) for step in self.steps]
+        corner: Any = (*(slice(start, None) for start in self.starts), ...)
+        first = source[corner]
+        raw = first.view(f"u{first.itemsize}")  # `as_strided` knows only NumPy's own types.
+        return np.lib.stride_tricks.as_strided(raw, shape, strides).view(source.dtype)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """The second operand is the one value that surrounds the first."""
+
+    before: tuple[int, ...]
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        source, value = operands
+        padded = np.full(shape, value.reshape(()), source.dtype)
+        inside = zip(self.before, source.shape, strict=True)
+        padded[tuple(slice(start, start + size) for start, size in inside)] = source
+        return padded
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return np.concatenate(operands, self.axis)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """The further operands are indices of the result's rank. One out of range takes the nearest."""
+
+    axes: tuple[int | None, ...]
+    """For each axis of the data, the result's axis that walks it; None for the next index."""
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        source, given, grid = operands[0], iter(operands[1:]), np.indices(shape, sparse=True)
+        index = [
+            next(given).clip(0, size - 1) if axis is None else grid[axis]
+            for axis, size in zip(self.axes, source.shape, strict=True)
+        ]
+        return np.broadcast_to(source[tuple(index)], shape)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """By `add`, `multiply`, `maximum` or `minimum`. The axes stay, with a size of one.
+
+    A kernel's extreme of floats may pass over a NaN. `reductions.amax` is the one that doesn't.
+    """
+
+    function: str
+    axes: tuple[int, ...]
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        source, combine = operands[0], getattr(np, self.function)
+        return np.asarray(combine.reduce(source, self.axes, source.dtype, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Contract(Op):
+    """A sum of products, with a label for each axis as in `einsum`. Sizes of one broadcast."""
+
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    result: tuple[int, ...]
+    windowed: bool = False
+    """Whether the left operand is a convolution's windows, which are read where they lie."""
+    panel: int | None = None
+    """The right operand's last label is cut into panels this wide, which lie before its terms."""
+
+    @property
+    def terms(self) -> tuple[int, ...]:
+        return tuple(label for label in self.left if label not in self.result)
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        a, b = operands
+        if self.panel is not None:
+            b = np.moveaxis(b, -2 - len(self.terms), -2)
+            b = b.reshape(*b.shape[:-2], -1)
+        return np.asarray(np.einsum(a, self.left, b, self.right, self.result, optimize=True))
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """The running results of a scalar function, along the middle of three axes."""
+
+    function: str
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return np.asarray(getattr(np, self.function).accumulate(operands[0], 1, operands[0].dtype))
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    """The stable, ascending order of each row of a matrix of integers."""
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return np.argsort(operands[0], 1, kind="stable")
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Data, with updates written in order at indices along the middle of three axes.
+
+    An update whose index is out of range is dropped.
+    """
+
+    function: str | None
+    """The scalar function that combines an element with its update. None replaces it."""
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        result, updates = operands[0].copy(), operands[2]
+        index = np.broadcast_to(operands[1], updates.shape)
+        valid = (index >= 0) & (index < shape[1])
+        outer, _, inner = valid.nonzero()
+        if self.function is None:
+            result[outer, index[valid], inner] = updates[valid]
+        else:
+            getattr(np, self.function).at(result, (outer, index[valid], inner), updates[valid])
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign:
+    """A kernel that came with a Relax module."""
+
+    name: str
+    func: tirx.PrimFunc
+    results: tuple[tuple[Shape, str], ...]
+    run: Callable[[Sequence[Array]], list[Array]]
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    """One result of a kernel that only TVM knows the meaning of."""
+
+    kernel: Foreign
+    result: int
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return self.kernel.run(operands)[self.result]

@@ -1,0 +1,166 @@
+"""Sums, extremes, running results and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from harl.core.dtypes import bits, extremes, is_float
+from harl.graph.ops import arithmetic, indexing
+from harl.graph.ops.primitives import Argsort, Reduce, Scan
+from harl.graph.ops.tensor import Tensor, full, iota, node, where
+
+Axes = Sequence[int] | None
+"""None is all of them. Each reduction keeps its axes, with a size of one."""
+LONG_SUM = 4096
+"""A sum of more floats than this is kept in float64: in float32 its error grows with its length."""
+
+
+def axes_of(x: Tensor, axes: Axes) -> tuple[int, ...]:
+    chosen = range(x.rank) if axes is None else {x.axis(axis) for axis in axes}
+    return tuple(sorted(axis for axis in chosen if axis < x.rank))
+
+
+def count(x: Tensor, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes_of(x, axes))
+
+
+def dropped(reduced: Tensor, axes: Axes) -> Tensor:
+    return reduced.squeeze(*axes_of(reduced, axes))
+
+
+def reduce(function: str, x: Tensor, axes: Axes) -> Tensor:
+    """As `Reduce` defines it."""
+    live = tuple(axis for axis in axes_of(x, axes) if x.shape[axis] != 1)
+    shape = [1 if axis in live else size for axis, size in enumerate(x.shape)]
+    if not x.size:
+        lowest, highest = extremes(x.dtype)
+        identity = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[function]
+        return full(shape, identity, x.dtype)
+    if not live:
+        return x
+    long = function == "add" and is_float(x.dtype) and count(x, live) > LONG_SUM
+    terms = x.astype("float64") if long else x.widened()
+    # Narrow integers wrap round alike in a wider type, where TVM's simplifier can't misjudge them.
+    terms = terms.astype("int32") if bits(terms.dtype) < 32 else terms
+    return node(Reduce(function, live), [terms], shape, terms.dtype).astype(x.dtype)
+
+
+def total(x: Tensor, axes: Axes) -> Tensor:
+    return reduce("add", x, axes)
+
+
+def mean(x: Tensor, axes: Axes) -> Tensor:
+    return (total(x.widened(), axes) / count(x, axes)).astype(x.dtype)
+
+
+def variance(x: Tensor, axes: Axes, correction: float = 0) -> Tensor:
+    """In two passes. The mean square less the squared mean loses all digits far from zero."""
+    centred = x.widened() - mean(x.widened(), axes)
+    return (total(centred * centred, axes) / max(count(x, axes) - correction, 0)).astype(x.dtype)
+
+
+def amax(x: Tensor, axes: Axes) -> Tensor:
+    """NaN if any element is."""
+    return _extreme("maximum", x, axes)
+
+
+def amin(x: Tensor, axes: Axes) -> Tensor:
+    return _extreme("minimum", x, axes)
+
+
+def _extreme(function: str, x: Tensor, axes: Axes) -> Tensor:
+    if not is_float(x.dtype) or not x.size or count(x, axes) == 1:
+        return reduce(function, x, axes)
+    wide = x.widened()
+    keys = reduce(function, _keys(wide, nan_is_highest=function == "maximum"), axes)
+    return _turned(keys).bitcast(wide.dtype).astype(x.dtype)
+
+
+def _keys(x: Tensor, *, nan_is_highest: bool) -> Tensor:
+    """Integers in the order of the floats. Those at either end stand for NaN."""
+    pattern = x.bitcast(dtype := f"int{bits(x.dtype)}")
+    return where(x.isnan(), extremes(dtype)[nan_is_highest], _turned(pattern))
+
+
+def _turned(pattern: Tensor) -> Tensor:
+    """Negative floats' bits count the wrong way round. This is its own inverse."""
+    negative = pattern.map("shift_right", bits(pattern.dtype) - 1)
+    return pattern ^ (negative & extremes(pattern.dtype)[1])
+
+
+def same(a: Tensor, b: Tensor) -> Tensor:
+    """Equal, or both NaN."""
+    return a.eq(b) | (a.isnan() & b.isnan()) if is_float(a.dtype) else a.eq(b)
+
+
+def position(x: Tensor, found: Tensor, axis: int, *, last: bool = False) -> Tensor:
+    """Where along an axis the element `found` first stands. Of `amax`, that is `argmax`."""
+    if not x.rank:
+        return full((), 0, "int64")
+    places = iota(x.shape[axis], axis, x.rank)
+    if last:
+        return amax(where(same(x, found), places, 0), [axis])
+    return amin(where(same(x, found), places, x.shape[axis] - 1), [axis])
+
+
+def logsumexp(x: Tensor, axes: Axes) -> Tensor:
+    wide = x.widened()
+    peak = reduce("maximum", wide, axes)
+    peak = where(arithmetic.isfinite(peak), peak, 0)
+    return (total((wide - peak).map("exp"), axes).map("log") + peak).astype(x.dtype)
+
+
+def norm(x: Tensor, order: float, axes: Axes) -> Tensor:
+    sizes = abs(x.widened())
+    if math.isinf(order):
+        result = (amax if order > 0 else amin)(sizes, axes).map("maximum", 0)
+    elif order == 0:
+        result = total((~sizes.eq(0)).astype(sizes.dtype), axes)
+    else:
+        sums = total(arithmetic.power(sizes, sizes.like(order)), axes)
+        result = arithmetic.power(sums, sums.like(1 / order))
+    return result.astype(x.dtype)
+
+
+def scan(function: str, x: Tensor, axis: int) -> Tensor:
+    """Floats run in float64, as PyTorch's do."""
+    if not x.rank or x.shape[axis] == 1:
+        return x
+    terms = indexing.around(x.astype("float64") if is_float(x.dtype) else x, axis)
+    return node(Scan(function), [terms], terms.shape, terms.dtype).reshape(x.shape).astype(x.dtype)
+
+
+def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:
+    """Stable. NaN is the highest value, and the two zeros are equal."""
+    if not x.rank or x.shape[axis] == 1:
+        return full(x.shape, 0, "int64")
+    keys = x.astype("int32") if x.dtype == "bool" else x.widened()
+    if is_float(x.dtype):
+        keys = _keys(where(keys.eq(0), 0, keys), nan_is_highest=True)
+    moved = (~keys if descending else keys).move(axis, -1)
+    rows = moved.reshape((-1, x.shape[axis]))
+    return node(Argsort(), [rows], rows.shape, "int64").reshape(moved.shape).move(-1, axis)
+
+
+def top(x: Tensor, k: int, axis: int, *, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first `k` in sorted order, and where they stood."""
+    order = argsort(x, axis, descending=descending)
+    if not x.rank:
+        return x, order
+    order = order.slice(axis, 0, k)
+    return indexing.take_along(x, order, axis), order
+
+
+def searchsorted(boundaries: Tensor, x: Tensor, *, right: bool) -> Tensor:
+    """By bisection along the last axis, which a vector of boundaries needn't share with `x`."""
+    start, end = (full(x.shape, place, "int64") for place in (0, boundaries.shape[-1]))
+    for _ in range(boundaries.shape[-1].bit_length()):
+        probe = (start + end).map("shift_right", 1)
+        if boundaries.rank == 1:
+            edge = indexing.take(boundaries, probe, 0)
+        else:
+            edge = indexing.take_along(boundaries, probe, -1)
+        beyond = ~(edge > x) if right else ~(edge >= x)
+        start, end = where(beyond & (start < end), probe + 1, start), where(beyond, end, probe)
+    return start

@@ -1,0 +1,1 @@
+"""Rewrites of a graph that keep its values, and its division into kernels."""

@@ -1,0 +1,96 @@
+"""Rewrites round a product: what can be done to its weights once is not done at each call."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from harl.core.dtypes import bits, is_float
+from harl.core.hardware import Hardware
+from harl.graph.graph import Alone, Graph, rewrite
+from harl.graph.ops import indexing
+from harl.graph.ops.primitives import Contract, Map, Permute
+from harl.graph.ops.tensor import Tensor, node
+
+MAX_WASTE = 1.1
+"""Rather than pad a product's columns by more than this, it is given panels of half a vector."""
+
+
+def folded(graph: Graph) -> Graph:
+    """A scale and a shift after a product, as of a batch norm, go into its weights and its bias."""
+    return rewrite(graph, _fold)
+
+
+def _fold(t: Tensor, alone: Alone) -> Tensor:
+    if isinstance(t.op, Permute) and alone(t.operands[0]):
+        return _written_in_place(t, t.op.order)
+    if t.op not in (Map("add"), Map("multiply")) or not is_float(t.dtype):
+        return t
+    x, vector = t.operands
+    if vector.value is None or vector.size == 1 or x.shape != t.shape or not alone(x):
+        return t
+    product, bias = x.operands if x.op == Map("add") else (x, None)
+    known = bias is None or (bias.value is not None and product.shape == t.shape)
+    if not isinstance(product.op, Contract) or not known or not alone(product):
+        return t
+    if t.op == Map("add"):
+        return t if bias is None else product + (bias + vector)
+    if (scaled := _scaled(product, product.op, vector)) is None:
+        return t
+    return scaled if bias is None else scaled + bias * vector
+
+
+def _scaled(product: Tensor, op: Contract, scale: Tensor) -> Tensor | None:
+    data, weights = product.operands
+    varying = [label for label, size in zip(op.result, scale.shape, strict=True) if size > 1]
+    sizes = dict(zip(op.result, scale.shape, strict=True))
+    if weights.value is None or [label for label in op.right if label in varying] != varying:
+        return None
+    scaled = weights * scale.reshape([sizes.get(label, 1) for label in op.right])
+    if scaled.value is None or not np.isfinite(scaled.value).all():
+        return None
+    return replace(product, operands=(data, scaled))
+
+
+def _written_in_place(t: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Attention's heads are written straight to their places."""
+    (product,) = t.operands
+    if not isinstance(op := product.op, Contract) or op.windowed or order[-1] != t.rank - 1:
+        return t
+    result = tuple(op.result[axis] for axis in order)
+    return replace(product, op=replace(op, result=result), shape=t.shape)
+
+
+def packed(graph: Graph, hardware: Hardware) -> Graph:
+    """Constant weights become panels: `[n // lanes, terms..., n % lanes]`.
+
+    A register tile of any width then reads them in order, and no kernel packs any.
+    """
+
+    def pack(t: Tensor, _: Alone) -> Tensor:
+        if not isinstance(op := t.op, Contract) or not op.result or not is_float(t.dtype):
+            return t
+        (data, weights), column = t.operands, op.result[-1]
+        if weights.value is None or column in op.left:
+            return t
+        outer = [label for label in op.right if label in op.result[:-1]]
+        right = (*outer, *op.terms, column)
+        weights = weights.permute([op.right.index(label) for label in right])
+        width = _panel_width(columns := t.shape[-1], t.dtype, hardware)
+        weights = indexing.pad(weights, [0], [-columns % width])
+        shape = (*t.shape[:-1], weights.shape[-1])
+        panels = weights.unflatten(-1, (-1, width)).move(-2, len(outer))
+        product = node(replace(op, right=right, panel=width), [data, panels], shape, t.dtype)
+        return product.slice(-1, 0, columns)
+
+    return rewrite(graph, pack)
+
+
+def _panel_width(columns: int, dtype: str, hardware: Hardware) -> int:
+    if hardware.gpu is not None:
+        return columns
+    lanes = hardware.lanes(max(bits(dtype) // 8, 4))
+    wasteful = math.ceil(columns / lanes) * lanes > MAX_WASTE * columns
+    return lanes // 2 if wasteful and columns % max(lanes // 2, 4) == 0 else lanes

@@ -1,0 +1,186 @@
+"""Comparing a compiled network with its original, and finding where the two part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harl.core.dtypes import Array, carried, is_float, is_narrow
+from harl.core.errors import HarlError
+from harl.frontend import arrays
+from harl.graph.graph import Graph
+from harl.graph.importers.model import Model
+from harl.graph.ops.primitives import Opaque
+from harl.graph.ops.tensor import Origin, Tensor, evaluate
+from harl.graph.tolerance import TOLERANCE, mismatch, spreads
+
+Outcome = list[Array] | str
+"""A call's outputs, or the error that it raised."""
+Kernels = Callable[[Sequence[Array]], tuple[Graph, Mapping[Tensor, Array]]]
+"""For some inputs, the graph as it was compiled, and what each of its kernels gives."""
+
+
+class MismatchError(HarlError):
+    """The compiled network is wrong."""
+
+
+@dataclass
+class Case:
+    label: str
+    inputs: Sequence[Array]
+    derived: bool = False
+    """It only counts if the original and the network both accept it."""
+    expected: list[Array] | None = None
+    spreads: Sequence[Array] | None = None
+
+
+class Verifier:
+    def __init__(
+        self, model: Model, check_inputs: Any, tolerance: float | None, *, gpu: bool
+    ) -> None:
+        self._model = model
+        self._share = TOLERANCE * (1 + gpu) if tolerance is None else tolerance
+        given = enumerate(_input_sets(check_inputs, model))
+        self.cases = [
+            Case("the example", model.example),
+            *(Case(f"check_inputs[{number}]", inputs) for number, inputs in given),
+            *(Case(f"the example, {how}", inputs, True) for how, inputs in _derived(model)),
+        ]
+
+    def verify(self, outcomes: Sequence[Outcome], kernels: Kernels) -> None:
+        """The network runs first, so that the original is spared what would crash it."""
+        for case, outcome in zip(self.cases, outcomes, strict=True):
+            if isinstance(outcome, str):
+                if not case.derived:
+                    raise HarlError(f"The network fails on {case.label}: {outcome}")
+            elif self._is_accepted(case) and (fault := self._fault(case, outcome)):
+                origin = self._first_to_differ(case, kernels)
+                first = f" The first operator that differs is {origin}." if origin else ""
+                raise MismatchError(
+                    f"The compiled network differs from the original on {case.label}: {fault}."
+                    f"{first} If that much is acceptable, pass a larger tolerance=."
+                )
+
+    def _is_accepted(self, case: Case) -> bool:
+        """A NaN or an infinity that the example doesn't give means an input outside the domain."""
+        try:
+            case.expected = case.expected or self._model.original(case.inputs)
+        except HarlError as error:
+            if not case.derived:
+                raise HarlError(f"{error} They are {case.label}.") from error
+            return False
+        return not case.derived or _not_finite(case.expected) <= _not_finite(self.cases[0].expected)
+
+    def _fault(self, case: Case, outputs: Sequence[Array]) -> str | None:
+        expected, graph = case.expected or [], self._model.graph
+        if len(outputs) != len(expected):
+            return f"it has {len(outputs)} outputs, not {len(expected)}"
+        for number, pair in enumerate(zip(outputs, expected, strict=True)):
+            if mismatch(*pair, self._share):
+                case.spreads = case.spreads or spreads(graph.outputs, _fed(graph, case))
+                if fault := mismatch(*pair, self._share, case.spreads[number]):
+                    return f"in output {self._model.outputs[number].name or number}, {fault}"
+        return None
+
+    def _first_to_differ(self, case: Case, kernels: Kernels) -> Origin | None:
+        """Either an operator's meaning is not the original's, or a kernel's is not its graph's."""
+        steps = list(self._model.intermediates(case.inputs))
+        found = self._first(self._model.graph, case, steps)
+        if found is None:
+            graph, results = kernels(case.inputs)
+            found = self._first(graph, case, [(t.origin, t, x) for t, x in results.items()])
+        return found
+
+    def _first(
+        self, graph: Graph, case: Case, steps: Sequence[tuple[Origin, Tensor, Array]]
+    ) -> Origin | None:
+        live = set(graph.tensors())
+        steps = [step for step in steps if step[1] in live]
+        tensors, inputs = [tensor for _, tensor, _ in steps], _fed(graph, case)
+        values = evaluate(tensors, inputs)
+        for (origin, t, seen), spread in zip(steps, spreads(tensors, inputs), strict=True):
+            if seen.size != t.size or mismatch(
+                seen.reshape(t.shape), values[t], self._share, spread
+            ):
+                return origin
+        return None
+
+
+def _fed(graph: Graph, case: Case) -> dict[Tensor, Array]:
+    return dict(zip(graph.inputs, map(carried, case.inputs), strict=True))
+
+
+def _not_finite(outputs: Sequence[Array] | None) -> int:
+    return sum(int((~np.isfinite(each)).sum()) for each in outputs or ())
+
+
+def _derived(model: Model) -> Iterator[tuple[str, list[Array]]]:
+    """Integers change on their own: floats are valid more often. Masks are only permuted."""
+    unchecked = any(isinstance(t.op, Opaque) for t in model.graph.tensors())
+
+    def counts(x: Array) -> bool:
+        return x.dtype.kind == "i" and not unchecked and not np.isin(x, (0, 1)).all()
+
+    def floats(x: Array) -> bool:
+        return is_float(x.dtype.name) or x.dtype.kind == "c"
+
+    def shifted(x: Array) -> Array:
+        sizes = abs(x[np.isfinite(x)]).astype(np.float64)
+        return x + (1 + 2 * np.median(sizes) if sizes.size else 0)
+
+    random = np.random.default_rng(0)
+    changes: dict[str, tuple[Callable[[Array], bool], Callable[[Array], Array]]] = {
+        "negated": (floats, np.negative),
+        "shifted": (floats, shifted),
+        "permuted": (lambda _: True, lambda x: random.permutation(x.ravel()).reshape(x.shape)),
+        "with its integers negated": (counts, np.negative),
+        "with its integers shifted": (counts, lambda x: x - 1),
+    }
+    pairs = zip(model.inputs, model.example, strict=True)
+    free = [each.name not in model.fixed and not is_narrow(x.dtype.name) for each, x in pairs]
+    for how, (applies, change) in changes.items():
+        with np.errstate(all="ignore"):
+            inputs = [
+                np.asarray(change(x)).astype(x.dtype) if may and applies(x) else x
+                for x, may in zip(model.example, free, strict=True)
+            ]
+        if not all(map(np.array_equal, inputs, model.example)):
+            yield how, inputs
+
+
+def _input_sets(given: Any, model: Model) -> Iterator[list[Array]]:
+    """A list of what the example may be, or one such."""
+    if given is None:
+        return
+    names = [each.name for each in model.inputs]
+    several = isinstance(given, list | tuple)
+    if not several or (len(given) == len(names) > 1 and all(map(_is_array, given))):
+        given = [given]
+    for number, each in enumerate(given):
+        by_name = isinstance(each, Mapping) and each.keys() >= {*names}
+        values = [each[name] for name in names] if by_name else list(_arrays_in(each))
+        if len(values) != len(names):
+            raise HarlError(
+                f"check_inputs[{number}] holds {len(values)} array(s), and the model's inputs are "
+                f"{', '.join(names)}. Give a list of what the example is."
+            )
+        inputs = [arrays.to_numpy(value, "An input").copy() for value in values]
+        for wanted, array in zip(model.inputs, inputs, strict=True):
+            label = f"{wanted.name} in check_inputs[{number}]"
+            arrays.require_like(array, label, wanted.shape, wanted.dtype)
+        yield inputs
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape")
+
+
+def _arrays_in(tree: Any) -> Iterator[Any]:
+    if _is_array(tree):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for each in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _arrays_in(each)

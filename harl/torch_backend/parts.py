@@ -1,0 +1,163 @@
+"""A part of a graph: tuned at its first call, and compiled for each set of weights."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from harl.core.errors import HarlError
+from harl.frontend.threads import claim_threads
+from harl.store import log
+from harl.store.folder import unwritable, work_folder
+from harl.tuning import tune_network
+
+MAX_WEIGHT_SETS = 32
+"""PyTorch gives one graph to all the layers of one class, if it compiles them one by one."""
+MOST_STATISTICS = 2**14
+"""A buffer that is a vector of up to this many is compared by value: a batch norm that trains
+changes its statistics and doesn't count that as a change."""
+
+
+class Part(torch.nn.Module):
+    def __init__(self, graph: torch.fx.GraphModule, options: dict[str, Any]) -> None:
+        super().__init__()
+        self._graph, self._options = graph, options
+        self.is_eager = self.trains = False
+        self._networks: dict[tuple[int, ...], tuple[object, Any, list[Any]]] = {}
+        results: Any = graph.graph.output_node().args[0]
+        self._several = isinstance(results, list | tuple)
+        self._likes = [each.meta["val"] for each in (results if self._several else [results])]
+
+    def forward(self, *arguments: Any) -> Any:
+        data = [each for each in arguments if not _is_weight(each)]
+        if self.is_eager or not data or not self._likes:
+            return self._graph(*arguments)
+        try:
+            network = self._network(arguments)
+        except HarlError as error:
+            self.is_eager = True
+            warnings.warn(f"HARL leaves this graph to run eagerly. {error}", stacklevel=2)
+            return self._graph(*arguments)
+        try:
+            outputs = network(*data)
+        except HarlError:
+            return self._graph(*arguments)  # It raises the error that its caller expects.
+        outputs = outputs if isinstance(outputs, tuple) else [outputs]
+        outputs = tuple(map(_laid_out, outputs, self._likes))
+        return outputs if self._several else outputs[0]
+
+    def _network(self, arguments: Sequence[Any]) -> Any:
+        """Weights are compiled in, so other weights mean another network."""
+        weights = list(filter(_is_weight, arguments))
+        key, state = tuple(map(id, weights)), _state(weights)
+        if key in self._networks:
+            if self._networks[key][0] == state:
+                return self._networks[key][1]
+            if self.trains:
+                raise HarlError("Its weights are being trained, and HARL compiles for inference.")
+        elif len(self._networks) >= MAX_WEIGHT_SETS:
+            raise HarlError(f"It has been called with over {MAX_WEIGHT_SETS} sets of weights.")
+        self._networks[key] = state, self._tuned(arguments), weights
+        return self._networks[key][1]
+
+    def _tuned(self, arguments: Sequence[Any]) -> Any:
+        data = [each for each in arguments if not _is_weight(each)]
+        options = {"verbose": False, **self._options}
+        if gpus := [each.device for each in arguments if each.is_cuda]:
+            options.setdefault("target", f"cuda:{gpus[0].index or 0}")
+        folder = options["work_dir"] = self._folder(arguments)
+        # The graph holds autocast's casts already, and AOTAutograd watches its first call.
+        plainly = torch.autocast("cuda" if gpus else "cpu", enabled=False)
+        with _alone_in(folder), plainly, _disable_current_modes():
+            path = folder / log.FILE_NAME
+            if path.exists() and {"network", "trial"} <= {
+                entry["kind"] for entry in log.read(path)
+            }:
+                options |= {"max_trials": 0, "time_limit_s": None}
+            return tune_network(_Frozen(self._graph, arguments), data, **options)
+
+    def _folder(self, arguments: Sequence[torch.Tensor]) -> Path:
+        from tvm.target import codegen
+
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "harl")
+        kinds = [(tuple(each.shape), each.dtype, each.device.type) for each in arguments]
+        # Without the variables' names, which follow the model's, and without any address.
+        steps = [
+            (node.target, torch.fx.node.map_arg((node.args, node.kwargs), lambda _: 0))
+            for node in self._graph.graph.nodes
+            if node.op != "placeholder"
+        ]
+        machine = codegen.llvm_get_system_cpu(), claim_threads(None), self._options.get("target")
+        text = re.sub(r" at 0x[0-9a-f]+", "", repr((kinds, steps, machine)))
+        parent = work_folder(self._options.get("work_dir") or cache, "")
+        return work_folder(parent / hashlib.sha256(text.encode()).hexdigest()[:16], "")
+
+
+class _Frozen(torch.nn.Module):
+    """The graph, as a module that holds its weights. Its views expect the strides of its trace."""
+
+    def __init__(self, graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> None:
+        super().__init__()
+        self.graph = graph
+        self.held = list(map(_is_weight, arguments))
+        for index, each in enumerate(arguments):
+            if self.held[index]:
+                self.register_buffer(f"weight{index}", each.detach())
+        self.eval()
+
+    def forward(self, *data: Any) -> Any:
+        given = iter(data)
+        places = enumerate(self.held)
+        return self.graph(
+            *(getattr(self, f"weight{i}") if held else next(given) for i, held in places)
+        )
+
+
+def _laid_out(output: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """With the strides that it has eagerly, on which later views count."""
+    if output.stride() == like.stride() or torch._debug_has_internal_overlap(like) == 1:
+        return output
+    return output.new_empty_strided(like.shape, like.stride()).copy_(output)
+
+
+def _state(weights: Sequence[torch.Tensor]) -> object:
+    """It differs after any change but one through `.data`, or to an inference tensor."""
+    versions = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+    buffers = [
+        w for w in weights if not isinstance(w, torch.nn.Parameter) and w.is_floating_point()
+    ]
+    statistics = [w for w in buffers if w.dim() == 1 and len(w) <= MOST_STATISTICS]
+    return versions, statistics and torch.cat(statistics).view(torch.uint8).cpu().numpy().tobytes()
+
+
+def _is_weight(value: Any) -> bool:
+    """PyTorch marks a module's buffers as static."""
+    return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+
+
+def tracks_gradients(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Processes that start together take turns: the first tunes, and the others find it done."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise unwritable(folder, error) from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

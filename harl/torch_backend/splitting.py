@@ -1,0 +1,86 @@
+"""Splitting a functional graph into the parts that HARL takes, and what runs eagerly."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
+
+from harl.graph.importers.converters import Refusal
+from harl.graph.importers.pytorch.registry import traced
+from harl.graph.importers.pytorch.shapes import is_view
+from harl.graph.importers.pytorch.translator import Translator, is_symbolic, stand_in
+from harl.graph.ops import checks
+
+
+def split(module: GraphModule) -> tuple[GraphModule, list[str], list[Refusal]]:
+    """The whole, the names of its submodules that HARL takes, and why it takes no more.
+
+    A view that leaves a part is made eagerly, so that it is a view.
+    """
+    graph, translator = module.graph, Translator()
+    inputs = [stand_in(node.name, traced(node)) for node in graph.find_nodes(op="placeholder")]
+    with checks.collected(), unset_fake_temporarily():
+        translator.translate(module, inputs)
+    effects = graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
+    eager = {*translator.refusals, *effects}
+    for node in graph.nodes:
+        if any(map(is_symbolic, [node, *node.all_input_nodes])) or (
+            node.target is operator.getitem and node.args[0] in eager
+        ):
+            eager.add(node)
+    for node in [each for each in graph.nodes if each in eager or each.op == "output"]:
+        eager |= _own_views(node)
+    graph.eliminate_dead_code(lambda node: node in eager or node.is_impure() or not _is_view(node))
+    stages, stage = {}, 0
+    for node in graph.nodes:
+        stage += node.op == "call_function" and (node in eager) != stage % 2
+        stages[node] = stage
+    module.recompile()
+    whole = split_module(module, module, stages.__getitem__, keep_original_order=True)
+    names = [name for name, _ in whole.named_children() if name.startswith("submod_")]
+    taken = [name for name in names if int(name.removeprefix("submod_")) % 2 == 0]
+    return whole, taken, list(translator.refusals.values())
+
+
+def _is_view(node: Any) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and is_view(node)
+
+
+def _own_views(user: Node) -> set[Node]:
+    """Give a node copies of the views that it reads, right before it."""
+    copies: dict[Node, Node] = {}
+
+    def copied(node: Node) -> Node:
+        if _is_view(node) and node not in copies:
+            for source in node.all_input_nodes:
+                copied(source)
+            with user.graph.inserting_before(user):
+                copies[node] = user.graph.node_copy(node, lambda each: copies.get(each, each))
+        return copies.get(node, node)
+
+    for operand in user.all_input_nodes:
+        user.replace_input_with(operand, copied(operand))
+    return set(copies.values())
+
+
+def can_be_repeated(module: GraphModule) -> bool:
+    """Whether it draws no random number, and no output shares memory with another or an input."""
+    bases = []
+    results: Any = module.graph.output_node().args[0]
+    for node in filter(None, results):
+        while _is_view(node):
+            node = node.args[0]
+        bases.append(node)
+    random = [
+        n
+        for n in module.graph.nodes
+        if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
+    ]
+    draws = any("attention" not in str(node.target) for node in random)
+    inputs = any(getattr(each, "op", None) == "placeholder" for each in bases)
+    return not draws and not inputs and len(set(bases)) == len(bases)
