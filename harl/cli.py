@@ -84,6 +84,7 @@ def _device_options(command: Command) -> Command:
 @click.option("--objectives", metavar="WEIGHTS", help="Such as latency=1,workspace=0.2,traffic=0.")
 @click.option("--max-workspace", metavar="SIZE", help="A cap on scratch memory, such as 256KiB.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1x128", help="Of an ONNX input.")
+@click.option("--tolerance", type=float, help="Of a network's check. Default: 0.001.")
 @click.option("--export", metavar="FILE", help="Write a .so; or for an operator, a .py for TVM.")
 @click.option("--compare", is_flag=True, help="Time a named operator beside the libraries.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
@@ -136,6 +137,8 @@ def _request(
     began = time.monotonic()
     if is_network and (objectives is not None or max_workspace is not None):
         raise HarlError("--objectives and --max-workspace are for an operator, not for a network.")
+    if not is_network and options["tolerance"] is not None:
+        raise HarlError("--tolerance is for a network. An operator's follows from its sums.")
     if shapes and not workload.strip().lower().endswith(".onnx"):
         raise HarlError("--shape is for an ONNX file. A name has its own sizes.")
     weights = None if objectives is None else goals.parse_objectives(objectives)

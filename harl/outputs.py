@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from harl.frontend import arrays
@@ -14,6 +16,14 @@ class Outputs(tuple[Any, ...]):
 
     def __getitem__(self, key: Any) -> Any:
         return vars(self)[key] if isinstance(key, str) else super().__getitem__(key)
+
+
+@cache
+def _make_known_to_torch() -> None:
+    """PyTorch's tree functions look into a plain tuple, and not into one of a subclass."""
+    from torch.utils._pytree import register_pytree_node
+
+    register_pytree_node(Outputs, lambda each: (list(each), None), lambda each, _: tuple(each))
 
 
 def with_names(values: Sequence[Any], declared: Sequence[Output] | None) -> Any:
@@ -33,5 +43,7 @@ def with_names(values: Sequence[Any], declared: Sequence[Output] | None) -> Any:
         return value
     if not named:
         return tuple(values)
+    if "torch" in sys.modules:
+        _make_known_to_torch()
     vars(outputs := Outputs(values)).update(named)
     return outputs

@@ -23,7 +23,7 @@ CLASSES = ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "HarlSpace", 
 DEVICE = "--target --rpc --key"
 FLAGS = {
     "tune": f"workload {DEVICE} --time --max-trials --work-dir --seed --max-workers --warm-start "
-    "--objectives --max-workspace --shape --export --compare --json",
+    "--objectives --max-workspace --shape --tolerance --export --compare --json",
     "report": "folder --html --csv",
     "doctor": DEVICE,
 }
@@ -61,5 +61,5 @@ def test_the_flags_and_the_backends_options():
     assert {name: " ".join(p.opts[0] for p in each.params) for name, each in commands} == FLAGS
     assert (
         " ".join(OPTIONS)
-        == "time_limit_s max_trials work_dir target seed verbose max_workers warm_start"
+        == "time_limit_s max_trials work_dir target seed verbose max_workers warm_start tolerance"
     )

@@ -93,7 +93,7 @@ def main(names: tuple[str, ...]) -> None:
         pairs = zip(arrays.flattened(outputs), expected, strict=True)
         error = max(abs(ours.numpy() - x).max() / np.sqrt(np.mean(x**2)) for ours, x in pairs)
         rows.append([f"`{name}`", f"{error:.1e}", f"{seconds:.0f} s"])
-        click.echo(f"{rows[-1]} {net.latency_s}", err=True)
+        click.echo(rows[-1], err=True)
     click.echo(
         table(
             ["Model", "Largest error, over the root mean square", "Import, compile and check"], rows

@@ -5,6 +5,7 @@ Each verdict is stored at once, so a run that is stopped goes on where it was.
 
 from __future__ import annotations
 
+import gc
 import json
 import multiprocessing
 import os
@@ -76,11 +77,14 @@ def _run_all(path: Path, waiting: list[tuple[str, str]], samples: int | None) ->
 @click.option("--samples", type=int, help="Of each OpInfo entry and type. All, by default.")
 @click.option("--only", default="", help="A pattern for 'suite operator'. No table is written.")
 def main(results: Path, samples: int | None, only: str) -> None:
-    os.environ["TVM_NUM_THREADS"] = "1"
+    os.environ |= {"TVM_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"}
     torch.set_num_threads(1)
     results.parent.mkdir(parents=True, exist_ok=True)
     suites = [name for name in SUITES if not only.startswith(tuple(SUITES.keys() - {name}))]
     groups = [(suite, operator) for suite in suites for operator in SUITES[suite].operators()]
+    for suite in suites:  # What a first case imports, each process then finds imported.
+        judged(SUITES[suite].cases({"onnx": "Abs", "torch": "abs"}[suite], 1)[0])
+    gc.freeze()
     _run_all(results, [each for each in groups if re.search(only, " ".join(each))], samples)
     entries = [entry for entry in stored(results).values() if entry["verdict"]]
     print(table.totals(entries))

@@ -16,10 +16,12 @@ from harl.frontend.target import local_target
 from harl.frontend.threads import claim_threads
 from harl.graph.compile import compiled
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
-from harl.graph.importers.model import model_of
+from harl.graph.importers.model import Model, model_of
 from harl.graph.program import lower
 from harl.graph.signature import Signature
+from harl.graph.verifier import Verifier
 from harl.measure.site import Site
+from harl.measure.whole import run_here
 from harl.network import Network
 from harl.search_policies.meta_schedule.targets import config_of
 
@@ -58,23 +60,26 @@ def _site() -> Site:
     return Site(local_target({"kind": "llvm"}, claim_threads(None)), vector_maths=True)
 
 
-def network_of(source: Any, inputs: Sequence[Any]) -> tuple[Network, list[Array]]:
+def network_of(source: Any, inputs: Sequence[Any]) -> tuple[Network, Model]:
     """Unscheduled, and without the check that would turn a wrong result into a refusal."""
     model, site = model_of(source, tuple(inputs)), _site()
     program = lower(model.graph, site.hardware)
     module, _ = compiled(program.assemble([0] * len(program.mix.choices), {}), site)
     signature = Signature(model.inputs, config_of(site.target), model.outputs)
-    return Network(module, signature, site), model.example
+    return Network(module, signature, site), model
 
 
 def judged(case: Case) -> tuple[str, str]:
-    """The verdict, and why."""
+    """The verdict, and why. A right result that HARL's own check would refuse is a refusal."""
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             problem = case.problem()
-            network, inputs = network_of(problem.model, problem.inputs)
-            fault = _fault(network._run(inputs), problem)
+            network, model = network_of(problem.model, problem.inputs)
+            if (fault := _fault(network._run(model.example), problem)) is None:
+                verifier = Verifier(model, None, None, gpu=False)
+                outcomes, _ = run_here(network._run, [each.inputs for each in verifier.cases], 0)
+                verifier.verify(outcomes, lambda _: (model.graph, {}))
     except OutsideError as error:
         return OUTSIDE, str(error)
     except RefusedError as error:

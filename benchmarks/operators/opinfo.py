@@ -29,7 +29,7 @@ _RANDOM_IN_PLACE = (
     "normal.in_place",
     "uniform",
 )
-_TIES = ("topk", "kthvalue", "median", "nanmedian", "mode")
+_TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 """PyTorch doesn't say which of equal elements' indices these give."""
 
 
@@ -99,7 +99,8 @@ def _problem(info: Any, sample: Any) -> Problem:
         abs(each[np.isfinite(each)]).max(initial=1) for each in expected if each.dtype.kind in "fc"
     ]
     problem = Problem(model, inputs, expected, RTOL, ATOL * float(max(sizes, default=1)))
-    if info.name in _TIES and len(expected) == 2 and sample.input.dim():
+    indexed = len(expected) == 2 or info.name == "argsort"
+    if info.name in _TIES and indexed and sample.input.dim() and not sample.kwargs.get("stable"):
         return replace(problem, canonical=partial(_by_value, info.name, sample))
     return problem
 
@@ -108,8 +109,8 @@ def _by_value(name: str, sample: Any, results: Sequence[Array]) -> list[Array]:
     """The values, and those that the indices point at. An unsorted top is sorted."""
     x, place = sample.input.numpy(), 1 if name in ("topk", "kthvalue") else 0
     axis = sample.kwargs.get("dim", sample.args[place] if len(sample.args) > place else -1)
-    values, index = (
+    *values, index = (
         each if each.ndim == x.ndim else np.expand_dims(each, axis) for each in results
     )
-    pair = [values, np.take_along_axis(x, index, axis)]
-    return [np.sort(each, axis) for each in pair] if sample.args[3:] == (False,) else pair
+    both = [*values, np.take_along_axis(x, index, axis)]
+    return [np.sort(each, axis) for each in both] if sample.args[3:] == (False,) else both

@@ -17,6 +17,8 @@ Entries = Sequence[dict[str, Any]]
 MARK = "<!-- python -m benchmarks.operators writes the rest of this page. -->"
 TITLES = {"onnx": "ONNX", "torch": "PyTorch"}
 _CAUSES = {
+    "differs from": "The check finds that the original gives another result",
+    "can't run": "ONNX Runtime and ONNX's reference can't run it",
     "strings": "Strings",
     "sequence|optional": "Sequences and optionals",
     "random": "Random numbers",

@@ -50,16 +50,19 @@ def _scale(values: Array) -> float:
     return float(np.sqrt(np.mean(ordinary**2))) if ordinary.size else 0.0
 
 
-def spreads(results: Sequence[Tensor], inputs: Mapping[Tensor, Array]) -> list[Array]:
+def spreads(
+    results: Sequence[Tensor], inputs: Mapping[Tensor, Array], *, ties: bool
+) -> list[Array]:
     """How far each element moves if every inexact step is rounded otherwise.
 
-    It is far where a value lies at the edge of a quantisation step, where terms cancel, and where
-    sorted values tie. One such step moves all that follows it, so no element's is below the mean.
+    It is far where a value lies at the edge of a quantisation step, and where terms cancel. One
+    such step moves all that follows it, so no element's is below the mean. With `ties`, equal
+    values are also sorted otherwise.
     """
     random = np.random.default_rng(0)
 
     def noisy(t: Tensor, operands: Sequence[Array]) -> Array:
-        if isinstance(t.op, Argsort):
+        if ties and isinstance(t.op, Argsort):
             return np.lexsort((random.random(t.shape), operands[0]))
         if t.op == Map("rint"):
             return compute(t, [operands[0] + random.uniform(-EDGE, EDGE, t.shape)])

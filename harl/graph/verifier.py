@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,13 @@ class Verifier:
                 if not case.derived:
                     raise HarlError(f"The network fails on {case.label}: {outcome}")
             elif self._is_accepted(case) and (fault := self._fault(case, outcome)):
+                if self._is_as_specified(case, outcome):
+                    warnings.warn(
+                        f"On {case.label}, the network gives what ONNX's reference does, and "
+                        f"differs from ONNX Runtime: {fault}.",
+                        stacklevel=2,
+                    )
+                    continue
                 origin = self._first_to_differ(case, kernels)
                 first = f" The first operator that differs is {origin}." if origin else ""
                 raise MismatchError(
@@ -70,9 +78,19 @@ class Verifier:
             case.expected = case.expected or self._model.original(case.inputs)
         except HarlError as error:
             if not case.derived:
-                raise HarlError(f"{error} They are {case.label}.") from error
+                raise HarlError(f"Can't check on {case.label}. {error}") from error
             return False
         return not case.derived or _not_finite(case.expected) <= _not_finite(self.cases[0].expected)
+
+    def _is_as_specified(self, case: Case, outputs: Sequence[Array]) -> bool:
+        if self._model.specified is None:
+            return False
+        try:
+            return not self._fault(
+                replace(case, expected=self._model.specified(case.inputs)), outputs
+            )
+        except HarlError:
+            return False
 
     def _fault(self, case: Case, outputs: Sequence[Array]) -> str | None:
         expected, graph = case.expected or [], self._model.graph
@@ -80,7 +98,9 @@ class Verifier:
             return f"it has {len(outputs)} outputs, not {len(expected)}"
         for number, pair in enumerate(zip(outputs, expected, strict=True)):
             if mismatch(*pair, self._share):
-                case.spreads = case.spreads or spreads(graph.outputs, _fed(graph, case))
+                case.spreads = case.spreads or spreads(
+                    graph.outputs, _fed(graph, case), ties=case.derived
+                )
                 if fault := mismatch(*pair, self._share, case.spreads[number]):
                     return f"in output {self._model.outputs[number].name or number}, {fault}"
         return None
@@ -101,7 +121,9 @@ class Verifier:
         steps = [step for step in steps if step[1] in live]
         tensors, inputs = [tensor for _, tensor, _ in steps], _fed(graph, case)
         values = evaluate(tensors, inputs)
-        for (origin, t, seen), spread in zip(steps, spreads(tensors, inputs), strict=True):
+        for (origin, t, seen), spread in zip(
+            steps, spreads(tensors, inputs, ties=case.derived), strict=True
+        ):
             if seen.size != t.size or mismatch(
                 seen.reshape(t.shape), values[t], self._share, spread
             ):

@@ -17,7 +17,7 @@ from harl.torch_backend.parts import Part, tracks_gradients
 
 OPTIONS = (
     *("time_limit_s", "max_trials", "work_dir", "target"),
-    *("seed", "verbose", "max_workers", "warm_start"),
+    *("seed", "verbose", "max_workers", "warm_start", "tolerance"),
 )
 TIME_LIMIT_S = 60.0
 

@@ -57,7 +57,7 @@ def assert_as_the_runtime(nodes, inputs, weights=None, opset=21, others=(), atol
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     network = network_of(model, inputs.values())[0]
     for feed in (inputs, *(inputs | each for each in others)):
-        actual = pytree.tree_leaves(tuple(x) if isinstance(x := network(**feed), tuple) else x)
+        actual = pytree.tree_leaves(network(**feed))
         for ours, theirs in zip(actual, session.run(None, feed), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=atol, strict=True)
     return network

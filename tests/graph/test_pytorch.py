@@ -42,7 +42,10 @@ def test_indices_count_from_the_end_whether_constant_given_or_computed():
         (lambda x, at: x.index_put((at,), x[0]), [5, -6]),
         (lambda x, at: x.scatter_add(0, at[None], x), [5, -1]),
         (lambda x, at: F.one_hot(at, 5), [5, -1]),
+        (lambda x, at: torch.where(at < 5, x[:, 0].index_select(0, at), 0), [2**40]),
         (lambda x, at: at % at, [0]),
+        (lambda x, at: torch.where(at == 0, 0, torch.div(7, at, rounding_mode="trunc")), [0]),
+        (lambda x, at: torch.div(at.char() + 1, at.char(), rounding_mode="trunc"), [0]),
     ],
 )
 def test_what_is_an_error_in_eager_is_one_here_and_leaves_the_network_usable(function, bad):

@@ -91,6 +91,14 @@ def test_rounding_that_flips_a_quantisation_step_is_allowed_for_but_a_fault_is_n
         tune(model)
 
 
+def test_where_onnx_runtime_departs_from_the_specification_the_network_follows_that(tune):
+    options = {"kernel_shape": [2], "dilations": [2], "auto_pad": "SAME_UPPER"}
+    x = np.array([[[1, 2, 4]]], "f")
+    with pytest.warns(UserWarning, match="what ONNX's reference does"):
+        net = tune(onnx_model([node("AveragePool", "x", **options)], {"x": x}), x)
+    assert net(x).tolist() == [[[2, 2.5, 2]]]
+
+
 def test_it_is_called_like_the_original(tune):
     model, (tokens, mask) = models.transformer(output_hidden_states=True)
     example = {"input_ids": tokens, "token_type_ids": mask * 0, "attention_mask": mask}
@@ -99,6 +107,7 @@ def test_it_is_called_like_the_original(tune):
         warnings.simplefilter("error")
         outputs = net(tokens, attention_mask=mask, token_type_ids=mask * 0)
     assert isinstance(outputs, tuple)
+    assert len(torch.utils._pytree.tree_leaves(outputs)) == 5
     assert outputs[0] is outputs.last_hidden_state is outputs["last_hidden_state"]
     torch.testing.assert_close(outputs.hidden_states, expected.hidden_states, atol=1e-4, rtol=0)
     with pytest.warns(UserWarning, match="forward takes input_ids, attention_mask, token_type_ids"):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from harl.network import Network
@@ -60,6 +61,17 @@ def test_a_model_is_tuned_once_and_its_tuning_outlives_the_compiled_graph(make):
         assert_same(torch.utils._pytree.tree_leaves(outputs), model, inputs)
         assert trials() == 2
         torch.compiler.reset()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+def test_a_decoder_is_compiled_in_the_other_modes_too(mode, calls):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    model, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(50, (1, 6))
+    with mode():
+        logits = compiled(model, max_trials=0)(tokens).logits
+        torch.testing.assert_close(logits, expected := model(tokens).logits)
+    assert (len(calls), logits.requires_grad) == (1, expected.requires_grad)
 
 
 def test_changed_weights_are_followed_and_gradients_are_right():

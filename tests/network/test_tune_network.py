@@ -145,6 +145,46 @@ def test_an_export_of_version_1_runs():
     assert harl.load(FIXTURES / "network_v1.so")(np.arange(4, dtype="f")).tolist() == [1, 3, 5, 7]
 
 
+@pytest.mark.skipif("x86" not in tvm.target.codegen.llvm_get_system_triple(), reason="x86 code")
+@pytest.mark.filterwarnings("ignore:This network was tuned")
+def test_an_export_of_version_2_runs():
+    """It gives `picked`, which is `x[at]`, and `doubled`."""
+    net, x = harl.load(FIXTURES / "network_v2.so"), np.arange(4, dtype="f")
+    outputs = net(x, np.array([-1, 1]))
+    assert (outputs.picked.tolist(), outputs.doubled.tolist()) == ([3, 1], [0, 2, 4, 6])
+    with pytest.raises(harl.HarlError, match="table of 4 rows"):
+        net(x, np.array([4, 1]))
+
+
+def test_a_kernel_that_is_cut_otherwise_starts_from_its_predecessors_winner(tune, no_default):
+    model, inputs = models.mlp()
+    tune(model, inputs, max_trials=3, work_dir="work")
+    (source,) = [each["source"] for each in log_entries("work", "winner")]
+    model[1] = nn.Tanh().eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_same(tune(model, inputs, work_dir="work")(*inputs), model, inputs)
+    tune(model, inputs, max_trials=1, work_dir="work")
+    *earlier, first = log_entries("work", "trial")
+    winner = next(each for each in earlier if each["id"] == source)
+    assert (first["sketch"], first["trace"][1]) == (winner["sketch"], winner["trace"][1])
+
+
+def test_an_operator_that_only_tvm_knows_keeps_its_kernel_and_a_lookup_is_checked(tune):
+    x, at = (
+        tvm.relax.Var(n, tvm.relax.TensorType([6], t))
+        for n, t in (("x", "float32"), ("at", "int64"))
+    )
+    builder, op = tvm.relax.BlockBuilder(), tvm.relax.op
+    with builder.function("main", [x, at]):
+        builder.emit_func_output(op.take(op.tile(op.cos(x), 2), at))
+    values, index = np.arange(6, dtype="f"), np.arange(6) * 2
+    net = tune(builder.get(), (values, index))
+    np.testing.assert_allclose(net(values, index), np.cos(index % 6), rtol=1e-5)
+    with pytest.raises(harl.HarlError, match="table of 12 rows"):
+        net(values, index + 2)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_model_of_16_bit_floats_is_right(dtype, tune):
     model = nn.Sequential(nn.Conv1d(8, 16, 1), nn.GELU(), nn.Softmax(-1)).to(dtype).eval()

@@ -42,6 +42,8 @@ class Model:
     intermediates: Callable[[Sequence[Array]], Iterable[Intermediate]]
     declared_order: list[str] | None = None
     """The inputs in the order of `forward`, if the examples have another."""
+    specified: Callable[[Sequence[Array]], list[Array]] | None = None
+    """What the format's own reference gives, where the original is another program."""
     fixed: frozenset[str] = frozenset()
     """The inputs that decide a shape, and so must keep the example's values."""
 

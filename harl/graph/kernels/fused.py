@@ -189,7 +189,7 @@ class Writer:
         """No index reads outside of the buffer."""
         place = self._as_stored(indices, _broadcast(indices, index, shape))
         zero, last = (tirx.const(each, indices.dtype) for each in (0, size - 1))
-        return tirx.min(tirx.max(place, zero), last).astype(self._index_type)
+        return tirx.min(tirx.max(scalars.unrelated(place), zero), last).astype(self._index_type)
 
     def _reduce(self, t: Tensor, op: Reduce) -> None:
         (source,) = t.operands

@@ -65,6 +65,11 @@ def sealed(value: Expr, *, always: bool = False) -> Expr:
     return tirx.reinterpret(dtype, tirx.reinterpret(f"uint{bits(dtype)}", value))
 
 
+def unrelated(value: Expr) -> Expr:
+    """Both sides of a `Select` are computed, so a guard in one must not follow from its test."""
+    return sealed(sealed(value, always=True), always=True)
+
+
 def _is_sealed(value: Expr) -> bool:
     called = isinstance(value, tvm.ir.Call) and value.op.name.endswith("reinterpret")
     return called or isinstance(value, tvm.ir.prim.BitwiseNot)
@@ -230,7 +235,8 @@ def _quotient(remainder: bool) -> Callable[[Scope, Expr, Expr], Expr]:
             return _library("fmod", a, b) if remainder else tirx.Div(a, b)
         a, b, zero = scope.let(a), scope.let(b), tirx.const(0, dtype)
         negates = tirx.EQ(b, tirx.const(-1, dtype)) if is_signed(dtype) else tirx.const(False)
-        safe = sealed(tirx.Select(tirx.Or(tirx.EQ(b, zero), negates), tirx.const(1, dtype), b))
+        traps = [tirx.EQ(unrelated(b), tirx.const(n, dtype)) for n in (0, -is_signed(dtype))]
+        safe = sealed(tirx.Select(tirx.Or(*traps), tirx.const(1, dtype), b))
         if remainder:
             return tirx.Mod(a, safe)
         quotient = tirx.Select(negates, sealed(_negative(scope, a)), sealed(tirx.Div(a, safe)))

@@ -5,6 +5,8 @@ Matrices are a tensor's last two axes. The work is done in float64.
 
 from __future__ import annotations
 
+import numpy as np
+
 from harl.graph.ops import indexing, products, reductions
 from harl.graph.ops.tensor import (
     Tensor,
@@ -18,6 +20,8 @@ from harl.graph.ops.tensor import (
 
 MOST_COLUMNS = 64
 """Each column costs a few calls of kernels."""
+SWEEPS = 10
+"""Jacobi's method converges quadratically. This is ample for `MOST_COLUMNS`."""
 
 
 def identity(rows: int, columns: int, dtype: str) -> Tensor:
@@ -158,3 +162,31 @@ def exponential(a: Tensor) -> Tensor:
     for _ in range(halvings):
         rest = products.matmul(rest, rest) + 2 * rest
     return identity(a.shape[-2], a.shape[-1], "float64") + rest
+
+
+def orthogonalised(a: Tensor) -> tuple[Tensor, Tensor]:
+    """`a v`, whose columns are orthogonal, and the orthogonal `v`: Jacobi's one-sided method.
+
+    The columns' norms are the singular values. All pairs of a round are turned at once.
+    """
+    *batch, rows, size = a.shape
+    _steps(size)
+    turns = identity(size, size, "float64").expand((*batch, size, size))
+    both = indexing.pad(indexing.concat([a.astype("float64"), turns], -2), [0], [size % 2])
+    places = np.arange(even := both.shape[-1])
+    for step in range(SWEEPS * (even - 1)):
+        last, meets = even - 1, step % (even - 1)
+        partners = np.append((2 * meets - places[:-1]) % last, meets)
+        partners[meets] = last
+        other = indexing.take(both, constant(partners, "int32"), -1)
+        ours, theirs = both.slice(-2, 0, rows), other.slice(-2, 0, rows)
+        gap = reductions.total(theirs * theirs - ours * ours, [-2]) / 2
+        overlap = reductions.total(ours * theirs, [-2])
+        side = where(gap.eq(0), constant(np.sign(partners - places), "float64"), gap)
+        tangent = overlap / where(
+            side < 0, gap - gap.map("hypot", overlap), gap + gap.map("hypot", overlap)
+        )
+        tangent = where(overlap.eq(0), 0, tangent)
+        both = (both - tangent * other) / (tangent * tangent + 1).map("sqrt")
+    turned, turns = both.slice(-1, 0, size).split(-2, [rows, size])
+    return turned, turns

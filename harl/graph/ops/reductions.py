@@ -29,14 +29,17 @@ def dropped(reduced: Tensor, axes: Axes) -> Tensor:
     return reduced.squeeze(*axes_of(reduced, axes))
 
 
+def identity(function: str, dtype: str) -> float:
+    lowest, highest = extremes(dtype)
+    return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[function]
+
+
 def reduce(function: str, x: Tensor, axes: Axes) -> Tensor:
     """As `Reduce` defines it."""
     live = tuple(axis for axis in axes_of(x, axes) if x.shape[axis] != 1)
     shape = [1 if axis in live else size for axis, size in enumerate(x.shape)]
     if not x.size:
-        lowest, highest = extremes(x.dtype)
-        identity = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[function]
-        return full(shape, identity, x.dtype)
+        return full(shape, identity(function, x.dtype), x.dtype)
     if not live:
         return x
     long = function == "add" and is_float(x.dtype) and count(x, live) > LONG_SUM

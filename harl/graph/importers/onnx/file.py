@@ -63,6 +63,7 @@ def imported(source: Any, examples: Examples | InputShapes) -> Model:
         list(example.values()),
         original,
         partial(_intermediates, proto, translator, original),
+        specified=original.by_reference,
         fixed=frozenset(fixed),
     )
 

@@ -27,6 +27,10 @@ class Original:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         return self._ran(self._runner, dict(zip(self._example, inputs, strict=True)))
 
+    def by_reference(self, inputs: Sequence[Array]) -> list[Array]:
+        feed = dict(zip(self._example, inputs, strict=True))
+        return self._ran(lambda *arguments: self._reference().run(*arguments), feed)
+
     def with_outputs(self, names: Sequence[str]) -> Original:
         model = copy.deepcopy(self._model)
         del model.graph.output[:]
@@ -57,6 +61,9 @@ class Original:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         folder = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(folder, self._folder)
+        outputs = self._model.graph.output
+        if any(each.type.tensor_type.elem_type >= onnx.TensorProto.BFLOAT16 for each in outputs):
+            raise TypeError("it gives only the types of NumPy")
         stored = self._model.SerializeToString()
         return onnxruntime.InferenceSession(stored, options, ["CPUExecutionProvider"])
 

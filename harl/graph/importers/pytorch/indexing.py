@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from harl.core.dtypes import extremes, is_float
+from harl.core.dtypes import is_float
 from harl.graph.importers.converters import DATA_DEPENDENT, scaled
 from harl.graph.importers.pytorch.registry import ATEN, Call
 from harl.graph.ops import arithmetic, indexing, reductions
@@ -62,6 +62,19 @@ def _index(x: Tensor, *, indices: Index) -> Tensor:
     return indexing.advanced(x, _from_start(x, indices))
 
 
+def _clamped(x: Tensor, indices: Index) -> Index:
+    pairs = zip(indices, x.shape, strict=False)
+    return [None if index is None else arithmetic.clamp(index, -n, n - 1) for index, n in pairs]
+
+
+@ATEN.add("_unsafe_masked_index")
+def _masked_index(x: Tensor, mask: Tensor, indices: Index, fill: float, *, call: Call) -> Tensor:
+    """PyTorch's decomposition takes a negative index for zero, and its kernel doesn't."""
+    if not x.size:
+        return full(call.shape, fill, x.dtype)
+    return where(mask, _index(x, indices=_clamped(x, indices)), fill)
+
+
 @ATEN.add("one_hot.default")
 def _one_hot(index: Tensor, *, num_classes: int) -> Tensor:
     return indexing.one_hot(indexing.checked(index, num_classes, from_end=False), num_classes, -1)
@@ -115,9 +128,7 @@ def _reduced(put: Put, x: Tensor, updates: Tensor, reduce: str | None, keep: boo
     """Unless `keep` is set, an element that has an update doesn't count itself."""
     function = None if reduce is None else _FUNCTIONS[reduce]
     if function is not None and not keep:
-        lowest, highest = extremes(x.dtype)
-        identity = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[function]
-        x = put(x, full(updates.shape, identity, x.dtype), None)
+        x = put(x, full(updates.shape, reductions.identity(function, x.dtype), x.dtype), None)
     result = put(x, updates, function)
     if reduce != "mean":
         return result
@@ -218,6 +229,38 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor:
     places = [flat / math.prod(x.shape[a + 1 :]) for a in range(x.rank)]
     places = [each.map("fmod", n) for each, n in zip(places, x.shape, strict=True)]
     return where((flat < x.size).unsqueeze(1), indexing.stack(places, 1), fill_value)
+
+
+@ATEN.add("segment_reduce", "unsafe")
+def _segment_reduce(
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None,
+    offsets: Tensor | None,
+    axis: int,
+    initial: float | None,
+    call: Call,
+) -> Tensor:
+    """What lies in no segment has an index out of range, and is dropped."""
+    given = (
+        offsets if lengths is None else indexing.pad(reductions.scan("add", lengths, -1), [1], [0])
+    )
+    assert given is not None
+    edges, size = given.astype("int64"), x.shape[axis]
+    counts = (edges.slice(-1, 1, None) - edges.slice(-1, 0, -1)).along(0, x.rank)
+    forbid(counts < 0, "has a segment of negative length")
+    forbid((edges < 0) | (edges > size), "has a segment beyond its data")
+    places = iota(size).expand((*edges.shape[:-1], size))
+    index = (reductions.searchsorted(edges, places, right=True) - 1).along(0, x.rank)
+    function = _FUNCTIONS[{"max": "amax", "min": "amin"}.get(reduce, reduce)]
+    start = full(
+        call.shape, reductions.identity(function, x.dtype) if initial is None else initial, x.dtype
+    )
+    result = indexing.put_along(start, index.expand(x.shape), x, axis, function)
+    if reduce != "mean":
+        return result
+    return result / (counts if initial is None else counts.map("maximum", 1)).astype(x.dtype)
 
 
 @ATEN.add("_embedding_bag _embedding_bag_forward_only", "scale_grad_by_freq sparse")

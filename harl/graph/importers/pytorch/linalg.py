@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from harl.graph.importers.pytorch.registry import ATEN, Call
 from harl.graph.ops import arithmetic, indexing, linalg, reductions
 from harl.graph.ops.checks import forbid
-from harl.graph.ops.products import transposed
-from harl.graph.ops.tensor import Tensor, iota, where
+from harl.graph.ops.products import matmul, transposed
+from harl.graph.ops.tensor import Tensor, constant, iota, where
 
 Results = Sequence[Tensor]
 
@@ -136,6 +138,54 @@ def _qr(a: Tensor, *, mode: str, call: Call) -> Sequence[Tensor | None]:
 def _ormqr(vectors: Tensor, scales: Tensor, x: Tensor, *, left: bool, transpose: bool) -> Tensor:
     product = linalg.times_q(vectors, scales, _flipped(x, not left), transposed=transpose == left)
     return _flipped(product, not left)
+
+
+def _singular_values(a: Tensor) -> Tensor:
+    turned, _ = linalg.orthogonalised(_flipped(a, a.shape[-1] > a.shape[-2]))
+    values = reductions.norm(turned, 2, [-2]).squeeze(-2)
+    return reductions.top(values, values.shape[-1], -1, descending=True)[0]
+
+
+@ATEN.add("_linalg_svd", "full_matrices compute_uv driver")
+def _svd(a: Tensor) -> Sequence[Tensor | None]:
+    """Without the vectors, whose signs are LAPACK's choice."""
+    return None, _singular_values(a), None
+
+
+def _symmetric(a: Tensor, upper: bool) -> Tensor:
+    return where(
+        iota(a.shape[-1], -2, 2) >= iota(a.shape[-1], -1, 2),
+        _flipped(a, upper),
+        _flipped(a, not upper),
+    )
+
+
+@ATEN.add("_linalg_eigh", "compute_v")
+def _eigh(a: Tensor, *, uplo: str) -> Sequence[Tensor | None]:
+    """Shifted until none is negative, the eigenvalues are the singular values."""
+    a = _symmetric(a, uplo.upper() == "U").astype("float64")
+    shift = reductions.norm(a, 2, [-2, -1])
+    values = _singular_values(a + shift * _identity(a)) - shift.squeeze(-1)
+    return values.slice(-1, None, None, -1), None
+
+
+@ATEN.add("linalg_pinv.atol_rtol_tensor")
+def _pseudo_inverse(
+    a: Tensor, *, atol: Tensor | None, rtol: Tensor | None, hermitian: bool
+) -> Tensor:
+    wide, limit = (
+        a.shape[-1] > a.shape[-2],
+        constant(0.0) if atol is None else atol.astype("float64"),
+    )
+    default = float(np.finfo(a.widened().dtype).eps) * max(a.shape[-2:])
+    share = where(limit > 0, limit.like(0), default) if rtol is None else rtol.astype("float64")
+    turned, turns = linalg.orthogonalised(_symmetric(a, False) if hermitian else _flipped(a, wide))
+    values = reductions.norm(turned, 2, [-2]).squeeze(-2)
+    floor = (reductions.amax(values, [-1]) * share.unsqueeze(-1)).map(
+        "maximum", limit.unsqueeze(-1)
+    )
+    weights = where(values > floor, 1 / (values * values), 0).unsqueeze(-2)
+    return _flipped(matmul(turns * weights, transposed(turned)), wide)
 
 
 ATEN.add_all(

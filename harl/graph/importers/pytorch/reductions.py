@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harl.core.dtypes import is_float
 from harl.graph.importers.pytorch.registry import ATEN, to_bool, to_common, to_result
 from harl.graph.ops import arithmetic, indexing, reductions
 from harl.graph.ops.tensor import Tensor, constant, full, iota, where
@@ -159,6 +160,21 @@ def _histc(x: Tensor, *, bins: int, min: float, max: float) -> Tensor:
     place = arithmetic.clamp(((x - low) * bins / (high - low)).astype("int64"), 0, bins - 1)
     counted = ((x >= low) & (x <= high)).astype(x.dtype)
     return indexing.put(full((bins,), 0, x.dtype), [place], counted, "add")
+
+
+@ATEN.add("hash_tensor")
+def _hash(x: Tensor, *, dim: Dim) -> Tensor:
+    """The exclusive or of all elements, each widened to 64 bits."""
+    x = x.astype("float64").bitcast("int64") if is_float(x.dtype) else x.astype("int64")
+    for axis in reductions.axes_of(x, _axes(dim)):
+        x = x.move(axis, -1)
+        while x.shape[-1] != 1:
+            left, right = indexing.pad(x, [0], [x.shape[-1] % 2 if x.shape[-1] else 2]).chunks(
+                -1, 2
+            )
+            x = left ^ right
+        x = x.move(-1, axis)
+    return x.bitcast("uint64")
 
 
 @ATEN.add("_cdist_forward", "compute_mode", to_result)

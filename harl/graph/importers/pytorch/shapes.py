@@ -12,7 +12,7 @@ from harl.core.dtypes import bits
 from harl.graph.importers.pytorch.registry import ATEN, Call, as_type, traced
 from harl.graph.ops import indexing
 from harl.graph.ops.checks import forbid
-from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, full, iota
+from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, full, iota, where
 
 ATEN.add("alias clone detach lift_fresh lift_fresh_copy _conj _conj_physical")(lambda x: x)
 ATEN.add("_to_copy", "dtype")(lambda x, *, call: x.astype(call.dtype))
@@ -47,6 +47,28 @@ ATEN.add("_assert_async")(
 )
 def _full(*, fill_value: float | None, s: float = 0, call: Call) -> Tensor:
     return full(call.shape, s if fill_value is None else fill_value, call.dtype)
+
+
+def _spaced(name: str) -> None:
+    @ATEN.add(
+        " ".join(f"{name}.{each}" for each in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")),
+        "dtype",
+    )
+    def convert(
+        start: Operand, end: Operand, steps: int, *, base: float | None, call: Call
+    ) -> Tensor:
+        """The upper half is counted back from the end, so that it ends there exactly."""
+        low, high = (
+            as_type(as_type(x, "float64" if base else call.dtype), "float64") for x in (start, end)
+        )
+        step, places = (high - low) / max(steps - 1, 1), iota(steps, dtype="float64")
+        first = places < max(steps // 2, 1)
+        values = where(first, low + step * places, high - step * (steps - 1 - places))
+        return values if base is None else values.like(base).map("pow", values)
+
+
+_spaced("linspace")
+_spaced("logspace")
 
 
 @ATEN.add("view.dtype", "dtype")

@@ -143,7 +143,7 @@ class Translator:
             whole, number = self._given(node.args)
             if whole[number] is None and node.users:
                 source: Any = node.args[0]
-                reason = f"has its result {number} used, which only serves training"
+                reason = f"has its result {number} used, which is not implemented"
                 self.refusals[source] = Refusal(origin_of(source), reason)
                 return stand_in(node.name, traced(node))
             return whole[number]
@@ -162,6 +162,8 @@ class Translator:
         )
         tensors = [x for x in pytree.tree_leaves([a.value for a in arguments]) if _is_tensor(x)]
         converter = _found(ATEN, target)
+        if converter is None and "backward" in target._opname:
+            raise UnsupportedError(f"is for training, which {OUT_OF_SCOPE}")
         if converter is None and torch.Tag.nondeterministic_seeded in target.tags:
             raise UnsupportedError(f"draws random numbers, which {OUT_OF_SCOPE}")
         if results and not any(each is None or each.numel() for each in results):
