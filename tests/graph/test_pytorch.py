@@ -228,14 +228,14 @@ def test_the_operators_of_real_models():
 def test_all_that_cannot_be_taken_is_named_in_one_message_with_its_place():
     class Head(nn.Module):
         def forward(self, x):
-            return torch.linalg.eigvalsh(x), x.nonzero()
+            return torch.linalg.ldl_factor_ex(x)[0], x.nonzero()
 
     model = nn.Sequential(nn.Linear(3, 3), Function(lambda x: x + torch.randn(3)), Head()).eval()
     with pytest.raises(harl.HarlError) as caught:
         network_of(model, [randn(3, 3)])
     assert str(caught.value).splitlines()[1:] == [
         "  randn draws random numbers, which is outside our scope. It is at 1 (node randn).",
-        "  _linalg_eigh is not implemented. It is at 2 (node _linalg_eigh).",
+        "  linalg_ldl_factor_ex is not implemented. It is at 2 (node linalg_ldl_factor_ex).",
         "  nonzero gives a shape that depends on the data, and kernels are tuned for fixed shapes. "
         "It is at 2 (node nonzero).",
     ]

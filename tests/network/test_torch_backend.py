@@ -97,11 +97,13 @@ def test_a_graph_with_a_dynamic_dimension_runs_eagerly_with_one_warning():
 
 def test_an_operator_that_cannot_be_taken_splits_the_graph_and_alone_runs_eagerly(calls):
     def model(x):
-        y = (x @ x.T).tanh()
-        return (torch.linalg.eigvalsh(y.T) + torch.rand(4)) * y.sum(), y
+        y = (x @ x.T).tanh() + 9 * torch.eye(4)
+        return (torch.linalg.ldl_factor_ex(y.T)[0] + torch.rand(4)) * y.sum(), y
 
     fast, x = compiled(model, max_trials=0), torch.randn(4, 6)
-    with pytest.warns(UserWarning, match="some operators.*eigh is not implemented.*random"):
+    with pytest.warns(
+        UserWarning, match="some operators.*ldl_factor_ex is not implemented.*random"
+    ):
         fast(x)
     calls.clear()
     outputs = [(torch.manual_seed(0), f(x + 1))[1] for f in (fast, model)]

@@ -251,7 +251,7 @@ def dynamic_program():
     [
         (lambda: nn.Linear(8, 8), "training mode.*model.eval"),
         (lambda: torch.export.export(nn.Dropout(), (torch.ones(4, 8),)), "training mode"),
-        (lambda: Calls(torch.linalg.svdvals).eval(), "svd is not implemented"),
+        (lambda: Calls(torch.linalg.svd).eval(), "svd has its result . used"),
         (lambda: Calls(torch.nonzero).eval(), "nonzero gives a shape that depends on the data"),
         (lambda: Calls(lambda x: x + torch.rand(8)).eval(), "random numbers.*outside our scope"),
         (lambda: Calls(lambda x: x.add_(1)).eval(), "changes x in place"),
