@@ -60,6 +60,10 @@ def transposed(x: Tensor) -> Tensor:
     return x.move(-1, -2) if x.rank > 1 else x
 
 
+def flipped(x: Tensor, flip: int) -> Tensor:
+    return transposed(x) if flip else x
+
+
 def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     """The operands are contracted from left to right."""
     terms, result = _parsed(equation, operands)

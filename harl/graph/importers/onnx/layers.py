@@ -11,6 +11,7 @@ from harl.graph.importers.onnx.pointwise import activated
 from harl.graph.importers.onnx.registry import ONNX, Call, Optional, dtype_of, in_float32, number
 from harl.graph.ops import fourier, indexing, layers, linalg, products, reductions, windows
 from harl.graph.ops.fourier import Complex
+from harl.graph.ops.products import flipped
 from harl.graph.ops.tensor import Tensor, UnsupportedError, full, iota, where
 
 Results = Sequence[Tensor]
@@ -22,10 +23,6 @@ ONNX.add_all(
         "Det": linalg.determinant,
     }
 )
-
-
-def flipped(x: Tensor, flip: int) -> Tensor:
-    return products.transposed(x) if flip else x
 
 
 @ONNX.add("Gemm com.microsoft.FusedGemm")

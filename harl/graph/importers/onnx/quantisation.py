@@ -11,9 +11,9 @@ from harl.core.dtypes import is_float, is_narrow
 from harl.graph.importers.converters import added
 from harl.graph.importers.onnx.images import Sizes, window_of
 from harl.graph.importers.onnx.indexing import take
-from harl.graph.importers.onnx.layers import flipped
 from harl.graph.importers.onnx.registry import ONNX, Optional, Value, dtype_of, typed
 from harl.graph.ops import indexing, layers, products, quantisation, reductions, windows
+from harl.graph.ops.products import flipped
 from harl.graph.ops.quantisation import Narrow, decoded, encoded
 from harl.graph.ops.tensor import Tensor, UnsupportedError, constant
 

@@ -22,6 +22,7 @@ from harl.graph.importers.converters import (
 from harl.graph.importers.onnx import (  # noqa: F401  Importing registers their converters.
     attention,
     control,
+    layers,
     quantisation,
     recurrent,
     reductions,

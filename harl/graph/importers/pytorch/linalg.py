@@ -9,14 +9,10 @@ import numpy as np
 from harl.graph.importers.pytorch.registry import ATEN, Call
 from harl.graph.ops import arithmetic, indexing, linalg, reductions
 from harl.graph.ops.checks import forbid
-from harl.graph.ops.products import matmul, transposed
+from harl.graph.ops.products import flipped, matmul, transposed
 from harl.graph.ops.tensor import Tensor, constant, iota, where
 
 Results = Sequence[Tensor]
-
-
-def _flipped(x: Tensor, flip: bool) -> Tensor:
-    return transposed(x) if flip else x
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -78,8 +74,8 @@ def _slogdet(a: Tensor) -> Results:
 
 @ATEN.add("linalg_lu_solve")
 def _lu_solve(factors: Tensor, pivots: Tensor, b: Tensor, *, left: bool, adjoint: bool) -> Tensor:
-    pivots, b = pivots.astype("int64") - 1, _flipped(b, not left)
-    return _flipped(linalg.lu_solve(factors, pivots, b, transposed=adjoint == left), not left)
+    pivots, b = pivots.astype("int64") - 1, flipped(b, not left)
+    return flipped(linalg.lu_solve(factors, pivots, b, transposed=adjoint == left), not left)
 
 
 @ATEN.add("_linalg_solve_ex")
@@ -97,10 +93,8 @@ def _inverse(a: Tensor, *, check_errors: bool) -> Results:
 
 @ATEN.add("linalg_solve_triangular")
 def _triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool, unitriangular: bool) -> Tensor:
-    a, b = _flipped(a, not left), _flipped(b, not left)
-    return _flipped(
-        linalg.solve_triangular(a, b, upper=upper == left, unit=unitriangular), not left
-    )
+    a, b = flipped(a, not left), flipped(b, not left)
+    return flipped(linalg.solve_triangular(a, b, upper=upper == left, unit=unitriangular), not left)
 
 
 @ATEN.add("triangular_solve")
@@ -108,20 +102,20 @@ def _triangular_solve(
     b: Tensor, a: Tensor, *, upper: bool, transpose: bool, unitriangular: bool
 ) -> Results:
     x = linalg.solve_triangular(
-        _flipped(a, transpose), b, upper=upper != transpose, unit=unitriangular
+        flipped(a, transpose), b, upper=upper != transpose, unit=unitriangular
     )
     return x, a.expand((*x.shape[:-2], *a.shape[-2:]))
 
 
 @ATEN.add("linalg_cholesky_ex")
 def _cholesky(a: Tensor, *, upper: bool, check_errors: bool) -> Results:
-    lower = linalg.cholesky(_flipped(a, upper))
-    return _flipped(lower, upper), _info(~(_diagonal(lower) > 0), check_errors)
+    lower = linalg.cholesky(flipped(a, upper))
+    return flipped(lower, upper), _info(~(_diagonal(lower) > 0), check_errors)
 
 
 @ATEN.add("cholesky_solve")
 def _cholesky_solve(b: Tensor, factor: Tensor, *, upper: bool) -> Tensor:
-    lower = _flipped(factor, upper)
+    lower = flipped(factor, upper)
     half = linalg.solve_triangular(lower, b, upper=False)
     return linalg.solve_triangular(transposed(lower), half, upper=True)
 
@@ -136,12 +130,12 @@ def _qr(a: Tensor, *, mode: str, call: Call) -> Sequence[Tensor | None]:
 
 @ATEN.add("ormqr")
 def _ormqr(vectors: Tensor, scales: Tensor, x: Tensor, *, left: bool, transpose: bool) -> Tensor:
-    product = linalg.times_q(vectors, scales, _flipped(x, not left), transposed=transpose == left)
-    return _flipped(product, not left)
+    product = linalg.times_q(vectors, scales, flipped(x, not left), transposed=transpose == left)
+    return flipped(product, not left)
 
 
 def _singular_values(a: Tensor) -> Tensor:
-    turned, _ = linalg.orthogonalised(_flipped(a, a.shape[-1] > a.shape[-2]))
+    turned, _ = linalg.orthogonalised(flipped(a, a.shape[-1] > a.shape[-2]))
     values = reductions.norm(turned, 2, [-2]).squeeze(-2)
     return reductions.top(values, values.shape[-1], -1, descending=True)[0]
 
@@ -155,8 +149,8 @@ def _svd(a: Tensor) -> Sequence[Tensor | None]:
 def _symmetric(a: Tensor, upper: bool) -> Tensor:
     return where(
         iota(a.shape[-1], -2, 2) >= iota(a.shape[-1], -1, 2),
-        _flipped(a, upper),
-        _flipped(a, not upper),
+        flipped(a, upper),
+        flipped(a, not upper),
     )
 
 
@@ -179,13 +173,13 @@ def _pseudo_inverse(
     )
     default = float(np.finfo(a.widened().dtype).eps) * max(a.shape[-2:])
     share = where(limit > 0, limit.like(0), default) if rtol is None else rtol.astype("float64")
-    turned, turns = linalg.orthogonalised(_symmetric(a, False) if hermitian else _flipped(a, wide))
+    turned, turns = linalg.orthogonalised(_symmetric(a, False) if hermitian else flipped(a, wide))
     values = reductions.norm(turned, 2, [-2]).squeeze(-2)
     floor = (reductions.amax(values, [-1]) * share.unsqueeze(-1)).map(
         "maximum", limit.unsqueeze(-1)
     )
     weights = where(values > floor, 1 / (values * values), 0).unsqueeze(-2)
-    return _flipped(matmul(turns * weights, transposed(turned)), wide)
+    return flipped(matmul(turns * weights, transposed(turned)), wide)
 
 
 ATEN.add_all(
