@@ -92,3 +92,11 @@ def tune(shared_workers):
         return harl.tune_network(model, inputs, target, **defaults | options)
 
     return quickly
+
+
+@pytest.fixture
+def rack(workers, shared_workers):
+    from benchmarks.rack import Rack
+
+    with contextlib.closing(Rack(workers)) as started:
+        yield started

@@ -1,1 +1,0 @@
-from tests.measure.rpc.conftest import rack  # noqa: F401

@@ -7,6 +7,7 @@ from tvm import auto_scheduler, relay
 from tvm.contrib import graph_executor
 
 import harl
+from tests.fixtures.bf4e84c import ansor_script
 from tests.search_policies.ansor.support import CPU, options, records, task_of
 from tests.search_policies.ansor.test_policy import timings  # noqa: F401
 
@@ -74,3 +75,8 @@ def test_the_heavy_task_gets_most_of_an_exact_budget_and_a_log_resumes_it():
 def test_weights_must_match_the_tasks():
     with pytest.raises(harl.HarlError, match="a weight for each"):
         harl.HarlAnsorScheduler([task_of("gemm:8x8x8")], [1, 2])
+
+
+@pytest.mark.usefixtures("timings")
+def test_a_program_of_bf4e84c_runs():
+    ansor_script.main()
