@@ -12,7 +12,7 @@ from tvm import auto_scheduler
 
 import harl
 from benchmarks.suites import CHECKPOINTS
-from harl.frontend.ansor_tasks import ansor_tasks
+from harl.search_policies.ansor.tasks import ansor_tasks
 
 
 @click.command()

@@ -23,9 +23,9 @@ from benchmarks.peers import PeerRun, fresh_run, machine_name, peer_run
 from benchmarks.resuming import race_folder, result_path
 from benchmarks.suites import EARLY_TRIALS, REGULAR, TRIALS
 from benchmarks.turns import PAUSE_S, ROUNDS, gflops, paired, table
-from harl.frontend.ansor_tasks import ansor_tasks
-from harl.frontend.threads import claim_threads
+from harl.runtime.threads import claim_threads
 from harl.search_policies.ansor.steps import state_of
+from harl.search_policies.ansor.tasks import ansor_tasks
 from harl.workloads.names import parse
 
 WORKLOADS = REGULAR[:-1]

@@ -14,7 +14,7 @@ import click
 from benchmarks.peers import peer_run
 from benchmarks.suites import LONG_TRIALS, REGULAR
 from benchmarks.turns import paired
-from harl.frontend.tvm_found import Host, installed_host
+from harl.core.installed_tvm import Host, installed_host
 
 WORKLOAD = REGULAR[2]
 HARL_S = 30.0

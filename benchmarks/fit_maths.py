@@ -10,7 +10,7 @@ from numpy.polynomial.polynomial import polyval, polyvander
 from scipy import special
 
 from harl.core.sketch import Floats
-from harl.measure import maths
+from harl.tir import maths
 
 POINTS = np.cos(np.pi * (np.arange(4000) + 0.5) / 4000)
 

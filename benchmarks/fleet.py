@@ -18,17 +18,17 @@ from tvm.s_tir import meta_schedule as ms
 import harl
 from benchmarks.rack import HOST, KEY, Rack, Simulation
 from benchmarks.turns import table
-from harl.frontend.operator import operator_of
-from harl.frontend.sites import site_of
-from harl.measure.builds import BuildPool
-from harl.measure.contest import Contest
+from harl.build.pool import BuildPool
+from harl.build.workers import Workers
+from harl.measure.devices import site_of
+from harl.measure.measurer import Contest
 from harl.measure.reference import arguments_of
 from harl.measure.rpc.dispatch import Dispatch
-from harl.measure.workers import Workers
 from harl.search_policies.engine.learners import Learners
+from harl.search_policies.meta_schedule.search import Task
 from harl.search_policies.meta_schedule.spaces import sketches_for
-from harl.search_policies.meta_schedule.task import Task
 from harl.store import log
+from harl.tir.operator import operator_of
 
 WORKLOAD = "gemm:128x128x128"
 KERNELS = 32

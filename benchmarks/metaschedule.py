@@ -24,7 +24,7 @@ from tvm.support.popen_pool import PopenPoolExecutor, StatusKind
 from benchmarks.suites import CHECKPOINTS
 from harl.core.hardware import usable_cores
 from harl.core.trial import recorded_latency_s
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.tir.intrinsics import import_intrinsics
 from harl.workloads.names import parse
 
 STOCK_BUILD_TIMEOUT_S = 30.0

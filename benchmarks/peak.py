@@ -6,7 +6,7 @@ import numpy as np
 import tvm
 from tvm.script import tirx
 
-from harl.search_policies.meta_schedule.targets import hardware_of
+from harl.targets.hardware import hardware_of
 
 CHAINS = 12
 STEPS = 200_000

@@ -16,9 +16,9 @@ from benchmarks.peers import PeerRun, machine_name, peer_run
 from benchmarks.resuming import race_folder, result_path
 from benchmarks.suites import LONG, LONG_TRIALS, REGULAR, SUITES
 from benchmarks.tables import FIFTH, MINUTE, SEEDS, TENTH, Heat, report
-from harl.frontend.target import local_target
-from harl.frontend.threads import claim_threads
-from harl.search_policies.meta_schedule.targets import config_of
+from harl.runtime.threads import claim_threads
+from harl.targets.cpu import local_target
+from harl.targets.hardware import config_of
 
 Budgets = dict[str, tuple[float, int]]
 """The seconds and the seed of each of HARL's runs."""

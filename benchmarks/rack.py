@@ -16,9 +16,9 @@ from typing import Any
 
 import tvm
 
-from harl.frontend.rpc import Rpc
+from harl.build.workers import Worker, Workers
 from harl.measure.rpc.tracker import boards_by_key
-from harl.measure.workers import Worker, Workers
+from harl.targets.rpc import Rpc
 
 HOST = "127.0.0.1"
 KEY = "board"

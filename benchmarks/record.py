@@ -11,18 +11,18 @@ from pathlib import Path
 import click
 import numpy as np
 
+from harl.build.pool import BuildPool
+from harl.build.workers import Workers
 from harl.cost_models.features import Featuriser
-from harl.frontend.operator import operator_of
-from harl.frontend.target import local_target
-from harl.frontend.threads import claim_threads
-from harl.measure.builds import BuildPool
-from harl.measure.contest import Contest
+from harl.measure.measurer import Contest
 from harl.measure.reference import arguments_of
-from harl.measure.site import Site
-from harl.measure.workers import Workers
+from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
-from harl.search_policies.meta_schedule.targets import config_of, hardware_of
+from harl.targets.cpu import local_target
+from harl.targets.device import Site
+from harl.targets.hardware import config_of, hardware_of
+from harl.tir.operator import operator_of
 
 DRAWS = 24
 """Each schedule is the prior's favourite among this many random ones, so that few are hopeless."""

@@ -22,13 +22,13 @@ from benchmarks.harl_run import tree_bytes, watched
 from benchmarks.race import this_cpu
 from benchmarks.turns import table
 from harl.driver.budget import FIRST_BATCH
-from harl.frontend.operator import operator_of
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_for
-from harl.search_policies.meta_schedule.targets import hardware_of
-from harl.search_policies.meta_schedule.traces import to_json
 from harl.store import log
 from harl.store.history import History
+from harl.targets.hardware import hardware_of
+from harl.tir.operator import operator_of
+from harl.tir.traces import to_json
 
 WORKLOAD = "gemm:96x96x96"
 MORE = 96

@@ -12,7 +12,7 @@ import harl
 from benchmarks.judge import judge_apart
 from benchmarks.race import this_cpu
 from benchmarks.turns import paired, table
-from harl.search_policies.meta_schedule.traces import to_json
+from harl.tir.traces import to_json
 
 TAUGHT_ON = "gemm:384x640x448"
 UNSEEN = ("gemm:200x704x320", "conv2d:24x24x64x96")

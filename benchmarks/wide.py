@@ -18,7 +18,7 @@ from benchmarks.peers import machine_name
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder, result_path
 from benchmarks.turns import table
-from harl.search_policies.meta_schedule.traces import to_json
+from harl.tir.traces import to_json
 
 FAMILIES = {"C1D": "conv1d", "C2D": "conv2d", "C3D": "conv3d", "T2D": "conv2d_transpose"}
 BATCHES = (1, 16)

@@ -12,9 +12,9 @@ import numpy as np
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Head, Ints, Sketch
-from harl.cost_models import cpu_features
+from harl.cost_models.cpu import features as cpu_features
 from harl.cost_models.estimate import scaled_log
-from harl.cost_models.gpu_features import GpuFeatures
+from harl.cost_models.gpu.features import GpuFeatures
 
 OTHER_KNOBS = 4
 REGISTER_TILE = slice(1, 3)

@@ -10,40 +10,40 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from harl.core import installed_tvm as tvm_found
 from harl.core.errors import HarlError as HarlError
-from harl.frontend import tvm_found
-from harl.frontend.tvm_found import Host
+from harl.core.installed_tvm import Host
 
 if TYPE_CHECKING:
-    from harl.frontend.ansor_tasks import ansor_tasks as ansor_tasks
-    from harl.frontend.rpc import Rpc as Rpc
-    from harl.measure.builder import HarlBuilder as HarlBuilder
+    from harl.api.tuning import tune as tune
+    from harl.api.tuning import tune_network as tune_network
+    from harl.build.builder import HarlBuilder as HarlBuilder
     from harl.measure.runner import HarlRunner as HarlRunner
-    from harl.network import load as load
+    from harl.runtime.network import load as load
     from harl.search_policies.ansor.policy import HarlPolicy as HarlPolicy
     from harl.search_policies.ansor.scheduler import HarlAnsorScheduler as HarlAnsorScheduler
+    from harl.search_policies.ansor.tasks import ansor_tasks as ansor_tasks
     from harl.search_policies.meta_schedule.harl_space import HarlSpace as HarlSpace
     from harl.search_policies.meta_schedule.scheduler import HarlTaskScheduler as HarlTaskScheduler
     from harl.search_policies.meta_schedule.strategy import HarlSearch as HarlSearch
-    from harl.tuning import tune as tune
-    from harl.tuning import tune_network as tune_network
+    from harl.targets.rpc import Rpc as Rpc
 
 __version__ = "0.1.0"
 
 # Importing TVM takes seconds, so a name's module is loaded when the name is first used.
 _NAMES = {
     "HarlAnsorScheduler": (Host.ANSOR, "harl.search_policies.ansor.scheduler"),
-    "HarlBuilder": (Host.META_SCHEDULE, "harl.measure.builder"),
+    "HarlBuilder": (Host.META_SCHEDULE, "harl.build.builder"),
     "HarlPolicy": (Host.ANSOR, "harl.search_policies.ansor.policy"),
     "HarlRunner": (Host.META_SCHEDULE, "harl.measure.runner"),
     "HarlSearch": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.strategy"),
     "HarlSpace": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.harl_space"),
     "HarlTaskScheduler": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.scheduler"),
-    "Rpc": (Host.META_SCHEDULE, "harl.frontend.rpc"),
-    "ansor_tasks": (Host.ANSOR, "harl.frontend.ansor_tasks"),
-    "load": (Host.META_SCHEDULE, "harl.network"),
-    "tune": (Host.META_SCHEDULE, "harl.tuning"),
-    "tune_network": (Host.META_SCHEDULE, "harl.tuning"),
+    "Rpc": (Host.META_SCHEDULE, "harl.targets.rpc"),
+    "ansor_tasks": (Host.ANSOR, "harl.search_policies.ansor.tasks"),
+    "load": (Host.META_SCHEDULE, "harl.runtime.network"),
+    "tune": (Host.META_SCHEDULE, "harl.api.tuning"),
+    "tune_network": (Host.META_SCHEDULE, "harl.api.tuning"),
 }
 
 

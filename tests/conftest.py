@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harl.core.hardware import usable_cores
-from harl.frontend.tvm_found import Host, installed_host
+from harl.core.installed_tvm import Host, installed_host
 
 os.environ["TVM_NUM_THREADS"] = str(usable_cores())
 # Tests share the cores with each other, where a spinning or pinned thread only gets in the way.
@@ -45,12 +45,12 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_default(monkeypatch):
     """On a busy machine the default schedule of a small workload may beat any parallel trial."""
-    monkeypatch.setattr("harl.driver.tuner.Tuner._enter_default", lambda *_: None)
+    monkeypatch.setattr("harl.driver.task.Tuner._enter_default", lambda *_: None)
 
 
 @pytest.fixture(scope="session")
 def workers():
-    from harl.measure.workers import Workers
+    from harl.build.workers import Workers
 
     with contextlib.closing(Workers()) as started:
         yield started
@@ -59,8 +59,8 @@ def workers():
 @pytest.fixture
 def shared_workers(workers, monkeypatch):
     """Spares each `harl.tune` of a test the start of its own nursery."""
-    from harl import tuning
-    from harl.measure.workers import Worker
+    from harl.api import tuning
+    from harl.build.workers import Worker
 
     started = []
     stock = Worker.__init__

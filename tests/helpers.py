@@ -13,7 +13,7 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 
 
 def this_machine():
-    from harl.frontend.target import local_target  # The old TVM's tests import this module too.
+    from harl.targets.cpu import local_target  # The old TVM's tests import this module too.
 
     return local_target({"kind": "llvm"}, int(os.environ["TVM_NUM_THREADS"]))
 
@@ -55,7 +55,7 @@ def log_entries(folder, kind):
 
 def sabotage(monkeypatch, kernels):
     """Enter these in the place of the first candidates. None leaves one as it is."""
-    from harl.measure.contest import Contest
+    from harl.measure.measurer import Contest
 
     stock, kernels = Contest.enter, itertools.chain(kernels, itertools.repeat(None))
 

@@ -10,8 +10,9 @@ import pytest
 import transformers
 from click.testing import CliRunner
 
-from harl import cli, request
-from harl.frontend.limits import Limits
+from harl import cli
+from harl.core.limits import Limits
+from harl.driver import request
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.usefixtures("shared_workers"), pytest.mark.filterwarnings("ignore")]

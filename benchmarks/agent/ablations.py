@@ -25,8 +25,8 @@ from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.arm import Arm
 from harl.search_policies.engine.bandit import Bandit
 from harl.search_policies.engine.learners import Learners, pretrained
-from harl.search_policies.meta_schedule.targets import config_of
-from harl.search_policies.meta_schedule.traces import to_json
+from harl.targets.hardware import config_of
+from harl.tir.traces import to_json
 
 ENGINE = "harl.search_policies.engine"
 BATCH = 6
@@ -83,7 +83,7 @@ def variants(tracks: int, stopping: AdaptiveStopping) -> dict[str, dict[str, Any
         "Hill climbing for PPO": walker(greedy=True),
         "Tracks of one length": {f"{ENGINE}.search.AdaptiveStopping": lambda: even},
         "No prior": {"harl.cost_models.features.Featuriser.__call__": _without_prior},
-        "No XGBoost": {"harl.cost_models.model.MIN_ROWS": 10**9},
+        "No XGBoost": {"harl.cost_models.xgboost.MIN_ROWS": 10**9},
         "No pretraining": {stored: lambda: {"rate": weights["rate"]}},
         "A fixed rate": {stored: lambda: {**weights, "rate": rates.FIXED}},
     }

@@ -13,11 +13,11 @@ from harl.core.gpu import KIB
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Sketch
 from harl.cost_models.features import WIDTH, Featuriser
-from harl.frontend.operator import operator_of
 from harl.search_policies.engine.arm import SMALL_SPACE
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
-from harl.search_policies.meta_schedule.targets import hardware_of
+from harl.targets.hardware import hardware_of
+from harl.tir.operator import operator_of
 
 CPU = tvm.target.Target({"kind": "llvm", "num-cores": 4})
 GPU = tvm.target.Target("nvidia/geforce-rtx-3090", host="llvm")

@@ -14,21 +14,21 @@ import click
 import numpy as np
 import tvm
 
+from harl.build.pool import BuildPool
+from harl.build.workers import Workers
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Ints, Realised, Sketch, Tiling
-from harl.frontend.operator import operator_of
-from harl.frontend.target import local_target
-from harl.frontend.threads import claim_threads
-from harl.measure.builds import BuildPool
-from harl.measure.contest import Contest
+from harl.measure.measurer import Contest
 from harl.measure.reference import arguments_of
-from harl.measure.site import Site
 from harl.measure.timing import CLEAR_WIN, MAX_ROUNDS, Noise
-from harl.measure.workers import Workers
+from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
-from harl.search_policies.meta_schedule.targets import config_of, hardware_of
+from harl.targets.cpu import local_target
+from harl.targets.device import Site
+from harl.targets.hardware import config_of, hardware_of
+from harl.tir.operator import operator_of
 
 WORKLOAD = "gemm:144x192x320"
 TIMINGS = Path(__file__).with_name("subspace.json")

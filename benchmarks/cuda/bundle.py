@@ -13,11 +13,11 @@ import tvm
 import tvm_ffi
 
 from benchmarks.cuda.proposals import WORKLOADS, compile_all, harl_batch, stock_batch
+from harl.build.cuda import require_nvcc
+from harl.build.workers import Workers
 from harl.core.errors import HarlError
-from harl.frontend.cuda_target import cuda_target
-from harl.frontend.operator import operator_of
-from harl.measure.cubin import require_nvcc
-from harl.measure.workers import Workers
+from harl.targets.cuda import cuda_target
+from harl.tir.operator import operator_of
 from harl.workloads.names import parse
 
 TUNERS = {"HARL": harl_batch, "MetaSchedule": stock_batch}

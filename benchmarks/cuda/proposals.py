@@ -13,15 +13,15 @@ from unittest import mock
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
+from harl.build.pool import BuildPool, Built, Job
+from harl.build.workers import Workers
 from harl.core.hardware import usable_cores
-from harl.measure.builds import BuildPool, Built, Job
-from harl.measure.workers import Workers
 from harl.search_policies.engine.learners import Learners
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.search_policies.meta_schedule.search import Task
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.meta_schedule.spaces import sketches_for
-from harl.search_policies.meta_schedule.targets import hardware_of
-from harl.search_policies.meta_schedule.task import Task
+from harl.targets.hardware import hardware_of
+from harl.tir.intrinsics import import_intrinsics
 
 WORKLOADS = ("gemm:1024x1024x1024", "batch_matmul:12x128x128x64", "conv2d:14x14x256x256")
 BUILD_TIMEOUT_S = 300.0

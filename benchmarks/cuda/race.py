@@ -17,12 +17,12 @@ from benchmarks.cuda.run_bundle import reference, seconds_per_call
 from benchmarks.harl_run import harl_run
 from benchmarks.peers import ROOT, fresh_run
 from benchmarks.turns import ROUNDS, paired, table
-from harl.frontend.cuda_target import cuda_target
-from harl.frontend.operator import operator_of
-from harl.measure.cubin import any_cuda_compiler
-from harl.measure.facts import gpu_facts
-from harl.search_policies.meta_schedule.targets import config_of
-from harl.search_policies.meta_schedule.traces import replay
+from harl.build.cuda import any_cuda_compiler
+from harl.targets.cuda import cuda_target
+from harl.targets.device_info import gpu_facts
+from harl.targets.hardware import config_of
+from harl.tir.operator import operator_of
+from harl.tir.traces import replay
 from harl.workloads.names import parse
 
 TIME_SHARE = 1 / 5

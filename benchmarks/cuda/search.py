@@ -8,9 +8,9 @@ import click
 
 from benchmarks.cuda.proposals import WORKLOADS, compile_all, harl_batch, stock_batch
 from benchmarks.turns import table
-from harl.frontend.cuda_target import cuda_target
-from harl.frontend.operator import operator_of
-from harl.measure.workers import Workers
+from harl.build.workers import Workers
+from harl.targets.cuda import cuda_target
+from harl.tir.operator import operator_of
 
 BATCH = 64
 

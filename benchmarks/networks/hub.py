@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 import harl
 from benchmarks.turns import table
-from harl.frontend import arrays
+from harl.runtime import arrays
 
 TEXTS = (
     ["The tuner searches for a schedule while the kettle boils.", "Short."],

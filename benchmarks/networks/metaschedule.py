@@ -22,8 +22,8 @@ from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.metaschedule import WarmBuilder
 from benchmarks.networks.exports import relax_of
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
-from harl.search_policies.meta_schedule.traces import to_json
+from harl.tir.intrinsics import import_intrinsics
+from harl.tir.traces import to_json
 from harl.workloads import models
 
 COMPILE_S = 25.0

@@ -93,7 +93,7 @@ def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
 
     import harl
     from benchmarks.networks.exports import write_onnx
-    from harl.frontend import arrays
+    from harl.runtime import arrays
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)

@@ -23,7 +23,7 @@ from benchmarks.turns import ROUNDS, paired, table
 from harl.graph.importers.model import made_up, model_of
 from harl.graph.program import Program, lower
 from harl.report.compare import turn_s
-from harl.search_policies.meta_schedule.targets import hardware_of
+from harl.targets.hardware import hardware_of
 
 BATCH = 6
 VARIANTS: dict[str, tuple[Callable[[], Any], bool]] = {

@@ -12,18 +12,18 @@ import numpy as np
 
 from harl.core.dtypes import Array, is_float
 from harl.core.errors import HarlError, brief
-from harl.frontend.target import local_target
-from harl.frontend.threads import claim_threads
 from harl.graph.compile import compiled
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.model import Model, model_of
 from harl.graph.program import lower
-from harl.graph.signature import Signature
 from harl.graph.verifier import Verifier
-from harl.measure.site import Site
-from harl.measure.whole import run_here
-from harl.network import Network
-from harl.search_policies.meta_schedule.targets import config_of
+from harl.measure.network import run_here
+from harl.runtime.network import Network
+from harl.runtime.signature import Signature
+from harl.runtime.threads import claim_threads
+from harl.targets.cpu import local_target
+from harl.targets.device import Site
+from harl.targets.hardware import config_of
 
 RIGHT, WRONG, CRASHED, REFUSED, OUTSIDE = VERDICTS = [
     "right",

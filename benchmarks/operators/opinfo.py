@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from benchmarks.operators.cases import Case, OutsideError, Problem
 from harl.core.dtypes import Array
-from harl.frontend import arrays
+from harl.runtime import arrays
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
 RTOL = ATOL = 1e-4

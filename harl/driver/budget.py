@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from harl.request import Request
+from harl.driver.request import Request
 
 FIRST_BATCH = 6
 BATCH = 12

@@ -14,18 +14,18 @@ from typing import Any
 import tvm
 
 from harl import __version__
+from harl.build.pool import BuildPool
+from harl.build.workers import Workers
+from harl.core import units
+from harl.core.files import work_folder
 from harl.driver.budget import Budget
-from harl.measure.builds import BuildPool
-from harl.measure.site import Site
-from harl.measure.workers import Workers
-from harl.report import units
+from harl.driver.request import Request
 from harl.report.progress import Progress
-from harl.request import Request
 from harl.search_policies.engine.learners import Learners
-from harl.search_policies.meta_schedule.targets import config_of
 from harl.store import database, models
-from harl.store.folder import work_folder
 from harl.store.log import Entry, Log
+from harl.targets.device import Site
+from harl.targets.hardware import config_of
 
 
 @dataclass

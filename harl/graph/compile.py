@@ -6,11 +6,11 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend import cpu_generic
 
+from harl.build.cuda import any_cuda_compiler
 from harl.core.errors import HarlError, brief
-from harl.measure.cubin import any_cuda_compiler
-from harl.measure.maths import with_vector_maths
-from harl.measure.site import Site
-from harl.search_policies.meta_schedule.traces import REFUSALS
+from harl.targets.device import Site
+from harl.tir.maths import with_vector_maths
+from harl.tir.traces import REFUSALS
 
 _LEFT_OUT = ("KillAfterLastUse", "RewriteDataflowReshape")
 """Every buffer has its planned place, so freeing each after its use would only take time. And the

@@ -15,7 +15,7 @@ from tvm import relax, tirx
 
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
-from harl.core.mix import Mix
+from harl.core.task_weights import Mix
 from harl.graph.graph import Graph, without_repeats
 from harl.graph.kernels import serial
 from harl.graph.kernels.fused import fused

@@ -11,12 +11,12 @@ import numpy as np
 
 from harl.core.dtypes import Array, carried, is_float, is_narrow
 from harl.core.errors import HarlError
-from harl.frontend import arrays
 from harl.graph.graph import Graph
 from harl.graph.importers.model import Model
 from harl.graph.ops.primitives import Opaque
 from harl.graph.ops.tensor import Origin, Tensor, evaluate
 from harl.graph.tolerance import TOLERANCE, mismatch, spreads
+from harl.runtime import arrays
 
 Outcome = list[Array] | str
 """A call's outputs, or the error that it raised."""

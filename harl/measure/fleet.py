@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from harl.measure.bench import Bench, Measured, OutOfTimeError
-from harl.measure.builds import Built
+from harl.build.pool import Built
+from harl.measure.device_runner import Bench, Measured, OutOfTimeError
 
 Deadline = Callable[[], float]
 """The `time.monotonic()` at which trials must end. It moves while they run."""

@@ -15,9 +15,9 @@ from tvm import s_tir, tirx
 
 from harl.core.dtypes import numpy_dtype
 from harl.core.errors import HarlError
-from harl.measure.arguments import Argument, Precision, Role
-from harl.search_policies.meta_schedule.blocks import Block, blocks_of, find, identity
-from harl.search_policies.meta_schedule.traces import mark_unscheduled
+from harl.measure.check import Argument, Precision, Role
+from harl.tir.blocks import Block, blocks_of, find, identity
+from harl.tir.traces import mark_unscheduled
 
 AFFORDABLE_ITERATIONS = 2**24
 ENOUGH_JOBS = 8

@@ -12,14 +12,14 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 from tvm.support import tar
 
+from harl.build.compiler import link
+from harl.build.workers import Workers
 from harl.core.errors import brief
-from harl.frontend.threads import claim_threads
 from harl.measure import timing
-from harl.measure.arguments import Argument, Precision, Role
-from harl.measure.bench import Bench, Lead, Measured
-from harl.measure.compiler import link
-from harl.measure.rig import Setup
-from harl.measure.workers import Workers
+from harl.measure.check import Argument, Precision, Role
+from harl.measure.device_runner import Bench, Lead, Measured
+from harl.measure.timing_worker import Setup
+from harl.runtime.threads import claim_threads
 
 FINALISTS = 4
 PLAY_OFF_S = 0.3

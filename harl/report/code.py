@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tvm
 
-from harl.search_policies.meta_schedule.traces import TraceJson, replay
+from harl.tir.traces import TraceJson, replay
 
 
 class Printer:

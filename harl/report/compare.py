@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError
-from harl.frontend import user_file
-from harl.frontend.target_text import target_config
-from harl.request import Request
-from harl.workloads import names
+from harl.driver.request import Request
+from harl.targets.text import target_config
+from harl.workloads import names, user_file
 
 if TYPE_CHECKING:
-    from harl.result import Result
+    from harl.results.operator import Result
 
 ROUNDS = 9
 SAMPLE_S = 0.05
@@ -37,8 +36,8 @@ def compare(workload: str, result: Result) -> tuple[str, float, float]:
     import torch
     import tvm
 
-    from harl.frontend import arrays
     from harl.graph.importers.model import made_up
+    from harl.runtime import arrays
     from harl.workloads.libraries import library_calls
 
     params = result.schedule.mod["main"].params

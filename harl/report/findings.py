@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from harl.core import units
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial, trial_of
-from harl.report import units
 from harl.report.reading import FolderView, TaskView
 
 GAIN = 0.02

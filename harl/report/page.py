@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 from html import escape
 
-from harl.measure.workers import Worker, WorkerError, Workers
+from harl.build.workers import Worker, WorkerError, Workers
 from harl.report import findings
 from harl.report.reading import FolderView, TaskView
 from harl.report.text import printable

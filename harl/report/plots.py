@@ -13,7 +13,8 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from harl.report import findings, units
+from harl.core import units
+from harl.report import findings
 from harl.report.reading import FolderView
 from harl.report.text import printable
 

@@ -13,8 +13,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from harl.frontend.limits import Limits
-from harl.report import units
+from harl.core import units
+from harl.core.limits import Limits
 
 QUIET_S = 10.0
 """In a pipe, a line is printed for each gain of 1%, and at least this often."""

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from harl.core import units
 from harl.core.goal import OBJECTIVES
 from harl.core.trial import Trial
-from harl.report import units
 
 if TYPE_CHECKING:
-    from harl.network import TunedNetwork
-    from harl.result import Result
+    from harl.results.operator import Result
+    from harl.runtime.network import TunedNetwork
 
 LISTED = 16
 

@@ -9,13 +9,13 @@ from typing import Any
 import tvm_ffi
 
 from harl.core.collector import collector_paused
+from harl.core.files import replacing
 from harl.core.goal import Goal
-from harl.search_policies.meta_schedule.targets import same_device
 from harl.store import stock_files
-from harl.store.folder import replacing
 from harl.store.history import LATENCY, History, digest, load_module, workload_id
 from harl.store.log import Log
 from harl.store.stock_files import RECORDS, WORKLOADS
+from harl.targets.hardware import same_device
 
 RUNNER_UP = 1.001
 

@@ -16,9 +16,9 @@ from tvm.s_tir import meta_schedule as ms
 
 from harl.core.goal import Goal
 from harl.core.trial import Trial, recorded_latency_s, trial_of
-from harl.search_policies.meta_schedule.targets import config_of, same_device
-from harl.search_policies.meta_schedule.traces import TraceJson
 from harl.store.log import Entry, Log
+from harl.targets.hardware import config_of, same_device
+from harl.tir.traces import TraceJson
 
 LATENCY = Goal()
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
+from harl.core.files import unwritable
 from harl.core.json_lines import json_lines
 from harl.core.paths import typed_path
-from harl.store.folder import unwritable
 
 FILE_NAME = "trials.jsonl"
 VERSION = 1

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from harl.core.errors import HarlError, brief
+from harl.core.files import replacing
 from harl.core.paths import typed_path
 from harl.search_policies.engine.learners import Learners, Saved
-from harl.store.folder import replacing
 
 __all__ = ["Saved", "load", "save"]
 FILE_NAME = "model.npz"

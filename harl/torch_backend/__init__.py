@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from harl.core.errors import HarlError, suggestion
-from harl.frontend.limits import Limits
+from harl.core.limits import Limits
 from harl.torch_backend.parts import Part, tracks_gradients
 
 OPTIONS = (

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from harl.api.tuning import tune_network
 from harl.core.errors import HarlError
-from harl.frontend.threads import claim_threads
+from harl.core.files import unwritable, work_folder
+from harl.runtime.threads import claim_threads
 from harl.store import log
-from harl.store.folder import unwritable, work_folder
-from harl.tuning import tune_network
 
 MAX_WEIGHT_SETS = 32
 """PyTorch gives one graph to all the layers of one class, if it compiles them one by one."""

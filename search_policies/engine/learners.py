@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from harl.core.sketch import Floats
 from harl.cost_models import features
-from harl.cost_models.model import CostModel
+from harl.cost_models.xgboost import CostModel
 from harl.search_policies.engine.agent import Agent, Rollout, Update
 from harl.search_policies.engine.rate import RateController
 from harl.search_policies.engine.space import Space

@@ -8,9 +8,9 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.search_policies.meta_schedule.spaces import added_spaces, quiet_context
-from harl.search_policies.meta_schedule.targets import hardware_of
+from harl.targets.hardware import hardware_of
+from harl.tir.intrinsics import import_intrinsics
 
 
 class HarlSpace(ms.space_generator.PostOrderApply):

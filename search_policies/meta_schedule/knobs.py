@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harl.core.sketch import ROOT, Choice, Head, Ints, Tiling
-from harl.search_policies.meta_schedule.traces import TraceJson
+from harl.tir.traces import TraceJson
 
 _UNROLL_KEYS = (
     "meta_schedule.unroll_explicit",

@@ -9,8 +9,8 @@ from tvm.s_tir import meta_schedule as ms
 
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.engine.subgraphs import SubgraphBandit
-from harl.search_policies.meta_schedule.blocks import kind_of
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.tir.blocks import kind_of
+from harl.tir.intrinsics import import_intrinsics
 
 
 @derived_object

@@ -18,10 +18,10 @@ from harl.core.sketch import INLINE, Ints, Limit, Realised, Sketch, Stage, Term,
 from harl.search_policies.describe.assemble import assemble
 from harl.search_policies.describe.parallel import ParallelKnob
 from harl.search_policies.describe.stages import find_stages, location_choice
-from harl.search_policies.meta_schedule.blocks import Block, blocks_of
 from harl.search_policies.meta_schedule.knobs import Knobs
-from harl.search_policies.meta_schedule.rules.loops import LABEL, PEEL
-from harl.search_policies.meta_schedule.traces import REFUSALS, TraceJson, pins, to_json
+from harl.search_policies.sketches.cpu.loops import LABEL, PEEL
+from harl.tir.blocks import Block, blocks_of
+from harl.tir.traces import REFUSALS, TraceJson, pins, to_json
 
 _PARALLEL = "meta_schedule.parallel"
 _FETCH = "meta_schedule.cooperative_fetch"

@@ -12,11 +12,11 @@ from tvm.s_tir import meta_schedule as ms
 
 from harl.core.gpu import capability
 from harl.core.hardware import Hardware
-from harl.search_policies.meta_schedule.blocks import blocks_of
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
-from harl.search_policies.meta_schedule.rules.catalogue import our_spaces
 from harl.search_policies.meta_schedule.sketch import TraceSketch
-from harl.search_policies.meta_schedule.traces import REFUSALS, mark_unscheduled
+from harl.search_policies.sketches.cpu.catalogue import our_spaces
+from harl.tir.blocks import blocks_of
+from harl.tir.intrinsics import import_intrinsics
+from harl.tir.traces import REFUSALS, mark_unscheduled
 
 SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], list[TraceSketch]]
 TENSOR_CORES_FROM = 75

@@ -12,12 +12,12 @@ from harl.core.errors import HarlError
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Proposal
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
+from harl.search_policies.meta_schedule.search import Task
 from harl.search_policies.meta_schedule.sketch import program_key
 from harl.search_policies.meta_schedule.spaces import sketches_of
-from harl.search_policies.meta_schedule.targets import config_of, hardware_of, same_device
-from harl.search_policies.meta_schedule.task import Task
-from harl.search_policies.meta_schedule.traces import REFUSALS, to_json
+from harl.targets.hardware import config_of, hardware_of, same_device
+from harl.tir.intrinsics import import_intrinsics
+from harl.tir.traces import REFUSALS, to_json
 
 FIRST_BATCH = 16
 """Batches start small, to learn soon, and double: the stock builder restarts for each one."""

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from torch.utils import _pytree as pytree
 
 from benchmarks.operators.cases import network_of
-from tests.network.models import Function
+from tests.models import Function
 
 
 def assert_as_eager(function, example, *others, rtol=1e-4, atol=1e-5, compile=network_of):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import harl
 from benchmarks.operators.cases import network_of
 from tests.graph.support import assert_as_eager
-from tests.network.models import Function
+from tests.models import Function
 
 pytestmark = pytest.mark.usefixtures("_seeded")
 

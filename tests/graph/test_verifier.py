@@ -12,10 +12,10 @@ import harl
 from harl.graph.importers.onnx.translator import ONNX
 from harl.graph.importers.pytorch.translator import ATEN
 from harl.graph.tolerance import TOLERANCE, mismatch
+from tests import models
 from tests.graph.support import floats, node, onnx_model
 from tests.helpers import log_entries
-from tests.network import models
-from tests.network.models import Function
+from tests.models import Function
 
 
 def test_each_output_is_judged_on_its_own_scale():
@@ -26,7 +26,7 @@ def test_each_output_is_judged_on_its_own_scale():
 
 
 def test_a_wrong_kernel_is_named_before_any_trial(tune, monkeypatch):
-    monkeypatch.setattr("harl.measure.maths._FORMS", {"erf": lambda x: x})
+    monkeypatch.setattr("harl.tir.maths._FORMS", {"erf": lambda x: x})
     with pytest.raises(
         harl.HarlError, match=r"on the example: .*first operator that differs is gelu at 1"
     ):

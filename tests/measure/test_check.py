@@ -4,11 +4,11 @@ import tvm
 from tvm import te
 
 from harl import HarlError
-from harl.frontend.operator import operator_of
 from harl.measure import reference
-from harl.measure.arguments import Argument, Precision, Role, initial_values, mismatch
-from harl.search_policies.meta_schedule.rules.catalogue import our_spaces
-from harl.search_policies.meta_schedule.targets import hardware_of
+from harl.measure.check import Argument, Precision, Role, initial_values, mismatch
+from harl.search_policies.sketches.cpu.catalogue import our_spaces
+from harl.targets.hardware import hardware_of
+from harl.tir.operator import operator_of
 from tests.helpers import assert_same_output, call, random_inputs, this_machine
 
 

@@ -4,7 +4,7 @@ import pytest
 from tvm.s_tir import meta_schedule as ms
 
 import harl
-from harl.frontend.operator import operator_of
+from harl.tir.operator import operator_of
 from tests.helpers import this_machine
 from tests.measure import bad_kernels
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from harl.measure import timing
-from harl.measure.bench import Bench, Lead
+from harl.measure.device_runner import Bench, Lead
 
 
 def timers(latencies, seed):

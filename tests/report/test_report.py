@@ -12,16 +12,16 @@ from click.testing import CliRunner
 import harl
 from harl import cli
 from harl.report.reading import read_folder
+from tests import models
 from tests.helpers import ENVIRONMENT, FIXTURES, log_entries, sabotage
 from tests.measure import bad_kernels
-from tests.network import models
 
 HOSTILE = '=1+1</pre><script>alert("$x^$")</script>\x1b[2J'
 
 
 @pytest.fixture(autouse=True)
 def _quickly(shared_workers, monkeypatch):
-    from harl import tuning
+    from harl.api import tuning
 
     monkeypatch.setattr(cli, "Workers", tuning.Workers)
     monkeypatch.setattr(cli.gc, "freeze", lambda: None)

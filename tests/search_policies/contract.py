@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from harl.core.sketch import ROOT, Head, Kind
+from harl.cost_models.cpu.prior import Prior
 from harl.cost_models.features import WIDTH, Featuriser
-from harl.cost_models.prior import Prior
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Search
 from harl.search_policies.engine.space import Space

@@ -8,12 +8,12 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 
 import harl
-from harl.frontend.operator import operator_of
 from harl.search_policies.meta_schedule.spaces import stock_contexts
-from harl.search_policies.meta_schedule.traces import replay
 from harl.store import database, stock_files
 from harl.store.history import History
 from harl.store.log import Log
+from harl.tir.operator import operator_of
+from harl.tir.traces import replay
 from tests.helpers import FIXTURES, assert_same_output, log_entries, this_machine
 
 pytestmark = pytest.mark.usefixtures("shared_workers")

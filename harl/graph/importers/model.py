@@ -14,11 +14,11 @@ import tvm
 
 from harl.core.dtypes import Array, is_float, numpy_dtype
 from harl.core.errors import HarlError
-from harl.frontend import arrays
-from harl.frontend.input_shapes import InputShapes
 from harl.graph.graph import Graph
+from harl.graph.importers.input_shapes import InputShapes
 from harl.graph.ops.tensor import Origin, Tensor
-from harl.graph.signature import Input, Output
+from harl.runtime import arrays
+from harl.runtime.signature import Input, Output
 from harl.workloads import models
 
 _FORMS = (

@@ -15,18 +15,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harl.build.pool import Built
+from harl.build.workers import Workers
 from harl.core.errors import HarlError
 from harl.core.hardware import usable_cores
-from harl.frontend.board_target import Demands
-from harl.measure.bench import Lead, Measured, OutOfTimeError
-from harl.measure.builds import Built
+from harl.measure.device_runner import Lead, Measured, OutOfTimeError
 from harl.measure.fleet import Deadline, Entrant, Outcome, PlayOff, outcome_on
-from harl.measure.rig import Setup
 from harl.measure.rpc.dispatch import Dispatch
-from harl.measure.rpc.lease import BoardError, Lease, Terms, UnfitError
+from harl.measure.rpc.remote_session import BoardError, Lease, Terms, UnfitError
 from harl.measure.rpc.tracker import Grant, Scouts
-from harl.measure.site import Site
-from harl.measure.workers import Workers
+from harl.measure.timing_worker import Setup
+from harl.targets.boards import Demands
+from harl.targets.device import Site
 
 IDLE_S = 3.0
 """A board that has had no work for this long goes back to the tracker."""

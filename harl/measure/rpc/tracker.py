@@ -17,7 +17,7 @@ from typing import Any
 from tvm.rpc import base
 
 from harl.core.errors import HarlError, suggestion
-from harl.frontend.rpc import Rpc
+from harl.targets.rpc import Rpc
 
 TIMEOUT_S = 4.0
 POLL_S = 0.05

@@ -14,7 +14,8 @@ from tvm import te
 
 import harl
 from benchmarks.rack import HOST, KEY, Simulation, free_port
-from harl.measure.rpc import boards, lease
+from harl.measure.rpc import boards
+from harl.measure.rpc import remote_session as lease
 from harl.measure.rpc.dispatch import Dispatch
 from harl.measure.rpc.tracker import boards_by_key
 from tests.helpers import ENVIRONMENT, ROOT, assert_same_output, log_entries, sabotage
@@ -99,7 +100,7 @@ def test_with_no_board_left_it_says_so_and_goes_on_with_one_that_joins(rack, cap
 
 def test_with_no_board_left_it_keeps_its_time_limit_and_its_best_kernel(rack, monkeypatch):
     board, limit_s = rack.add(SLOW), [1e6]
-    monkeypatch.setattr("harl.tuning.Request.ends_at", property(lambda r: r.began + limit_s[0]))
+    monkeypatch.setattr("harl.api.tuning.Request.ends_at", property(lambda r: r.began + limit_s[0]))
 
     def chaos():
         until(lambda: devices()[board.name] >= 2)
@@ -141,7 +142,7 @@ def test_bad_kernels_fail_by_name_and_the_board_outlives_them(rack, monkeypatch)
     board = rack.add()
     bad = [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.hanging()]
     sabotage(monkeypatch, [None, *bad])
-    monkeypatch.setattr("harl.measure.contest.BOARD_SLOWDOWN", 1)
+    monkeypatch.setattr("harl.measure.measurer.BOARD_SLOWDOWN", 1)
     result = tune(rack, max_trials=6)
     crashed, hung, wrong = sorted(trial.error for trial in result.trials if trial.error)
     assert crashed == "run: crashed, and ended two boards' sessions"

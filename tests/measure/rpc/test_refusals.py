@@ -8,11 +8,11 @@ import pytest
 
 import harl
 from benchmarks.rack import HOST, KEY, free_port
-from harl.doctor import examine
-from harl.frontend.board_target import Demands, board_target, board_triple, cross_compiler
-from harl.frontend.rpc import parse_rpc
-from harl.measure.facts import BoardFacts, cpu_flags
+from harl.cli.doctor import examine
 from harl.measure.rpc import tracker
+from harl.targets.boards import Demands, board_target, board_triple, cross_compiler
+from harl.targets.device_info import BoardFacts, cpu_flags
+from harl.targets.rpc import parse_rpc
 
 PI = "processor\t: 0\nFeatures\t: fp asimd evtstrm crc32 asimddp cpuid\nCPU part\t: 0xd0b\n"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")

@@ -9,13 +9,13 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.testing import te_workload
 
 from harl.core.sketch import Head
-from harl.frontend.operator import operator_of
 from harl.search_policies.engine.space import Space
-from harl.search_policies.meta_schedule.blocks import blocks_of
-from harl.search_policies.meta_schedule.intrinsics import import_intrinsics
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
-from harl.search_policies.meta_schedule.targets import hardware_of
-from harl.search_policies.meta_schedule.traces import replay, to_json
+from harl.targets.hardware import hardware_of
+from harl.tir.blocks import blocks_of
+from harl.tir.intrinsics import import_intrinsics
+from harl.tir.operator import operator_of
+from harl.tir.traces import replay, to_json
 from harl.workloads.names import parse
 from tests.helpers import assert_same_output, this_machine
 from tests.search_policies.contract import PROGRAMS, HostContract

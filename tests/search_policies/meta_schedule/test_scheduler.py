@@ -8,10 +8,10 @@ from tvm.s_tir import meta_schedule as ms
 
 import harl
 from benchmarks.networks.exports import relax_of
-from harl.frontend import arrays
-from harl.frontend.operator import operator_of
+from harl.runtime import arrays
+from harl.tir.operator import operator_of
+from tests import models
 from tests.helpers import this_machine
-from tests.network import models
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,9 @@ from typing import Any
 from harl.core.dtypes import Array, carried, is_narrow
 from harl.core.errors import HarlError, brief, suggestion
 from harl.core.paths import typed_path
-from harl.frontend.input_shapes import InputShapes
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
+from harl.graph.importers.input_shapes import InputShapes
 from harl.graph.importers.model import Examples, Intermediate, Model, in_order, made_up
 from harl.graph.importers.onnx.original import Original
 from harl.graph.importers.onnx.registry import Value, dtype_of, onnx, typed, value_of
@@ -23,7 +23,7 @@ from harl.graph.ops import checks, tensor
 from harl.graph.ops.primitives import Input as Placeholder
 from harl.graph.ops.quantisation import Narrow
 from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError, constant, made_for, placeholder
-from harl.graph.signature import Input, Output
+from harl.runtime.signature import Input, Output
 from harl.workloads.models import MODELS
 
 MOST_FIXED = 16

@@ -18,7 +18,6 @@ from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import Array, carried
 from harl.core.errors import HarlError, brief
-from harl.frontend import arrays
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.model import Examples, Intermediate, Model
@@ -29,7 +28,8 @@ from harl.graph.importers.pytorch.translator import Translator, decompositions, 
 from harl.graph.ops import checks
 from harl.graph.ops.fourier import Complex
 from harl.graph.ops.tensor import Tensor, placeholder
-from harl.graph.signature import Input, Output
+from harl.runtime import arrays
+from harl.runtime.signature import Input, Output
 
 _TRAINING_FLAGS = ("train", "training")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -12,7 +12,6 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import is_narrow
-from harl.frontend import arrays
 from harl.graph.importers.converters import (
     DATA_DEPENDENT,
     MISUSES,
@@ -45,6 +44,7 @@ from harl.graph.ops.tensor import (
     placeholder,
     where,
 )
+from harl.runtime import arrays
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONSTANT = ("arange", "eye", "linspace.default", "logspace.default")

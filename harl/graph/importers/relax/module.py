@@ -10,7 +10,6 @@ from tvm import relax, tirx
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError, brief
-from harl.frontend import arrays
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import DATA_DEPENDENT, Refusal, RefusedError
 from harl.graph.importers.model import Examples, Model, in_order, made_up
@@ -24,9 +23,10 @@ from harl.graph.importers.relax.translator import (
 )
 from harl.graph.ops import checks
 from harl.graph.ops.tensor import Origin, placeholder
-from harl.graph.signature import Input, Output
 from harl.measure.reference import reference_module
-from harl.search_policies.meta_schedule.traces import REFUSALS
+from harl.runtime import arrays
+from harl.runtime.signature import Input, Output
+from harl.tir.traces import REFUSALS
 
 
 def imported(mod: tvm.IRModule, examples: Examples) -> Model:

@@ -24,7 +24,7 @@ from harl.graph.ops.tensor import (
     placeholder,
 )
 from harl.measure.reference import reference_module
-from harl.search_policies.meta_schedule.blocks import identity
+from harl.tir.blocks import identity
 
 
 class LeftToTvmError(Exception):

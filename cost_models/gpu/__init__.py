@@ -1,0 +1,1 @@
+"""The prior and the features of a GPU."""

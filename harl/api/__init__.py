@@ -1,0 +1,1 @@
+"""`harl.tune` and `harl.tune_network`: options in, a result out."""

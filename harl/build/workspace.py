@@ -1,0 +1,89 @@
+"""The scratch memory that a kernel asks the runtime for, read off its lowered program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from harl.core.goal import Goal
+from harl.tir.blocks import constant
+from harl.tir.traces import REFUSALS
+
+STACK_BYTES = 1024
+"""On a CPU, TVM keeps a smaller buffer on the stack, or in registers."""
+_ALLOCATING_PASS = "tirx.LowerTVMBuiltin"
+
+
+@tvm.instrument.pass_instrument
+class Meter:
+    """Among a build's instruments, it finds the most that the kernel holds at once."""
+
+    def __init__(self, target: tvm.target.Target) -> None:
+        self._threads = int(target.attrs.get("num-cores", 1))
+        self._least = STACK_BYTES if target.kind.name == "llvm" else 0
+        self.found: list[int] = []
+
+    def run_before_pass(self, mod: tvm.IRModule, info: Any) -> None:
+        if info.name == _ALLOCATING_PASS:
+            self.found += [self._peak(func.body) for func in mod.functions.values()]
+
+    def _peak(self, node: Any) -> int:
+        """A buffer lives to the end of the sequence that allocates it."""
+        if isinstance(node, tirx.For):
+            shared = node.kind == tirx.ForKind.PARALLEL
+            return self._peak(node.body) * (
+                min(self._threads, constant(node.extent)) if shared else 1
+            )
+        if isinstance(node, tirx.IfThenElse):
+            return max(self._peak(node.then_case), self._peak(node.else_case))
+        if not isinstance(node, tirx.SeqStmt | tirx.AllocBuffer):
+            return self._peak(node.body) if hasattr(node, "body") else 0
+        held = peak = 0
+        for statement in _flat(node):
+            if isinstance(statement, tirx.AllocBuffer):
+                size = statement.buffer.dtype.itemsize
+                for extent in statement.buffer.shape:
+                    size *= constant(extent)
+                held += size if size >= self._least else 0
+                peak = max(peak, held)
+            else:
+                peak = max(peak, held + self._peak(statement))
+        return peak
+
+
+class Cap:
+    """It keeps a schedule that needs too much from being built."""
+
+    def __init__(self, goal: Goal, target: tvm.target.Target) -> None:
+        self._goal, self._target = goal, target
+        self.needs: list[int] = []
+        """Those of the schedules that it has refused."""
+
+    def admits(self, schedule: s_tir.Schedule) -> bool:
+        if self._goal.max_workspace_bytes is None:
+            return True
+        with contextlib.suppress(*REFUSALS):  # Its build will then say what is wrong.
+            need = workspace_bytes(schedule.mod, self._target)
+            if not self._goal.admits(need):
+                self.needs.append(need)
+                return False
+        return True
+
+
+def workspace_bytes(mod: tvm.IRModule, target: tvm.target.Target) -> int:
+    bound = tirx.transform.BindTarget(target.with_host(target.host or target))(mod)
+    lowered, meter = tirx.get_default_tir_pipeline(target)[0](bound), Meter(target)
+    hosts = [f for f in lowered.functions.values() if f.attrs["target"].kind.name == "llvm"]
+    return max((int(meter._peak(func.body)) for func in hosts), default=0)
+
+
+def _flat(node: Any) -> Iterator[Any]:
+    if isinstance(node, tirx.SeqStmt):
+        for child in node.seq:
+            yield from _flat(child)
+    else:
+        yield node

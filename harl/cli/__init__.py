@@ -1,0 +1,217 @@
+"""The `harl` command. It imports no TVM until there is something to tune."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from harl import __version__
+from harl.api import goals, tuning
+from harl.build.workers import Workers
+from harl.cli.backtraces import read_symbols_early
+from harl.core import units
+from harl.core.collector import collector_paused
+from harl.core.errors import HarlError
+from harl.core.files import destination, replacing
+from harl.core.limits import Limits, parse_duration
+from harl.driver.request import Interrupted, Request
+from harl.graph.importers.input_shapes import InputShapes
+from harl.report import compare as comparison
+from harl.report import summary
+from harl.store import log, stock_files
+from harl.targets.rpc import parse_rpc
+from harl.workloads import catalogue, models, names
+
+INTERRUPTED = 130
+Command = Callable[..., None]
+
+
+def _workloads_help() -> str:
+    paragraphs = ["WORKLOAD is one of these, where options in brackets show their defaults:"]
+    paragraphs += [
+        f"\b\n{names.spelling(name)}\n    {family.summary}, as in {name}:{family.example}"
+        for name, family in catalogue.FAMILIES.items()
+    ]
+    paragraphs += [
+        "\b\n"
+        + "\n".join(str(models.parse(name)) for name in models.MODELS)
+        + "\n    whole networks",
+        "\b\nmodel.onnx\n    your own network",
+        "\b\nfile.py:function\n    your own: it returns TE tensors, a PrimFunc or an IRModule",
+        f"Each operator also takes dtype= ({', '.join(catalogue.DTYPES)}; by default the first), "
+        "as in gemm:512x512x512,dtype=float16. "
+        f"The activations are {', '.join(catalogue.ACTIVATIONS)}.",
+    ]
+    return "\n\n".join(paragraphs)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="harl")
+def main() -> None:
+    """HARL: a tensor-program auto-tuner for Apache TVM."""
+
+
+def _device_options(command: Command) -> Command:
+    targets = "native (the default), 'llvm -mcpu=NAME', cuda, cuda:1, JSON or a TVM tag."
+    options = [
+        click.option("--target", help=targets),
+        click.option("--rpc", metavar="HOST:PORT", help="A TVM RPC tracker, to measure on boards."),
+        click.option(
+            "--key", "keys", multiple=True, help="The boards' key. Repeat it for several."
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@main.command(epilog=_workloads_help())
+@click.argument("workload")
+@_device_options
+@click.option("--time", "duration", help="For the whole run: 90, 90s, 1.5m or 2h.")
+@click.option("--max-trials", type=int, help="The total in the work folder; a rerun resumes.")
+@click.option("--work-dir", metavar="FOLDER", help="Default: a fresh folder under harl-runs.")
+@click.option("--seed", type=int, help="Seeds the search.")
+@click.option("--max-workers", type=int, help="Builds at once. Default: as cores and memory allow.")
+@click.option("--warm-start", metavar="FOLDER", help="Start from another run's model and agent.")
+@click.option("--objectives", metavar="WEIGHTS", help="Such as latency=1,workspace=0.2,traffic=0.")
+@click.option("--max-workspace", metavar="SIZE", help="A cap on scratch memory, such as 256KiB.")
+@click.option("--shape", "shapes", multiple=True, metavar="INPUT=1x128", help="Of an ONNX input.")
+@click.option("--tolerance", type=float, help="Of a network's check. Default: 0.001.")
+@click.option("--export", metavar="FILE", help="Write a .so; or for an operator, a .py for TVM.")
+@click.option("--compare", is_flag=True, help="Time a named operator beside the libraries.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+def tune(*, workload: str, export: str | None, compare: bool, as_json: bool, **typed: Any) -> None:
+    """Tune an operator or a network. With no limit, stop when the search has converged."""
+    status, is_network = 0, tuning.is_network(workload)
+    # The user's own file may print, and standard output is for the result.
+    with _plainly(), contextlib.redirect_stdout(sys.stderr):
+        request = _request(workload, is_network, **typed)
+        if export is not None:
+            destination(export, (".so",) if is_network else (".so", ".py"))
+        if compare and is_network:
+            raise HarlError("--compare is for a named operator, not for a network.")
+        read_symbols_early()
+        if compare:
+            comparison.require_comparable(request)
+        try:
+            result: Any = (tuning.run_network if is_network else tuning.run_operator)(request)
+        except Interrupted as interrupted:
+            result, status = interrupted.result, INTERRUPTED
+        text = (summary.network_summary if is_network else summary.summary)(result)
+        fields = (summary.network_as_json if is_network else summary.as_json)(result)
+        if export is not None:
+            fields["exported"] = str(result.export(export))
+            text += f"\nExported to {fields['exported']}"
+        if compare and not status:
+            library, library_s, ratio = comparison.compare(workload, result)
+            fields["library"] = {"name": library, "latency_s": library_s, "speed_over_it": ratio}
+            text += (
+                f"\nTimed in turn, it runs at {ratio:.2f} times the speed of the fastest library, "
+                f"{library} ({units.latency(library_s)})."
+            )
+    click.echo(json.dumps(fields) if as_json else text)
+    sys.exit(status)
+
+
+def _request(
+    workload: str,
+    is_network: bool,
+    *,
+    rpc: str | None,
+    keys: tuple[str, ...],
+    duration: str | None,
+    max_trials: int | None,
+    objectives: str | None,
+    max_workspace: str | None,
+    shapes: tuple[str, ...],
+    **options: Any,
+) -> Request:
+    began = time.monotonic()
+    if is_network and (objectives is not None or max_workspace is not None):
+        raise HarlError("--objectives and --max-workspace are for an operator, not for a network.")
+    if not is_network and options["tolerance"] is not None:
+        raise HarlError("--tolerance is for a network. An operator's follows from its sums.")
+    if shapes and not workload.strip().lower().endswith(".onnx"):
+        raise HarlError("--shape is for an ONNX file. A name has its own sizes.")
+    weights = None if objectives is None else goals.parse_objectives(objectives)
+    return Request(
+        workload=workload.strip(),
+        inputs=InputShapes.parse(shapes) if shapes else None,
+        limits=Limits(None if duration is None else parse_duration(duration), max_trials),
+        rpc=parse_rpc(rpc, keys),
+        goal=goals.goal_of(
+            weights, None if max_workspace is None else goals.parse_size(max_workspace)
+        ),
+        began=began,
+        **options,
+    )
+
+
+@main.command()
+@click.argument("folder")
+@click.option("--html", metavar="FILE", help="Write one self-contained page, with plots.")
+@click.option("--csv", metavar="FILE", help="Write a header, and a row for each trial.")
+def report(*, folder: str, html: str | None, csv: str | None) -> None:
+    """Say what a run found, and where its time went. It may be under way, or stock TVM's."""
+    from harl.report import page, reading, text
+
+    with _plainly(), contextlib.ExitStack() as stack:
+        files = {
+            kind: destination(file)
+            for kind, file in (("html", html), ("csv", csv))
+            if file is not None
+        }
+        if any(
+            file.name in (log.FILE_NAME, stock_files.RECORDS, stock_files.WORKLOADS)
+            for file in files.values()
+        ):
+            raise HarlError("That is the name of a file that holds trials. Name another.")
+        workers = stack.enter_context(contextlib.closing(Workers())) if html else None
+        stack.enter_context(collector_paused())
+        view = reading.read_folder(folder)
+        click.echo(text.terminal(view))
+        for kind, file in files.items():
+            content = (
+                page.page(view, workers) if workers and kind == "html" else text.trials_csv(view)
+            )
+            with replacing(file) as draft:
+                draft.write_text(content, encoding="utf-8", errors="replace", newline="")
+
+
+@main.command()
+@_device_options
+def doctor(*, target: str | None, rpc: str | None, keys: tuple[str, ...]) -> None:
+    """Check what a run needs, and say how to mend what fails."""
+    from harl.cli.doctor import examine
+
+    with _plainly():
+        boards = parse_rpc(rpc, keys)
+    healthy = True
+    for finding in examine(target, boards):
+        click.echo(f"{finding.verdict:<8}{finding.subject:<12}{finding.text}")
+        healthy &= finding.verdict != "FAILED"
+    sys.exit(0 if healthy else 1)
+
+
+@contextlib.contextmanager
+def _plainly() -> Iterator[None]:
+    """A warning or an error is one message, with no traceback."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        yield
+    except HarlError as error:
+        raise click.ClickException(str(error)) from None
+    except KeyboardInterrupt:
+        click.echo("Stopped by Ctrl-C. Any finished trials are kept.", err=True)
+        sys.exit(INTERRUPTED)
+    finally:
+        gc.freeze()  # Collecting TVM's and torch's objects at exit would take a second.

@@ -1,0 +1,138 @@
+"""`harl doctor`: what a run needs, checked one thing at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import platform
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from harl import __version__
+from harl.api import tuning
+from harl.build.workers import Workers
+from harl.core import installed_tvm as tvm_found
+from harl.core import units
+from harl.core.errors import HarlError, brief
+from harl.core.hardware import usable_cores
+from harl.core.installed_tvm import Host
+from harl.core.limits import Limits
+from harl.driver.request import Request
+from harl.runtime.threads import VARIABLE, claim_threads
+from harl.targets.rpc import Rpc
+from harl.targets.text import target_config
+
+WORKLOAD = "gemm:64x64x64"
+BOARD_PATIENCE_S = 30.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str
+    """`ok`, `FAILED` or `skipped`."""
+    subject: str
+    text: str
+
+
+def examine(target: str | None, rpc: Rpc | None) -> Iterator[Finding]:
+    """A check is skipped if one that it rests on has failed."""
+    machine = {"versions": _versions, "compiler": _compiler, "threads": _threads}
+    findings = [_check(subject, check) for subject, check in machine.items()]
+    yield from findings
+    chain: dict[str, Callable[[], str]] = {}
+    if rpc is not None:
+        chain = {"tracker": lambda: _tracker(rpc), "key": lambda: _keys(rpc)}
+    chain["target"] = lambda: _target(target, rpc)
+    chain["round trip"] = lambda: _round_trip(target, rpc)
+    blocked = next((f"needs {f.subject}" for f in findings if f.verdict != "ok"), None)
+    if tvm_found.installed_host() is Host.ANSOR:
+        blocked = "this TVM is for harl.HarlPolicy, which measures with Ansor's own runners"
+    for subject, check in chain.items():
+        finding = Finding("skipped", subject, blocked) if blocked else _check(subject, check)
+        blocked = f"needs {subject}" if finding.verdict == "FAILED" else blocked
+        yield finding
+
+
+def _check(subject: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding("ok", subject, check())
+    except HarlError as error:
+        return Finding("FAILED", subject, str(error))
+
+
+def _versions() -> str:
+    tvm_found.require(tvm_found.installed_host() or Host.META_SCHEDULE, "HARL")
+    versions = [f"Python {platform.python_version()}", f"harl {__version__}"]
+    for name in ("tvm", "torch", "xgboost", "numpy"):
+        try:
+            versions.append(f"{name} {importlib.import_module(name).__version__}")
+        except Exception as error:
+            raise HarlError(
+                f"`import {name}` fails with {brief(error)}. Install it again, in the version that "
+                "HARL's constraints.txt names."
+            ) from None
+    return ", ".join(versions)
+
+
+def _compiler() -> str:
+    if tvm_found.installed_host() is Host.META_SCHEDULE:
+        with contextlib.suppress(ImportError):
+            from harl.measure.devices import require_compiler
+
+            return require_compiler()
+    if (found := shutil.which("g++") or shutil.which("clang++")) is None:
+        raise HarlError("No C compiler was found to link kernels with. Install gcc or clang.")
+    return found
+
+
+def _threads() -> str:
+    typed = os.environ.get(VARIABLE)
+    threads, cores = claim_threads(None), usable_cores()
+    source = f"from {VARIABLE}" if typed else f"set {VARIABLE}={threads} wherever a kernel runs"
+    advice = f"; more than the cores makes timings noisy, so try {cores}" * (threads > cores)
+    return f"{threads} on {units.count(cores, 'usable core')}; {source}{advice}"
+
+
+def _tracker(rpc: Rpc) -> str:
+    from harl.measure.rpc.tracker import boards_by_key
+
+    return f"{rpc} has {units.count(sum(boards_by_key(rpc).values()), 'board')}"
+
+
+def _keys(rpc: Rpc) -> str:
+    from harl.measure.rpc.tracker import require_keys
+
+    return ", ".join(f"{key}: {units.count(n, 'board')}" for key, n in require_keys(rpc).items())
+
+
+def _target(typed: str | None, rpc: Rpc | None) -> str:
+    from harl.measure.devices import site_of
+    from harl.targets.cpu import expand_tag
+    from harl.targets.hardware import config_of
+
+    config, deadline = expand_tag(target_config(typed)), time.monotonic() + BOARD_PATIENCE_S
+    with contextlib.closing(Workers()) as workers:
+        site = site_of(config, rpc, workers, lambda _: None, deadline)
+    return units.device(config_of(site.target)) + (
+        f", linked by {site.linker}" if site.linker else ""
+    )
+
+
+def _round_trip(target: str | None, rpc: Rpc | None) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        request = Request(
+            workload=WORKLOAD,
+            target=target,
+            limits=Limits(BOARD_PATIENCE_S, max_trials=2),
+            work_dir=folder,
+            seed=0,
+            rpc=rpc,
+            verbose=False,
+        )
+        result = tuning.run_operator(request)
+    device = next(trial.device for trial in result.trials if trial.latency_s)
+    return f"{WORKLOAD} was built, checked and timed on {device}: {units.latency(result.latency_s)}"

@@ -1,0 +1,61 @@
+"""What a caller has asked for. It needs no TVM, so that bad input is refused at once."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from harl.core.errors import HarlError
+from harl.core.goal import Goal
+from harl.core.limits import Limits, require_count
+from harl.targets.rpc import Rpc
+from harl.targets.text import target_config
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    workload: Any
+    """An operator or a model."""
+    inputs: Any = None
+    target: Any = None
+    limits: Limits
+    work_dir: Folder | None = None
+    seed: int | None = None
+    rpc: Rpc | None = None
+    verbose: bool = True
+    max_workers: int | None = None
+    warm_start: Folder | None = None
+    check_inputs: Any = None
+    tolerance: float | None = None
+    goal: Goal = field(default_factory=Goal)
+    began: float = field(default_factory=time.monotonic)
+    """The moment from which the time limit counts."""
+
+    def __post_init__(self) -> None:
+        require_count("The seed", self.seed)
+        require_count("The number of workers", self.max_workers, least=1)
+        target_config(self.target)
+        share = self.tolerance
+        if share is not None and not (isinstance(share, numbers.Real) and 0 <= share < math.inf):
+            raise HarlError(f"The tolerance must be a number from 0 up, not {share!r}.")
+        rpc: object = self.rpc
+        if rpc is not None and not isinstance(rpc, Rpc):
+            raise HarlError(f"rpc must be harl.Rpc(host, port, keys), not a {type(rpc).__name__}.")
+
+    @property
+    def ends_at(self) -> float:
+        return self.began + (self.limits.time_limit_s or math.inf)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after the best kernel so far has been stored."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self.result = result

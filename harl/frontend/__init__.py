@@ -1,1 +1,0 @@
-"""What comes in: targets, operators and limits, as people type them."""

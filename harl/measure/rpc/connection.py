@@ -1,0 +1,69 @@
+"""One session on one board. It lives in a worker, since TVM's client can block for ever."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import rpc
+
+from harl.measure.rpc.tracker import Grant
+from harl.targets.device_info import BoardFacts, cpu_flags, gpu_facts
+
+_ELF_MACHINES = {3: "i686", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+_CPUINFO_BYTES = 16384
+_BIG_CORES = 1
+
+
+class Session:
+    """The server ends it after `expiry_s`, whatever has become of us."""
+
+    def __init__(self, grant: Grant, expiry_s: float) -> None:
+        self.remote = rpc.connect(grant.host, grant.port, grant.match_key, math.ceil(expiry_s))
+        self._guard: Any = None
+
+    def architecture(self) -> str | None:
+        """Read off the board's shell: until it is known, no code of ours can be sent."""
+        try:
+            header = bytes(self.remote.download("/bin/sh")[:20])
+        except RuntimeError:
+            return None
+        return _ELF_MACHINES.get(header[18]) if header.startswith(b"\x7fELF") else None
+
+    def begin(self, guard: Path, gpu: int | None) -> BoardFacts:
+        self._guard = self.load(guard)
+        self._watch, self.outside = self._guard["watch"], self._guard["outside"]
+        self.watch(0)
+        text = tvm.runtime.empty((_CPUINFO_BYTES,), "uint8", self.remote.cpu())
+        size = self._guard["cpuinfo"](text, _CPUINFO_BYTES)
+        cpu = None
+        with contextlib.suppress(AttributeError, RuntimeError):
+            cpu = str(self.remote.get_function("tvm.codegen.llvm.GetHostCPUName")())
+        return BoardFacts(
+            threads=int(self.remote.get_function("runtime.NumThreads")()),
+            cpu=cpu,
+            flags=cpu_flags(text.numpy().tobytes()[:size].decode(errors="replace")),
+            gpu=None if gpu is None else gpu_facts(self.remote.cuda(gpu)),
+        )
+
+    def use_threads(self, count: int) -> None:
+        self.remote.get_function("runtime.config_threadpool")(_BIG_CORES, count)
+
+    def load(self, library: Path) -> Any:
+        """The file is deleted before any of its code runs, so no crash or hang leaves it behind."""
+        self.remote.upload(str(library))
+        try:
+            return self.remote.load_module(library.name)
+        finally:
+            self.remote.remove(library.name)
+
+    def watch(self, seconds: float) -> None:
+        """Have the board end the session unless this is called again in time. 0 is never."""
+        self._watch(math.ceil(seconds))
+
+    def close(self) -> None:
+        """A connection that breaks off in mid-message stops TVM's server for good."""
+        self.remote.get_function("CloseRPCConnection")()

@@ -1,0 +1,1 @@
+"""Targets as they are typed, and the devices that run them."""

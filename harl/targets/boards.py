@@ -1,0 +1,132 @@
+"""The CPU target of a run on boards, and whether a board can run a target."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+from tvm.target import Target, codegen
+
+from harl.core.errors import HarlError, suggestion
+from harl.runtime.threads import VARIABLE
+from harl.targets.cpu import architecture, parsed_target, tidied
+from harl.targets.cuda import gpu_unfit
+from harl.targets.device_info import BoardFacts
+
+LINKER_VARIABLE = "TVM_NDK_CC"
+# LLVM's names of the extensions that it uses in arithmetic, and their flags in /proc/cpuinfo.
+_FLAGS = {
+    "x86_64": {
+        **{name: name for name in ("ssse3", "sse4a", "avx", "avx2", "fma", "fma4", "xop", "f16c")},
+        **{f"avx512{name}": f"avx512{name}" for name in ("f", "bw", "dq", "vl", "vbmi")},
+        **{f"avx512{name}": f"avx512_{name}" for name in ("vnni", "bf16", "fp16")},
+        "sse4.2": "sse4_2",
+        "bmi2": "bmi2",
+        "avxvnni": "avx_vnni",
+    },
+    "aarch64": {
+        **{name: name for name in ("i8mm", "bf16", "sve", "sve2", "sme")},
+        "neon": "asimd",
+        "dotprod": "asimddp",
+        "fullfp16": "asimdhp",
+    },
+}
+_X86_LEVELS = {"avx512vl": "x86-64-v4", "avx2": "x86-64-v3", "sse4_2": "x86-64-v2"}
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a target asks of a board."""
+
+    threads: int = 1
+    flags: frozenset[str] = frozenset()
+    gpu_arch: str | None = None
+
+    @classmethod
+    def of(cls, target: Target) -> Demands:
+        if target.kind.name == "cuda":
+            return cls(gpu_arch=str(target.attrs["arch"]))
+        known = _FLAGS.get(architecture(target.attrs.get("mtriple")), {})
+        flags = {known[name] for name in codegen.llvm_get_cpu_features(target) if name in known}
+        return cls(int(target.attrs["num-cores"]), frozenset(flags))
+
+    def unmet(self, facts: BoardFacts) -> str | None:
+        if self.gpu_arch is not None:
+            return gpu_unfit(self.gpu_arch, facts.gpu)
+        if facts.flags and (lacking := sorted(self.flags - facts.flags)):
+            return f"it lacks {', '.join(lacking[:4])}"
+        if facts.threads < self.threads:
+            return (
+                f"its server runs {facts.threads} thread(s), not {self.threads}; "
+                f"start it with {VARIABLE}={self.threads}"
+            )
+        return None
+
+
+def board_triple(typed: str | None, found: str | None, board: str) -> str | None:
+    """The triple to compile for; None for this machine's. `found` is the board's architecture."""
+    if typed and found and architecture(typed) != found:
+        raise HarlError(
+            f"The board {board} is {found}, and can't run code for {typed}. Leave the target out "
+            "to have it detected."
+        )
+    if (found or architecture(typed)) == architecture(None):
+        return None
+    if typed is None and found not in _FLAGS:
+        raise HarlError(
+            f"The board {board} is {found}, which has several conventions. Name its target, such "
+            "as 'llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon'."
+        )
+    return typed or f"{found}-linux-gnu"
+
+
+def cross_compiler(triple: str | None) -> str | None:
+    """None where this machine's own compiler serves."""
+    if triple is None:
+        return None
+    debian = f"{architecture(triple)}-linux-{triple.rpartition('-')[2]}"
+    named = os.environ.get(LINKER_VARIABLE)
+    for name in [named] if named else [f"{debian}-gcc", f"{triple}-gcc"]:
+        if path := shutil.which(name):
+            return path
+    raise HarlError(
+        f"No cross compiler for {triple} was found{f' at {named}' if named else ''}. Install one "
+        f"on this machine (apt install gcc-{debian.replace('_', '-')}), or name it in "
+        f"{LINKER_VARIABLE}."
+    )
+
+
+def linker_for(target: Target) -> str | None:
+    triple = (target.host or target).attrs.get("mtriple")
+    return cross_compiler(None if architecture(triple) == architecture(None) else str(triple))
+
+
+def board_target(config: dict[str, Any], triple: str | None, facts: BoardFacts) -> Target:
+    """What the user typed, completed from what the board says."""
+    config = {key: value for key, value in tidied(config).items() if key != "mtriple"}
+    config |= {"mtriple": triple} if triple else {}
+    cpus = codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple or ""}))
+    typed = str(config.get("mcpu", "native")).lower()
+    if typed not in ("native", "generic", *cpus):
+        raise HarlError(f"Unknown CPU {config['mcpu']!r}.{suggestion(typed, cpus)}")
+    config["mcpu"] = typed
+    config["num-cores"] = min(config.get("num-cores") or facts.threads, facts.threads)
+    if typed == "native":
+        config["mcpu"] = facts.cpu if facts.cpu in cpus else _plain_cpu(facts)
+        promised = set(codegen.llvm_get_cpu_features(parsed_target({**config, "mattr": []})))
+        # The board's flags overrule what its CPU's name promises, and the user overrules both.
+        changes = [
+            f"{'-' if name in promised else '+'}{name}"
+            for name, flag in _FLAGS.get(architecture(triple), {}).items()
+            if facts.flags and (name in promised) != (flag in facts.flags)
+            if not re.match("sve|sme", name) or name in promised
+        ]
+        config = tidied(config | {"mattr": [*changes, *config.get("mattr", [])]})
+    return parsed_target(config)
+
+
+def _plain_cpu(facts: BoardFacts) -> str:
+    return next((cpu for flag, cpu in _X86_LEVELS.items() if flag in facts.flags), "generic")

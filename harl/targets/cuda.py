@@ -1,0 +1,53 @@
+"""A CUDA target, complete with the limits that TVM's sketches need."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm.target import Target
+
+from harl.core.errors import HarlError
+from harl.core.gpu import capability
+from harl.targets.cpu import parsed_target
+from harl.targets.device_info import GpuFacts
+
+# The same on every GPU since Fermi.
+_LIMITS = {
+    "max_threads_per_block": 1024,
+    "max_shared_memory_per_block": 48 * 1024,
+    "thread_warp_size": 32,
+    "registers_per_block": 64 * 1024,
+}
+
+
+def cuda_target(config: dict[str, Any], gpu: GpuFacts | None, triple: str | None = None) -> Target:
+    """What the user typed, completed from the GPU. With an architecture typed, none is needed."""
+    found: dict[str, Any] = {}
+    if gpu is not None:
+        found = {
+            "arch": gpu.arch,
+            "max_threads_per_block": gpu.max_threads,
+            "max_shared_memory_per_block": gpu.max_shared_bytes,
+            "thread_warp_size": gpu.warp,
+        }
+    typed = {key: value for key, value in config.items() if key not in ("tag", "host", "gpu")}
+    config = _LIMITS | found | typed
+    if capability(str(config.get("arch"))) is None:
+        raise HarlError(
+            f"Unknown CUDA architecture {config.get('arch')!r}. Type it as 'cuda -arch=sm_86'."
+        )
+    host = {"kind": "llvm", "mtriple": triple} if triple else {"kind": "llvm"}
+    return parsed_target(
+        {"max_num_threads": config["max_threads_per_block"], **config, "host": host}
+    )
+
+
+def gpu_unfit(arch: str, gpu: GpuFacts | None) -> str | None:
+    """Why a GPU can't run the cubins of an architecture; None if it can."""
+    if gpu is None:
+        return "its TVM finds no such CUDA GPU"
+    wanted, found = capability(arch) or 0, capability(gpu.arch) or 0
+    # A cubin also runs on later GPUs of its generation, unless it uses one GPU's own instructions.
+    if wanted == found or (not arch.endswith("a") and wanted < found < wanted // 10 * 10 + 10):
+        return None
+    return f"its GPU, {gpu.name}, is {gpu.arch} and can't run code for {arch}"

@@ -1,0 +1,1 @@
+"""Reading, replaying and rewriting TVM's tensor programs."""

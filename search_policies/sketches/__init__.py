@@ -1,0 +1,1 @@
+"""HARL's own sketch rules."""

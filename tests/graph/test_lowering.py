@@ -1,0 +1,173 @@
+"""The graph's rewrites, and our kernels under the prior's schedules, against PyTorch."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+import tvm
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from harl.core.task_weights import Mix
+from harl.graph.compile import compiled
+from harl.graph.importers.model import model_of
+from harl.graph.program import lower
+from harl.runtime import arrays
+from harl.search_policies.engine.space import Space
+from harl.search_policies.meta_schedule.spaces import our_sketches
+from harl.targets.device import Site
+from harl.tir.blocks import find
+from harl.tir.operator import operator_of
+from tests import models
+from tests.models import Function, assert_same
+from tests.search_policies.sketches.test_cpu import TARGETS, drawn
+
+
+def lowered_for(model, inputs, target=TARGETS[-1]):
+    site = Site(target, vector_maths=True)
+    return lower(model_of(model.eval(), inputs).graph, site.hardware), site
+
+
+def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
+    """With a random schedule of one of our sketches for each subgraph that has one."""
+    lowered, site = lowered_for(model, inputs, target)
+    scheduled = {}
+    for index, subgraph in enumerate(lowered.subgraphs):
+        mod = tvm.IRModule({"main": subgraph.func})
+        sketches = [
+            s for s in our_sketches(mod, target, site.hardware) if Space(s.description).size()
+        ]
+        if sketches:
+            scheduled[index] = drawn(sketches[seed % len(sketches)], seed).mod
+    for picks in itertools.product(*(range(len(ways)) for ways in lowered.mix.choices)):
+        module, _ = compiled(lowered.assemble(picks, scheduled), site)
+        tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
+        outputs = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](*tensors)
+        assert_same([each.numpy() for each in arrays.flattened(outputs)], model, inputs)
+    return lowered, scheduled
+
+
+def names(lowered):
+    return [subgraph.name.split()[0] for subgraph in lowered.subgraphs]
+
+
+def test_norms_pads_biases_activations_and_residuals_leave_no_kernel_of_their_own(monkeypatch):
+    monkeypatch.setattr("harl.graph.kernels.winograd.tile_for", lambda *_: 4)
+    cnn, transformer = (names(lowered_for(*make())[0]) for make in (models.cnn, models.transformer))
+    assert {"convolution_batch_norm_hardtanh", "convolution_batch_norm_add_relu"} <= {*cnn}
+    assert not {"pad", "batch_norm", "add", "relu", "hardtanh"} & {*cnn}
+    assert {"linear_gelu", "linear_add"} <= {*transformer}
+    assert not any("permute" in name or "view" in name for name in transformer)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.attrs["mcpu"]))
+@pytest.mark.parametrize(("image", "padding", "tile"), [((14, 17), 1, 4), ((6, 9), 0, 2)])
+def test_both_ways_of_a_3x3_convolution_are_right(target, image, padding, tile, monkeypatch):
+    monkeypatch.setattr("harl.graph.kernels.winograd.tile_for", lambda *_: tile)
+    model = Function(lambda x, conv: conv(x).relu(), nn.Conv2d(16, 32, 3, padding=padding))
+    lowered, scheduled = assert_each_way_right(model, [torch.randn(2, 16, *image)], target)
+    assert len(lowered.mix.choices) == 1
+    assert len(scheduled) == len(lowered.subgraphs)
+
+
+def test_the_faster_way_is_taken_and_one_that_is_close_is_still_tuned():
+    mix = Mix(4, {0: 2}, [[[1], [2, 3]]] * 3)
+    assert mix.counts([1, 5, 2, 2.5]) == [2, 0, 3, 3]
+    assert mix.weights([1, 5, 2, 2.5]) == [2, 1.5, 3, 3]
+    assert mix.counts([1, 5, 2, float("inf")]) == [2, 3, 0, 0]
+
+
+@settings(max_examples=8)
+@given(
+    rank=st.integers(1, 2),
+    channels=st.sampled_from([3, 8, 20]),
+    filters=st.sampled_from([5, 24, 48]),
+    window=st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2)),
+    depthwise=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_random_convolutions_are_right(rank, channels, filters, window, depthwise, seed):
+    sizes = (filters, filters) if depthwise else (channels, filters)
+    conv = getattr(nn, f"Conv{rank}d")(*sizes, *window, groups=filters if depthwise else 1)
+    assert_each_way_right(conv, [torch.randn(2, sizes[0], *(9, 11)[:rank])], seed=seed)
+
+
+def masked(q, k, v):
+    mask = (q[..., :1] > 0) & (k[..., :1] > 0).transpose(-1, -2)  # Whole rows are hidden.
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3)
+
+
+ATTENTION = [(2, 4, 6, 16)] * 3
+CASES = {
+    "rows that attend to nothing": (masked, [], ATTENTION),
+    "causal, with shared keys": (
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True),
+        [],
+        [(1, 4, 6, 16), (1, 2, 6, 16), (1, 2, 6, 16)],
+    ),
+    "a product that broadcasts": (lambda a, b: a @ b.mT, [], [(2, 1, 5, 16), (3, 7, 16)]),
+    "a vector, and no whole panel": (lambda x, f: f(x), [nn.Linear(16, 37)], [(16,)]),
+    "a norm after a shared convolution": (
+        lambda x, conv, norm: norm(y := conv(x)) + y,
+        [nn.Conv2d(4, 16, 1), nn.BatchNorm2d(16)],
+        [(1, 4, 5, 5)],
+    ),
+    "groups, pooling and joining": (
+        lambda x, conv: torch.cat([F.avg_pool2d(conv(x), 2), F.max_pool2d(x, 2)], 1).sigmoid(),
+        [nn.Conv2d(8, 16, 3, padding=1, groups=2)],
+        [(1, 8, 6, 6)],
+    ),
+    "a transposed convolution after another": (
+        lambda x, down, up: up(down(x)),
+        [nn.Conv2d(3, 16, 3, padding="same"), nn.ConvTranspose2d(16, 8, 2, 2)],
+        [(1, 3, 6, 6)],
+    ),
+    "a broadcast across a view": (
+        lambda x, y, f: f(x) * y,
+        [nn.Linear(8, 16)],
+        [(2, 16, 8), (16, 1)],
+    ),
+    "a norm far from zero": (lambda x, norm: norm(x + 100), [nn.LayerNorm([2, 32])], [(3, 2, 32)]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_odd_graphs_are_right(case):
+    function, parts, shapes = CASES[case]
+    torch.manual_seed(0)
+    assert_each_way_right(Function(function, *parts), [torch.randn(shape) for shape in shapes])
+
+
+def test_a_decoder_from_transformers_imports_as_it_comes():
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    assert_each_way_right(model, [torch.randint(50, (1, 8))])
+
+
+@tvm.ir.instrument.pass_instrument
+class Partitioned:
+    def __init__(self, found):
+        self.found = found
+
+    def run_after_pass(self, mod, info):
+        if info.name.endswith("LoopPartition"):
+            self.found.append(mod["main"])
+
+
+@pytest.mark.parametrize("rows", [47, 131])
+def test_rows_that_no_tile_divides_leave_the_hot_loop_without_a_bounds_check(rows):
+    model, inputs, terms = nn.Linear(37, 64), [torch.randn(rows, 37)], 37
+    lowered, site = lowered_for(model, inputs)
+    (subgraph,) = lowered.subgraphs
+    sketches = our_sketches(operator_of(subgraph.func).mod, site.target, site.hardware)
+    assert sketches
+    for sketch in sketches:
+        with tvm.transform.PassContext(instruments=[Partitioned(found := [])]):
+            tvm.tirx.build(drawn(sketch, 0).mod, target=site.target)
+        body = tvm.tirx.transform.StmtSimplify()(tvm.IRModule({"main": found[0]}))["main"].body
+        loops = [each for each in find(body, tvm.tirx.For) if str(each.extent) == str(terms)]
+        assert not all(find(loop, tvm.tirx.IfThenElse) for loop in loops)
+    assert_each_way_right(model, inputs)

@@ -1,0 +1,186 @@
+import importlib.metadata
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from harl.runtime.network import Network
+from harl.torch_backend import backend
+from tests import models
+from tests.helpers import ROOT, log_entries
+from tests.models import assert_same
+
+pytestmark = [
+    pytest.mark.usefixtures("shared_workers"),
+    pytest.mark.filterwarnings("error:HARL leaves", "ignore:.*holds no trial"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _afresh():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The networks that have been called."""
+    called, stock = [], Network.__call__
+    monkeypatch.setattr(
+        Network, "__call__", lambda self, *x: called.append(self) or stock(self, *x)
+    )
+    return called
+
+
+def compiled(model, **options):
+    return torch.compile(
+        model, backend=backend, options={"work_dir": "work", "max_trials": 2, **options}
+    )
+
+
+def trials():
+    return sum(len(log_entries(folder, "trial")) for folder in Path("work").iterdir())
+
+
+def test_it_is_registered_by_entry_point():
+    assert (
+        'torch_dynamo_backends]\nharl = "harl.torch_backend:backend"'
+        in (ROOT / "pyproject.toml").read_text()
+    )
+    if importlib.metadata.entry_points(group="torch_dynamo_backends", name="harl"):
+        assert "harl" in torch.compiler.list_backends()
+
+
+@pytest.mark.parametrize("make", [models.transformer, models.cnn], ids=["transformer", "cnn"])
+def test_a_model_is_tuned_once_and_its_tuning_outlives_the_compiled_graph(make):
+    for seed in range(2):
+        model, inputs = make(seed)
+        with torch.no_grad():
+            outputs = compiled(model, max_trials=2 + seed)(*inputs)
+        assert_same(torch.utils._pytree.tree_leaves(outputs), model, inputs)
+        assert trials() == 2
+        torch.compiler.reset()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+def test_a_decoder_is_compiled_in_the_other_modes_too(mode, calls):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    model, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(50, (1, 6))
+    with mode():
+        logits = compiled(model, max_trials=0)(tokens).logits
+        torch.testing.assert_close(logits, expected := model(tokens).logits)
+    assert (len(calls), logits.requires_grad) == (1, expected.requires_grad)
+
+
+def test_changed_weights_are_followed_and_gradients_are_right():
+    model, (x,) = models.mlp()
+    fast = compiled(model)
+    with torch.no_grad():
+        fast(x)
+        model[0].weight.mul_(2)
+        assert_same(fast(x), model, [x])
+    ours, theirs = (
+        torch.autograd.grad(f(x).square().sum(), model[0].weight) for f in (fast, model)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_graph_with_a_dynamic_dimension_runs_eagerly_with_one_warning():
+    fast = torch.compile(lambda x: x.relu(), backend=backend, dynamic=True)
+    with pytest.warns(UserWarning, match="dynamic=False") as caught:
+        outputs = [fast(x := torch.rand(8)), fast(x)]
+    assert sum("HARL" in str(each.message) for each in caught) == 1
+    torch.testing.assert_close(outputs, [x] * 2)
+
+
+def test_an_operator_that_cannot_be_taken_splits_the_graph_and_alone_runs_eagerly(calls):
+    def model(x):
+        y = (x @ x.T).tanh() + 9 * torch.eye(4)
+        return (torch.linalg.ldl_factor_ex(y.T)[0] + torch.rand(4)) * y.sum(), y
+
+    fast, x = compiled(model, max_trials=0), torch.randn(4, 6)
+    with pytest.warns(
+        UserWarning, match="some operators.*ldl_factor_ex is not implemented.*random"
+    ):
+        fast(x)
+    calls.clear()
+    outputs = [(torch.manual_seed(0), f(x + 1))[1] for f in (fast, model)]
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+    assert len(set(calls)) == 2
+
+
+def test_aliasing_mutation_and_strides_are_those_of_eager(calls):
+    def model(x, state):
+        state[1:].add_(x.sum())
+        y = x * 2
+        return y, y[0], x.t(), state, x.t() + 1
+
+    results = []
+    for function in (compiled(model, max_trials=0), model):
+        x, state = torch.arange(6.0).reshape(2, 3), torch.zeros(3)
+        outputs = function(x, state)
+        outputs[1].zero_()
+        outputs[2].neg_()
+        assert outputs[3] is state
+        results.append([x, *outputs])
+    torch.testing.assert_close(*results, check_stride=True)
+    assert len(calls) == 1
+
+
+def test_a_buffer_that_the_model_changes_is_data(calls):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(torch.zeros(2))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    fast = compiled(Counter(), max_trials=0)
+    assert [fast(torch.ones(2))[0].item() for _ in range(3)] == [2, 4, 6]
+    assert len(set(calls)) == 1
+
+
+def test_new_statistics_are_followed_and_a_change_through_data_can_be_announced(calls):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval(), torch.randn(8, 4)
+    fast = compiled(model, max_trials=0)
+    with torch.no_grad():
+        fast(x)
+        model.train()(x + 5)
+        assert_same(fast.eval()(x), model, [x])
+        model[0].weight.data.mul_(2)
+        torch.autograd.graph.increment_version(model[0].weight)
+        assert_same(fast(x), model, [x])
+        fast(x)
+    assert (len(calls), len(set(calls))) == (4, 3)
+
+
+def test_an_index_out_of_range_raises_what_eager_does():
+    fast, x = compiled(lambda x, at: x[at] + 1, max_trials=0), torch.ones(3)
+    fast(x, torch.tensor([1]))
+    with pytest.raises(IndexError):
+        fast(x, torch.tensor([3]))
+
+
+def test_a_graph_that_had_no_trial_is_tuned_later():
+    model, (x,) = models.mlp()
+    for most in (0, 2):
+        with torch.no_grad():
+            compiled(model, max_trials=most)(x)
+        assert trials() == most
+        torch.compiler.reset()
+
+
+def test_a_graph_that_fails_its_check_runs_eagerly_and_is_not_tuned(monkeypatch):
+    monkeypatch.setattr("harl.tir.maths._FORMS", {"erf": lambda x: x})
+    model, (x,) = models.mlp()
+    with torch.no_grad(), pytest.warns(UserWarning, match="eagerly.*differs is gelu"):
+        assert_same(compiled(model)(x), model, [x])
+    assert trials() == 0
+
+
+def test_an_unknown_option_gets_a_suggestion():
+    with pytest.raises(Exception, match="Did you mean 'time_limit_s'"):
+        compiled(torch.nn.ReLU(), time_limit=5)(torch.ones(2))
