@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,10 @@ from typing import Any
 
 import psutil
 
+from harl.core.goal import Goal
 from harl.store import log
+from harl.store.entries import EndEntry, RunEntry, TaskEntry
+from harl.store.history import History
 
 WATCH_S = 1.0
 
@@ -31,7 +33,7 @@ class HarlRun:
     """The resident memory of the whole process tree. Pages that workers share count for each."""
     trace: Any
     leaders: list[tuple[float, Any]]
-    """When each trial that seemed the best so far had ended, and its trace."""
+    """When each trial that became the incumbent had ended, and its trace."""
 
 
 def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -> HarlRun:
@@ -40,22 +42,20 @@ def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -
         options += ["--target", target]
         began = time.time()
         wall_s, peak_bytes, _ = watched(["tune", workload, *options])
-        entries = log.read(Path(folder) / log.FILE_NAME)
-    last = {entry["kind"]: entry for entry in entries}
-    trials = {entry["id"]: entry for entry in entries if entry["kind"] == "trial"}
-    leaders, best_s = [], math.inf
-    for trial in trials.values():
-        if (trial["latency_s"] or math.inf) < best_s:
-            best_s, ended_at = trial["latency_s"], last["run"]["began_at"] + trial["finished_at_s"]
-            leaders.append((ended_at - began, trial["trace"]))
+        entries = log.read(Path(folder))
+    history = History(entries, entries.of(TaskEntry)[0], Goal())
+    start_s, best = entries.of(RunEntry)[0].began_at - began, history.ranking.incumbent
+    gains = [history.trials[key] for key in history.gains]
+    leaders = [(start_s + trial.finished_at_s, trial.trace) for trial in gains]
+    assert best is not None
     return HarlRun(
         limit_s=limit_s,
         wall_s=wall_s,
         first_kernel_s=leaders[0][0],
-        trials=len(trials),
-        seconds=last["end"]["seconds"],
+        trials=len(history.trials),
+        seconds=entries.of(EndEntry)[0].seconds,
         peak_bytes=peak_bytes,
-        trace=trials[last["winner"]["source"]]["trace"],
+        trace=best.trace,
         leaders=leaders,
     )
 

@@ -19,8 +19,9 @@ import tvm
 from benchmarks.libraries import as_array, library_calls
 from benchmarks.peak import peak_kernel
 from benchmarks.turns import PAUSE_S, ROUNDS, gflops, paired
+from harl.core.trial import TraceJson
 from harl.tir.operator import operator_of
-from harl.tir.traces import TraceJson, replay
+from harl.tir.traces import replay
 from harl.workloads.names import parse
 
 

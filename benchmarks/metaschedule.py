@@ -1,7 +1,7 @@
 """One MetaSchedule run, in a process of its own, so that its wall time includes its start.
 
 `warm` is TVM's default search, sketches, cost model and runner, spared the intrinsics import and
-the restart of the build workers for each batch. `droplet` adds TVM's descent to `warm`. `stock`
+the restart of the build server for each batch. `droplet` adds TVM's descent to `warm`. `stock`
 only gets a longer build timeout: on a slow machine the import alone outlasts the default, and no
 build ever ends.
 """
@@ -41,8 +41,8 @@ def _build(job: tuple[tvm.IRModule, tvm.target.Target]) -> str:
 class WarmBuilder(ms.builder.PyBuilder):
     """`LocalBuilder`'s work, in workers that are started once."""
 
-    def __init__(self, workers: int) -> None:
-        self.pool = PopenPoolExecutor(max_workers=workers, timeout=STOCK_BUILD_TIMEOUT_S)
+    def __init__(self, server: int) -> None:
+        self.pool = PopenPoolExecutor(max_workers=server, timeout=STOCK_BUILD_TIMEOUT_S)
 
     def build(self, build_inputs: list[Any]) -> list[Any]:
         jobs = [(each.mod, each.target) for each in build_inputs]

@@ -16,7 +16,7 @@ from typing import Any
 
 import tvm
 
-from harl.build.workers import Worker, Workers
+from harl.build.workers import ForkServer, Worker
 from harl.measure.rpc.tracker import boards_by_key
 from harl.targets.rpc import Rpc
 
@@ -81,21 +81,21 @@ class Board:
 
 
 class Rack:
-    def __init__(self, workers: Workers) -> None:
-        self._workers, self.rpc = workers, Rpc(HOST, free_port(), KEY)
-        self._servers: list[Worker] = []
-        self.tracker = Worker(workers, "benchmarks.rack:Daemon")
+    def __init__(self, fork_server: ForkServer) -> None:
+        self._fork_server, self.rpc = fork_server, Rpc(HOST, free_port(), KEY)
+        self._servers: list[Worker[Daemon]] = []
+        self.tracker = Worker(fork_server, Daemon)
         self.start_tracker()
 
     def start_tracker(self) -> None:
-        self.tracker.call("tracker", self.rpc.port, timeout_s=START_S)
+        self.tracker.call(START_S, Daemon.tracker, self.rpc.port)
 
     def add(self, simulation: Simulation | None = None, key: str = KEY, threads: int = 1) -> Board:
         """Start a server, and wait until the tracker lists it."""
-        port, folder = free_port(), tempfile.mkdtemp(dir=self._workers.folder)
-        self._servers.append(server := Worker(self._workers, "benchmarks.rack:Daemon"))
+        port, folder = free_port(), tempfile.mkdtemp(dir=self._fork_server.folder)
+        self._servers.append(server := Worker(self._fork_server, Daemon))
         before, rpc = boards_by_key(self.rpc).get(key, 0), Rpc(HOST, self.rpc.port, key)
-        pid = server.call("server", port, rpc, folder, threads, simulation, timeout_s=START_S)
+        pid = server.call(START_S, Daemon.server, port, rpc, folder, threads, simulation)
         patience = time.monotonic() + 2
         while boards_by_key(self.rpc).get(key, 0) <= before and time.monotonic() < patience:
             time.sleep(0.01)

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 import numpy as np
 
-from harl.build.pool import BuildPool
-from harl.build.workers import Workers
+from benchmarks.measuring import Measuring
+from harl.build.workers import ForkServer
 from harl.cost_models.features import Featuriser
-from harl.measure.measurer import Contest
-from harl.measure.reference import arguments_of
+from harl.measure.device_runner import Timing
 from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from harl.targets.cpu import local_target
-from harl.targets.device import Site
+from harl.targets.device import DeviceSpec
 from harl.targets.hardware import config_of, hardware_of
 from harl.tir.operator import operator_of
 
@@ -39,8 +37,8 @@ def main(workload: str, output: Path, count: int) -> None:
     (context,) = stock_contexts(mod, target)
     sketches = sketches_of(context, context.generate_design_space(), hardware)
     rows, programs = [], set()
-    with contextlib.closing(Workers()) as workers:
-        contest = Contest(BuildPool(workers), mod, Site(target), arguments_of(mod), print)
+    with contextlib.closing(ForkServer()) as server:
+        mods = {}
         chosen: list[list[object]] = []
         for number in range(count):
             sketch = sketches[index := number % len(sketches)]
@@ -49,11 +47,11 @@ def main(workload: str, output: Path, count: int) -> None:
             favourite = drawn[Featuriser(sketch.description, hardware)(drawn).prior.argmin()]
             if (realised := sketch.realise(favourite)) and realised.program not in programs:
                 programs.add(realised.program)
-                contest.enter(str(len(chosen)), realised.candidate.mod)
+                mods[str(len(chosen))] = realised.candidate.mod
                 chosen.append([index, realised.decisions.tolist()])
-        for outcome in contest.outcomes(lambda: math.inf, drain=True):
-            if latency_s := outcome.measured.latency_s:
-                rows.append([*chosen[int(outcome.name)], float(f"{latency_s:.4g}")])
+        for key, timed in Measuring(server, DeviceSpec(target), mod).measure(mods).items():
+            if isinstance(timed, Timing):
+                rows.append([*chosen[int(key)], float(f"{timed.latency_s:.4g}")])
     recorded = {"workload": workload, "target": config_of(target), "hardware": asdict(hardware)}
     output.write_text(json.dumps({**recorded, "timings": rows}, separators=(",", ":")) + "\n")
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -21,11 +22,12 @@ import tvm
 from benchmarks.harl_run import tree_bytes, watched
 from benchmarks.race import this_cpu
 from benchmarks.turns import table
-from harl.driver.budget import FIRST_BATCH
+from harl.driver.settings import DRIVER
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_for
 from harl.store import log
-from harl.store.history import History
+from harl.store.entries import Conditions, EndEntry, RunEntry, TrialEntry
+from harl.store.tasks import task_for
 from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
@@ -82,27 +84,26 @@ def _made_up_trials(count: int) -> list[dict[str, object]]:
     return [trials[index] for index in rng.permutation(len(trials))]
 
 
-def _resumed(folder: Path, trials: list[dict[str, object]]) -> list[str]:
+def _resumed(folder: Path, trials: list[dict[str, Any]]) -> list[str]:
     folder.mkdir()
     with contextlib.closing(log.Log(folder)) as opened:
-        target = tvm.target.Target(this_cpu())
-        history = History.of(opened, WORKLOAD, operator_of(WORKLOAD).workload, target)
+        task = task_for(opened, WORKLOAD, operator_of(WORKLOAD).workload, this_cpu(), Conditions())
+        known = {"error": None, "device": "local", "workspace_bytes": 0, "traffic_bytes": 1}
         for number, trial in enumerate(trials):
-            known = {"error": None, "device": "local", "workspace_bytes": 0, "traffic_bytes": 1}
-            history.add_trial(id=str(number), finished_at_s=number / 4, **known, **trial)
+            fields: dict[str, Any] = {"id": str(number), "finished_at_s": number / 4, **known}
+            opened.append(TrialEntry(task=task.id, **{**fields, **trial}))
     tune = ["tune", WORKLOAD, "--work-dir", str(folder), "--max-trials"]
     watched([*tune, "0"])  # As after any run, there are then a winner and the export.
     began = time.time()
     watched([*tune, str(len(trials) + MORE)])
-    entries = log.read(folder / log.FILE_NAME)
-    run, new = (
-        [e for e in entries if e["kind"] == "run"][-1],
-        [e for e in entries if e["kind"] == "trial"][-MORE:],
-    )
-    first_s = run["began_at"] + new[0]["finished_at_s"] - began
+    entries = log.read(folder)
+    new = entries.of(TrialEntry)[-MORE:]
+    first_s = entries.of(RunEntry)[-1].began_at + new[0].finished_at_s - began
     # The first batch's proposing is the resuming. The rest includes all the learning.
-    resuming_s = sum(trial["seconds"]["search"] for trial in new[:FIRST_BATCH])
-    search_s = (entries[-1]["seconds"]["search"] - resuming_s) / (MORE - FIRST_BATCH)
+    resuming_s = sum(trial.seconds["search"] for trial in new[: DRIVER.first_batch])
+    search_s = (entries.of(EndEntry)[-1].seconds["search"] - resuming_s) / (
+        MORE - DRIVER.first_batch
+    )
     files = ["--html", str(folder / "r.html"), "--csv", str(folder / "r.csv")]
     reports = [_wall_s("report", str(folder), *options) for options in ([], files)]
     return [f"{first_s:.1f} s", f"{search_s * 1e3:.0f} ms", *(f"{each:.1f} s" for each in reports)]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 
-from harl.report.compare import PAUSE_S as PAUSE_S
 from harl.report.compare import turn_s
+from harl.report.settings import REPORT
 
+PAUSE_S = REPORT.pause_s
 ROUNDS = 11
 
 

@@ -1,4 +1,4 @@
-"""The geometry of a stage's loops: how often each runs, and what memory it touches.
+"""The geometry of a stage's loops: how often each runs, and what memory it accesses.
 
 Arrays are indexed [position, access, schedule]. Position `p` stands for one run of the loops from
 `p` inwards: 0 is the whole nest, and the last is one iteration.

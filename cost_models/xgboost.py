@@ -10,16 +10,11 @@ import numpy as np
 
 from harl.core.sketch import Floats
 from harl.cost_models.features import WIDTH, Described
+from harl.cost_models.settings import MODEL
 
 if TYPE_CHECKING:
     import xgboost
 
-MIN_ROWS = 6
-MAX_ROWS = 2048
-"""A fit sees the fastest and the latest trials, up to this many, so its cost stays bounded."""
-TREES = 40
-MAX_TREES = 4 * TREES
-FAILURE_SLOWDOWN = 8.0
 _BOOSTER = {
     "eta": 0.15,
     "max_depth": 4,
@@ -71,19 +66,19 @@ class CostModel:
         return estimate
 
     def trees(self) -> bytes:
-        """In XGBoost's own format. A long line of warm runs keeps its first `MAX_TREES`."""
+        """In XGBoost's own format. A long line of warm runs keeps its first `MODEL.max_trees`."""
         if self._stale:
             self._fit()
         if self._booster is None:
             return b""
-        count = min(self._booster.num_boosted_rounds(), MAX_TREES)
+        count = min(self._booster.num_boosted_rounds(), MODEL.max_trees)
         return bytes(self._booster[:count].save_raw("ubj"))
 
     def _fit(self) -> None:
         self._stale = False
-        share = max(MAX_ROWS // len(self._tasks), 64)
+        share = max(MODEL.max_rows // len(self._tasks), 64)
         sets = [part for task in self._tasks.values() if (part := _training_set(task, share))]
-        if sum(len(errors) for _, errors, _ in sets) < MIN_ROWS:
+        if sum(len(errors) for _, errors, _ in sets) < MODEL.min_rows:
             return
         import xgboost  # Half a second, which the first batch need not wait for.
 
@@ -92,7 +87,7 @@ class CostModel:
         # A new seed makes each round's model a new guess where the data leaves room for one.
         seed = int(self._rng.integers(2**31))
         self._booster = xgboost.train(
-            {**_BOOSTER, "seed": seed}, data, TREES, xgb_model=self._inherited
+            {**_BOOSTER, "seed": seed}, data, MODEL.trees, xgb_model=self._inherited
         )
 
 
@@ -114,7 +109,7 @@ def _training_set(task: _Task, most: int) -> tuple[Floats, Floats, Floats] | Non
         return None
     keep = np.union1d(np.argsort(measured)[: most // 2], np.arange(len(measured))[-most // 2 :])
     rows, measured = rows[keep], measured[keep]
-    failed = np.maximum(best + np.log(FAILURE_SLOWDOWN), rows.prior + task.offset)
+    failed = np.maximum(best + np.log(MODEL.failure_slowdown), rows.prior + task.offset)
     measured = np.where(np.isfinite(measured), measured, failed)
     weights = np.maximum(np.exp(best - measured), 0.2)
     errors = measured - rows.prior

@@ -8,9 +8,10 @@ older, `HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from harl.core import installed_tvm as tvm_found
+from harl.core import __version__ as __version__
+from harl.core import installed_tvm
 from harl.core.errors import HarlError as HarlError
 from harl.core.installed_tvm import Host
 
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from harl.search_policies.meta_schedule.scheduler import HarlTaskScheduler as HarlTaskScheduler
     from harl.search_policies.meta_schedule.strategy import HarlSearch as HarlSearch
     from harl.targets.rpc import Rpc as Rpc
-
-__version__ = "0.1.0"
 
 # Importing TVM takes seconds, so a name's module is loaded when the name is first used.
 _NAMES = {
@@ -47,17 +46,17 @@ _NAMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "__all__":
         return __dir__()
     if name not in _NAMES:
         raise AttributeError(f"module 'harl' has no attribute {name!r}")
     host, module = _NAMES[name]
-    tvm_found.require(host, f"harl.{name}")
+    installed_tvm.require(host, f"harl.{name}")
     return getattr(importlib.import_module(module), name)
 
 
 def __dir__() -> list[str]:
     """The public names that work with the installed TVM."""
-    found = tvm_found.installed_host()
+    found = installed_tvm.installed_host()
     return ["HarlError", *(name for name, (host, _) in _NAMES.items() if host is found)]

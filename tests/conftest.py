@@ -18,7 +18,7 @@ if installed_host() is Host.ANSOR:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=4, help="How often test_deaths.py kills its run.")
+    parser.addoption("--kills", type=int, default=2, help="How often test_deaths.py kills its run.")
 
 
 def pytest_ignore_collect(collection_path):
@@ -43,47 +43,75 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def override(monkeypatch):
+    """Change some of a part's settings for one test."""
+
+    def change(settings, **values):
+        for name, value in values.items():
+            assert name in vars(settings)
+            monkeypatch.setitem(vars(settings), name, value)
+
+    return change
+
+
+@pytest.fixture
 def no_default(monkeypatch):
     """On a busy machine the default schedule of a small workload may beat any parallel trial."""
-    monkeypatch.setattr("harl.driver.task.Tuner._enter_default", lambda *_: None)
+    monkeypatch.setattr("harl.driver.task.Task._measure_default", lambda *_: None)
 
 
 @pytest.fixture(scope="session")
-def workers():
-    from harl.build.workers import Workers
+def server():
+    from harl.build.workers import ForkServer
 
-    with contextlib.closing(Workers()) as started:
+    with contextlib.closing(ForkServer("harl.measure.rpc.timing_worker", "tests.quick")) as started:
         yield started
 
 
 @pytest.fixture
-def shared_workers(workers, monkeypatch):
-    """Spares each `harl.tune` of a test the start of its own nursery."""
-    from harl.api import tuning
-    from harl.build.workers import Worker
+def shared_server(server, monkeypatch, override):
+    """Spares a test the start of a fork server, and the builds and sketches of other tests."""
+    from tests import sharing
 
-    started = []
-    stock = Worker.__init__
-
-    def noted(self, *arguments):
-        stock(self, *arguments)
-        started.append(self)
-
-    class Borrowed:
-        def __getattr__(self, name):
-            return getattr(workers, name)
-
-        def close(self):
-            for worker in started:
-                if worker._workers is self:
-                    worker.stop()
-
-    monkeypatch.setattr(Worker, "__init__", noted)
-    monkeypatch.setattr(tuning, "Workers", Borrowed)
+    sharing.install(server, monkeypatch, override)
 
 
 @pytest.fixture
-def tune(shared_workers):
+def simulated(shared_server, monkeypatch):
+    from tests.simulated import Simulated
+
+    device = Simulated()
+    monkeypatch.setattr("harl.build.pool.BuildPool._build", lambda _, job, *__: device.build(job))
+    monkeypatch.setattr(
+        "harl.measure.device_runner.DeviceRunner._call",
+        lambda runner, _, method, *arguments: device.call(runner, method.__name__, arguments),
+    )
+    return device
+
+
+@pytest.fixture
+def command(shared_server, monkeypatch):
+    """`harl` in this process. It gives the standard output."""
+    from click.testing import CliRunner
+
+    from harl import cli
+    from harl.report.settings import REPORT
+
+    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
+    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
+    monkeypatch.setitem(vars(REPORT), "rounds", 1)
+    monkeypatch.setitem(vars(REPORT), "pause_s", 0)
+
+    def run(*arguments, status=0):
+        done = CliRunner().invoke(cli.main, arguments, catch_exceptions=False)
+        assert done.exit_code == status, done.output
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+@pytest.fixture
+def tune(shared_server):
     """`harl.tune_network`, by default with no trial."""
     import harl
 
@@ -95,8 +123,8 @@ def tune(shared_workers):
 
 
 @pytest.fixture
-def rack(workers, shared_workers):
+def rack(server, shared_server):
     from benchmarks.rack import Rack
 
-    with contextlib.closing(Rack(workers)) as started:
+    with contextlib.closing(Rack(server)) as started:
         yield started

@@ -6,10 +6,18 @@ from pathlib import Path
 import numpy as np
 import tvm
 
+import harl
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+GEMM = "gemm:16x16x16"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 """For a subprocess that is to import this checkout."""
+
+
+def tune(workload=GEMM, target=None, **options):
+    defaults = {"max_trials": 2, "work_dir": "work", "seed": 0, "verbose": False}
+    return harl.tune(workload, target, **defaults | options)
 
 
 def this_machine():
@@ -54,15 +62,15 @@ def log_entries(folder, kind):
 
 
 def sabotage(monkeypatch, kernels):
-    """Enter these in the place of the first candidates. None leaves one as it is."""
-    from harl.measure.measurer import Contest
+    """Measure these in the place of the first candidates. None leaves one as it is."""
+    from harl.measure.measurer import MeasureCandidate
 
-    stock, kernels = Contest.enter, itertools.chain(kernels, itertools.repeat(None))
+    kernels = itertools.chain(kernels, itertools.repeat(None))
 
-    def enter(self, name, mod, **options):
-        stock(self, name, mod if (bad := next(kernels)) is None else bad, **options)
+    def candidate(name, mod, *limits):
+        return MeasureCandidate(name, mod if (bad := next(kernels)) is None else bad, *limits)
 
-    monkeypatch.setattr(Contest, "enter", enter)
+    monkeypatch.setattr("harl.driver.task.MeasureCandidate", candidate)
 
 
 def proposed(mod, target, count):

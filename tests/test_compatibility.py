@@ -8,11 +8,14 @@ import pytest
 from tests.fixtures.bf4e84c import script
 from tests.helpers import ENVIRONMENT, FIXTURES
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="its files are for x86-64")
+pytestmark = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="its files are for x86-64"),
+    pytest.mark.filterwarnings("ignore:This (kernel|network) was tuned for"),
+]
 
 
 @pytest.fixture(autouse=True)
-def _in_a_copy(shared_workers, tmp_path, monkeypatch):
+def _in_a_copy(shared_server, tmp_path, monkeypatch):
     shutil.copytree(FIXTURES / "bf4e84c", tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
 
@@ -33,6 +36,7 @@ def test_a_program_of_bf4e84c_runs(part):
     part()
 
 
-def test_its_commands_run(rack):
+def test_its_commands_run(rack, command, monkeypatch):
+    monkeypatch.setattr(script, "command", command)
     rack.add()
     script.the_command_takes_its_flags(rack.rpc.host, rack.rpc.port, rack.rpc.keys[0])

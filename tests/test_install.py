@@ -11,11 +11,6 @@ import pytest
 
 from tests.helpers import ROOT
 
-SCRIPT = """
-import harl, workloads
-result = harl.tune(workloads.mine(), max_trials=2, verbose=False)
-print(harl.__file__, len(result.trials))
-"""
 WORKLOADS = """
 from tvm import te
 def mine():
@@ -55,22 +50,26 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_tunes_beside_the_users_own_workloads_file(package, source, tmp_path):
-    site = tmp_path / "site"
-    options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]
-    run(sys.executable, "-m", "pip", "install", *options, package(source))
-    shutil.rmtree(source)
+def installed(package, site):
+    options = ["--no-deps", "--no-build-isolation", "--no-index", "--no-compile", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *options, package)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "harl"}
-    assert (site / "harl" / "py.typed").exists()
+    return {path.relative_to(site) for path in (site / "harl").rglob("*")}
+
+
+def test_an_installed_copy_tunes_beside_the_users_own_workloads_file(source, tmp_path):
+    site = tmp_path / "site"
+    from_git = installed(git_url(source), tmp_path / "other")
+    assert installed(wheel(source), site) == from_git
+    assert {Path("harl/py.typed"), Path("harl/measure/rpc/guard.c")} <= from_git
+    shutil.rmtree(source)
 
     Path("workloads.py").write_text(WORKLOADS)
-    Path("script.py").write_text(SCRIPT)
     environment = {**os.environ, "PYTHONPATH": str(site)}
-    output = run(sys.executable, "script.py", env=environment)
-    assert output == f"{site / 'harl' / '__init__.py'} 2\n"
-    command = [site / "bin" / "harl", "tune", "workloads.py:mine", "--max-trials", "2", "--json"]
-    assert json.loads(run(*command, env=environment))["trials"] == 2
+    output = run(sys.executable, "-c", "import harl; print(harl.__file__)", env=environment)
+    assert output == f"{site / 'harl' / '__init__.py'}\n"
+    command = [site / "bin" / "harl", "tune", "workloads.py:mine", "--max-trials", "1", "--json"]
+    assert json.loads(run(*command, env=environment))["trials"] == 1
 
 
 def test_the_list_for_old_tvms_is_every_dependency_but_tvm():

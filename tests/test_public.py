@@ -6,8 +6,9 @@ import inspect
 import harl
 from harl import cli
 from harl.core.trial import Trial
+from harl.results.network import TunedNetwork
 from harl.results.operator import Result
-from harl.runtime.network import Network, TunedNetwork
+from harl.runtime.network import Network
 from harl.torch_backend import OPTIONS
 
 SHARED = "time_limit_s max_trials work_dir seed rpc"

@@ -8,14 +8,12 @@ import sys
 
 import pytest
 import transformers
-from click.testing import CliRunner
 
-from harl import cli
 from harl.core.limits import Limits
 from harl.driver import request
 from tests.helpers import ROOT
 
-pytestmark = [pytest.mark.usefixtures("shared_workers"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("shared_server"), pytest.mark.filterwarnings("ignore")]
 PAGES = ["README.md", "docs/tuning.md", "docs/networks.md", "docs/objectives.md", "docs/cli.md"]
 
 
@@ -35,13 +33,13 @@ def test_the_tutorial_runs(name, printed, monkeypatch, capsys):
             transformers.AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         except OSError:
             pytest.skip("needs Hugging Face")
-    monkeypatch.setattr(sys, "argv", [name, "2"])
+    monkeypatch.setattr(sys, "argv", [name, "1"])
     runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"), run_name="__main__")
     assert printed in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_pages_examples_run(page, monkeypatch):
+def test_the_pages_examples_run(page, monkeypatch, command):
     """Each has one trial. A named network has a test of its own in the race, and is left out."""
     checks = request.Request.__post_init__
 
@@ -50,9 +48,6 @@ def test_the_pages_examples_run(page, monkeypatch):
         object.__setattr__(self, "limits", Limits(None, min(self.limits.max_trials or 1, 1)))
 
     monkeypatch.setattr(request.Request, "__post_init__", hurried)
-    monkeypatch.setattr("harl.report.compare.ROUNDS", 1)
-    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
-    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
     text, names, ran = (ROOT / page).read_text(), {}, 0
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if "...," not in code:
@@ -60,10 +55,7 @@ def test_the_pages_examples_run(page, monkeypatch):
             ran += 1
     for line in re.findall(r"^harl (.*)", text, re.MULTILINE):
         if not re.search(r"bert|resnet|mobilenet|onnx|--rpc|WORKLOAD", line):
-            done = CliRunner().invoke(
-                cli.main, shlex.split(line, comments=True), catch_exceptions=False
-            )
-            assert done.exit_code == 0, done.output
+            command(*shlex.split(line, comments=True))
             ran += 1
     assert ran
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from harl.core.json_lines import Json
+
+Options = dict[str, Json]
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "int32")
 FLOAT_DTYPES = DTYPES[:4]
 ACTIVATIONS = ("relu", "gelu", "sigmoid", "tanh", "none")

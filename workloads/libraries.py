@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch.nn import functional
 
 from harl.workloads.names import Named
 
-Calls = dict[str, Callable[[], Any]]
+Calls = dict[str, Callable[[], object]]
 """Each returns the output in our layout, as a view where the library has another."""
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": torch.relu_,
@@ -59,7 +58,7 @@ def _convolutions(named: Named, data: torch.Tensor, weight: torch.Tensor) -> Cal
     first = planar(named, data, weight)
     last = [each.movedim(1, -1).contiguous().movedim(-1, 1) for each in first]
 
-    def convolve(operands: list[torch.Tensor]) -> Any:
+    def convolve(operands: list[torch.Tensor]) -> object:
         return getattr(torch, kind)(*operands, groups=groups, **window).movedim(1, -1)
 
     return {"torch": partial(convolve, first), "oneDNN": partial(convolve, last)}

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError, extra, suggestion
+
+if TYPE_CHECKING:
+    import torch
 
 MODELS = {
     "bert": {"batch": 1, "sequence": 128},
@@ -26,7 +29,7 @@ class NamedModel:
     def __str__(self) -> str:
         return f"{self.family}:{','.join(f'{k}={v}' for k, v in self.options.items())}"
 
-    def build(self) -> tuple[Any, list[Any]]:
+    def build(self) -> tuple[torch.nn.Module, list[torch.Tensor]]:
         """The PyTorch module, and inputs for it."""
         import torch
 
@@ -74,7 +77,7 @@ def _family(text: str) -> str | None:
     return next((family for family in MODELS if family.replace("_", "") == typed), None)
 
 
-def _calibrated(model: Any) -> Any:
+def _calibrated(model: torch.nn.Module) -> torch.nn.Module:
     """With the statistics of one batch. Left alone, MobileNet's outputs are near 1e-20."""
     import torch
 

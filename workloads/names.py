@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError, suggestion
-from harl.workloads.catalogue import ACTIVATIONS, FAMILIES, Family
+from harl.workloads.catalogue import ACTIVATIONS, FAMILIES, Family, Options
 from harl.workloads.models import MODELS
+
+if TYPE_CHECKING:
+    from harl.workloads.operators import Tensors
 
 _OPTION = re.compile(r"([a-z_]+)\s*=\s*([^\s,:]*)")
 
@@ -19,13 +22,13 @@ class Named:
 
     family: str
     sizes: tuple[int, ...]
-    options: dict[str, Any]
+    options: Options
 
     def __str__(self) -> str:
         options = "".join(f",{key}={value}" for key, value in self.options.items())
         return f"{self.family}:{'x'.join(map(str, self.sizes))}{options}"
 
-    def tensors(self) -> list[Any]:
+    def tensors(self) -> Tensors:
         """The operator's TE tensors: its inputs, then its output."""
         from harl.workloads import operators
 
@@ -68,8 +71,8 @@ def _sizes(text: str, family: Family) -> tuple[int, ...]:
     return tuple(_count(label, word) for label, word in zip(family.sizes, words, strict=True))
 
 
-def _options(typed: list[tuple[str, str]], family: Family) -> dict[str, Any]:
-    options: dict[str, Any] = {**family.options, "dtype": "float32"}
+def _options(typed: list[tuple[str, str]], family: Family) -> Options:
+    options: Options = {**family.options, "dtype": "float32"}
     words = {"dtype": family.dtypes, "activation": ACTIVATIONS}
     if len(dict(typed)) < len(typed):
         raise ValueError("an option is given twice")

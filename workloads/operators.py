@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
+import tvm
 from tvm import te
 
 from harl.core.errors import HarlError
+from harl.workloads.catalogue import Options
 
+Expr: TypeAlias = "tvm.ir.Expr"
 Tensors = list[te.Tensor]
 LAYER_NORM_EPSILON = 1e-5
 # Eight bits hold no long sum, and TVM can't compile a vectorised one into a bfloat16 argument.
 _ACCUMULATORS = {"int8": "int32", "bfloat16": "float32"}
 
 
-def build(family: str, sizes: Sequence[int], options: dict[str, Any]) -> Tensors:
+def build(family: str, sizes: Sequence[int], options: Options) -> Tensors:
     """An operator's tensors. An int8 one gives int32; any other gives the dtype that it takes."""
     *inputs, output = globals()[family](*sizes, **options)
     if options["dtype"] == "bfloat16" and str(output.dtype) != "bfloat16":
@@ -60,7 +63,7 @@ def _conv(*sizes: int, kernel: int, stride: int, padding: int, batch: int, dtype
     window = [te.reduce_axis((0, kernel), f"r{i}") for i in range(len(image))]
     rc = te.reduce_axis((0, c_in), "rc")
 
-    def element(*index: Any) -> Any:
+    def element(*index: Expr) -> Expr:
         n, *at, co = index
         taps = [x * stride + r for x, r in zip(at, window, strict=True)]
         return _dot(padded(n, *taps, rc), weight(*window, rc, co), [*window, rc])
@@ -80,7 +83,7 @@ def depthwise_conv2d(
     padded = _pad(data, padding)
     ry, rx = te.reduce_axis((0, kernel), "ry"), te.reduce_axis((0, kernel), "rx")
 
-    def element(n: Any, y: Any, x: Any, c: Any) -> Any:
+    def element(n: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
         return _dot(padded[n, y * stride + ry, x * stride + rx, c], weight[ry, rx, c], [ry, rx])
 
     shape = (batch, *_windows((h, w), kernel, stride, padding), channels)
@@ -114,13 +117,13 @@ def conv2d_transpose(
     ry, rx = te.reduce_axis((0, taps), "ry"), te.reduce_axis((0, taps), "rx")
     rc = te.reduce_axis((0, c_in), "rc")
 
-    def place(step: Any, phase: Any, r: Any) -> tuple[Any, Any]:
+    def place(step: Expr, phase: Expr, r: Expr) -> tuple[Expr, Expr]:
         """A pixel and a tap. TVM miscompiles `(phase + padding) % stride` in a fused loop."""
         shifted = phase + padding % stride
         carry = te.min(te.max(shifted - stride + 1, 0), 1)
         return step + padding // stride + carry + taps - r, shifted + (r - carry) * stride
 
-    def element(n: Any, py: Any, px: Any, y: Any, x: Any, co: Any) -> Any:
+    def element(n: Expr, py: Expr, px: Expr, y: Expr, x: Expr, co: Expr) -> Expr:
         (row, ky), (column, kx) = place(y, py, ry), place(x, px, rx)
         return _dot(padded[n, row, column, rc], whole[ky, kx, rc, co], [ry, rx, rc])
 
@@ -151,10 +154,10 @@ def layer_norm(rows: int, columns: int, *, dtype: str) -> Tensors:
     wide = str(total.dtype)
     share = te.const(1 / columns, wide)
 
-    def centred(i: Any, c: Any) -> Any:
+    def centred(i: Expr, c: Expr) -> Expr:
         return _wide(x[i, c]) - total[i] * share
 
-    def element(i: Any, c: Any) -> Any:
+    def element(i: Expr, c: Expr) -> Expr:
         deviation = te.sqrt(squares[i] * share + te.const(LAYER_NORM_EPSILON, wide))
         return (centred(i, c) / deviation * _wide(gain[c]) + _wide(bias[c])).astype(dtype)
 
@@ -162,18 +165,18 @@ def layer_norm(rows: int, columns: int, *, dtype: str) -> Tensors:
     return [x, gain, bias, te.compute(x.shape, element, "layer_norm")]
 
 
-def _dot(a: Any, b: Any, axes: list[Any]) -> Any:
+def _dot(a: Expr, b: Expr, axes: list[Expr]) -> Expr:
     if wide := _ACCUMULATORS.get(_dtype(a)):
         a, b = a.astype(wide), b.astype(wide)
     return te.sum(a * b, axis=axes)
 
 
-def _wide(value: Any) -> Any:
+def _wide(value: Expr) -> Expr:
     """Normalisations of 16-bit floats compute in float32, as PyTorch's do."""
     return value.astype("float32") if _dtype(value).endswith("16") else value
 
 
-def _dtype(value: Any) -> str:
+def _dtype(value: Expr) -> str:
     return str(value.dtype if hasattr(value, "dtype") else value.ty.dtype)
 
 
@@ -183,7 +186,7 @@ def _pad(data: te.Tensor, padding: int) -> te.Tensor:
         return data
     batch, *image, channels = data.shape
 
-    def element(*index: Any) -> Any:
+    def element(*index: Expr) -> Expr:
         n, *at, c = index
         inside = [te.all(x >= padding, x < e + padding) for x, e in zip(at, image, strict=True)]
         source = data(n, *[x - padding for x in at], c)
@@ -201,13 +204,13 @@ def _windows(image: Sequence[int], kernel: int, stride: int, padding: int) -> li
     return [(extent + 2 * padding - kernel) // stride + 1 for extent in image]
 
 
-def _activation(name: str, dtype: str) -> Callable[[Any], Any]:
-    def gelu(x: Any) -> Any:
+def _activation(name: str, dtype: str) -> Callable[[Expr], Expr]:
+    def gelu(x: Expr) -> Expr:
         x = _wide(x)
         half, one, root = (te.const(value, _dtype(x)) for value in (0.5, 1, math.sqrt(0.5)))
         return (x * half * (one + te.erf(x * root))).astype(dtype)
 
-    activations: dict[str, Callable[[Any], Any]] = {
+    activations: dict[str, Callable[[Expr], Expr]] = {
         "relu": lambda x: te.max(x, te.const(0, dtype)),
         "gelu": gelu,
         "sigmoid": lambda x: te.sigmoid(_wide(x)).astype(dtype),

@@ -8,10 +8,9 @@ import re
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 from harl.core.errors import HarlError, brief, suggestion
-from harl.core.paths import typed_path
+from harl.core.files import typed_path
 
 _MODULE = "harl_user_workload"
 
@@ -29,7 +28,7 @@ def split_reference(text: str) -> tuple[Path, str] | None:
     return path, match[2]
 
 
-def load(path: Path, name: str) -> Any:
+def load(path: Path, name: str) -> object:
     """Run the file as a script's import would. A function is called; anything else is as it is."""
     spec = importlib.util.spec_from_file_location(_MODULE, path.resolve())
     assert spec is not None

@@ -20,11 +20,13 @@ from benchmarks.agent.walkers import local_search
 from benchmarks.turns import paired, table
 from harl.core.sketch import Floats, Ints, Mask
 from harl.cost_models.features import Described, Featuriser
+from harl.cost_models.settings import MODEL
 from harl.search_policies.engine import search
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.arm import Arm
 from harl.search_policies.engine.bandit import Bandit
 from harl.search_policies.engine.learners import Learners, pretrained
+from harl.search_policies.engine.settings import SEARCH
 from harl.targets.hardware import config_of
 from harl.tir.traces import to_json
 
@@ -32,13 +34,8 @@ ENGINE = "harl.search_policies.engine"
 BATCH = 6
 CHECKPOINTS = (6, 18, 48)
 ON_HARDWARE = "conv2d:20x20x96x160"
-SCALED_DOWN = {
-    f"{ENGINE}.arm.SMALL_SPACE": 0,
-    f"{ENGINE}.arm.SAMPLES": 8,
-    f"{ENGINE}.arm.SHORTLIST": 16,
-    f"{ENGINE}.search.TRACKS": 8,
-    f"{ENGINE}.search.CLIMBERS": 1,
-}
+SMALL = replace(SEARCH, small_space=0, samples=8, shortlist=16, tracks=8, climbers=1)
+SCALED_DOWN = {f"{ENGINE}.{module}.SEARCH": SMALL for module in ("arm", "search")}
 """At its usual effort, one round would score every program of the sub-space."""
 _describe = Featuriser.__call__
 
@@ -83,7 +80,7 @@ def variants(tracks: int, stopping: AdaptiveStopping) -> dict[str, dict[str, Any
         "Hill climbing for PPO": walker(greedy=True),
         "Tracks of one length": {f"{ENGINE}.search.AdaptiveStopping": lambda: even},
         "No prior": {"harl.cost_models.features.Featuriser.__call__": _without_prior},
-        "No XGBoost": {"harl.cost_models.xgboost.MIN_ROWS": 10**9},
+        "No XGBoost": {"harl.cost_models.xgboost.MODEL": replace(MODEL, min_rows=10**9)},
         "No pretraining": {stored: lambda: {"rate": weights["rate"]}},
         "A fixed rate": {stored: lambda: {**weights, "rate": rates.FIXED}},
     }
@@ -132,7 +129,7 @@ def _on_hardware() -> dict[str, float]:
     from benchmarks.judge import judge
 
     traces = {}
-    for name, changes in variants(search.TRACKS, AdaptiveStopping()).items():
+    for name, changes in variants(SEARCH.tracks, AdaptiveStopping()).items():
         with _patched(changes), tempfile.TemporaryDirectory() as folder:
             options: dict[str, Any] = {"work_dir": folder, "seed": 1, "verbose": False}
             result = harl.tune(ON_HARDWARE, max_trials=CHECKPOINTS[1], **options)

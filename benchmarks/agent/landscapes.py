@@ -13,7 +13,7 @@ from harl.core.gpu import KIB
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Sketch
 from harl.cost_models.features import WIDTH, Featuriser
-from harl.search_policies.engine.arm import SMALL_SPACE
+from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from harl.targets.hardware import hardware_of
@@ -56,7 +56,7 @@ def landscapes_of(workload: str, hardware: Hardware) -> list[Landscape]:
     context = stock_contexts(operator_of(workload).mod, target)[0]
     sketches = sketches_of(context, context.generate_design_space(), hardware)
     found = [Landscape(sketch.description, hardware) for sketch in sketches]
-    return [each for each in found if each.sketch.stages and each.space.size() > SMALL_SPACE]
+    return [each for each in found if each.sketch.stages and each.space.size() > SEARCH.small_space]
 
 
 def random_landscapes(count: int, rng: np.random.Generator) -> list[Landscape]:

@@ -11,9 +11,9 @@ from benchmarks.agent.landscapes import Landscape
 from harl.core.sketch import Floats
 from harl.cost_models.features import WIDTH
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
-from harl.search_policies.engine.agent import RATE, Agent
-from harl.search_policies.engine.rate import FACTORS, SIGNALS, RateController
-from harl.search_policies.engine.search import TRACKS
+from harl.search_policies.engine.agent import Agent
+from harl.search_policies.engine.rate import SIGNALS, RateController
+from harl.search_policies.engine.settings import AGENT, SEARCH
 from harl.search_policies.engine.walk import walk
 
 FIXED = np.array([[0.0, 0, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
@@ -34,8 +34,8 @@ class _Exploring(RateController):
     def choose(self, signals: Floats) -> int:
         chances = np.exp(self.weights @ signals)
         chances /= chances.sum()
-        choice = int(self._rng.choice(len(FACTORS), p=chances))
-        self.gradient += np.outer(np.eye(len(FACTORS))[choice] - chances, signals)
+        choice = int(self._rng.choice(len(AGENT.rate_factors), p=chances))
+        self.gradient += np.outer(np.eye(len(AGENT.rate_factors))[choice] - chances, signals)
         return choice
 
 
@@ -46,13 +46,15 @@ def episode(
     *,
     rounds: int,
     seed: int,
-    rate: float = RATE,
+    rate: float = AGENT.rate,
 ) -> float:
     """A run's mean score, as the agent adapts: that of the best tenth of what each walk visits."""
     agent = Agent(WIDTH, np.random.default_rng(seed), weights)
     agent.rate, rng, space, found = rate, np.random.default_rng(seed), landscape.space, []
     for _ in range(rounds):
-        walked = walk(space, space.sample(TRACKS, rng), landscape.score, agent, AdaptiveStopping())
+        walked = walk(
+            space, space.sample(SEARCH.tracks, rng), landscape.score, agent, AdaptiveStopping()
+        )
         found.append(np.sort(walked.scores)[-len(walked.scores) // 10 :].mean())
         agent.rate = controller.next_rate(agent.rate, agent.learn(space, walked.rollout))
     return float(np.mean(found))
@@ -65,11 +67,14 @@ def train_controller(
     rng: np.random.Generator,
 ) -> Floats:
     """REINFORCE. The episodes of a group share their task, and are each other's baseline."""
-    policy, total = np.zeros((len(FACTORS), SIGNALS)), np.zeros((len(FACTORS), SIGNALS))
+    policy, total = (
+        np.zeros((len(AGENT.rate_factors), SIGNALS)),
+        np.zeros((len(AGENT.rate_factors), SIGNALS)),
+    )
     for _ in range(groups):
         landscape = landscapes[int(rng.integers(len(landscapes)))].distorted(rng)
         rounds, seed = int(rng.choice(ROUNDS)), int(rng.integers(2**31))
-        rate = RATE * math.exp(rng.uniform(-2, 2))
+        rate = AGENT.rate * math.exp(rng.uniform(-2, 2))
         explorers = [_Exploring(policy, rng) for _ in range(GROUP)]
         scores = np.array(
             [episode(landscape, weights, x, rounds=rounds, seed=seed, rate=rate) for x in explorers]

@@ -14,19 +14,19 @@ import click
 import numpy as np
 import tvm
 
-from harl.build.pool import BuildPool
-from harl.build.workers import Workers
+from benchmarks.measuring import Measuring
+from harl.build.workers import ForkServer
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Ints, Realised, Sketch, Tiling
-from harl.measure.measurer import Contest
-from harl.measure.reference import arguments_of
-from harl.measure.timing import CLEAR_WIN, MAX_ROUNDS, Noise
+from harl.measure.device_runner import Timing
+from harl.measure.settings import TIMING
+from harl.measure.timing import Noise
 from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from harl.targets.cpu import local_target
-from harl.targets.device import Site
+from harl.targets.device import DeviceSpec
 from harl.targets.hardware import config_of, hardware_of
 from harl.tir.operator import operator_of
 
@@ -73,19 +73,20 @@ def main() -> None:
         points += [(index, row) for row in np.unique(space.canonical(space.everything()), axis=0)]
     points = [points[i] for i in np.random.default_rng(0).permutation(len(points))]
     timings, noise = [], Noise()
-    with contextlib.closing(Workers()) as workers:
-        contest = Contest(BuildPool(workers), mod, Site(target), arguments_of(mod), print)
+    with contextlib.closing(ForkServer()) as server:
+        measuring = Measuring(server, DeviceSpec(target), mod)
         for first in range(0, len(points), BATCH):
-            for number, (index, row) in enumerate(points[first : first + BATCH], first):
-                if realised := sketches[index].realise(row):
-                    contest.enter(str(number), realised.candidate.mod)
-            for outcome in contest.outcomes(lambda: math.inf, drain=True):
-                (index, row), measured = points[int(outcome.name)], outcome.measured
-                noise.note(measured.samples_s, measured.rival_samples_s)
-                if measured.latency_s:
-                    timings.append([index, row.tolist(), float(f"{measured.latency_s:.4g}")])
+            batch = enumerate(points[first : first + BATCH], first)
+            made = {str(number): sketches[index].realise(row) for number, (index, row) in batch}
+            mods = {number: each.candidate.mod for number, each in made.items() if each}
+            for number, timed in measuring.measure(mods).items():
+                if isinstance(timed, Timing):
+                    index, row = points[int(number)]
+                    noise.note(timed.samples_s, timed.incumbent_samples_s)
+                    timings.append([index, row.tolist(), float(f"{timed.latency_s:.4g}")])
             click.echo(f"{len(timings)} of {len(points)}", err=True)
-    error = statistics.mean(math.log(noise.margin(n)) / CLEAR_WIN for n in (2, MAX_ROUNDS))
+    margins = map(noise.margin, (2, TIMING.pair_rounds))
+    error = statistics.mean(map(math.log, margins)) / TIMING.clear_win
     stored = {"target": config_of(target), "hardware": asdict(hardware), "noise": round(error, 4)}
     TIMINGS.write_text(json.dumps({**stored, "timings": timings}, separators=(",", ":")) + "\n")
 

@@ -16,7 +16,7 @@ from harl.cost_models.features import WIDTH
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Agent
 from harl.search_policies.engine.learners import Learners
-from harl.search_policies.engine.search import TRACKS
+from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
 from harl.search_policies.engine.walk import Scorer, walk
 
@@ -70,7 +70,7 @@ def main(seeds: int) -> None:
         with learners.alone():
             for landscape in landscapes:
                 space, score = landscape.space, landscape.score
-                starts, results = space.sample(TRACKS, rng), {}
+                starts, results = space.sample(SEARCH.tracks, rng), {}
                 for name, agent in (("PPO", learners.agent), ("PPO, untrained", untrained)):
                     walked = walk(space, starts, score, agent, AdaptiveStopping())
                     results[name] = walked.scores

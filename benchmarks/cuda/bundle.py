@@ -14,7 +14,7 @@ import tvm_ffi
 
 from benchmarks.cuda.proposals import WORKLOADS, compile_all, harl_batch, stock_batch
 from harl.build.cuda import require_nvcc
-from harl.build.workers import Workers
+from harl.build.workers import ForkServer
 from harl.core.errors import HarlError
 from harl.targets.cuda import cuda_target
 from harl.tir.operator import operator_of
@@ -37,14 +37,14 @@ def main(folder: Path, arch: str, kernels: int) -> None:
         require_nvcc(arch)
     except HarlError as error:
         raise click.ClickException(str(error)) from None
-    with contextlib.closing(Workers()) as workers:
-        write_bundle(workers, folder, arch, dict.fromkeys(WORKLOADS, TUNERS), kernels)
+    with contextlib.closing(ForkServer()) as server:
+        write_bundle(server, folder, arch, dict.fromkeys(WORKLOADS, TUNERS), kernels)
     size = sum(path.stat().st_size for path in folder.iterdir())
     click.echo(f"{folder} holds {size / 1e6:.1f} MB. On the GPU machine: python3 {folder}/run.py")
 
 
 def write_bundle(
-    workers: Workers, folder: Path, arch: str, workloads: dict[str, dict[str, Any]], kernels: int
+    server: ForkServer, folder: Path, arch: str, workloads: dict[str, dict[str, Any]], kernels: int
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     target, manifest = cuda_target({"kind": "cuda", "arch": arch}, None), []
@@ -53,8 +53,8 @@ def write_bundle(
         for tuner, propose in tuners.items():
             mods = propose(operator.mod, target, kernels).mods
             paths = [folder.absolute() / f"{number}-{tuner}-{i}.so" for i in range(len(mods))]
-            builds = compile_all(workers, mods, target, paths)
-            files[tuner] = [None if built.error else built.path.name for built in builds]
+            builds = compile_all(server, mods, target, paths)
+            files[tuner] = [None if built.failure else built.path.name for built in builds]
         shapes = [list(map(int, each.shape)) for each in operator.mod["main"].params]
         described = {"name": workload, "flops": operator.flops, "options": parse(workload).options}
         manifest.append({**described, "shapes": shapes, "kernels": files})

@@ -13,13 +13,14 @@ from unittest import mock
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from harl.build.pool import BuildPool, Built, Job
-from harl.build.workers import Workers
+from harl.build.pool import BuildPool, Built
+from harl.build.workers import ForkServer
 from harl.core.hardware import usable_cores
 from harl.search_policies.engine.learners import Learners
-from harl.search_policies.meta_schedule.search import Task
+from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.meta_schedule.spaces import sketches_for
+from harl.targets.device import DeviceSpec
 from harl.targets.hardware import hardware_of
 from harl.tir.intrinsics import import_intrinsics
 
@@ -47,7 +48,7 @@ def harl_batch(mod: tvm.IRModule, target: tvm.target.Target, size: int) -> Batch
 
     began, hardware = time.monotonic(), hardware_of(target)
     with mock.patch.object(TraceSketch, "realise", counted):
-        search = Task(sketches_for(mod, target, hardware), hardware, Learners(1)).search
+        search = TraceSearch(sketches_for(mod, target, hardware), hardware, Learners(1))
         mods = [proposal.candidate.mod for proposal in search.propose(size)]
     return Batch(mods, time.monotonic() - began, refused)
 
@@ -70,8 +71,11 @@ def stock_batch(mod: tvm.IRModule, target: tvm.target.Target, size: int) -> Batc
 
 
 def compile_all(
-    workers: Workers, mods: Sequence[tvm.IRModule], target: tvm.target.Target, paths: Sequence[Path]
+    server: ForkServer,
+    mods: Sequence[tvm.IRModule],
+    target: tvm.target.Target,
+    paths: Sequence[Path],
 ) -> list[Built]:
-    with contextlib.closing(BuildPool(workers, usable_cores())) as pool:
-        jobs = [Job(mod, target, path) for mod, path in zip(mods, paths, strict=True)]
-        return pool.build(jobs, BUILD_TIMEOUT_S)
+    with contextlib.closing(BuildPool(server, usable_cores())) as pool:
+        pairs, device = zip(mods, paths, strict=True), DeviceSpec(target)
+        return pool.gather([pool.submit(m, device, BUILD_TIMEOUT_S, path=p) for m, p in pairs])

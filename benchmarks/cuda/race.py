@@ -19,7 +19,7 @@ from benchmarks.peers import ROOT, fresh_run
 from benchmarks.turns import ROUNDS, paired, table
 from harl.build.cuda import any_cuda_compiler
 from harl.targets.cuda import cuda_target
-from harl.targets.device_info import gpu_facts
+from harl.targets.device_info import gpu_info
 from harl.targets.hardware import config_of
 from harl.tir.operator import operator_of
 from harl.tir.traces import replay
@@ -31,7 +31,7 @@ TIME_SHARE = 1 / 5
 @click.command()
 def main() -> None:
     """Run the GPU tests. Then race MetaSchedule, in a fifth of its time, and the libraries."""
-    if (gpu := gpu_facts(tvm.cuda(0))) is None or not torch.cuda.is_available():
+    if (gpu := gpu_info(tvm.cuda(0))) is None or not torch.cuda.is_available():
         raise click.ClickException(
             "This needs a CUDA GPU that both TVM and torch find. For a GPU machine without TVM, "
             "see `python -m benchmarks.cuda.bundle --help`."

@@ -8,7 +8,7 @@ import click
 
 from benchmarks.cuda.proposals import WORKLOADS, compile_all, harl_batch, stock_batch
 from benchmarks.turns import table
-from harl.build.workers import Workers
+from harl.build.workers import ForkServer
 from harl.targets.cuda import cuda_target
 from harl.tir.operator import operator_of
 
@@ -20,14 +20,14 @@ BATCH = 64
 def main(archs: tuple[str, ...]) -> None:
     """Have both tuners propose a first batch, and compile HARL's. It needs nvcc, and no GPU."""
     rows = []
-    with contextlib.closing(Workers()) as workers:
+    with contextlib.closing(ForkServer()) as server:
         for arch in archs:
             target = cuda_target({"kind": "cuda", "arch": arch}, None)
             for workload in WORKLOADS:
                 mod = operator_of(workload).mod
                 theirs, ours = stock_batch(mod, target, BATCH), harl_batch(mod, target, BATCH)
-                paths = [workers.new_path(".so") for _ in ours.mods]
-                sound = sum(not b.error for b in compile_all(workers, ours.mods, target, paths))
+                paths = [server.new_path(".so") for _ in ours.mods]
+                sound = sum(not b.failure for b in compile_all(server, ours.mods, target, paths))
                 cells = [f"{sound} of {len(ours.mods) + ours.refused}", f"{ours.seconds:.1f} s"]
                 cells += [f"{theirs.seconds:.1f} s", f"{theirs.seconds / ours.seconds:.1f}"]
                 rows.append([f"`{workload}`, {arch}", *cells])

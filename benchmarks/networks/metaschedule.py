@@ -47,7 +47,7 @@ class Alarm(ms.measure_callback.PyMeasureCallback):
 def fused(name: str, target: tvm.target.Target) -> tvm.IRModule:
     model, inputs = models.parse(name).build()
     if name.startswith("bert"):
-        model.set_attn_implementation("eager")
+        model.set_attn_implementation("eager")  # type: ignore[operator]
     mod, transform = relax_of(model, inputs), relax.transform
     passes = [
         transform.DecomposeOpsForInference(),

@@ -98,7 +98,7 @@ def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     model, inputs = models.parse(name).build()
-    model.config.return_dict = False
+    model.config.return_dict = False  # type: ignore[union-attr]
     if not (path := folder / f"{name}.onnx").exists():
         write_onnx(model, inputs, path)
     options = onnxruntime.SessionOptions()

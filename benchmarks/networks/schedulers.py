@@ -76,7 +76,7 @@ def _tuned(
     shared: bool,
 ) -> Callable[[], None]:
     """A call of each winner, as often as the network calls it."""
-    strategy, counts = harl.HarlSearch(), program.mix.counts([1.0] * len(program.subgraphs))
+    strategy, counts = harl.HarlSearch(), program.weights.counts([])
     tasks = [
         ms.TuneContext(
             subgraph.func,

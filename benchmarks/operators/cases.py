@@ -22,8 +22,7 @@ from harl.runtime.network import Network
 from harl.runtime.signature import Signature
 from harl.runtime.threads import claim_threads
 from harl.targets.cpu import local_target
-from harl.targets.device import Site
-from harl.targets.hardware import config_of
+from harl.targets.device import DeviceSpec
 
 RIGHT, WRONG, CRASHED, REFUSED, OUTSIDE = VERDICTS = [
     "right",
@@ -56,17 +55,17 @@ class Case:
 
 
 @cache
-def _site() -> Site:
-    return Site(local_target({"kind": "llvm"}, claim_threads(None)), vector_maths=True)
+def _device() -> DeviceSpec:
+    return DeviceSpec(local_target({"kind": "llvm"}, claim_threads(None)), vector_maths=True)
 
 
 def network_of(source: Any, inputs: Sequence[Any]) -> tuple[Network, Model]:
     """Unscheduled, and without the check that would turn a wrong result into a refusal."""
-    model, site = model_of(source, tuple(inputs)), _site()
-    program = lower(model.graph, site.hardware)
-    module, _ = compiled(program.assemble([0] * len(program.mix.choices), {}), site)
-    signature = Signature(model.inputs, config_of(site.target), model.outputs)
-    return Network(module, signature, site), model
+    model, device = model_of(source, tuple(inputs)), _device()
+    program = lower(model.graph, device.hardware)
+    signature = Signature(model.inputs, device.config, model.outputs)
+    mod = program.assemble([0] * len(program.weights.choices), {})
+    return Network(compiled(mod, signature, device)[0], signature, None), model
 
 
 def judged(case: Case) -> tuple[str, str]:
@@ -78,8 +77,8 @@ def judged(case: Case) -> tuple[str, str]:
             network, model = network_of(problem.model, problem.inputs)
             if (fault := _fault(network._run(model.example), problem)) is None:
                 verifier = Verifier(model, None, None, gpu=False)
-                outcomes, _ = run_here(network._run, [each.inputs for each in verifier.cases], 0)
-                verifier.verify(outcomes, lambda _: (model.graph, {}))
+                ran = run_here(network._run, [each.inputs for each in verifier.cases], 0)
+                verifier.verify(ran.outcomes, lambda _: (model.graph, {}))
     except OutsideError as error:
         return OUTSIDE, str(error)
     except RefusedError as error:

@@ -9,11 +9,7 @@ import numpy as np
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.nest import Nest
-
-USABLE_SHARE = (0.9, 0.7, 0.5)
-"""Outer caches are indexed by physical address, or shared, and start to miss before they fill."""
-PREFETCH_BYTES = 96
-"""What starting a new stretch of memory costs, in bytes, before the prefetcher follows it."""
+from harl.cost_models.settings import CPU
 
 
 @dataclass(frozen=True)
@@ -41,10 +37,12 @@ def traffic(nest: Nest, hardware: Hardware, scratch_from: Ints) -> Traffic:
     total = footprint.sum(axis=1, keepdims=True)
     pressure = total + footprint * (nest.crowding - 1) * ~scratch
     moved = footprint * nest.trips[:, None] * (1 + nest.layout.write[:, None])
-    effective = moved * (1 + PREFETCH_BYTES / np.maximum(nest.run_bytes, PREFETCH_BYTES) * ~scratch)
+    effective = moved * (
+        1 + CPU.prefetch_bytes / np.maximum(nest.run_bytes, CPU.prefetch_bytes) * ~scratch
+    )
 
     missed, costs, fills = [], [], []
-    for size, share in zip(hardware.cache_bytes, USABLE_SHARE, strict=True):
+    for size, share in zip(hardware.cache_bytes, CPU.usable_share, strict=True):
         too_large = pressure > size * share
         last = too_large & ~np.concatenate([too_large[1:], np.zeros_like(too_large[:1])])
         missed.append((moved * last).max(axis=0).sum(axis=0))

@@ -6,11 +6,12 @@ import numpy as np
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import ROOT, Floats, Ints, Sketch
-from harl.cost_models.cpu.prior import CLOCK_HZ, Prior, StageCost
-from harl.cost_models.cpu.registers import ARITHMETIC_PIPES, lanes_of, unrolled_points
+from harl.cost_models.cpu.prior import Prior, StageCost
+from harl.cost_models.cpu.registers import lanes_of, unrolled_points
 from harl.cost_models.estimate import Estimate
 from harl.cost_models.estimate import scaled_log as _log
 from harl.cost_models.nest import at
+from harl.cost_models.settings import CPU
 
 OPERANDS = 2
 INNER_LOOPS = 6
@@ -31,7 +32,7 @@ class CpuFeatures:
         costs = self._prior.stage_costs(decisions)
         main, *side = (costs[i] for i in self._heaviest_first)
         cycles = np.sum([cost.cycles for cost in costs], axis=0) + 1
-        peak = 2 * ARITHMETIC_PIPES * lanes_of(main.nest, self._hardware) * self._hardware.cores
+        peak = 2 * CPU.arithmetic_pipes * lanes_of(main.nest, self._hardware) * self._hardware.cores
         slot = main.nest.layout.stage.unroll_slot
         limit = np.zeros(count, np.int64) if slot is None else decisions[:, slot]
         unrolled = unrolled_points(main.nest, main.tile, limit)
@@ -45,7 +46,7 @@ class CpuFeatures:
         code_size = unrolled / main.tile.vector * main.tile.vector_registers
         code_size = code_size + main.tile.gathers * unrolled / _tile_points(main)
         traffic = sum(cost.traffic.missed_bytes[1] * cost.recompute for cost in costs)
-        return Estimate(columns, cycles / CLOCK_HZ, code_size, np.asarray(traffic))
+        return Estimate(columns, cycles / CPU.clock_hz, code_size, np.asarray(traffic))
 
     def _main_stage(self, cost: StageCost, unrolled: Floats) -> list[Floats]:
         nest, tile, hardware = cost.nest, cost.tile, self._hardware

@@ -14,13 +14,10 @@ from harl.core.sketch import INLINE, ROOT, Attach, Floats, Ints, Kind, Sketch, S
 from harl.cost_models.cpu.caches import Traffic, traffic
 from harl.cost_models.cpu.registers import Tile, lanes_of, register_tile, vector_registers
 from harl.cost_models.nest import Layout, Nest, at
+from harl.cost_models.settings import CPU
 
-CLOCK_HZ = 3e9
 MISS_CYCLES_PER_BYTE = np.array([[1 / 96], [1 / 56], [1 / 10]], np.float32)
 """The stall for a byte that misses each cache, net of what overlaps with arithmetic."""
-LAUNCH_CYCLES = 4000
-TILE_ENTRY_CYCLES = 8
-INLINE_CYCLES = 1.5
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ class Prior:
         stalls = misses.effective_bytes * MISS_CYCLES_PER_BYTE
         jobs = _jobs(nest, guests, decisions)
         speedup = jobs / np.ceil(jobs / self.hardware.cores)
-        cycles = (tile.cycles + stalls.sum(axis=0)) / speedup + LAUNCH_CYCLES * (jobs > 1)
+        cycles = (tile.cycles + stalls.sum(axis=0)) / speedup + CPU.launch_cycles * (jobs > 1)
         location = np.full(count, ROOT)
         recompute, row = np.ones(count), np.broadcast_to(tile.vector, count)
 
@@ -87,7 +84,7 @@ class Prior:
             width = np.minimum(length, tile.vector)
             narrow = vector_registers(width, lanes) / width / (tile.vector_registers / tile.vector)
             inside = tile.cycles * narrow * share + stalls.sum(axis=0) / 2
-            inside += trips * TILE_ENTRY_CYCLES
+            inside += trips * CPU.tile_entry_cycles
             inlined = nest.iterations[0] * share * _inline_cycles(layout.stage)
             inside = np.where(location == INLINE, inlined, inside)
             cycles = np.where(away, inside / host.speedup, cycles)
@@ -146,4 +143,4 @@ def _guest_tile(attach: Attach, location: Ints, host: StageCost) -> tuple[Floats
 
 
 def _inline_cycles(stage: Stage) -> float:
-    return INLINE_CYCLES * (stage.branches + stage.operations / 8 + 8 * stage.calls)
+    return CPU.inline_cycles * (stage.branches + stage.operations / 8 + 8 * stage.calls)

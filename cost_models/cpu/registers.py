@@ -10,23 +10,7 @@ import numpy as np
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Kind
 from harl.cost_models.nest import Nest, at
-
-# Throughputs and latencies, in cycles, that hold roughly for any recent x86 or Arm core.
-ARITHMETIC_PIPES = 2
-LOAD_PIPES = 2
-ISSUE_WIDTH = 4
-ACCUMULATE_CYCLES = 4
-CALL_CYCLES = 12
-BRANCH_CYCLES = 1
-GATHER_LOADS = 2
-LOOP_INSTRUCTIONS = 2
-LOAD_CYCLES = 0.15
-"""What a load costs even where the arithmetic is the bottleneck."""
-SPILL_CYCLES = 1.3
-WRITE_BACK_CYCLES = 0.75
-RAGGED_CYCLES = 2
-"""For each element of an accumulator that is wider than a register, and no power of two wide.
-LLVM compiles such a vector to code that is 5 to 40 times as slow."""
+from harl.cost_models.settings import CPU
 
 
 @dataclass(frozen=True)
@@ -65,10 +49,10 @@ _SET_BITS = np.array([i.bit_count() for i in range(257)], np.float32)
 
 def step_cycles(arithmetic: Any, loads: Any, spilled: Any = 0, chained: Any = True) -> Any:
     """One step of a tile, from its instructions: numbers, or arrays of them."""
-    pipes = np.maximum(arithmetic / ARITHMETIC_PIPES, (loads + spilled) / LOAD_PIPES)
-    issue = (arithmetic + loads + LOOP_INSTRUCTIONS) / ISSUE_WIDTH
-    bound = np.maximum(np.maximum(pipes, issue), ACCUMULATE_CYCLES * chained)
-    return bound + loads * LOAD_CYCLES + spilled * SPILL_CYCLES
+    pipes = np.maximum(arithmetic / CPU.arithmetic_pipes, (loads + spilled) / CPU.load_pipes)
+    issue = (arithmetic + loads + CPU.loop_instructions) / CPU.issue_width
+    bound = np.maximum(np.maximum(pipes, issue), CPU.accumulate_cycles * chained)
+    return bound + loads * CPU.load_cycles + spilled * CPU.spill_cycles
 
 
 def register_tile(nest: Nest, hardware: Hardware) -> Tile:
@@ -91,7 +75,7 @@ def register_tile(nest: Nest, hardware: Hardware) -> Tile:
     elements = at(nest.elements, position)
     moves = (strides != 0) & (vector > 1)
     gathered = moves & (strides != 1)
-    transfers = elements * np.where(gathered, GATHER_LOADS, np.where(moves, row / vector, 1))
+    transfers = elements * np.where(gathered, CPU.gather_loads, np.where(moves, row / vector, 1))
     reads = transfers[~layout.write]
     loads, stores = reads.sum(axis=0), transfers[layout.write].sum(axis=0)
 
@@ -106,11 +90,11 @@ def register_tile(nest: Nest, hardware: Hardware) -> Tile:
 
     arithmetic = accumulators * max(stage.operations / 2, 1)
     step = step_cycles(arithmetic, loads, spilled, chain > 8)
-    step += (stores + 1) * WRITE_BACK_CYCLES / chain
+    step += (stores + 1) * CPU.write_back_cycles / chain
     ragged = explicit & reduces & (vector > lanes) & (np.log2(vector) % 1 > 0)
-    step += ragged * points * RAGGED_CYCLES
+    step += ragged * points * CPU.ragged_cycles
     calls = stage.calls * (accumulators if hardware.vector_maths else points)
-    step += calls * CALL_CYCLES + accumulators * stage.branches * BRANCH_CYCLES
+    step += calls * CPU.call_cycles + accumulators * stage.branches * CPU.branch_cycles
     return Tile(
         position=position,
         vector=vector,

@@ -7,7 +7,8 @@ import numpy as np
 from harl.core.gpu import Gpu
 from harl.core.sketch import Floats, Head, Ints, Sketch
 from harl.cost_models.estimate import Estimate, scaled_log
-from harl.cost_models.gpu.prior import CLOCK_HZ, GpuPrior
+from harl.cost_models.gpu.prior import GpuPrior
+from harl.cost_models.settings import GPU
 
 
 class GpuFeatures:
@@ -56,4 +57,4 @@ class GpuFeatures:
         columns = [*map(scaled_log, logarithms), *shares]
         traffic = np.asarray(sum(kernel.traffic_bytes for kernel in kernels))
         # nvcc's start, not the code's size, is most of a build.
-        return Estimate(columns, cycles / CLOCK_HZ, unrolled / 16, traffic)
+        return Estimate(columns, cycles / GPU.clock_hz, unrolled / 16, traffic)

@@ -13,21 +13,7 @@ import numpy as np
 from harl.core.gpu import REGISTER_BYTES, SPARE_REGISTERS, VECTOR_BYTES, Gpu
 from harl.core.sketch import Floats, Ints, Kind, Mask, Sketch, staged_operands
 from harl.cost_models.nest import Layout
-
-CLOCK_HZ = 1.5e9
-LAUNCH_CYCLES = 4000
-SCHEDULERS = 4
-BANKS = 32
-SECTOR_BYTES = 32
-RESIDENT_BLOCKS = 16
-GLOBAL_BYTES_PER_CYCLE = 20
-"""For one multiprocessor, mostly from the second-level cache."""
-GLOBAL_LATENCY_CYCLES = 500
-LATENCY_INSTRUCTIONS = 64
-"""A multiprocessor is busy when its warps have this many independent instructions among them."""
-FETCH_INSTRUCTIONS = 6
-"""A load, a store, and their addresses."""
-TENSOR_CORE_SPEEDUP = 8
+from harl.cost_models.settings import GPU
 
 
 @dataclass(frozen=True)
@@ -163,7 +149,7 @@ class GpuPrior:
                 slot = staged[access].fetch_slot
                 lanes = one if slot is None else decisions[:, slot]
                 lanes = np.where(box[0] % lanes == 0, _lowest_bit(lanes), 1)
-                fetching += np.ceil(box.prod(axis=0) / threads / lanes) * FETCH_INSTRUCTIONS
+                fetching += np.ceil(box.prod(axis=0) / threads / lanes) * GPU.fetch_instructions
                 shared += box.prod(axis=0) * item_bytes * self._sketch.buffers
                 width += lanes / len(staged)
             else:
@@ -174,7 +160,9 @@ class GpuPrior:
         whole = np.broadcast_to(layout.shape[:, 0], (len(layout.shape), len(one)))
         strides, item_bytes = loops.strides(0, whole), layout.item_bytes[0]
         sectors = _sectors(loops, strides * item_bytes, gpu.warp)
-        write_use = one if tensor else np.minimum(gpu.warp * item_bytes / SECTOR_BYTES / sectors, 1)
+        write_use = (
+            one if tensor else np.minimum(gpu.warp * item_bytes / GPU.sector_bytes / sectors, 1)
+        )
         written = (
             loops.elements(0, ~by_block) * item_bytes / np.sqrt(write_use) * threads / launched
         )
@@ -187,20 +175,24 @@ class GpuPrior:
                 gpu.block_registers / (registers * warps * gpu.warp),
             ]
         )
-        resident = np.minimum(np.clip(np.floor(room), 1, RESIDENT_BLOCKS), turns)
+        resident = np.minimum(np.clip(np.floor(room), 1, GPU.resident_blocks), turns)
         waves = np.ceil(turns / resident)
 
         arithmetic = iterations * max(stage.operations / 2 + 4 * stage.calls, 1)
-        arithmetic = arithmetic / (TENSOR_CORE_SPEEDUP if tensor else 1)
-        issued = (arithmetic + loads + fetching) / SCHEDULERS
+        arithmetic = arithmetic / (GPU.tensor_core_speedup if tensor else 1)
+        issued = (arithmetic + loads + fetching) / GPU.schedulers
         busy = np.maximum.reduce([arithmetic * gpu.warp / gpu.lanes, issued, waits]) + issued / 4
-        fed = np.minimum(resident * warps * np.minimum(outputs, 8) / LATENCY_INSTRUCTIONS, 1)
+        fed = np.minimum(resident * warps * np.minimum(outputs, 8) / GPU.latency_instructions, 1)
         computing = (
-            turns * warps * fetches * busy / (fed * np.minimum(resident * warps / SCHEDULERS, 1))
+            turns
+            * warps
+            * fetches
+            * busy
+            / (fed * np.minimum(resident * warps / GPU.schedulers, 1))
         )
         traffic = fetches * moved * threads / launched + written
-        moving = turns * traffic / GLOBAL_BYTES_PER_CYCLE
-        waiting = waves * fetches * GLOBAL_LATENCY_CYCLES / self._sketch.buffers
+        moving = turns * traffic / GPU.global_bytes_per_cycle
+        waiting = waves * fetches * GPU.global_latency_cycles / self._sketch.buffers
         cycles = np.maximum(computing, moving) + np.minimum(computing, moving) / 4 + waiting / 2
         return Kernel(
             threads=threads,
@@ -222,7 +214,7 @@ class GpuPrior:
             fetch_width=np.maximum(width, 1),
             iterations=iterations,
             traffic_bytes=traffic * blocks,
-            cycles=cycles + LAUNCH_CYCLES,
+            cycles=cycles + GPU.launch_cycles,
         )
 
 
@@ -233,14 +225,14 @@ def _lowest_bit(numbers: Floats | Ints) -> Floats:
 
 def _bank_conflicts(loops: _Loops, stride_bytes: Floats, warp: int) -> Floats:
     """How many passes through shared memory one load of a warp takes."""
-    words = np.minimum(_lowest_bit(np.ceil(stride_bytes / REGISTER_BYTES)), BANKS)
-    ways: Floats = np.maximum((loops.in_warp(warp) * words / BANKS).max(axis=0), 1)
+    words = np.minimum(_lowest_bit(np.ceil(stride_bytes / REGISTER_BYTES)), GPU.banks)
+    ways: Floats = np.maximum((loops.in_warp(warp) * words / GPU.banks).max(axis=0), 1)
     return ways
 
 
 def _sectors(loops: _Loops, stride_bytes: Floats, warp: int) -> Floats:
-    """How many sectors of global memory one access of a warp touches."""
-    each = np.maximum(loops.in_warp(warp) * np.minimum(stride_bytes / SECTOR_BYTES, 1), 1)
+    """How many sectors of global memory one access of a warp accesses."""
+    each = np.maximum(loops.in_warp(warp) * np.minimum(stride_bytes / GPU.sector_bytes, 1), 1)
     sectors: Floats = each.prod(axis=0)
     return sectors
 
@@ -249,5 +241,5 @@ def _sector_use(box: Floats, whole: Floats, item_bytes: Floats) -> Floats:
     """The share of the sectors that a box touches which is in the box."""
     joined = np.cumprod(np.concatenate([np.ones_like(box[:1]), box == whole])[:-1], axis=0)
     run_bytes = np.where(joined, box, 1).prod(axis=0) * item_bytes
-    use: Floats = run_bytes / (np.ceil(run_bytes / SECTOR_BYTES) * SECTOR_BYTES)
+    use: Floats = run_bytes / (np.ceil(run_bytes / GPU.sector_bytes) * GPU.sector_bytes)
     return use

@@ -1,44 +1,46 @@
 """`harl.tune` and `harl.tune_network`.
 
-They start the workers first, so that those import TVM while this process does.
+They start the fork server before they import TVM, so that the two processes import it at once.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from harl.api.goals import goal_of
-from harl.build.workers import Workers
-from harl.core import installed_tvm as tvm_found
+from harl.build.workers import ForkServer
+from harl.core import installed_tvm
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
+from harl.core.files import PathLike
 from harl.core.limits import Limits
-from harl.driver.request import Folder, Interrupted, Request
+from harl.driver.request import Request
+from harl.report.progress import Progress
 from harl.report.summary import network_summary, summary
+from harl.results import Interrupted
 from harl.targets.rpc import Rpc
 from harl.workloads import models, names, user_file
 
 if TYPE_CHECKING:
+    from harl.results.network import TunedNetwork
     from harl.results.operator import Result
-    from harl.runtime.network import TunedNetwork
 
 
 def tune(
-    workload: Any,
-    target: Any = None,
+    workload: object,
+    target: object = None,
     *,
     time_limit_s: float | None = None,
     max_trials: int | None = None,
-    work_dir: Folder | None = None,
+    work_dir: PathLike | None = None,
     seed: int | None = None,
     rpc: Rpc | None = None,
-    inputs: Sequence[Any] | None = None,
+    inputs: Sequence[object] | None = None,
     verbose: bool = True,
     max_workers: int | None = None,
-    warm_start: Folder | None = None,
+    warm_start: PathLike | None = None,
     objectives: Mapping[str, float] | None = None,
     max_workspace_bytes: int | None = None,
 ) -> Result:
@@ -94,19 +96,19 @@ def tune(
 
 
 def tune_network(
-    model: Any,
-    example_inputs: Any = None,
-    target: Any = None,
+    model: object,
+    example_inputs: object = None,
+    target: object = None,
     *,
     time_limit_s: float | None = None,
     max_trials: int | None = None,
-    work_dir: Folder | None = None,
+    work_dir: PathLike | None = None,
     seed: int | None = None,
     rpc: Rpc | None = None,
     verbose: bool = True,
     max_workers: int | None = None,
-    warm_start: Folder | None = None,
-    check_inputs: Sequence[Any] | None = None,
+    warm_start: PathLike | None = None,
+    check_inputs: Sequence[object] | None = None,
     tolerance: float | None = None,
 ) -> TunedNetwork:
     """Tune a whole network for inference, compile it, and check it against the original.
@@ -155,24 +157,30 @@ def run_operator(request: Request) -> Result:
         if is_network(workload):
             raise HarlError(f"{workload} is a network. Tune it with harl.tune_network.")
         names.parse(workload)
-    result: Result = _drive("harl.api.operator", request)
-    return result
+    with _started(request) as (server, progress):
+        with collector_paused():
+            from harl.api.operator import tune_operator
+        return tune_operator(request, server, progress)
 
 
 def run_network(request: Request) -> TunedNetwork:
     if isinstance(request.workload, str) and models.is_name(request.workload):
         models.parse(request.workload)
-    network: TunedNetwork = _drive("harl.api.network", request)
-    return network
+    with _started(request) as (server, progress):
+        with collector_paused():
+            from harl.api.network import tune_model
+        return tune_model(request, server, progress)
 
 
 def is_network(text: str) -> bool:
     return models.is_name(text) or text.strip().lower().endswith(".onnx")
 
 
-def _drive(module: str, request: Request) -> Any:
-    tvm_found.require(tvm_found.Host.META_SCHEDULE, "harl tune")
-    with contextlib.closing(Workers()) as workers:
-        with collector_paused():
-            driver = importlib.import_module(module)
-        return driver.drive(request, workers)
+@contextlib.contextmanager
+def _started(request: Request) -> Iterator[tuple[ForkServer, Progress]]:
+    installed_tvm.require(installed_tvm.Host.META_SCHEDULE, "harl tune")
+    with (
+        contextlib.closing(ForkServer("harl.measure.rpc.timing_worker")) as server,
+        contextlib.closing(Progress(request.limits, verbose=request.verbose)) as progress,
+    ):
+        yield server, progress

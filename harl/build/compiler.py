@@ -7,43 +7,55 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
 from tvm.support import cc, tar
 
 from harl.build.cuda import device_code
+from harl.build.fork_server import WorkerError
 from harl.build.pass_context import Passes
 from harl.build.workspace import Meter
+from harl.core.errors import HarlError
+from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
 
 
+@dataclass(frozen=True)
+class BuildJob:
+    module_json: str
+    target_json: str
+    linker: str | None
+    vector_maths: bool
+    passes: Passes
+    path: Path
+    """A `.so`, or a `.tar` as the stock builder writes."""
+
+    @classmethod
+    def of(cls, mod: tvm.IRModule, device: DeviceSpec, path: Path) -> BuildJob:
+        options = device.linker, device.vector_maths, Passes.current()
+        return cls(tvm.ir.save_json(mod), str(device.target), *options, path)
+
+
 class Compiler:
-    def build(
-        self,
-        module_json: str,
-        target_json: str,
-        path: Path,
-        linker: str | None,
-        vector_maths: bool,
-        passes: Passes,
-    ) -> tuple[float, int]:
-        """Write a `.so`, or a `.tar` as the stock builder does. Gives seconds and workspace."""
+    def build(self, job: BuildJob) -> tuple[float, int]:
+        """Gives its seconds, and the kernel's workspace in bytes."""
         began = time.perf_counter()
-        target, archive = tvm.target.Target(target_json), path.suffix == ".tar"
+        target, archive = tvm.target.Target(job.target_json), job.path.suffix == ".tar"
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
-        mod, meter = tvm.ir.load_json(module_json), Meter(target)
-        with passes.context([meter]):
-            built = tvm.tirx.build(with_vector_maths(mod) if vector_maths else mod, target=target)
+        mod, meter = tvm.ir.load_json(job.module_json), Meter(target)
+        with job.passes.context([meter]):
+            built = tvm.tirx.build(with_vector_maths(mod) if job.vector_maths else mod, target)
         if archive:
-            built.export_library(str(path), fcompile=tar.tar)
+            built.export_library(str(job.path), fcompile=tar.tar)
         else:
             parts = [built, device_code(built, target)] if built.imports else [built]
-            objects = [path.with_suffix(f".{i}.o") for i in range(len(parts))]
+            objects = [job.path.with_suffix(f".{i}.o") for i in range(len(parts))]
             for part, code in zip(parts, objects, strict=True):
                 part.write_to_file(str(code))
-            link(objects, path, linker)
+            link(objects, job.path, job.linker)
             for code in objects:
                 code.unlink()
         return time.perf_counter() - began, max(meter.found, default=0)
@@ -62,4 +74,9 @@ def run_compiler(linker: str | None, *arguments: str | Path) -> None:
     command = [linker or cc.get_cc(), "-shared", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        raise RuntimeError(f"linking failed: {done.stderr}")
+        raise WorkerError(f"linking failed: {' '.join(done.stderr.split())[-400:]}")
+
+
+def require_compiler() -> None:
+    if cc.get_cc() is None:
+        raise HarlError("No C compiler was found to link kernels with. Install gcc or clang.")

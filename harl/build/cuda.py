@@ -16,16 +16,17 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tvm
+from tvm.runtime import Module
 
+from harl.build.fork_server import WorkerError
 from harl.core.errors import HarlError
 
 _LENGTH = struct.Struct("<Q")
 
 
-class CubinError(Exception):
+class CubinError(WorkerError):
     """nvcc refused a kernel, or the kernel spills registers."""
 
 
@@ -78,12 +79,12 @@ def compile_cubin(source: str, arch: str, *, may_spill: bool = False) -> bytes:
         return cubin.read_bytes()
 
 
-def holds_source(built: Any) -> bool:
+def holds_source(built: Module) -> bool:
     """Whether a built module's CUDA kernels are still to be compiled."""
     return any(each.kind == "cuda" and not each.is_runnable() for each in _tree(built))
 
 
-def device_code(built: Any, target: tvm.target.Target, *, may_spill: bool = False) -> Any:
+def device_code(built: Module, target: tvm.target.Target, *, may_spill: bool = False) -> Module:
     """An LLVM module that holds a built module's CUDA import, with a cubin for its source.
 
     TVM serialises the import last, as its format, its table of functions and its code.
@@ -119,7 +120,7 @@ def any_cuda_compiler() -> Iterator[None]:
         del os.environ[name]
 
 
-def _tree(module: Any) -> list[Any]:
+def _tree(module: Module) -> list[Module]:
     return [module, *(each for imported in module.imports for each in _tree(imported))]
 
 

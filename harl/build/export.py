@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import json
-import struct
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir
 
 from harl.build.cuda import CubinError, device_code, holds_source
 from harl.core.errors import HarlError, brief
 from harl.core.files import destination, replacing
-from harl.targets.device import Site
+from harl.targets.device import DeviceSpec
+from harl.targets.text import TargetConfig
 from harl.tir.traces import to_json
 
-_ELF_HEADER = struct.Struct("<5s35xQ10xHH")
 _SCRIPT = '''"""A kernel that HARL has tuned. It needs only TVM.
 
     kernel = build()["main"]  # Its arguments are tvm.runtime.tensor(...)s: inputs, then outputs.
@@ -51,13 +48,13 @@ def build():
 '''
 
 
-def export_library(module: tvm.runtime.Module, path: object, site: Site) -> Path:
-    def with_cubin(root: Any, _is_system: bool, _prefix: str, folder: str) -> str:
-        device_code(root, site.target, may_spill=True).write_to_file(code := f"{folder}/cubin.o")
+def export_library(module: tvm.runtime.Module, path: object, device: DeviceSpec) -> Path:
+    def with_cubin(root: tvm.runtime.Module, _is_system: bool, _prefix: str, folder: str) -> str:
+        device_code(root, device.target, may_spill=True).write_to_file(code := f"{folder}/cubin.o")
         return code
 
     file = destination(path, (".so",))
-    options: dict[str, Any] = {"cc": site.linker} if site.linker else {}
+    options = {"cc": device.linker} if device.linker else {}
     try:
         with replacing(file) as draft, tempfile.TemporaryDirectory() as folder:
             pack = with_cubin if holds_source(module) else None
@@ -68,7 +65,7 @@ def export_library(module: tvm.runtime.Module, path: object, site: Site) -> Path
 
 
 def export_script(
-    mod: tvm.IRModule, schedule: s_tir.Schedule, path: object, target: dict[str, Any]
+    mod: tvm.IRModule, schedule: s_tir.Schedule, path: object, target: TargetConfig
 ) -> Path:
     """The program and its trace are data. Their readable forms stand above them, as comments."""
 
@@ -88,15 +85,3 @@ def export_script(
     with replacing(file := destination(path, (".py",))) as draft:
         draft.write_text(text, encoding="utf-8")
     return file
-
-
-def load_library(path: Path) -> tvm.runtime.Module:
-    """The system's loader would crash on a cut file, and give an old one that had the same path."""
-    with path.open("rb") as file:
-        header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size)
-    magic, sections_at, section_bytes, sections = _ELF_HEADER.unpack(header)
-    if magic == b"\x7fELF\x02" and sections_at + section_bytes * sections > path.stat().st_size:
-        raise ValueError("its end is missing")
-    with tempfile.TemporaryDirectory(prefix="harl-") as folder:
-        Path(folder, "library.so").symlink_to(path.absolute())
-        return tvm_ffi.load_module(f"{folder}/library.so")

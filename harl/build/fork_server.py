@@ -15,19 +15,25 @@ import shutil
 import signal
 import sys
 import time
+import traceback
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from harl.core.errors import brief
-
-_PRELOADED = ("harl.build.compiler", "harl.measure.rpc.timing_worker")
-GRACE_S = 1.0
-"""For a dead parent's workers to end their calls: a message to a board must not break off."""
+from harl.build.settings import WORKERS
+from harl.core.errors import HarlError, brief, raised_by_tvm
 
 
-def main(descriptor: int, folder: str, cpus: list[int]) -> NoReturn:
+class WorkerError(Exception):
+    """A call was refused by TVM or the machine, crashed its worker, or ran out of time."""
+
+
+class WorkerBugError(Exception):
+    """Code of ours has raised in a worker. The message is its traceback."""
+
+
+def main(descriptor: int, folder: str, cpus: list[int], preloaded: list[str]) -> NoReturn:
     """Serve `("fork", None)`, which a socket follows, `("end", pid)` and `("close", None)`."""
     children: set[int] = set()
     try:
@@ -36,16 +42,19 @@ def main(descriptor: int, folder: str, cpus: list[int]) -> NoReturn:
         # TVM imports torch if it can, which would double the start-up and each worker's memory.
         sys.modules["torch"] = None  # type: ignore[assignment]
         gc.disable()
-        for name in _PRELOADED:
+        for name in ["harl.build.compiler", *preloaded]:
             importlib.import_module(name)
         del sys.modules["torch"]
         gc.freeze()
         gc.enable()
         _serve_parent(Connection(descriptor), Path(folder), children)
     except (EOFError, ConnectionError):
-        _await_exits(children)
-    except BaseException as error:
-        print(brief(error), file=sys.stderr, flush=True)
+        patience = time.monotonic() + WORKERS.grace_s
+        while children and time.monotonic() < patience:
+            children -= {pid for pid in children if os.waitpid(pid, os.WNOHANG)[0]}
+            time.sleep(0.01)
+    except BaseException:
+        traceback.print_exc()
     for pid in children:
         _end(pid)
     shutil.rmtree(folder, ignore_errors=True)
@@ -71,13 +80,6 @@ def _serve_parent(parent: Connection, folder: Path, children: set[int]) -> None:
         parent.send(pid)
 
 
-def _await_exits(children: set[int]) -> None:
-    began = time.monotonic()
-    while children and time.monotonic() - began < GRACE_S:
-        children -= {pid for pid in children if os.waitpid(pid, os.WNOHANG)[0]}
-        time.sleep(0.01)
-
-
 def _end(pid: int) -> int:
     """Kill a worker, with any linker that it has started, and give its exit code."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -91,16 +93,20 @@ def _work(caller: Connection, folder: Path) -> NoReturn:
         output = os.open(folder / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)
         os.dup2(output, 2)
-        module, name, setup = caller.recv()
-        service = None
-        reply: tuple[object, str | None]
+        make, service = caller.recv(), None
         while True:
             method, arguments = caller.recv()
             try:
-                service = service or getattr(importlib.import_module(module), name)(*setup)
-                reply = getattr(service, method)(*arguments), None
+                service = service or make()
+                reply = getattr(service, method)(*arguments)
+            except WorkerError as error:
+                reply = WorkerError(str(error))
             except Exception as error:
-                reply = None, brief(error)
+                expected = isinstance(error, HarlError | MemoryError | OSError) or raised_by_tvm(
+                    error
+                )
+                bug = WorkerBugError(traceback.format_exc())
+                reply = WorkerError(brief(error)) if expected else bug
             caller.send(reply)
     finally:
         os._exit(0)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import tvm
 
@@ -13,10 +12,10 @@ from harl.core.errors import HarlError
 
 @dataclass(frozen=True)
 class Passes:
-    opt_level: int
-    required: list[str]
-    disabled: list[str]
-    config: dict[str, str]
+    opt_level: int = 2
+    required: list[str] = field(default_factory=list)
+    disabled: list[str] = field(default_factory=list)
+    config: dict[str, str] = field(default_factory=dict)
     """Each value as TVM's JSON."""
 
     @classmethod
@@ -27,14 +26,14 @@ class Passes:
         config = {}
         for key, value in context.config.items():
             try:
-                config[str(key)] = tvm.ir.save_json(value)
+                config[str(key)] = str(tvm.ir.save_json(value))
                 tvm.ir.load_json(config[str(key)])
             except (RuntimeError, TypeError, ValueError):
                 raise _refusal(str(key)) from None
         names = ([str(n) for n in each] for each in (context.required_pass, context.disabled_pass))
         return cls(int(context.opt_level), next(names), next(names), config)
 
-    def context(self, instruments: Sequence[Any]) -> tvm.transform.PassContext:
+    def context(self, instruments: Sequence[object]) -> tvm.transform.PassContext:
         config = {key: tvm.ir.load_json(text) for key, text in self.config.items()}
         return tvm.transform.PassContext(
             self.opt_level, self.required, self.disabled, instruments, config

@@ -12,63 +12,67 @@ from pathlib import Path
 
 import tvm
 
-from harl.build.pass_context import Passes
-from harl.build.workers import Worker, WorkerError, Workers, WorkerTimeoutError
+from harl.build.compiler import BuildJob, Compiler
+from harl.build.settings import WORKERS
+from harl.build.workers import ForkServer, Worker, WorkerError, WorkerTimeoutError
 from harl.core.hardware import free_bytes, usable_cores
-
-WORKER_BYTES = 768 * 2**20
-
-
-@dataclass(frozen=True)
-class Job:
-    mod: tvm.IRModule
-    target: tvm.target.Target
-    path: Path
-    linker: str | None = None
-    vector_maths: bool = False
+from harl.core.trial import Failure
+from harl.targets.device import DeviceSpec
 
 
 @dataclass(frozen=True)
 class Built:
     path: Path
     seconds: float
-    error: str | None = None
-    timed_out: bool = False
+    failure: Failure | None = None
     workspace_bytes: int | None = None
 
 
 class BuildPool:
-    def __init__(self, workers: Workers, size: int | None = None) -> None:
+    def __init__(self, server: ForkServer, size: int | None = None) -> None:
         """By default it has a worker for each core, as far as the free memory goes."""
-        size = size or max(min(usable_cores(), free_bytes() // WORKER_BYTES), 1)
-        self.workers, self.size = workers, size
-        self._workers = [Worker(workers, "harl.build.compiler:Compiler") for _ in range(size)]
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        size = size or max(min(usable_cores(), free_bytes() // WORKERS.memory_bytes), 1)
+        self.server, self.size = server, size
+        self._workers = [Worker(server, Compiler) for _ in range(size)]
+        self._idle: queue.LifoQueue[Worker[Compiler]] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(size, "harl-build")
         self._unfinished: set[Future[Built | None]] = set()
 
     def submit(
-        self, job: Job, timeout_s: float, deadline: float = math.inf
+        self,
+        mod: tvm.IRModule,
+        device: DeviceSpec,
+        timeout_s: float,
+        deadline: float = math.inf,
+        path: Path | None = None,
     ) -> Future[Built | None]:
-        """A job that hasn't ended by the `deadline`, a `time.monotonic()`, gives None."""
-        options = job.linker, job.vector_maths, Passes.current()
-        arguments = tvm.ir.save_json(job.mod), str(job.target), job.path, *options
-        future = self._threads.submit(self._build, arguments, job.path, timeout_s, deadline)
+        """A build that hasn't ended by the `deadline`, a `time.monotonic()`, gives None."""
+        job = BuildJob.of(mod, device, path or self.server.new_path(".so"))
+        future = self._threads.submit(self._build, job, timeout_s, deadline)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         return future
 
-    def build(self, jobs: Sequence[Job], timeout_s: float) -> list[Built]:
+    def build(
+        self,
+        mods: Sequence[tvm.IRModule],
+        device: DeviceSpec,
+        timeout_s: float,
+    ) -> list[Built]:
+        return self.gather([self.submit(mod, device, timeout_s) for mod in mods])
+
+    def gather(self, builds: Sequence[Future[Built | None]]) -> list[Built]:
+        """Of those that have no deadline."""
         try:
-            futures = [self.submit(job, timeout_s) for job in jobs]
-            return [built for future in futures if (built := future.result())]
-        finally:
+            return [built for build in builds if (built := build.result())]
+        except BaseException:
             self.abandon()
+            raise
 
     def abandon(self) -> None:
-        """Give up every job that hasn't ended."""
+        """Give up every build that hasn't ended."""
         if [future for future in self._unfinished.copy() if not future.cancel()]:
             for worker in self._workers:
                 worker.interrupt()
@@ -77,23 +81,19 @@ class BuildPool:
         self.abandon()
         self._threads.shutdown()
 
-    def _build(
-        self, arguments: tuple[object, ...], path: Path, timeout_s: float, deadline: float
-    ) -> Built | None:
+    def _build(self, job: BuildJob, timeout_s: float, deadline: float) -> Built | None:
         began = time.monotonic()
         if began >= deadline:
             return None
-        worker = self._idle.get()
+        worker, patience_s = self._idle.get(), min(timeout_s, deadline - began)
         try:
-            patience_s = min(timeout_s, deadline - began)
-            seconds, workspace_bytes = worker.call("build", *arguments, timeout_s=patience_s)
+            seconds, workspace_bytes = worker.call(patience_s, Compiler.build, job)
             worker.renew_if_grown()
-            return Built(path, seconds, workspace_bytes=workspace_bytes)
+            return Built(job.path, seconds, workspace_bytes=workspace_bytes)
         except WorkerError as error:
-            self.workers.require_room()
-            late = isinstance(error, WorkerTimeoutError)
-            if late and patience_s < timeout_s:
+            self.server.require_room()
+            if isinstance(error, WorkerTimeoutError) and patience_s < timeout_s:
                 return None
-            return Built(path, time.monotonic() - began, f"build: {error}", late)
+            return Built(job.path, time.monotonic() - began, Failure.of(f"build: {error}"))
         finally:
             self._idle.put(worker)

@@ -14,44 +14,45 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 import psutil
 
+from harl.build.fork_server import WorkerBugError
+from harl.build.fork_server import WorkerError as WorkerError
+from harl.build.settings import WORKERS
 from harl.core.errors import HarlError
 from harl.core.hardware import allowed_cpus
 
-MIN_FREE_BYTES = 4 * 2**20
-MAX_GROWTH_BYTES = 256 * 2**20
 _BOOT = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]);"
     "from harl.build.fork_server import main; main(*arguments)"
 )
-
-
-class WorkerError(Exception):
-    """A call raised, crashed its worker, or ran out of time. The message says which."""
+Service = TypeVar("Service")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class WorkerTimeoutError(WorkerError):
     pass
 
 
-class Workers:
+class ForkServer:
     """Starts workers, and owns a temporary folder for their files. Closing ends both."""
 
-    def __init__(self) -> None:
+    def __init__(self, *preloaded: str) -> None:
+        """The modules that are `preloaded` are imported once, and not by each worker."""
         if os.name != "posix":
             raise HarlError("HARL's workers need Linux or macOS. On Windows, use WSL.")
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="harl-"))
         except OSError as error:
             raise HarlError(f"Can't make a temporary folder ({error}). Set TMPDIR.") from None
-        self._numbers = itertools.count()
-        self._lock = threading.Lock()
+        self._numbers, self._lock = itertools.count(), threading.Lock()
         cpus = sorted(allowed_cpus())
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
         if len(cpus) != os.cpu_count():
@@ -59,26 +60,24 @@ class Workers:
             environment.setdefault("TVM_BIND_THREADS", "0")
         self._control, theirs = _pair()
         with theirs:
-            arguments = [[str(p) for p in sys.path], theirs.fileno(), str(self.folder), cpus]
+            arguments = [sys.path, theirs.fileno(), self.folder, cpus, preloaded]
             process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, json.dumps(arguments)],
+                [sys.executable, "-c", _BOOT, json.dumps(arguments, default=str)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the caller's to handle.
             )
-        self.close = weakref.finalize(
-            self, _close, self._control, process, self.folder, os.getpid()
-        )
+        owned = self._control, process, self.folder, os.getpid()
+        self.close = weakref.finalize(self, _close, *owned)
 
     def new_path(self, suffix: str) -> Path:
         """A name that was never used: the loader would take a reused one for the old library."""
         return self.folder / f"kernel{next(self._numbers)}{suffix}"
 
     def require_room(self) -> None:
-        """On a full disk every build fails, and that is no schedule's fault."""
-        if shutil.disk_usage(self.folder).free < MIN_FREE_BYTES:
+        if shutil.disk_usage(self.folder).free < WORKERS.least_disk_bytes:
             raise HarlError(
                 f"The disk of {self.folder.parent} is full. The trials are kept: make room, or set "
                 "TMPDIR, and run again."
@@ -106,42 +105,45 @@ class Workers:
             ) from None
 
 
-class Worker:
-    """An instance of `service` (as `module:Class`) in a process that starts at the first call."""
+class Worker(Generic[Service]):
+    """What `make` gives, in a process that starts at the first call."""
 
-    def __init__(self, workers: Workers, service: str, *setup: Any) -> None:
-        self._workers = workers
-        self._recipe = (*service.split(":"), setup)
+    def __init__(self, server: ForkServer, make: Callable[[], Service]) -> None:
+        self._server, self._make, self._lock = server, make, threading.Lock()
         self._pid = self._first_bytes = 0
         self._busy = False
         self._connection: Connection | None = None
-        self._lock = threading.Lock()
 
     @property
     def running(self) -> bool:
         return self._connection is not None
 
-    def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
-        connection = self._send(method, arguments)
+    def call(
+        self,
+        timeout_s: float,
+        method: Callable[Concatenate[Service, P], R],
+        *arguments: P.args,
+        **_: P.kwargs,
+    ) -> R:
+        connection = self._send((method.__name__, arguments))
         if not connection.poll(max(timeout_s, 0)):
             self.stop()
             raise WorkerTimeoutError(f"timed out after {timeout_s:.1f} s")
         try:
-            result, error = connection.recv()
+            result: R = connection.recv()
         except (EOFError, OSError):
             raise self._crash() from None
         self._busy = False
-        if error is not None:
-            raise WorkerError(error)
+        if isinstance(result, WorkerError | WorkerBugError):
+            raise result
         return result
 
     def renew_if_grown(self) -> None:
-        """LLVM and the loader keep some memory for good. A new worker starts with none of it."""
         with contextlib.suppress(psutil.Error):
             if self.running:
                 resident = psutil.Process(self._pid).memory_info().rss
                 self._first_bytes = self._first_bytes or resident
-                if resident > self._first_bytes + MAX_GROWTH_BYTES:
+                if resident > self._first_bytes + WORKERS.growth_bytes:
                     self.stop()
 
     def interrupt(self) -> None:
@@ -157,24 +159,22 @@ class Worker:
         if connection is None:
             return 0
         with connection:
-            return self._workers.end(self._pid)
+            return self._server.end(self._pid)
 
-    def _send(self, method: str, arguments: tuple[Any, ...]) -> Connection:
+    def _send(self, message: object) -> Connection:
         if self._connection is not None and (self._busy or self._connection.poll()):
             self.stop()  # It still owes the answer to an interrupted call, or died while idle.
-        self._busy = True
-        fresh = self._connection is None
+        self._busy, messages = True, [message]
         if self._connection is None:
-            self._pid, self._connection = self._workers.fork()
-            self._first_bytes = 0
+            self._pid, self._connection = self._server.fork()
+            self._first_bytes, messages = 0, [self._make, message]
         with contextlib.suppress(ConnectionError):  # Receiving will say why it died.
-            if fresh:
-                self._connection.send(self._recipe)
-            self._connection.send((method, arguments))
+            for each in messages:
+                self._connection.send(each)
         return self._connection
 
     def _crash(self) -> WorkerError:
-        log = self._workers.folder / f"{self._pid}.log"
+        log = self._server.folder / f"{self._pid}.log"
         code = self.stop()
         cause = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit {code}"
         words = log.read_text(errors="replace").split()[-40:] if log.exists() else []
@@ -194,9 +194,8 @@ def _close(control: Connection, process: subprocess.Popen[bytes], folder: Path, 
         return
     with control, contextlib.suppress(OSError):
         control.send(("close", None))
-    try:
+    with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(10)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
+    process.kill()
+    process.wait()
     shutil.rmtree(folder, ignore_errors=True)

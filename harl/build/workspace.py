@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
 from harl.core.goal import Goal
 from harl.tir.blocks import constant
-from harl.tir.traces import REFUSALS
+from harl.tir.traces import ignoring_schedule_errors
 
 STACK_BYTES = 1024
 """On a CPU, TVM keeps a smaller buffer on the stack, or in registers."""
@@ -27,11 +25,11 @@ class Meter:
         self._least = STACK_BYTES if target.kind.name == "llvm" else 0
         self.found: list[int] = []
 
-    def run_before_pass(self, mod: tvm.IRModule, info: Any) -> None:
+    def run_before_pass(self, mod: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
         if info.name == _ALLOCATING_PASS:
             self.found += [self._peak(func.body) for func in mod.functions.values()]
 
-    def _peak(self, node: Any) -> int:
+    def _peak(self, node: tirx.Stmt) -> int:
         """A buffer lives to the end of the sequence that allocates it."""
         if isinstance(node, tirx.For):
             shared = node.kind == tirx.ForKind.PARALLEL
@@ -66,7 +64,7 @@ class Cap:
     def admits(self, schedule: s_tir.Schedule) -> bool:
         if self._goal.max_workspace_bytes is None:
             return True
-        with contextlib.suppress(*REFUSALS):  # Its build will then say what is wrong.
+        with ignoring_schedule_errors():  # Its build will then say what is wrong.
             need = workspace_bytes(schedule.mod, self._target)
             if not self._goal.admits(need):
                 self.needs.append(need)
@@ -81,7 +79,7 @@ def workspace_bytes(mod: tvm.IRModule, target: tvm.target.Target) -> int:
     return max((int(meter._peak(func.body)) for func in hosts), default=0)
 
 
-def _flat(node: Any) -> Iterator[Any]:
+def _flat(node: tirx.Stmt) -> Iterator[tirx.Stmt]:
     if isinstance(node, tirx.SeqStmt):
         for child in node.seq:
             yield from _flat(child)

@@ -15,17 +15,18 @@ import click
 
 from harl import __version__
 from harl.api import goals, tuning
-from harl.build.workers import Workers
+from harl.build.workers import ForkServer
 from harl.cli.backtraces import read_symbols_early
 from harl.core import units
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
 from harl.core.limits import Limits, parse_duration
-from harl.driver.request import Interrupted, Request
+from harl.driver.request import Request
 from harl.graph.importers.input_shapes import InputShapes
 from harl.report import compare as comparison
 from harl.report import summary
+from harl.results import Interrupted
 from harl.store import log, stock_files
 from harl.targets.rpc import parse_rpc
 from harl.workloads import catalogue, models, names
@@ -175,13 +176,13 @@ def report(*, folder: str, html: str | None, csv: str | None) -> None:
             for file in files.values()
         ):
             raise HarlError("That is the name of a file that holds trials. Name another.")
-        workers = stack.enter_context(contextlib.closing(Workers())) if html else None
+        server = stack.enter_context(contextlib.closing(ForkServer())) if html else None
         stack.enter_context(collector_paused())
         view = reading.read_folder(folder)
         click.echo(text.terminal(view))
         for kind, file in files.items():
             content = (
-                page.page(view, workers) if workers and kind == "html" else text.trials_csv(view)
+                page.page(view, server) if server and kind == "html" else text.trials_csv(view)
             )
             with replacing(file) as draft:
                 draft.write_text(content, encoding="utf-8", errors="replace", newline="")

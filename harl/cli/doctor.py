@@ -14,9 +14,8 @@ from dataclasses import dataclass
 
 from harl import __version__
 from harl.api import tuning
-from harl.build.workers import Workers
-from harl.core import installed_tvm as tvm_found
-from harl.core import units
+from harl.build.workers import ForkServer
+from harl.core import installed_tvm, units
 from harl.core.errors import HarlError, brief
 from harl.core.hardware import usable_cores
 from harl.core.installed_tvm import Host
@@ -24,9 +23,9 @@ from harl.core.limits import Limits
 from harl.driver.request import Request
 from harl.runtime.threads import VARIABLE, claim_threads
 from harl.targets.rpc import Rpc
-from harl.targets.text import target_config
 
 WORKLOAD = "gemm:64x64x64"
+COMPILERS = [*filter(None, map(os.environ.get, ["CXX", "CC"])), "g++", "gcc", "clang++", "clang"]
 BOARD_PATIENCE_S = 30.0
 
 
@@ -49,7 +48,7 @@ def examine(target: str | None, rpc: Rpc | None) -> Iterator[Finding]:
     chain["target"] = lambda: _target(target, rpc)
     chain["round trip"] = lambda: _round_trip(target, rpc)
     blocked = next((f"needs {f.subject}" for f in findings if f.verdict != "ok"), None)
-    if tvm_found.installed_host() is Host.ANSOR:
+    if installed_tvm.installed_host() is Host.ANSOR:
         blocked = "this TVM is for harl.HarlPolicy, which measures with Ansor's own runners"
     for subject, check in chain.items():
         finding = Finding("skipped", subject, blocked) if blocked else _check(subject, check)
@@ -65,7 +64,7 @@ def _check(subject: str, check: Callable[[], str]) -> Finding:
 
 
 def _versions() -> str:
-    tvm_found.require(tvm_found.installed_host() or Host.META_SCHEDULE, "HARL")
+    installed_tvm.require(installed_tvm.installed_host() or Host.META_SCHEDULE, "HARL")
     versions = [f"Python {platform.python_version()}", f"harl {__version__}"]
     for name in ("tvm", "torch", "xgboost", "numpy"):
         try:
@@ -79,12 +78,7 @@ def _versions() -> str:
 
 
 def _compiler() -> str:
-    if tvm_found.installed_host() is Host.META_SCHEDULE:
-        with contextlib.suppress(ImportError):
-            from harl.measure.devices import require_compiler
-
-            return require_compiler()
-    if (found := shutil.which("g++") or shutil.which("clang++")) is None:
+    if (found := next(filter(None, map(shutil.which, COMPILERS)), None)) is None:
         raise HarlError("No C compiler was found to link kernels with. Install gcc or clang.")
     return found
 
@@ -110,16 +104,13 @@ def _keys(rpc: Rpc) -> str:
 
 
 def _target(typed: str | None, rpc: Rpc | None) -> str:
-    from harl.measure.devices import site_of
-    from harl.targets.cpu import expand_tag
-    from harl.targets.hardware import config_of
+    from harl.measure.devices import device_for
+    from harl.targets.cpu import expanded
 
-    config, deadline = expand_tag(target_config(typed)), time.monotonic() + BOARD_PATIENCE_S
-    with contextlib.closing(Workers()) as workers:
-        site = site_of(config, rpc, workers, lambda _: None, deadline)
-    return units.device(config_of(site.target)) + (
-        f", linked by {site.linker}" if site.linker else ""
-    )
+    with contextlib.closing(ForkServer()) as server:
+        deadline = time.monotonic() + BOARD_PATIENCE_S
+        device = device_for(expanded(typed), rpc, server, lambda _: None, deadline)
+    return units.device(device.config) + (f", linked by {device.linker}" if device.linker else "")
 
 
 def _round_trip(target: str | None, rpc: Rpc | None) -> str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import traceback
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from types import ModuleType
 
 
 class HarlError(Exception):
@@ -18,7 +20,7 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
-def extra(module: str, name: str, user: str) -> Any:
+def extra(module: str, name: str, user: str) -> ModuleType:
     """Import a module that the extra of that `name` installs."""
     try:
         return importlib.import_module(module)
@@ -33,3 +35,12 @@ def brief(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = lines[0] if len(lines) == 1 else " ... ".join(lines[:1] + lines[-1:])
     return f"{type(error).__name__}: {text[:500]}"
+
+
+def raised_by_tvm(error: Exception) -> bool:
+    """False if it comes from code of ours, also through TVM, or from our misuse of TVM's types."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if hasattr(error, "__tvm_ffi_error__"):
+        return not frame.f_code.co_filename.startswith(str(Path(__file__).parents[1]))
+    in_tvm: bool = frame.f_globals.get("__name__", "").startswith("tvm")
+    return in_tvm and not isinstance(error, TypeError)

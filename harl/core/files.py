@@ -1,4 +1,4 @@
-"""The work folder."""
+"""Paths as people type them, and files that are whole whenever their writer dies."""
 
 from __future__ import annotations
 
@@ -7,27 +7,30 @@ import errno
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from harl.core.errors import HarlError
-from harl.core.paths import typed_path
 
 RUNS = "harl-runs"
+PathLike = str | os.PathLike[str]
 
 
-def work_folder(work_dir: str | os.PathLike[str] | None, name: str) -> Path:
+def typed_path(path: PathLike) -> Path:
+    """With its `~` expanded. `Path.expanduser` raises on a name such as `~draft`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def work_folder(work_dir: PathLike | None, name: str) -> Path:
     """The folder, made if need be. None is a fresh one, named after the workload."""
     if work_dir is not None and not (isinstance(work_dir, str | os.PathLike) and str(work_dir)):
         raise HarlError(f"The work folder must be a path, not {work_dir!r}.")
     try:
-        if work_dir is not None:
-            folder = typed_path(work_dir).absolute()
-            folder.mkdir(parents=True, exist_ok=True)
-            return folder
-        Path(RUNS).mkdir(exist_ok=True)
+        folder = typed_path(work_dir or RUNS).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
         prefix = re.sub(r"[^A-Za-z0-9_]+", "-", name)[-60:].strip("-")
-        return Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=RUNS)).absolute()
+        return folder if work_dir else Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=folder))
     except OSError as error:
         raise unwritable(work_dir or RUNS, error) from None
 
@@ -42,28 +45,42 @@ def destination(path: object, suffixes: tuple[str, ...] | None = None) -> Path:
     return file
 
 
-def unwritable(path: str | os.PathLike[str], error: OSError) -> HarlError:
+def unwritable(path: PathLike, error: OSError) -> HarlError:
+    advice = "Name a folder that can be written, with --work-dir or work_dir=."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return HarlError(
-            f"Can't write to {os.fspath(path)}: {error.strerror}. The finished trials are kept: "
-            "make room, and run again."
-        )
+        advice = "The finished trials are kept: make room, and run again."
     cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
-    return HarlError(
-        f"Can't write to {os.fspath(path)}: {cause}. Name a folder that can be written, with "
-        "--work-dir or work_dir=."
-    )
+    return HarlError(f"Can't write to {os.fspath(path)}: {cause}. {advice}")
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[int]:
+    """The descriptor of a file or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    try:
+        with opened(path) as descriptor:
+            os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems can't sync a folder.
+            raise unwritable(path, error) from None
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write. A reader finds the old file or the new one, whenever the writer dies."""
-    draft = path.with_name(f".new-{path.name}")
+    """A draft to write. A reader finds the old file or the new one."""
+    draft = path.with_name(f".new-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
         yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(draft)
         draft.replace(path)
+        sync(path.parent)
     except OSError as error:
         raise unwritable(path, error) from None
     finally:

@@ -6,13 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harl.core.settings import RANKING
 from harl.core.trial import Trial
 
 OBJECTIVES = ("latency", "workspace", "traffic")
-FLOOR_BYTES = 4096
-"""Added to a size before it is weighed, so that a size of 0 doesn't outweigh any latency."""
-TIE_BREAK = 1e-3
-"""Latency's least weight."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,10 @@ class Goal:
     traffic: float = 0.0
     max_workspace_bytes: int | None = None
 
+    def __post_init__(self) -> None:
+        if not all(0 <= getattr(self, name) <= 1 for name in OBJECTIVES):
+            raise ValueError("a weight is out of range")
+
     @property
     def by_latency(self) -> bool:
         return not self.workspace and not self.traffic
@@ -33,15 +34,15 @@ class Goal:
         return cap is None or (workspace_bytes is not None and workspace_bytes <= cap)
 
     def cost(
-        self, latency_s: float | None, workspace_bytes: int | None, traffic_bytes: int | None
+        self, latency_s: float, workspace_bytes: int | None, traffic_bytes: int | None
     ) -> float:
         """Their weighted geometric mean, so that no unit matters. Infinity: it can't win."""
-        if latency_s is None or not self.admits(workspace_bytes):
+        if not self.admits(workspace_bytes):
             return math.inf
-        cost: float = latency_s ** max(self.latency, TIE_BREAK)
+        cost: float = latency_s ** max(self.latency, RANKING.least_latency_weight)
         for size, weight in ((workspace_bytes, self.workspace), (traffic_bytes, self.traffic)):
             if weight:
-                cost *= math.inf if size is None else (1 + size / FLOOR_BYTES) ** weight
+                cost *= math.inf if size is None else (1 + size / RANKING.floor_bytes) ** weight
         return cost
 
 

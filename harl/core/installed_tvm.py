@@ -53,12 +53,7 @@ def _folder() -> Path | None:
 def _described() -> str:
     if (folder := _folder()) is None:
         return "no TVM is installed"
-    for name in ("_version.py", "_ffi/libinfo.py", "libinfo.py"):
-        with contextlib.suppress(OSError):
-            text = (folder / name).read_text(errors="replace")
-            if version := re.search(r"^__version__ = .*?['\"](\d.*?)['\"]", text, re.MULTILINE):
-                return f"TVM {version[1]} was found, in {folder}"
-    return f"another TVM was found, in {folder}"
+    return f"TVM {importlib.import_module('tvm').__version__} was found, in {folder}"
 
 
 def _require_sound_ffi() -> None:

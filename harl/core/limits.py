@@ -34,6 +34,10 @@ class Limits:
             )
         require_count("The trial limit", self.max_trials)
 
+    @property
+    def none(self) -> bool:
+        return self.time_limit_s is None and self.max_trials is None
+
 
 def require_count(what: str, value: object, least: int = 0) -> None:
     if value is not None and (

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import statistics
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import SupportsFloat
+
+from harl.core.json_lines import Json
 
 STOCK_FAILURE_S = 1e9
 """TVM stores a failed trial as a run that took longer than this."""
+_TRANSIENT = r"MemoryError|bad_alloc|(?i:out.of.memory)|SIGKILL|\[Errno|No space|build: timed|clock"
+TraceJson = list[Json]
+"""`[instructions, decisions]`. An instruction is `[kind, inputs, attributes, outputs]`, and a
+decision is `[the instruction's index, value]`."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +36,20 @@ class Trial:
     """An estimate of what it moves to and from memory."""
 
 
-def trial_of(entry: Mapping[str, Any]) -> Trial:
-    values: list[Any] = [entry.get(field.name) for field in fields(Trial)]
-    return Trial(*values)
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    transient: bool = False
+    """The machine's state or the run's limits were the cause, so it says nothing of the program."""
+    wrong_output: bool = False
+
+    @classmethod
+    def of(cls, reason: str) -> Failure:
+        return cls(reason, bool(re.search(_TRANSIENT, reason)))
 
 
-def recorded_latency_s(run_secs: Iterable[Any] | None) -> float | None:
+def recorded_latency_s(run_secs: Iterable[SupportsFloat] | None) -> float | None:
     """The latency of timings that TVM has recorded; None for a trial that failed."""
     runs = [float(run) for run in run_secs or []]
-    return (
-        statistics.median(runs) if runs and 0 < min(runs) <= max(runs) < STOCK_FAILURE_S else None
-    )
+    ran = runs and 0 < min(runs) <= max(runs) < STOCK_FAILURE_S
+    return statistics.median(runs) if ran else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
 
 
 def latency(seconds: float) -> str:
@@ -22,7 +22,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def device(target: dict[str, Any]) -> str:
+def device(target: Mapping[str, object]) -> str:
     if target.get("kind") == "cuda":
         return f"CUDA {target.get('arch')}"
     name, threads = target.get("mcpu") or target.get("kind", "unknown"), target.get("num-cores")

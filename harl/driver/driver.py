@@ -1,137 +1,133 @@
-"""The rounds of a run: which task has the next, how large it is, and when they stop.
+"""The loop of a run: which task has the next round, how large that is, and when they stop.
 
 An operator is a network of one task.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from harl.core.task_weights import Mix
-from harl.driver.budget import BATCH, FIRST_BATCH, MAX_BATCH
+from harl.core.task_weights import TaskWeights
+from harl.driver.events import TrialEnded
 from harl.driver.run import Run
-from harl.driver.task import Tuner
-from harl.measure.measurer import UntunableError
-from harl.report.progress import Status
+from harl.driver.settings import DRIVER
+from harl.driver.task import Task
+from harl.measure.reference import UntunableError
 from harl.search_policies.engine.subgraphs import SubgraphBandit
 from harl.tir.blocks import kind_of
 
-PATIENCE = 128
-"""Converged: no gain of `MIN_GAIN` in this many trials, nor in the latter half of all."""
-MIN_GAIN = 0.02
-PLAY_OFF_S = 1.0
-PLAY_OFF_ROUNDS = 4
-PLAY_OFF_SHARE = 1 / 25
-"""A longer run can afford a play-off that outlasts a disturbance."""
-EXIT_S = 0.3
-BOARD_PATIENCE_S = 60.0
-SLIGHT = 0.002
-"""A task that is estimated at less than this share of the network starts with one trial."""
 
-
-class Rounds:
-    """With `compile_s`, the tasks are a network's: each can do without a trial, and time is kept
-    for compiling them. Else the time limit waits for the first kernel."""
+class Driver:
+    """`reserve_s` of the time limit is kept for what the caller does afterwards."""
 
     def __init__(
-        self,
-        run: Run,
-        tuners: Sequence[Tuner],
-        mix: Mix | None = None,
-        compile_s: float | None = None,
+        self, run: Run, tasks: Sequence[Task], weights: TaskWeights, reserve_s: float = 0.0
     ) -> None:
-        self._run, self._tuners, self._compile_s = run, tuners, compile_s
+        self._run, self._tasks, self._weights, self._reserve_s = run, tasks, weights, reserve_s
         self._budget, self._limits = run.budget, run.request.limits
-        self._mix = mix or Mix(1, {0: 1})
-        self._current: Tuner | None = None
+        self._current: Task | None = None
         self._last_gain, self._to_beat_s = 0, math.inf
-        operators = [tuner.operator for tuner in tuners]
+        self._round_s = [_round_s(task) for task in tasks]
+        """What one run of each task's finalists takes, if it is to be re-measured."""
         self._bandit = SubgraphBandit(
-            [o.flops for o in operators], [kind_of(o.mod) for o in operators]
+            [task.operator.flops for task in tasks], [kind_of(task.operator.mod) for task in tasks]
         )
-        for index, tuner in enumerate(tuners):
-            latencies_s = [entry["latency_s"] or math.inf for entry in tuner.history.trial_entries]
-            for best_s in list(itertools.accumulate(latencies_s, min))[::-BATCH][::-1]:
+        for index, task in enumerate(tasks):
+            gains_s = (task.history.gains.get(key, math.inf) for key in task.history.trials)
+            for best_s in list(itertools.accumulate(gains_s, min))[:: -DRIVER.batch][::-1]:
                 self._bandit.observe(index, best_s)
 
-    def search(self) -> str:
-        """Run rounds until there is a reason to stop, and give it."""
-        if self._compile_s is None:
-            self._turn_to(self._tuners[0])
+    def tune(self) -> str:
+        """Search, settle each task's winner, and say why the search stopped."""
+        met, required = self._trials_left() <= 0, any(task.required for task in self._tasks)
+        idle = not any(map(_unsettled, self._tasks)) or not (required or self._run.log.writable)
+        if not self._tasks or not self._run.device.at_hand or (met and idle):
+            return "no new trial"
+        self._run.announce(self._tasks[0].operator.flops if required else 0)
+        try:
+            stopped = self._search()
+            self._remeasure()
+        finally:
+            self._turn_to(None)
+        return "no new trial" if met else stopped
+
+    def _search(self) -> str:
+        if self._reason_to_stop() is None:
+            for task in self._tasks:
+                _ = task.history.trials or task.reference  # These are built meanwhile.
         while (reason := self._reason_to_stop()) is None:
-            available = [not (t.exhausted or t.hopeless or t.trouble) for t in self._tuners]
+            available = [not (t.exhausted or t.hopeless or t.trouble) for t in self._tasks]
             latencies_s = self._latencies_s()
-            index = self._bandit.choose(self._mix.weights(latencies_s), available, latencies_s)
+            index = self._bandit.choose(self._weights.weights(latencies_s), available, latencies_s)
             if index is None:
-                failed = all(tuner.hopeless for tuner in self._tuners)
+                failed = all(task.hopeless for task in self._tasks)
                 reason = "because every trial failed" if failed else "every schedule has been tried"
                 break
-            self._round(index)
+            if self._current is not self._tasks[index]:
+                self._drain()
+            with self._working_on(task := self._tasks[index]):
+                size, count = self._batch_size(index), len(self._tasks)
+                task.round(size, self._share_done(), self._deadline, count, self._after_trial)
+            self._bandit.observe(index, task.best_s)
+            self._round_s[index] = _round_s(task)
         self._drain()
         return reason
 
-    def play_offs(self) -> list[bool]:
-        """For each task, whether it has a winner. When time is short, the heaviest go first."""
-        if self._current is not None and self._current.contest.backlog:
-            self._run.pool.abandon()
-        won = [tuner.history.settled() for tuner in self._tuners]
-        stakes, all_s = self._stakes(), self._play_off_s()
-        for index in sorted(range(len(won)), key=lambda i: -stakes[i]):
-            tuner, now = self._tuners[index], time.monotonic()
-            if self._compile_s is not None:
-                late = now > self._run.request.ends_at - self._compile_s
-                if won[index] or late or tuner.best_s == math.inf:
-                    continue
-            seconds = all_s * stakes[index] if len(won) > 1 else all_s
-            self._turn_to(tuner)
-            # Without a time limit, checked kernels still aren't held back for boards that are gone.
-            patience = now + BOARD_PATIENCE_S + 100 * tuner.contest.round_s()
-            deadline = min(max(self._run.request.ends_at + 1, now + 2 * seconds + 1), patience)
-            won[index] = tuner.play_off(seconds, deadline)
-        return won
+    def _remeasure(self) -> None:
+        """When time is short, the heaviest go first."""
+        stakes, all_s, ends_at = self._stakes(), self._final_s(), self._run.request.ends_at
+        for index in sorted(range(len(stakes)), key=lambda i: -stakes[i]):
+            task, now = self._tasks[index], time.monotonic()
+            if _unsettled(task) and (task.required or now < ends_at - self._reserve_s):
+                seconds = all_s * stakes[index] if len(stakes) > 1 else all_s
+                patience = now + DRIVER.board_patience_s + 100 * self._round_s[index]
+                with self._working_on(task):
+                    task.remeasure(seconds, min(max(ends_at + 1, now + 2 * seconds + 1), patience))
+
+    @contextlib.contextmanager
+    def _working_on(self, task: Task) -> Iterator[None]:
+        self._turn_to(task)
+        try:
+            yield
+        except UntunableError as error:
+            if task.required:
+                raise
+            task.trouble = str(error)
+            self._turn_to(None)
+
+    def _turn_to(self, task: Task | None) -> None:
+        """One task at a time holds its data, and the boards."""
+        if self._current is not None and self._current is not task:
+            self._current.measurer.close()
+        self._current = task
+
+    def _drain(self) -> None:
+        if (task := self._current) is not None:
+            with self._working_on(task):
+                task.collect(self._deadline, self._after_trial, drain=True)
+
+    def _after_trial(self) -> None:
+        total_s = self._weights.total_s(self._latencies_s())
+        if total_s < self._to_beat_s:
+            self._last_gain, self._to_beat_s = self._budget.trials, total_s * (1 - DRIVER.min_gain)
+        self._run.emit(TrialEnded(self._stored_trials(), total_s, self._budget.elapsed_s()))
 
     def _latencies_s(self) -> list[float]:
         """Each task's best. In a network, the prior's estimate stands in for a missing one."""
         return [
-            tuner.estimate_s
-            if self._compile_s is not None and tuner.best_s == math.inf
-            else tuner.best_s
-            for tuner in self._tuners
+            t.best_s if t.required or t.best_s < math.inf else t.estimate_s for t in self._tasks
         ]
 
-    def _round(self, index: int) -> None:
-        tuner = self._tuners[index]
-        try:
-            self._turn_to(tuner)
-            size, count = self._batch_size(index), len(self._tuners)
-            tuner.round(size, self._share_done(), self._deadline, count, self._after_trial)
-        except UntunableError as error:
-            if self._compile_s is None:
-                raise
-            tuner.trouble, self._current = str(error), None
-        self._bandit.observe(index, tuner.best_s)
-
-    def _turn_to(self, tuner: Tuner) -> None:
-        """One task at a time holds its data, and the boards."""
-        if self._current is not tuner:
-            self._drain()
-            if self._current is not None:
-                self._current.contest.close()
-            self._current = tuner
-            tuner.start(self._deadline)
-
-    def _drain(self) -> None:
-        if self._current is not None:
-            self._current.learn(self._deadline, self._after_trial, drain=True)
-
-    def _after_trial(self) -> None:
-        total_s = self._mix.total_s(self._latencies_s())
-        if total_s < self._to_beat_s:
-            self._last_gain, self._to_beat_s = self._budget.trials, total_s * (1 - MIN_GAIN)
-        self._run.progress.update(Status(self._stored_trials(), total_s, self._budget.elapsed_s()))
+    def _stakes(self) -> list[float]:
+        """Each task's share of the whole. One that is not in use counts as if called once."""
+        latencies_s = [each if each < math.inf else 0.0 for each in self._latencies_s()]
+        counts = self._weights.counts(self._weights.picks(latencies_s))
+        parts = [max(count, 1) * each for count, each in zip(counts, latencies_s, strict=True)]
+        return [part / (sum(parts) or 1) for part in parts]
 
     def _reason_to_stop(self) -> str | None:
         if self._trials_left() <= 0:
@@ -140,76 +136,71 @@ class Rounds:
             return "at the time limit"
         if self._run.log.full:
             return "because the log has reached its largest size"
-        unlimited = self._limits.time_limit_s is None and self._limits.max_trials is None
-        found = self._to_beat_s < math.inf
-        return "once it had converged" if unlimited and found and self._share_done() >= 1 else None
+        converged = self._limits.none and self._to_beat_s < math.inf and self._share_done() >= 1
+        return "once it had converged" if converged else None
 
     def _share_done(self) -> float:
         """Of the nearer limit; with neither, of the patience for a gain."""
-        limits, made = self._limits, self._budget.trials
-        if limits.time_limit_s is None and limits.max_trials is None:
-            patience = max(PATIENCE, BATCH * (len(self._tuners) - 1), made / 2)
+        budget, made = self._budget, self._budget.trials
+        if self._limits.none:
+            patience = max(DRIVER.patience, DRIVER.batch * (len(self._tasks) - 1), made / 2)
             return (made - self._last_gain) / patience
         of_trials = made / max(made + self._trials_left(), 1)
-        # The last seconds are the play-off's, and a round is judged by its middle.
-        seconds = self._budget.elapsed_s() + self._closing_s() + self._budget.round_s(BATCH) / 2
-        return max(of_trials, seconds / (limits.time_limit_s or math.inf))
+        # A round is judged by its middle.
+        seconds = budget.elapsed_s() + self._closing_s() + budget.round_s(DRIVER.batch) / 2
+        return max(of_trials, seconds / (self._limits.time_limit_s or math.inf))
 
     def _batch_size(self, index: int) -> int:
-        """Small, to learn soon; large enough to keep search cheap and the builders busy."""
-        tuner, budget = self._tuners[index], self._budget
-        fleet, left = tuner.contest.fleet, self._trials_left()
-        size = min(max(BATCH, tuner.made // 16), MAX_BATCH) if tuner.made else FIRST_BATCH
-        size = max(size, self._run.pool.size, 2 * fleet.size)
-        # What is left must also give a first round to each task that has had none.
-        sharers = max(sum(not each.history.trial_entries for each in self._tuners), 1)
-        if len(self._tuners) > 1 and not tuner.history.trial_entries:
-            size = 1 if self._stakes()[index] < SLIGHT else size
-        else:
-            sharers = 1
-        size = int(min(size, max(left / sharers, 1), left - fleet.backlog))
+        task, budget, left = self._tasks[index], self._budget, self._trials_left()
+        size = min(max(DRIVER.batch, task.made // 16), DRIVER.max_batch)
+        size = size if task.made else DRIVER.first_batch
+        size, sharers = max(size, self._run.pool.size, 2 * task.measurer.fleet.size), 1
+        if len(self._tasks) > 1 and not task.history.trials:
+            size = 1 if self._stakes()[index] < DRIVER.slight_share else size
+            # What is left must also give a first round to each task that has had none.
+            sharers = sum(not each.history.trials for each in self._tasks)
+        size = int(min(size, max(left / sharers, 1), left - task.measurer.backlog))
         overdue = budget.elapsed_s() > (self._limits.time_limit_s or math.inf)
         left_s = self._deadline() - time.monotonic()
         while size > 1 and (overdue or budget.round_s(size) * math.sqrt(sharers) > left_s):
             size -= 1
         return size
 
-    def _stakes(self) -> list[float]:
-        """Each task's share of the whole. One that is not in use counts as if called once."""
-        latencies_s = [each if each < math.inf else 0.0 for each in self._latencies_s()]
-        pairs = zip(self._mix.counts(latencies_s), latencies_s, strict=True)
-        parts = [max(count, 1) * latency_s for count, latency_s in pairs]
-        return [part / (sum(parts) or 1) for part in parts]
-
     def _stored_trials(self) -> int:
-        return sum(len(tuner.history.trial_entries) for tuner in self._tuners)
+        return sum(len(task.history.trials) for task in self._tasks)
 
     def _trials_left(self) -> float:
         most = self._limits.max_trials
         return math.inf if most is None else most - self._stored_trials()
 
     def _deadline(self) -> float:
-        """When trials must end."""
-        if self._compile_s is None:
-            contest = self._tuners[0].contest
-            if contest.best_s == math.inf and not contest.stranded:
-                return math.inf
+        """When trials must end. The time limit waits for a required task's first kernel."""
+        if any(
+            t.required and t.best_s == math.inf and not t.measurer.stranded for t in self._tasks
+        ):
+            return math.inf
         return self._run.request.ends_at - self._closing_s()
 
     def _closing_s(self) -> float:
-        """However short it is, a play-off checks each kernel, and times it at least twice."""
-        started = [tuner for tuner in self._tuners if tuner.started]
-        seconds = self._play_off_s() + sum(2 * t.contest.round_s() for t in started) + EXIT_S
-        if self._compile_s is None:
-            return seconds
-        entry_s = self._budget.per_trial_s("build") + 2 * self._budget.per_trial_s("timing")
-        return seconds + len(started) * entry_s + self._compile_s
+        """However short it is, a re-measurement checks each kernel, and times it at least twice."""
+        default_s = self._budget.per_trial_s("build") + 2 * self._budget.per_trial_s("timing")
+        defaults_s = default_s * sum(bool(task.made) for task in self._tasks)
+        ending_s = defaults_s + self._reserve_s + DRIVER.exit_s
+        return self._final_s() + 2 * sum(self._round_s) + ending_s
 
-    def _play_off_s(self) -> float:
-        """For all the tasks."""
-        round_s = sum(tuner.contest.round_s() for tuner in self._tuners if tuner.started)
-        wanted_s = max(PLAY_OFF_S, PLAY_OFF_ROUNDS * round_s)
-        most_s = 10 * PLAY_OFF_S * math.sqrt(len(self._tuners))
-        wanted_s = max(wanted_s, min(PLAY_OFF_SHARE * self._budget.elapsed_s(), most_s))
+    def _final_s(self) -> float:
+        """For the final re-measurements of all the tasks."""
+        most_s = 10 * DRIVER.final_s * math.sqrt(len(self._tasks))
+        long_s = min(DRIVER.final_share * self._budget.elapsed_s(), most_s)
+        wanted_s = max(DRIVER.final_s, DRIVER.final_rounds * sum(self._round_s), long_s)
         wanted_s = min(wanted_s, 0.1 + self._budget.trials / 50)
         return min(wanted_s, (self._limits.time_limit_s or math.inf) / 20)
+
+
+def _unsettled(task: Task) -> bool:
+    return not task.settled and not task.trouble and (task.required or task.best_s < math.inf)
+
+
+def _round_s(task: Task) -> float:
+    finalists = task.ranking.finalists() if _unsettled(task) else []
+    return sum(each.latency_s for each in finalists if each.latency_s < math.inf)

@@ -4,34 +4,31 @@ from __future__ import annotations
 
 import math
 import numbers
-import os
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from harl.core.errors import HarlError
+from harl.core.files import PathLike
 from harl.core.goal import Goal
 from harl.core.limits import Limits, require_count
 from harl.targets.rpc import Rpc
 from harl.targets.text import target_config
 
-Folder = str | os.PathLike[str]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    workload: Any
+    workload: object
     """An operator or a model."""
-    inputs: Any = None
-    target: Any = None
+    inputs: object = None
+    target: object = None
     limits: Limits
-    work_dir: Folder | None = None
+    work_dir: PathLike | None = None
     seed: int | None = None
     rpc: Rpc | None = None
     verbose: bool = True
     max_workers: int | None = None
-    warm_start: Folder | None = None
-    check_inputs: Any = None
+    warm_start: PathLike | None = None
+    check_inputs: object = None
     tolerance: float | None = None
     goal: Goal = field(default_factory=Goal)
     began: float = field(default_factory=time.monotonic)
@@ -51,11 +48,3 @@ class Request:
     @property
     def ends_at(self) -> float:
         return self.began + (self.limits.time_limit_s or math.inf)
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, after the best kernel so far has been stored."""
-
-    def __init__(self, result: Any) -> None:
-        super().__init__()
-        self.result = result

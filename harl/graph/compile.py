@@ -7,34 +7,36 @@ from tvm import relax, s_tir, tirx
 from tvm.relax.backend import cpu_generic
 
 from harl.build.cuda import any_cuda_compiler
-from harl.core.errors import HarlError, brief
-from harl.targets.device import Site
+from harl.runtime.signature import FUNCTION, Signature
+from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
-from harl.tir.traces import REFUSALS
+from harl.tir.traces import reporting_schedule_errors
 
 _LEFT_OUT = ("KillAfterLastUse", "RewriteDataflowReshape")
 """Every buffer has its planned place, so freeing each after its use would only take time. And the
 reshapes are views already: TVM would also take some gathers for reshapes."""
 
 
-def compiled(mod: tvm.IRModule, site: Site) -> tuple[tvm.runtime.Module, tvm.runtime.Module]:
+def compiled(
+    mod: tvm.IRModule, signature: Signature, device: DeviceSpec
+) -> tuple[tvm.runtime.Module, tvm.runtime.Module]:
     """One to run and one to export, which share their kernels and weights.
 
     One that has run prints a warning for each weight when it is saved, and whenever it is loaded.
     """
-    passes = cpu_generic.pipeline
-    pipeline = passes.dataflow_lower_passes(site.target) + passes.finalize_passes(site.target)
+    with (blocks := relax.BlockBuilder(mod)).function(FUNCTION, []):
+        blocks.emit_func_output(tvm.ir.StringImm(signature.to_json()))
+    mod, passes = blocks.get(), cpu_generic.pipeline
+    pipeline = passes.dataflow_lower_passes(device.target) + passes.finalize_passes(device.target)
     pipeline = [step for step in pipeline if step.info.name not in _LEFT_OUT]
-    if site.gpu is not None:
+    if device.gpu is not None:
         # Inlining a stage twice defines its variables twice, which a schedule doesn't accept.
         pipeline[:0] = [tirx.transform.ConvertSSA(), s_tir.transform.DefaultGPUSchedule()]
-    mod = with_vector_maths(mod) if site.vector_maths else mod
-    try:
-        with site.target:
+    mod = with_vector_maths(mod) if device.vector_maths else mod
+    with reporting_schedule_errors("TVM can't compile the network"):
+        with device.target:
             mod = tvm.transform.Sequential(pipeline)(mod)
         with any_cuda_compiler():
-            module = relax.build(mod, site.target, relax_pipeline=None).mod
+            module = relax.build(mod, device.target, relax_pipeline=None).mod
         relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
-        return module, relax._ffi_api.VMLink(builder, site.target, module.imports[0], [], {})
-    except REFUSALS as error:
-        raise HarlError(f"TVM can't compile the network: {brief(error)}") from error
+        return module, relax._ffi_api.VMLink(builder, device.target, module.imports[0], [], {})

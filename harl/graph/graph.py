@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 
 from harl.graph.ops.checks import Check
 from harl.graph.ops.tensor import Tensor, in_order, made_for, node
+from harl.graph.settings import GRAPH
 
 Alone = Callable[[Tensor], bool]
 """Whether a tensor has a single use."""
 Rule = Callable[[Tensor, Alone], Tensor]
 """Given a tensor on rewritten operands, it gives that tensor or what replaces it."""
-SMALL_BYTES = 64
-"""Constants up to this size are merged if they are equal."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def without_repeats(graph: Graph) -> Graph:
 
     def first_like(tensor: Tensor, _: Alone) -> Tensor:
         key: Hashable = tensor.op, tensor.operands
-        if tensor.value is not None and tensor.value.nbytes <= SMALL_BYTES:
+        if tensor.value is not None and tensor.value.nbytes <= GRAPH.small_bytes:
             key = tensor.is_literal, tensor.value.tobytes()
         return known.setdefault((key, tensor.shape, tensor.dtype), tensor)
 

@@ -15,7 +15,7 @@ from tvm import relax, tirx
 
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
-from harl.core.task_weights import Mix
+from harl.core.task_weights import TaskWeights
 from harl.graph.graph import Graph, without_repeats
 from harl.graph.kernels import serial
 from harl.graph.kernels.fused import fused
@@ -65,10 +65,10 @@ class Program:
     _constants: dict[Tensor, relax.Expr] = field(default_factory=dict)
 
     @property
-    def mix(self) -> Mix:
+    def weights(self) -> TaskWeights:
         ways = [[[call.subgraph for call in way] for way in step.ways] for step in self.steps]
         calls = Counter(subgraph for each in ways if len(each) == 1 for subgraph in each[0])
-        return Mix(len(self.subgraphs), calls, [each for each in ways if len(each) > 1])
+        return TaskWeights(len(self.subgraphs), calls, [each for each in ways if len(each) > 1])
 
     @property
     def weight_bytes(self) -> int:

@@ -11,13 +11,7 @@ from harl.core.dtypes import HALVES, Array, carried, is_float
 from harl.graph.ops.primitives import Argsort, Contract, Map, Reduce, Scan
 from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor, compute, evaluate
-
-TOLERANCE = 1e-3
-"""Of an element plus its output's root mean square. For 16-bit floats, `ROUNDINGS` epsilons."""
-ROUNDINGS = 32
-NOISY_RUNS, NOISE_EPSILONS, SPREADS = 4, 8, 4
-EDGE = 0.02
-"""This near to a quantisation step's edge, a value may fall on either side."""
+from harl.graph.settings import TOLERANCE
 
 
 def mismatch(ours: Array, theirs: Array, share: float, spread: Array | float = 0) -> str | None:
@@ -27,11 +21,13 @@ def mismatch(ours: Array, theirs: Array, share: float, spread: Array | float = 0
     if theirs.dtype.kind == "c":
         ours, theirs = carried(ours), carried(theirs)
     actual, exact = ours.astype(np.float64), theirs.astype(np.float64)
-    allowed = SPREADS * np.asarray(spread)
+    allowed = TOLERANCE.spreads * np.asarray(spread)
     with np.errstate(all="ignore"):
         if is_float(theirs.dtype.name):
             halves = theirs.dtype.name in HALVES
-            share = max(share, halves * ROUNDINGS * float(ml_dtypes.finfo(theirs.dtype).eps))
+            share = max(
+                share, halves * TOLERANCE.roundings * float(ml_dtypes.finfo(theirs.dtype).eps)
+            )
             allowed = allowed + share * (abs(exact) + _scale(theirs))
         near = np.isinf(spread) | (np.isfinite(exact) & (abs(actual - exact) < allowed))
         wrong = ~((ours == theirs) | near | (np.isnan(actual) & np.isnan(exact)))
@@ -65,11 +61,15 @@ def spreads(
         if ties and isinstance(t.op, Argsort):
             return np.lexsort((random.random(t.shape), operands[0]))
         if t.op == Map("rint"):
-            return compute(t, [operands[0] + random.uniform(-EDGE, EDGE, t.shape)])
+            return compute(
+                t, [operands[0] + random.uniform(-TOLERANCE.edge, TOLERANCE.edge, t.shape)]
+            )
         value = compute(t, operands)
         if not _is_inexact(t):
             return value
-        epsilon = ml_dtypes.finfo(value.dtype).eps * (1 if t.dtype in HALVES else NOISE_EPSILONS)
+        epsilon = ml_dtypes.finfo(value.dtype).eps * (
+            1 if t.dtype in HALVES else TOLERANCE.noise_epsilons
+        )
         floor = _scale(value if isinstance(t.op, Contract) else operands[0])
         sizes = abs(value.astype(np.float64)) + floor * (not isinstance(t.op, Map))
         noise = np.nan_to_num(sizes, posinf=0) * float(epsilon) * random.uniform(-1, 1, t.shape)
@@ -77,7 +77,7 @@ def spreads(
 
     with np.errstate(all="ignore"):
         runs = []
-        for step in [compute, *[noisy] * NOISY_RUNS]:
+        for step in [compute, *[noisy] * TOLERANCE.noisy_runs]:
             values = evaluate(results, inputs, step)
             runs.append([values[t].astype(np.float64) for t in results])
         return [_spread(np.stack(each)) for each in zip(*runs, strict=True)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from harl.graph.graph import Graph
 from harl.graph.importers.model import Model
 from harl.graph.ops.primitives import Opaque
 from harl.graph.ops.tensor import Origin, Tensor, evaluate
-from harl.graph.tolerance import TOLERANCE, mismatch, spreads
+from harl.graph.settings import TOLERANCE
+from harl.graph.tolerance import mismatch, spreads
 from harl.runtime import arrays
 
 Outcome = list[Array] | str
@@ -40,10 +40,10 @@ class Case:
 
 class Verifier:
     def __init__(
-        self, model: Model, check_inputs: Any, tolerance: float | None, *, gpu: bool
+        self, model: Model, check_inputs: object, tolerance: float | None, *, gpu: bool
     ) -> None:
         self._model = model
-        self._share = TOLERANCE * (1 + gpu) if tolerance is None else tolerance
+        self._share = TOLERANCE.share * (1 + gpu) if tolerance is None else tolerance
         given = enumerate(_input_sets(check_inputs, model))
         self.cases = [
             Case("the example", model.example),
@@ -173,17 +173,19 @@ def _derived(model: Model) -> Iterator[tuple[str, list[Array]]]:
             yield how, inputs
 
 
-def _input_sets(given: Any, model: Model) -> Iterator[list[Array]]:
+def _input_sets(given: object, model: Model) -> Iterator[list[Array]]:
     """A list of what the example may be, or one such."""
     if given is None:
         return
     names = [each.name for each in model.inputs]
-    several = isinstance(given, list | tuple)
-    if not several or (len(given) == len(names) > 1 and all(map(_is_array, given))):
+    if not isinstance(given, list | tuple) or (
+        len(given) == len(names) > 1 and all(map(_is_array, given))
+    ):
         given = [given]
     for number, each in enumerate(given):
-        by_name = isinstance(each, Mapping) and each.keys() >= {*names}
-        values = [each[name] for name in names] if by_name else list(_arrays_in(each))
+        if isinstance(each, Mapping) and each.keys() >= {*names}:
+            each = [each[name] for name in names]
+        values = list(_arrays_in(each))
         if len(values) != len(names):
             raise HarlError(
                 f"check_inputs[{number}] holds {len(values)} array(s), and the model's inputs are "
@@ -196,11 +198,11 @@ def _input_sets(given: Any, model: Model) -> Iterator[list[Array]]:
         yield inputs
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return hasattr(value, "shape")
 
 
-def _arrays_in(tree: Any) -> Iterator[Any]:
+def _arrays_in(tree: object) -> Iterator[object]:
     if _is_array(tree):
         yield tree
     elif isinstance(tree, Mapping | list | tuple):

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from harl.core.dtypes import Array, numpy_dtype
-
-MAX_TOLERANCE = 1 / 8
-FAST_MATH_ERROR = 2**-10
-_SAFETY_SIGMAS = 6
+from harl.core.dtypes import Array, DType, numpy_dtype
+from harl.measure.settings import CHECK
 
 
 class Role(enum.Enum):
@@ -69,7 +67,14 @@ class Precision:
     def tolerance(self) -> float:
         """Rounding errors add up like a random walk, or, in a long sum of one sign, in step."""
         roundings = 4 + max(4 * math.sqrt(self.reduction), self.reduction / 8)
-        return min(self.epsilon * roundings + FAST_MATH_ERROR * self.fast_math, MAX_TOLERANCE)
+        return min(
+            self.epsilon * roundings + CHECK.fast_math_error * self.fast_math, CHECK.max_tolerance
+        )
+
+
+def digest_of_samples(arguments: Sequence[Argument]) -> str | None:
+    samples = [each.sample.tobytes() for each in arguments if each.sample is not None]
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:16] if samples else None
 
 
 def initial_values(
@@ -158,14 +163,14 @@ def _small_integers(size: int, precision: Precision, rng: np.random.Generator) -
 
     None is zero, which would hide a factor or be divided by, unless the sum is too long otherwise.
     """
-    room = 2 / precision.epsilon / _SAFETY_SIGMAS / math.sqrt(precision.reduction)
+    room = 2 / precision.epsilon / CHECK.safety_sigmas / math.sqrt(precision.reduction)
     magnitudes = [1, 2, 3] if room >= 14 / 3 else [1]
     choices = np.array([*magnitudes, *(-m for m in magnitudes)], np.int8)
     values: Array = choices[rng.integers(len(choices), size=size, dtype=np.int8)]
     return values if room >= 1 else values * (rng.random(size) < room)
 
 
-def _poison(dtype: np.dtype[Any], size: int) -> Array:
+def _poison(dtype: DType, size: int) -> Array:
     """Huge values of both signs. A NaN would be lost in a maximum, or match an expected NaN."""
     if dtype.kind == "b":
         return np.arange(size) % 2

@@ -1,189 +1,145 @@
-"""Measuring the kernels of one operator on one device, against the best so far."""
+"""Checking and timing kernels on one device, through a worker that any of them may kill."""
 
 from __future__ import annotations
 
 import math
 import statistics
-import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Concatenate
 
-from harl.build.workers import Worker, WorkerError, Workers
+from harl.build.workers import ForkServer, P, R, Worker, WorkerError, WorkerTimeoutError
+from harl.core.trial import Failure
 from harl.measure import timing
-from harl.measure.timing_worker import Setup
-
-TIMEOUT_S = 2.0
-TIMEOUT_SLOWDOWN = 30
-"""A run times out after `TIMEOUT_S` and this many times the best kernel's latency."""
-SLOWEST_BYTES_PER_S = 2e6
-"""Before any kernel has run, the size of its data is all that says how long one may take."""
-HOPELESS_SLOWDOWN = 3
-COLD_START_S = 0.002
-"""A first run also wakes threads and faults pages in."""
-DROPS_PER_PACE = 4
-"""After this many hopeless kernels in a row, it may be the device that has slowed down."""
+from harl.measure.settings import TIMEOUTS, TIMING
+from harl.measure.timing_worker import Kernel, Setup, TimingWorker
 
 
 @dataclass(frozen=True)
-class Measured:
-    latency_s: float | None
-    """On the scale of the first kernel measured: the best's latency times the ratio to it."""
-    samples_s: tuple[float, ...] = ()
-    rival_samples_s: tuple[float, ...] = ()
-    """The best kernel's, taken in turn with `samples_s`."""
-    error: str | None = None
-    wrong: bool = False
-    noisy: bool = False
-    """Whether its device is too noisy to rank kernels."""
+class Timing:
+    latency_s: float
+    """The incumbent's, times the ratio to it. With no incumbent, a plain time."""
+    samples_s: tuple[float, ...]
+    incumbent_samples_s: tuple[float, ...] = ()
+    margin: float = 1.0
+    too_noisy: bool = False
+
+
+class KernelError(Exception):
+    """It names the kernel that was running, which needn't be the one that was asked about."""
+
+    def __init__(self, kernel_id: str, failure: Failure) -> None:
+        self.kernel_id, self.failure = kernel_id, failure
 
 
 class OutOfTimeError(Exception):
     """The deadline came before a kernel's result. That says nothing about the kernel."""
 
 
-class Lead:
-    """The last kernel to win clearly. Every device times it too, which puts them on one scale."""
-
-    def __init__(self) -> None:
-        self.holder: tuple[Path | None, float] = None, math.inf
-        self.past: set[Path] = set()
-        """A device may still be timing one of these."""
-        self.disqualified: set[Path] = set()
-        """Those that failed in a play-off."""
-        self._lock = threading.Lock()
-
-    def offer(self, kernel: Path, latency_s: float) -> None:
-        with self._lock:
-            if latency_s < self.holder[1]:
-                self.holder = kernel, latency_s
-                self.past.add(kernel)
-
-
-class Bench:
-    """Once there are answers, no kernel with another output gets a latency."""
-
+class DeviceRunner:
     name = "local"
 
-    def __init__(
-        self, workers: Workers, setup: Setup, lead: Lead, first_timeout_s: float | None = None
-    ) -> None:
-        self.lead = lead
+    def __init__(self, server: ForkServer, setup: Setup) -> None:
         self.pace: float | None = None
-        """This device's seconds for one of the lead's scale."""
-        self._rig = Worker(workers, "harl.measure.timing_worker:Rig", setup)
-        self._handling_s = sum(each.bytes for each in setup.arguments) / SLOWEST_BYTES_PER_S
-        self._first_timeout_s = first_timeout_s or 5 * TIMEOUT_S + self._handling_s
+        """This device's seconds for one of the task's scale."""
+        self.deadline = math.inf
+        self.incumbent_samples_s: Sequence[float] = ()
+        """Of the last measurement."""
+        self._marker = server.new_path(".txt")
+        self._worker = Worker(server, partial(TimingWorker, setup, self._marker))
+        self._handling_s = sum(each.bytes for each in setup.arguments) / TIMEOUTS.bytes_per_s
+        self._first_timeout_s = setup.first_timeout_s or 5 * TIMEOUTS.run_s + self._handling_s
         self._drops, self._noise = 0, timing.Noise()
+        self.renew_if_grown = self._worker.renew_if_grown
 
-    def learn_answers(self, reference: Path, timeout_s: float) -> float:
-        """Run the reference, and give its seconds."""
-        timeout_s += self._handling_s
-        return float(self._call("learn_answers", reference, timeout_s=timeout_s))
-
-    def measure(
-        self, kernel: Path, deadline: float = math.inf, known_s: float | None = None
-    ) -> Measured:
-        """Check a kernel, and time it for as long as it might be the best.
-
-        If it is the first, an earlier run's latency for it, `known_s`, sets the scale.
-        """
-        rival, rival_s = self.lead.holder
-        try:
-            if rival and (self.pace is None or self._drops >= DROPS_PER_PACE):
-                self._ready(deadline)
-                timeout_s = 3 * self._timeout_s()
-                here_s = self._call("pace", rival, timeout_s=timeout_s, deadline=deadline)
-                self.pace, self._drops = here_s / rival_s, 0
-            first_s, fault = self._check(kernel, [rival] if rival else [], deadline)
-            if fault:
-                return Measured(None, (first_s,), error=fault, wrong=True)
-            if self.pace and first_s > HOPELESS_SLOWDOWN * rival_s * self.pace + COLD_START_S:
-                self._drops += 1
-                return Measured(first_s / self.pace, (first_s,))
-            ours, theirs = self._duel(kernel, rival, first_s, deadline)
-        except WorkerError as error:
-            return Measured(None, error=f"run: {error}")
-        here_s = statistics.median(ours)
-        latency_s = rival_s * timing.ratio(ours, theirs) if rival else known_s or here_s
-        self.pace, self._drops = here_s / latency_s, 0
+    def measure(self, kernel: Kernel, incumbent: Kernel | None) -> Timing:
+        """Check a kernel, and time it in turn with the incumbent for as long as it might win."""
+        self.incumbent_samples_s = ()
+        if incumbent is None:
+            (samples,) = self.in_turn([[kernel]], 0.05)
+            self.pace = 1.0
+            return Timing(statistics.median(samples), tuple(samples))
+        best_s = incumbent.latency_s
+        if self.pace is None or self._drops >= TIMING.drops_per_pace:
+            here_s = self._checked(TimingWorker.pace, incumbent, [], 3 * self._timeout_s(best_s))
+            self.pace, self._drops = here_s / best_s, 0
+        first_s = self._checked(TimingWorker.check, kernel, [incumbent], self._timeout_s(best_s))
+        if first_s > TIMING.hopeless_slowdown * best_s * self.pace + TIMING.cold_start_s:
+            self._drops += 1
+            return Timing(first_s / self.pace, (first_s,))
+        timeout_s = self._timeout_s(best_s) + TIMING.pair_s + TIMEOUTS.run_slowdown * first_s
+        ours, theirs = self._run(timeout_s, TimingWorker.paired, kernel, incumbent)
+        latency_s = best_s * timing.ratio(ours, theirs)
+        self.pace, self._drops = statistics.median(ours) / latency_s, 0
         self._noise.note(ours, theirs)
-        # Were every lucky tie to take the lead, the scale would shrink without end.
-        if latency_s * self._noise.margin(len(ours)) < rival_s:
-            self.lead.offer(kernel, latency_s)
-        return Measured(latency_s, tuple(ours), tuple(theirs), noisy=self._noise.deafening)
+        self.incumbent_samples_s = theirs
+        margin = self._noise.margin(len(ours))
+        return Timing(latency_s, tuple(ours), tuple(theirs), margin, self._noise.too_high)
 
-    def play_off(self, kernels: Sequence[Path], seconds: float) -> dict[Path, list[float]]:
-        """The samples of those that pass the check once more, fastest first."""
-        field: list[Path] = []
-        round_s = 0.0
-        for kernel in (each for each in kernels if each not in self.lead.disqualified):
-            try:
-                first_s, fault = self._check(kernel, field, math.inf)
-            except WorkerError as error:
-                fault = str(error)
-            if fault:
-                self.lead.disqualified.add(kernel)
-            else:
-                field.append(kernel)
-                round_s += first_s
-        while field:
-            timeout_s = TIMEOUT_S + seconds + TIMEOUT_SLOWDOWN * round_s
-            try:
-                samples = self._call("play_off", tuple(field), seconds, timeout_s=timeout_s)
-            except WorkerError:
-                # One of them fails only now and then. Those that last on their own start again.
-                steady = [k for k in field if len(field) > 1 and self.play_off([k], seconds / 4)]
-                steady = steady if len(steady) < len(field) else steady[:-1]
-                self.lead.disqualified.update(set(field) - set(steady))
-                field = steady
-            else:
-                return {field[i]: samples[i] for i in timing.standings(samples)}
-        return {}
-
-    def rest(self) -> None:
-        """Free the operator's data until the next measurement."""
-        self._rig.stop()
-
-    def renew_if_grown(self) -> None:
-        self._rig.renew_if_grown()
-
-    def _ready(self, deadline: float) -> None:
-        self._call("ready", timeout_s=10 * TIMEOUT_S + 4 * self._handling_s, deadline=deadline)
-
-    def _timeout_s(self) -> float:
-        best_s = self.lead.holder[1] * (self.pace or math.inf)
-        timeout_s = min(self._first_timeout_s, TIMEOUT_S + TIMEOUT_SLOWDOWN * best_s)
-        return timeout_s + self._handling_s / 50
-
-    def _check(self, kernel: Path, keep: list[Path], deadline: float) -> tuple[float, str | None]:
-        self._ready(deadline)
-        self._call("load", kernel, keep, timeout_s=2 * TIMEOUT_S, deadline=deadline)
-        checked: tuple[float, str | None] = self._call(
-            "check", kernel, timeout_s=self._timeout_s(), deadline=deadline
+    def in_turn(self, groups: Sequence[Sequence[Kernel]], seconds: float) -> list[list[float]]:
+        """Check every kernel, and give each group's samples."""
+        kernels = [kernel for group in groups for kernel in group]
+        round_s = sum(
+            self._checked(TimingWorker.check, each, kernels, self._timeout_s(each.latency_s))
+            for each in kernels
         )
+        timeout_s = TIMEOUTS.run_s + self._handling_s + seconds + TIMEOUTS.run_slowdown * round_s
+        return self._run(timeout_s, TimingWorker.in_turn, groups, seconds)
+
+    def write_answers(self, reference: Kernel, answers: Path, timeout_s: float) -> float:
+        timeout_s += self._handling_s
+        return self._call(timeout_s, TimingWorker.write_answers, reference, answers)
+
+    def close(self) -> None:
+        """Free the data, until the next measurement."""
+        self._worker.stop()
+
+    def _timeout_s(self, latency_s: float) -> float:
+        slowest_s = TIMEOUTS.run_slowdown * latency_s * (self.pace or math.inf)
+        return min(self._first_timeout_s, TIMEOUTS.run_s + slowest_s) + self._handling_s / 50
+
+    def _checked(
+        self,
+        method: Callable[[TimingWorker, Kernel], float | str],
+        kernel: Kernel,
+        keep: Sequence[Kernel],
+        timeout_s: float,
+    ) -> float:
+        self._marker.write_text(f"{kernel.id}\n")
+        self._run(10 * TIMEOUTS.run_s + 4 * self._handling_s, TimingWorker.ready)
+        self._run(2 * TIMEOUTS.run_s, TimingWorker.load, kernel, keep)
+        if isinstance(checked := self._run(timeout_s, method, kernel), str):
+            raise KernelError(kernel.id, Failure(checked, wrong_output=True))
         return checked
 
-    def _duel(
-        self, kernel: Path, rival: Path | None, first_s: float, deadline: float
-    ) -> tuple[list[float], list[float]]:
-        timeout_s = self._timeout_s() + timing.DUEL_S + TIMEOUT_SLOWDOWN * first_s
-        if rival is None:
-            alone = self._call("play_off", (kernel,), 0.05, timeout_s=timeout_s, deadline=deadline)
-            return alone[0], []
-        ours, theirs = self._call("duel", kernel, rival, timeout_s=timeout_s, deadline=deadline)
-        return ours, theirs
+    def _running(self) -> str:
+        return self._marker.read_text().partition("\n")[0]
 
-    def _call(
-        self, method: str, *arguments: object, timeout_s: float, deadline: float = math.inf
-    ) -> Any:
-        left_s = deadline - time.monotonic()
+    def _run(
+        self,
+        timeout_s: float,
+        method: Callable[Concatenate[TimingWorker, P], R],
+        *arguments: P.args,
+        **named: P.kwargs,
+    ) -> R:
+        """A kernel is only at fault for a timeout in its check, and never for the data's making."""
         try:
-            return self._rig.call(method, *arguments, timeout_s=min(timeout_s, left_s))
+            return self._call(timeout_s, method, *arguments, **named)
+        except WorkerError as error:
+            failure, step = Failure.of(f"run: {error}"), method.__name__
+            late = isinstance(error, WorkerTimeoutError) and step not in ("check", "pace")
+            failure = replace(failure, transient=failure.transient or late or step == "ready")
+            raise KernelError(self._running(), failure) from None
+
+    def _call(self, timeout_s: float, method: Callable[..., R], *arguments: object) -> R:
+        left_s = self.deadline - time.monotonic()
+        try:
+            return self._worker.call(min(timeout_s, left_s), method, *arguments)
         except WorkerError:
-            self._rig.stop()  # After a fault, CUDA fails every later call of the process.
-            if time.monotonic() >= deadline:
+            self._worker.stop()  # After a fault, CUDA fails every later call of the process.
+            if time.monotonic() >= self.deadline:
                 raise OutOfTimeError from None
             raise

@@ -1,228 +1,256 @@
-"""The kernels of one operator, from their modules to a checked winner."""
+"""One task's candidates: built, checked, and timed in turn with its incumbent."""
 
 from __future__ import annotations
 
 import math
 import statistics
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 
 import tvm
 
-from harl.build.pool import BuildPool
-from harl.build.workers import WorkerError
-from harl.core.errors import HarlError
-from harl.core.goal import Goal
-from harl.core.hardware import usable_cores
-from harl.measure.check import Argument
-from harl.measure.device_runner import TIMEOUT_S, TIMEOUT_SLOWDOWN, Bench, Lead
-from harl.measure.fleet import Deadline, Entrant, Fleet, Outcome, ThisMachine
-from harl.measure.reference import precision_of, reference_schedule
-from harl.measure.rpc.boards import Boards
-from harl.measure.timing_worker import Setup
-from harl.targets.cpu import local_target
-from harl.targets.device import Site
-from harl.tir.blocks import blocks_of
+from harl.build.pool import BuildPool, Built
+from harl.core.ranking import Ranking, Record
+from harl.core.trial import Failure
+from harl.measure import timing
+from harl.measure.device_runner import DeviceRunner, KernelError, Timing
+from harl.measure.devices import fleet_for
+from harl.measure.fleet import Fleet
+from harl.measure.reference import Reference, UntunableError
+from harl.measure.settings import TIMEOUTS, TIMING
+from harl.measure.timing_worker import Kernel
+from harl.tir.traces import TraceError, replay
 
-FINALISTS = 6
-QUICKEST = 3
-"""These play too, for their quickest single samples. A disturbance that lasts a whole duel can give
-the lead to a slow kernel, after which all later ones seem faster than the true best."""
-CLOSE = 1.5
-"""A finalist that is this much slower than the best only plays if all the faster ones fail."""
-MIN_BUILD_TIMEOUT_S = 10.0
-MIN_CUDA_BUILD_TIMEOUT_S = 60.0
-BUILD_SLOWDOWN = 50
-"""A build times out after this many times what the unscheduled program's took."""
-REFERENCE_BUILD_TIMEOUT_S = 300.0
-SLOWEST_ITERATIONS_PER_S = 1e7
-BOARD_SLOWDOWN = 5
-"""A board's first kernel gets this many times the patience that this machine's would."""
+Deadline = Callable[[], float]
+"""The `time.monotonic()` at which trials must end. It moves while they run."""
+
+
+@dataclass(frozen=True)
+class MeasureCandidate:
+    id: str
+    mod: tvm.IRModule
+    built_by: float = math.inf
+    """If it isn't built by this `time.monotonic()`, it has no result."""
+    patience_s: float = math.inf
+    """If its build takes longer, it fails."""
+
+
+@dataclass(frozen=True)
+class MeasureResult:
+    id: str
+    built: Built
+    outcome: Timing | Failure
+    device: str = DeviceRunner.name
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Winner:
-    name: str
+    id: str
     latency_s: float
-    samples_s: list[float]
-    device: str | None
-    """None if no board was left for a play-off. The latency is then its trial's."""
+    samples_s: tuple[float, ...] = ()
+    device: str | None = None
+    """None if no board was left to re-measure it on."""
 
 
-@dataclass(frozen=True)
-class _Finalist:
-    name: str
-    latency_s: float | None
-    workspace_bytes: int | None
-    traffic_bytes: int | None
+@dataclass(eq=False)
+class _Pending:
+    id: str
+    build: Future[Built | None]
+    run: Future[MeasureResult | None] | None = None
+    retries: int = 0
 
 
-class UntunableError(HarlError):
-    """The unscheduled program gives no answers to check kernels against."""
-
-
-class Contest:
-    """Kernels are entered under a name. `say` is told of what the user should know at once."""
+class Measurer:
+    """The caller keeps the `ranking`: it adds each result before it takes the next, and `reject`
+    takes out a kernel that was right once and fails now. `say` tells the user something."""
 
     def __init__(
         self,
         pool: BuildPool,
-        mod: tvm.IRModule,
-        site: Site,
-        arguments: Sequence[Argument],
+        reference: Reference,
+        ranking: Ranking,
+        reject: Callable[[str, Failure], None],
         say: Callable[[str], None],
-        goal: Goal = Goal(),  # noqa: B008
     ) -> None:
-        self.mod, self.site, self._pool, self._say, self._goal = mod, site, pool, say, goal
-        self._lead = Lead()
-        self._fleet: Fleet | None = None
-        self._traffic: dict[str, int | None] = {}
-        self._finalists: dict[Path, _Finalist] = {}
-        self._quickest_s: dict[Path, float] = {}
-        precision = replace(precision_of(mod), fast_math=site.gpu is not None)
-        self._setup = Setup(arguments, precision, pool.workers.new_path(".npz"), site.threads)
-        self.reference = reference_schedule(mod)
-        self._here = site
-        if site.gpu is not None or site.rpc:
-            target = local_target({"kind": "llvm"}, usable_cores())
-            self._here = Site(target, vector_maths=site.vector_maths)
-        job = self._here.job(self.reference[0].mod, pool.workers.new_path(".so"))
-        self._reference_build = pool.submit(job, REFERENCE_BUILD_TIMEOUT_S)
+        self._pool, self._reference, self._ranking = pool, reference, ranking
+        self._reject, self._say = reject, say
+        self._pending: list[_Pending] = []
+        self._builds: dict[str, Future[Built | None]] = {}
+        self._incumbents: dict[str, Kernel] = {}
+        """Past ones too, which a board may still be timing."""
+        self._incumbent: Kernel | None = None
+        self._failures: Counter[str] = Counter()
+        self.stranded = False
+        """Whether its candidates were last seen waiting, with no board to run them."""
 
-    @property
-    def best_s(self) -> float:
-        """The latency of the kernel that serves the goal best."""
-        return next((self._finalists[p].latency_s or 0 for p in self._ranked()), math.inf)
+    @cached_property
+    def fleet(self) -> Fleet:
+        reference = self._reference
+        return fleet_for(self._pool.server, reference.device, reference.setup(), self._say)
 
     @property
     def backlog(self) -> int:
-        return 0 if self._fleet is None else self._fleet.backlog
+        return len(self._pending)
 
-    @property
-    def stranded(self) -> bool:
-        return self._fleet is not None and self._fleet.stranded
+    def submit(self, candidates: Sequence[MeasureCandidate]) -> None:
+        """On this machine it waits for their builds, which would disturb a timing."""
+        fleet, device = self.fleet, self._reference.device
+        for each in candidates:
+            timeout_s = min(self._reference.build_timeout_s, each.patience_s)
+            self._builds[each.id] = self._pool.submit(each.mod, device, timeout_s, each.built_by)
+            self._pending.append(_Pending(each.id, self._builds[each.id]))
+        self._follow_incumbent()
+        if fleet.is_local:
+            fleet.wait([each.build for each in self._pending])
 
-    @property
-    def fleet(self) -> Fleet:
-        if self._fleet is None:
-            site, workers = self.site, self._pool.workers
-            timeout_s = TIMEOUT_S + TIMEOUT_SLOWDOWN * self.reference_s
-            setup = replace(self._setup, cold_bytes=site.cold_bytes)
-            if site.gpu is not None:
-                setup = replace(setup, device="cuda", index=site.gpu)
-            self._fleet = (
-                ThisMachine(Bench(workers, setup, self._lead, timeout_s))
-                if site.rpc is None
-                else Boards(workers, site, setup, self._lead, BOARD_SLOWDOWN * timeout_s, self._say)
-            )
-        return self._fleet
+    def results(self, deadline: Deadline, *, drain: bool) -> Iterator[MeasureResult]:
+        """As they come. Unless it is to `drain`, it leaves enough to keep the boards busy."""
+        while self._pending:
+            fleet, pending = self.fleet, self._pending
+            self.stranded = fleet.stranded
+            self._follow_incumbent()
+            # The first kernel sets the scale, on one device.
+            may_start = self._incumbent is not None or not any(each.run for each in pending)
+            if done := next((each for each in pending if each.run and each.run.done()), None):
+                yield from self._ended(done)
+            elif time.monotonic() >= deadline():
+                break
+            elif may_start and (ready := [p for p in pending if not p.run and p.build.done()]):
+                ready[0].run = self._start(ready[0], deadline())
+            elif not drain and len(pending) <= 2 * fleet.size + self._pool.size // 2:
+                break
+            else:
+                fleet.wait([f for each in pending if not (f := each.run or each.build).done()])
+        self._delete_losers()
 
-    @cached_property
-    def reference_s(self) -> float:
-        """Run the unscheduled program on this machine's CPU, and give its seconds."""
-        built = None if self._reference_build.cancelled() else self._reference_build.result()
-        if built is None or built.error:
-            cause = built.error if built else ""
-            raise UntunableError(f"TVM can't compile the unscheduled program. {cause}")
-        least_s = MIN_BUILD_TIMEOUT_S if self.site.gpu is None else MIN_CUDA_BUILD_TIMEOUT_S
-        self._build_timeout_s = max(least_s, BUILD_SLOWDOWN * built.seconds)
-        iterations = sum(block.iterations for block in blocks_of(self.mod))
-        setup = replace(self._setup, threads=self._here.threads)
-        bench = Bench(self._pool.workers, setup, self._lead)
-        try:
-            return bench.learn_answers(built.path, 30 + iterations / SLOWEST_ITERATIONS_PER_S)
-        except WorkerError as error:
-            self._pool.workers.require_room()
-            raise UntunableError(
-                f"The unscheduled program fails on made-up data: {error}. If it needs particular "
-                "values, give them as inputs=."
-            ) from None
-        finally:
-            bench.rest()
-
-    def enter(
-        self,
-        name: str,
-        mod: tvm.IRModule,
-        *,
-        built_by: float = math.inf,
-        patience_s: float = math.inf,
-        known_s: float | None = None,
-        traffic_bytes: int | None = None,
-    ) -> None:
-        fleet, job = self.fleet, self.site.job(mod, self._pool.workers.new_path(".so"))
-        build = self._pool.submit(job, min(self._build_timeout_s, patience_s), built_by)
-        self._traffic[name] = traffic_bytes
-        fleet.enter(Entrant(name, build, known_s))
-
-    def outcomes(self, deadline: Deadline, *, drain: bool) -> Iterator[Outcome]:
-        """The fleet's. Only a kernel whose outcome has been given can win."""
-        for outcome in self.fleet.outcomes(deadline, drain=drain):
-            path, measured = outcome.built.path, outcome.measured
-            sizes = outcome.built.workspace_bytes, self._traffic.pop(outcome.name, None)
-            self._finalists[path] = _Finalist(outcome.name, measured.latency_s, *sizes)
-            if measured.latency_s and measured.samples_s and self._goal == Goal():
-                self._quickest_s[path] = min(measured.samples_s)
-            quickest = sorted(self._quickest_s, key=self._quickest_s.__getitem__)[:QUICKEST]
-            self._quickest_s = {path: self._quickest_s[path] for path in quickest}
-            for loser in set(sorted(self._finalists, key=self._cost)[FINALISTS:]) - set(quickest):
-                del self._finalists[loser]
-                if loser not in self._lead.past:
-                    loser.unlink(missing_ok=True)
-            if measured.noisy:
-                self._say(
-                    f"Timings on {outcome.device} are too noisy to tell kernels apart that differ "
-                    "by a quarter. Stop other work there, or tune again later."
-                )
-            yield outcome
-
-    def play_off(self, seconds: float, deadline: float = math.inf) -> Winner | None:
-        """None if no kernel is right."""
-        close = self._near_the_best()
-        for field in filter(None, (close, [p for p in self._ranked() if p not in close])):
-            if (held := self.fleet.play_off(field, seconds, deadline)) is None:
-                for best in (self._finalists[path] for path in self._ranked()):
-                    return Winner(best.name, best.latency_s or 0, [], None)
-                return None
-            medians = {path: statistics.median(each) for path, each in held.samples.items()}
-            if medians:
-                path = next(iter(medians))
-                if not self._goal.by_latency:
-                    path = min(medians, key=lambda each: self._cost(each, medians[each]))
-                name = self._finalists[path].name
-                return Winner(name, medians[path], held.samples[path], held.device)
+    def remeasure(self, seconds: float, deadline: float) -> Winner | None:
+        """Check the finalists once more, and time them in turn. None if no kernel is right."""
+        self.abandon()
+        while finalists := self._ranking.finalists():
+            if len(built := self._built(finalists)) < len(finalists):
+                continue
+            groups = [[Kernel(each.id, built[each.id].path, each.latency_s)] for each in finalists]
+            try:
+                ran = self.fleet.run_last(partial(_in_turn, groups, seconds), deadline)
+            except KernelError as error:
+                self._demote(error)
+                continue
+            if ran is None:
+                best = self._ranking.incumbent
+                return Winner(best.id, self._ranking.latency_s) if best else None
+            samples = dict(zip(built, ran[1], strict=True))
+            timed = [
+                replace(each, latency_s=latency_s, workspace_bytes=built[each.id].workspace_bytes)
+                for each, latency_s in zip(finalists, timing.latencies(ran[1]), strict=True)
+            ]
+            for best in self._ranking.ranked(timed):
+                ours = tuple(samples[best.id])
+                return Winner(best.id, statistics.median(ours), ours, ran[0])
+            break
         return None
 
-    def round_s(self) -> float:
-        """What one run of each kernel in the play-off would take."""
-        return sum(self._finalists[path].latency_s or 0 for path in self._near_the_best())
+    def abandon(self) -> None:
+        """Give up the candidates that have no result yet."""
+        if self._pending:
+            self._pending.clear()
+            self._pool.abandon()
+            self.fleet.drop()
 
     def close(self) -> None:
-        """Free the devices and the data. The next entry takes them again."""
-        fleet, self._fleet = self._fleet, None
-        if fleet is not None:
+        """Free the devices and the data. The next candidate takes them again."""
+        self.abandon()
+        if fleet := vars(self).pop("fleet", None):
             fleet.close()
 
-    def _cost(self, path: Path, latency_s: float | None = None) -> float:
-        each = self._finalists[path]
-        return self._goal.cost(
-            latency_s or each.latency_s, each.workspace_bytes, each.traffic_bytes
+    def _start(self, pending: _Pending, deadline: float) -> Future[MeasureResult | None]:
+        failed, built = Future[MeasureResult | None](), pending.build.result()
+        if built is None:
+            failed.set_result(None)
+        elif built.failure:
+            failed.set_result(MeasureResult(pending.id, built, built.failure))
+        else:
+            return self.fleet.submit(partial(self._measure, pending.id, built), deadline)
+        return failed
+
+    def _measure(self, kernel_id: str, built: Built, runner: DeviceRunner) -> MeasureResult:
+        began = time.monotonic()
+        outcome: Timing | Failure
+        try:
+            outcome = runner.measure(Kernel(kernel_id, built.path), self._incumbent)
+        except KernelError as error:
+            if error.kernel_id != kernel_id:
+                raise
+            outcome = error.failure
+        return MeasureResult(kernel_id, built, outcome, runner.name, time.monotonic() - began)
+
+    def _ended(self, pending: _Pending) -> Iterator[MeasureResult]:
+        """If the incumbent has failed, the candidate isn't charged, and goes again."""
+        try:
+            result = pending.run.result() if pending.run else None
+        except KernelError as error:
+            self._demote(error)
+            pending.run, pending.retries = None, pending.retries + 1
+            if pending.retries <= TIMING.attempts or (built := pending.build.result()) is None:
+                return
+            failure = Failure(f"each incumbent failed beside it ({error.failure.reason})", True)
+            result = MeasureResult(pending.id, built, failure)
+        self._pending.remove(pending)
+        if result is not None:
+            if isinstance(result.outcome, Timing):
+                self._failures.clear()
+                if result.outcome.too_noisy:
+                    self._say(
+                        f"Timings on {result.device} are too noisy to tell kernels apart that "
+                        "differ by a quarter. Stop other work there, or tune again later."
+                    )
+            yield result
+
+    def _demote(self, error: KernelError) -> None:
+        self._failures[error.kernel_id] += 1
+        if len(self._failures) > TIMING.max_rejections:
+            raise UntunableError(f"Kernels that were right all fail now: {error.failure.reason}")
+        if not error.failure.transient or self._failures[error.kernel_id] >= TIMING.attempts:
+            self._reject(error.kernel_id, error.failure)
+
+    def _follow_incumbent(self) -> None:
+        while (best := self._ranking.incumbent) and best.id not in self._incumbents:
+            for built in self._built([best]).values():
+                self._incumbents[best.id] = Kernel(best.id, built.path)
+        self._incumbent = (
+            replace(self._incumbents[best.id], latency_s=best.latency_s) if best else None
         )
 
-    def _ranked(self) -> list[Path]:
-        able = [path for path in self._finalists if self._cost(path) < math.inf]
-        return sorted(
-            (path for path in able if path not in self._lead.disqualified), key=self._cost
-        )
+    def _built(self, records: Sequence[Record]) -> dict[str, Built]:
+        """An earlier run's are built again. One that this TVM can't build is set aside."""
+        for record in (each for each in records if each.id not in self._builds):
+            try:
+                mod, device = replay(self._reference.mod, record.trace).mod, self._reference.device
+                self._builds[record.id] = self._pool.submit(mod, device, TIMEOUTS.long_build_s)
+            except TraceError as error:
+                self._reject(record.id, Failure(str(error), transient=True))
+        found = {}
+        for key in (each.id for each in records if each.id in self._builds):
+            (built,) = self._pool.gather([self._builds[key]])
+            if built.failure:
+                self._reject(key, replace(built.failure, transient=True))
+            else:
+                found[key] = built
+        return found
 
-    def _near_the_best(self) -> list[Path]:
-        """By the scale, or by their quickest sample."""
-        ranked, quickest_s = self._ranked(), min(self._quickest_s.values(), default=math.inf)
-        return [
-            path
-            for path in ranked
-            if self._cost(path) < CLOSE * self._cost(ranked[0])
-            or self._quickest_s.get(path, math.inf) < CLOSE * quickest_s
-        ]
+    def _delete_losers(self) -> None:
+        kept = {each.id for each in self._ranking.finalists()} | {each.id for each in self._pending}
+        for key in self._builds.keys() - kept - self._incumbents.keys():
+            build = self._builds.pop(key)
+            if build.done() and not build.cancelled() and (built := build.result()):
+                built.path.unlink(missing_ok=True)
+
+
+def _in_turn(
+    groups: Sequence[Sequence[Kernel]], seconds: float, runner: DeviceRunner
+) -> tuple[str, list[list[float]]]:
+    return runner.name, runner.in_turn(groups, seconds)

@@ -4,107 +4,125 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tvm.ir.utils import derived_object
-from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 from tvm.support import tar
 
 from harl.build.compiler import link
-from harl.build.workers import Workers
+from harl.build.workers import ForkServer, WorkerError
 from harl.core.errors import brief
+from harl.core.goal import Goal
+from harl.core.ranking import Ranking, Record
 from harl.measure import timing
-from harl.measure.check import Argument, Precision, Role
-from harl.measure.device_runner import Bench, Lead, Measured
-from harl.measure.timing_worker import Setup
+from harl.measure.check import Argument, Role
+from harl.measure.device_runner import DeviceRunner, KernelError
+from harl.measure.settings import TIMING
+from harl.measure.timing_worker import Kernel, Setup, TimingWorker
 from harl.runtime.threads import claim_threads
 
-FINALISTS = 4
-PLAY_OFF_S = 0.3
+_Signature = tuple[str, tuple[Argument, ...]]
 
 
 @derived_object
-class HarlRunner(ms.runner.PyRunner):
+class HarlRunner(PyRunner):
     """A `runner=` for this machine, which spends its time on the kernels that might win.
 
     A slow kernel is dropped after one run, a contender is timed in turn with the best so far, and
-    a batch that brings a new best ends with a play-off. A crash or a hang fails one trial, with its
-    reason. A runner never sees the unscheduled program, so no output is checked: `harl.tune` does
-    that. It sets `TVM_NUM_THREADS` to the usable cores, unless that is set.
+    after a batch that brings a new best its fastest are timed again. A crash or a hang fails one
+    trial, with its reason. A runner never sees the unscheduled program, so no output is checked:
+    `harl.tune` does that. It sets `TVM_NUM_THREADS` to the usable cores, unless that is set.
     """
 
     def __init__(self) -> None:
-        self._threads = claim_threads(None)
-        self._workers = Workers()
-        self._benches: dict[tuple[Any, ...], Bench] = {}
+        self._threads, self._server = claim_threads(None), ForkServer(TimingWorker.__module__)
+        self._tasks: dict[_Signature, _Task] = {}
 
-    def run(self, runner_inputs: list[Any]) -> list[Any]:
-        groups: dict[tuple[Any, ...], list[int]] = {}
-        for index, each in enumerate(runner_inputs):
-            tensors = [(tuple(map(int, info.shape)), str(info.dtype)) for info in each.args_info]
-            groups.setdefault((str(each.device_type), *tensors), []).append(index)
-        results: dict[int, Measured] = {}
-        for signature, indices in groups.items():
-            artifacts = [Path(runner_inputs[i].artifact_path) for i in indices]
-            results.update(zip(indices, self._measure(signature, artifacts), strict=True))
+    def run(self, runner_inputs: list[RunnerInput]) -> list[RunnerFuture]:
+        """Kernels with the same arguments count as one task, and one task holds its data."""
+        signatures = list(map(_signature, runner_inputs))
+        results: dict[int, float | str] = {}
+        for signature in dict.fromkeys(signatures):
+            for other in self._tasks.keys() - {signature}:
+                self._tasks[other].runner.close()
+            if signature not in self._tasks:
+                setup = Setup(signature[1], self._threads, kind=signature[0])
+                self._tasks[signature] = _Task(self._server, setup)
+            indices = [index for index, each in enumerate(signatures) if each == signature]
+            artifacts = [Path(runner_inputs[index].artifact_path) for index in indices]
+            results.update(zip(indices, self._tasks[signature].measure(artifacts), strict=True))
         return [
-            LocalRunnerFuture(None if result.error else [result.latency_s], result.error)
-            for _, result in sorted(results.items())
+            LocalRunnerFuture(None, each) if isinstance(each, str) else LocalRunnerFuture([each])
+            for _, each in sorted(results.items())
         ]
 
-    def _measure(self, signature: tuple[Any, ...], artifacts: list[Path]) -> list[Measured]:
-        bench = self._bench(signature)
-        holder, holder_s = bench.lead.holder
-        results = {}
-        for artifact in artifacts:
-            kernel = self._workers.new_path(".so")
+
+class _Task:
+    """A record's id is the path of its library."""
+
+    def __init__(self, server: ForkServer, setup: Setup) -> None:
+        self._server, self.runner = server, DeviceRunner(server, setup)
+        self._ranking = Ranking(Goal())
+
+    def measure(self, artifacts: list[Path]) -> list[float | str]:
+        """Each one's latency, or why it has none."""
+        before = self._ranking.incumbent
+        results = {str(self._server.new_path(".so")): artifact for artifact in artifacts}
+        found = {key: self._measure(artifact, key) for key, artifact in results.items()}
+        while self._ranking.incumbent != before and (finalists := self._ranking.finalists()):
             try:
-                _adopt(artifact, kernel)
-            except (OSError, RuntimeError) as error:
-                results[kernel] = Measured(None, error=f"load: {brief(error)}")
+                found |= self._remeasured(finalists)
+                break
+            except KernelError as error:
+                found[error.kernel_id] = error.failure.reason
+                self._ranking.reject(error.kernel_id)
+        best = self._ranking.incumbent
+        for key in {*found, *([before.id] if before else [])} - {best and best.id}:
+            self._ranking.reject(key)
+            Path(key).unlink(missing_ok=True)
+        return [found[key] for key in results]
+
+    def _measure(self, artifact: Path, key: str) -> float | str:
+        try:
+            _adopt(artifact, Path(key))
+        except (OSError, RuntimeError, WorkerError) as error:
+            return f"load: {brief(error)}"
+        while True:
+            best = self._ranking.incumbent
+            try:
+                timed = self.runner.measure(Kernel(key, Path(key)), _kernel(best) if best else None)
+            except KernelError as error:
+                if error.kernel_id == key:
+                    return error.failure.reason
+                self._ranking.reject(error.kernel_id)
             else:
-                results[kernel] = bench.measure(kernel)
-        if bench.lead.holder[0] != holder:
-            _settle(bench, results, holder, holder_s)
-        for loser in {holder, *results} - {bench.lead.holder[0]}:
-            if loser is not None:
-                loser.unlink(missing_ok=True)
-        return list(results.values())
+                self._ranking.add(Record(key, [], timed.latency_s, margin=timed.margin))
+                return timed.latency_s
 
-    def _bench(self, signature: tuple[Any, ...]) -> Bench:
-        """Kernels with the same arguments share a bench, and only one bench holds its data."""
-        if signature not in self._benches:
-            device, *tensors = signature
-            arguments = [Argument("", shape, dtype, Role.UNKNOWN) for shape, dtype in tensors]
-            device = "cpu" if device in ("llvm", "c") else device
-            no_answers = self._workers.new_path(".npz")
-            setup = Setup(arguments, Precision(), no_answers, self._threads, device)
-            self._benches[signature] = Bench(self._workers, setup, Lead())
-        for other, bench in self._benches.items():
-            if other != signature:
-                bench.rest()
-        return self._benches[signature]
+    def _remeasured(self, finalists: list[Record]) -> dict[str, float]:
+        """A database ranks by latency, so the fastest must be in order, and on the same scale."""
+        samples = self.runner.in_turn([[_kernel(r)] for r in finalists], TIMING.batch_final_s)
+        latencies_s = timing.latencies(samples)
+        scale = finalists[0].latency_s / latencies_s[0]
+        timed = [
+            replace(r, latency_s=scale * s) for r, s in zip(finalists, latencies_s, strict=True)
+        ]
+        self._ranking.add(best := replace(self._ranking.ranked(timed)[0], margin=1.0))
+        self._ranking.confirm(best, best.latency_s)
+        return {each.id: each.latency_s for each in timed}
 
 
-def _settle(
-    bench: Bench, results: dict[Path, Measured], holder: Path | None, holder_s: float
-) -> None:
-    """Time the batch's fastest again. A database ranks by latency, so those must be in order."""
-    timed = {k: m.latency_s for k, m in results.items() if m.latency_s is not None}
-    field = sorted(timed, key=timed.__getitem__)[:FINALISTS]
-    samples = bench.play_off([*field, holder] if holder else field, PLAY_OFF_S)
-    if not samples:
-        return
-    pace = holder if holder in samples else next(iter(samples))
-    assert pace is not None
-    pace_s = holder_s if pace == holder else timed[pace]
-    latencies = {k: pace_s * timing.ratio(ours, samples[pace]) for k, ours in samples.items()}
-    for kernel in field:
-        failed = Measured(None, error="run: failed when it was timed again")
-        results[kernel] = Measured(latencies[kernel]) if kernel in samples else failed
-    bench.lead.holder = min(latencies.items(), key=lambda item: item[1])
+def _kernel(record: Record) -> Kernel:
+    return Kernel(record.id, Path(record.id), record.latency_s)
+
+
+def _signature(given: RunnerInput) -> _Signature:
+    kind = "cpu" if str(given.device_type) in ("llvm", "c") else str(given.device_type)
+    shapes = [(tuple(map(int, info.shape)), str(info.dtype)) for info in given.args_info]
+    return kind, tuple(Argument("", shape, dtype, Role.UNKNOWN) for shape, dtype in shapes)
 
 
 def _adopt(artifact: Path, library: Path) -> None:

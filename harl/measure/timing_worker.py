@@ -1,4 +1,4 @@
-"""What the timing worker does: it holds one operator's data, and runs kernels on it."""
+"""What a timing worker does: it holds the data, and runs kernels on it."""
 
 from __future__ import annotations
 
@@ -8,67 +8,77 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
+from tvm.runtime import Module, Tensor
 
+from harl.build.workers import WorkerError
 from harl.core.dtypes import Array
 from harl.measure import timing
 from harl.measure.check import Argument, Domain, Precision, initial_values, mismatch
+from harl.measure.settings import CHECK, TIMING
 
-MAX_CALLS = 100_000
-FAR_CALL_S = 0.1
-"""A call on a GPU or over a network must take this long for our own clock to time it."""
-MAX_COPIES = 256
-RETAKES = 4
-MAX_UNDEFINED = 1 / 4
+
+@dataclass(frozen=True)
+class Kernel:
+    id: str
+    library: Path
+    latency_s: float = field(default=math.inf, compare=False)
+    """On its task's scale, once it has been timed."""
+    arguments: range | None = None
+    """Which are its own, where the data is that of several operators."""
+
+    def own(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return tensors if self.arguments is None else [tensors[i] for i in self.arguments]
 
 
 @dataclass(frozen=True)
 class Setup:
     arguments: Sequence[Argument]
-    precision: Precision
-    answers: Path
-    """Where the reference's outputs are kept, so that they outlive a crash."""
     threads: int
-    device: str = "cpu"
+    precision: Precision = field(default_factory=Precision)
+    answers: Path | None = None
+    """Where the reference's outputs are kept. Without them, nothing is checked."""
+    kind: str = "cpu"
     index: int = 0
     cold_bytes: int = 0
+    first_timeout_s: float | None = None
+    """For a run, while no kernel's latency is known."""
 
 
-class Rig:
-    def __init__(self, setup: Setup) -> None:
+class TimingWorker:
+    def __init__(self, setup: Setup, marker: Path) -> None:
+        """The `marker` names the kernel that is being timed, in case that ends this process."""
         os.environ["TVM_NUM_THREADS"] = str(setup.threads)
-        self._setup = setup
-        self._device = tvm.device(setup.device, setup.index)
-        self._far = setup.device != "cpu"
-        self._tensors: list[Any] = []
-        self._kernels: dict[Path, Any] = {}
-        self._last_s: dict[Path, float] = {}
-        weight_bytes = sum(each.bytes for each in setup.arguments if each.weight)
-        self._copies = min(setup.cold_bytes // weight_bytes, MAX_COPIES) if weight_bytes else 0
+        self._setup, self._marker = setup, os.open(marker, os.O_WRONLY | os.O_CREAT)
+        self._device = tvm.device(setup.kind, setup.index)
+        self._far = setup.kind != "cpu"
+        self._tensors: list[Tensor] = []
+        self._expected: list[Array] = []
+        self._modules: dict[Kernel, Module] = {}
+        self._last_s: dict[Kernel, float] = {}
+        weight_bytes = sum(each.bytes for each in setup.arguments if each.weight) or math.inf
+        self._copies = int(min(setup.cold_bytes // weight_bytes, TIMING.weight_copies))
 
     def ready(self) -> None:
         """Make the data. That is not to count against a kernel's timeout."""
         if self._tensors:
             return
-        setup, domain = self._setup, Domain.SIGNED
-        if setup.answers.exists():
-            with np.load(setup.answers) as stored:
-                domain = Domain(int(stored["domain"]))
-        self._make_data(domain)
-        self._expected = self._load_answers() if setup.answers.exists() else None
+        setup = self._setup
+        stored = dict(np.load(setup.answers)) if setup.answers else {}
+        self._make_data(Domain(int(stored.get("domain", Domain.SIGNED.value))))
+        self._expected = [
+            stored[str(i)].view(array.dtype).reshape(array.shape) if str(i) in stored else array
+            for i, array in enumerate(self._initial if stored else [])
+        ]
         self._tensors = [tvm.runtime.empty(a.shape, a.dtype, self._device) for a in setup.arguments]
 
-    def learn_answers(self, reference: Path) -> float:
-        """Run the reference, whose outputs every later kernel must match. Gives its seconds.
-
-        A NaN matches any other, so the data is chosen to give few.
-        """
+    def write_answers(self, reference: Kernel, answers: Path) -> float:
+        """Gives the reference's seconds. A NaN matches any other, so the data is to give few."""
         self.ready()
         fewest = math.inf
         for domain in Domain:
@@ -80,57 +90,52 @@ class Rig:
             undefined = max((float(np.mean(~np.isfinite(a))) for a in outputs.values()), default=0)
             if undefined < fewest:
                 data = {str(i): np.frombuffer(a.tobytes(), np.uint8) for i, a in outputs.items()}
-                np.savez(self._setup.answers, domain=domain.value, **data)  # type: ignore[arg-type]
-            if (fewest := min(fewest, undefined)) <= MAX_UNDEFINED:
+                np.savez(answers, domain=domain.value, **data)  # type: ignore[arg-type]
+            if (fewest := min(fewest, undefined)) <= CHECK.max_undefined:
                 break
-        self._tensors = []
         return seconds
 
-    def load(self, kernel: Path, keep: Sequence[Path]) -> None:
+    def load(self, kernel: Kernel, keep: Sequence[Kernel]) -> None:
         """Have a kernel ready to run, and forget all others but those to `keep`."""
-        self.ready()
-        for path in self._kernels.keys() - {kernel, *keep}:
-            del self._kernels[path]
-            self._last_s.pop(path, None)
+        for other in self._modules.keys() - {kernel, *keep}:
+            del self._modules[other]
+            self._last_s.pop(other, None)
         self._module(kernel)
 
-    def check(self, kernel: Path) -> tuple[float, str | None]:
-        """Run a kernel once: its seconds, and what is wrong with what it left in any argument."""
+    def check(self, kernel: Kernel) -> float | str:
+        """Run a kernel once: its seconds, or what is wrong with what it left in any argument."""
         seconds = self._run_afresh(kernel)
-        if self._expected is not None:
-            for index, expected in enumerate(self._expected):
-                if fault := self._fault(index, expected):
-                    return seconds, fault
-            pairs = enumerate(zip(self._expected, self._initial, strict=True))
-            self._changed = [i for i, (after, before) in pairs if after is not before]
-        if self._far and seconds < FAR_CALL_S:
+        for index, expected in enumerate(self._expected):
+            if fault := self._fault(index, expected):
+                return fault
+        self._changed = [
+            i for i, after in enumerate(self._expected) if after is not self._initial[i]
+        ]
+        if self._far and seconds < TIMING.far_sample_s:
             self._last_s[kernel] = seconds
-            seconds = self._sample(kernel)
-        return seconds, None
+            return self._sample(kernel)
+        return seconds
 
-    def pace(self, kernel: Path) -> float:
-        """The seconds that a kernel which is known to be right takes here, now."""
-        self.load(kernel, [])
-        seconds, fault = self.check(kernel)
-        if fault:
-            raise RuntimeError(f"a kernel that was right before has {fault}")
-        return seconds if self._far else self._sample(kernel)
+    def pace(self, kernel: Kernel) -> float | str:
+        """The same for a kernel that was right before, once it is warm."""
+        checked = self.check(kernel)
+        return checked if self._far or isinstance(checked, str) else self._sample(kernel)
 
-    def duel(self, contender: Path, best: Path) -> tuple[list[float], list[float]]:
-        return timing.duel(lambda: self._sample(contender), lambda: self._sample(best))
+    def paired(self, candidate: Kernel, incumbent: Kernel) -> tuple[list[float], list[float]]:
+        return timing.paired(lambda: self._sample(candidate), lambda: self._sample(incumbent))
 
-    def play_off(self, kernels: Sequence[Path], seconds: float) -> list[list[float]]:
-        if not self._tensors:
-            self.pace(kernels[0])  # This worker has replaced one that crashed.
-        return timing.play_off([functools.partial(self._sample, k) for k in kernels], seconds)
+    def in_turn(self, groups: Sequence[Sequence[Kernel]], seconds: float) -> list[list[float]]:
+        """A group's sample is the sum of its kernels'."""
+        timers = [functools.partial(lambda ks: sum(map(self._sample, ks)), g) for g in groups]
+        return timing.in_turn(timers, seconds)
 
     def _make_data(self, domain: Domain) -> None:
         rng, setup = np.random.default_rng(0), self._setup
         self._initial = [initial_values(a, setup.precision, rng, domain) for a in setup.arguments]
         self._changed = list(range(len(setup.arguments)))
 
-    def _open(self, kernel: Path) -> Any:
-        return tvm_ffi.load_module(str(kernel), keep_module_alive=False)
+    def _open(self, library: Path) -> Module:
+        return tvm_ffi.load_module(str(library), keep_module_alive=False)
 
     def _reset(self, index: int) -> None:
         self._tensors[index].copyfrom(self._initial[index])
@@ -139,68 +144,57 @@ class Rig:
         name, actual = self._setup.arguments[index].name, self._tensors[index].numpy()
         return mismatch(name, actual, expected, self._setup.precision)
 
-    def _load_answers(self) -> list[Array]:
-        with np.load(self._setup.answers) as outputs:
-            return [
-                outputs[str(i)].view(array.dtype).reshape(array.shape)
-                if str(i) in outputs
-                else array
-                for i, array in enumerate(self._initial)
-            ]
+    def _module(self, kernel: Kernel) -> Module:
+        if kernel not in self._modules:
+            self._modules[kernel] = self._open(kernel.library)
+        return self._modules[kernel]
 
-    def _module(self, kernel: Path) -> Any:
-        if kernel not in self._kernels:
-            self._kernels[kernel] = self._open(kernel)
-        return self._kernels[kernel]
-
-    def _run_afresh(self, kernel: Path) -> float:
+    def _run_afresh(self, kernel: Kernel) -> float:
         for index in self._changed:
             self._reset(index)
         self._changed = list(range(len(self._tensors)))
         return self._run(kernel)
 
-    def _run(self, kernel: Path) -> float:
-        function = self._module(kernel).main
+    def _run(self, kernel: Kernel) -> float:
+        function, tensors = self._module(kernel).main, kernel.own(self._tensors)
         began = time.perf_counter()
-        function(*self._tensors)
+        function(*tensors)
         self._device.sync()
         return time.perf_counter() - began
 
-    def _sample(self, kernel: Path) -> float:
+    def _sample(self, kernel: Kernel) -> float:
         """A clock can stand still or jump. No kernel takes no time."""
-        for _ in range(RETAKES):
-            if (
-                0
-                < (seconds := self._cold(kernel) if self._copies > 1 else self._warm(kernel))
-                < math.inf
-            ):
+        os.pwrite(self._marker, f"{kernel.id}\n".encode(), 0)
+        for _ in range(TIMING.retakes):
+            seconds = self._cold(kernel) if self._copies > 1 else self._warm(kernel)
+            if 0 < seconds < math.inf:
                 self._last_s[kernel] = seconds
                 return seconds
-        raise RuntimeError(f"the device's clock gave {seconds} s, {RETAKES} times in a row")
+        raise WorkerError(f"the device's clock gave {seconds} s, {TIMING.retakes} times in a row")
 
-    def _warm(self, kernel: Path) -> float:
+    def _warm(self, kernel: Kernel) -> float:
         """TVM's evaluator adds a call to each sample, so only quick kernels are timed with it."""
-        quick_s = FAR_CALL_S if self._far else timing.SAMPLE_S / 3
+        quick_s = TIMING.far_sample_s if self._far else TIMING.sample_s / 3
         if (last_s := self._last_s.get(kernel)) is None or last_s >= quick_s:
             self._last_s[kernel] = self._run(kernel)
             if last_s is not None or self._last_s[kernel] >= quick_s:
                 return self._last_s[kernel]
-        return float(self._evaluator(kernel, number=self._calls(kernel))(*self._tensors).mean)
+        return self._evaluated(kernel, number=self._calls(kernel))
 
-    def _cold(self, kernel: Path) -> float:
+    def _cold(self, kernel: Kernel) -> float:
         """With weights that the caches no longer hold. Here, copies of them take turns."""
         if self._far:
             flushed = self._setup.cold_bytes // 2
-            evaluator = self._evaluator(kernel, number=1, repeat=3, cache_flush_bytes=flushed)
-            return float(evaluator(*self._tensors).median)
-        function, calls, turns = self._module(kernel).main, self._calls(kernel), self._turns
+            return self._evaluated(kernel, number=1, repeat=3, cache_flush_bytes=flushed)
+        function, count = self._module(kernel).main, self._calls(kernel)
+        calls = [kernel.own(each) for each in itertools.islice(self._turns, count)]
         began = time.perf_counter()
-        for tensors in itertools.islice(turns, calls):
+        for tensors in calls:
             function(*tensors)
-        return (time.perf_counter() - began) / calls
+        return (time.perf_counter() - began) / count
 
     @functools.cached_property
-    def _turns(self) -> Iterator[list[Any]]:
+    def _turns(self) -> Iterator[list[Tensor]]:
         parts = list(zip(self._setup.arguments, self._initial, self._tensors, strict=True))
         copies = [
             [tvm.runtime.tensor(values) if each.weight else held for each, values, held in parts]
@@ -208,10 +202,11 @@ class Rig:
         ]
         return itertools.cycle(copies)
 
-    def _calls(self, kernel: Path) -> int:
+    def _calls(self, kernel: Kernel) -> int:
         last_s = self._last_s.get(kernel) or self._run(kernel)
-        return min(math.ceil(timing.SAMPLE_S / max(last_s, 1e-9)), MAX_CALLS)
+        return min(math.ceil(TIMING.sample_s / max(last_s, 1e-9)), TIMING.max_calls)
 
-    def _evaluator(self, kernel: Path, **options: int) -> Any:
+    def _evaluated(self, kernel: Kernel, **options: int) -> float:
         module = self._module(kernel)
-        return module.time_evaluator(module.entry_name, self._device, **options)
+        evaluator = module.time_evaluator(module.entry_name, self._device, **options)
+        return float(evaluator(*kernel.own(self._tensors)).median)

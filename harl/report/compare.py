@@ -9,23 +9,18 @@ from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError
 from harl.driver.request import Request
+from harl.report.settings import REPORT
 from harl.targets.text import target_config
 from harl.workloads import names, user_file
 
 if TYPE_CHECKING:
     from harl.results.operator import Result
 
-ROUNDS = 9
-SAMPLE_S = 0.05
-LONG_S = 0.3
-PAUSE_S = 0.2
-"""For the threads of the pool that ran last to stop spinning."""
-
 
 def require_comparable(request: Request) -> None:
-    if user_file.split_reference(request.workload):
+    if user_file.split_reference(str(request.workload)):
         raise HarlError("--compare needs a named workload: no library knows your own operator.")
-    if "int" in names.parse(request.workload).options["dtype"]:
+    if "int" in names.parse(str(request.workload)).options["dtype"]:
         raise HarlError("--compare needs a floating-point dtype.")
     if request.rpc is not None or "cuda" in str(target_config(request.target)):
         raise HarlError("--compare times the libraries on this machine's CPU, so tune for that.")
@@ -47,9 +42,9 @@ def compare(workload: str, result: Result) -> tuple[str, float, float]:
     calls = library_calls(names.parse(workload), [arrays.to_torch(each) for each in data[:-1]])
     calls["HARL"] = lambda: kernel(*tensors)
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(REPORT.rounds):
         for name, call in calls.items():
-            time.sleep(PAUSE_S)
+            time.sleep(REPORT.pause_s)
             samples[name].append(turn_s(call))
     ours = samples.pop("HARL")
     best = min(samples, key=lambda name: statistics.median(samples[name]))
@@ -59,9 +54,10 @@ def compare(workload: str, result: Result) -> tuple[str, float, float]:
 
 def turn_s(call: Callable[[], object]) -> float:
     """The median of several calls, the first of which wakes threads. A long call needs no more."""
-    samples: list[float] = []
-    while (len(samples) < 4 or sum(samples) < SAMPLE_S) and sum(samples) < LONG_S:
+    samples, spent_s = list[float](), 0.0
+    while (len(samples) < 4 or spent_s < REPORT.turn_s) and spent_s < REPORT.long_turn_s:
         began = time.perf_counter()
         call()
         samples.append(time.perf_counter() - began)
+        spent_s += samples[-1]
     return statistics.median(samples[1:] or samples)

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 
 from harl.core import units
 from harl.core.goal import pareto_front
-from harl.core.trial import Trial, trial_of
+from harl.core.trial import Trial
 from harl.report.reading import FolderView, TaskView
-
-GAIN = 0.02
-MOST_ROWS = 12
+from harl.report.settings import REPORT
 
 
 @dataclass(frozen=True)
@@ -24,20 +22,23 @@ class Table:
 
 def facts(view: FolderView) -> list[tuple[str, str]]:
     trials, (task, *others) = view.trials, view.tasks
-    failed = sum(trial["error"] is not None for _, trial in trials)
+    failed = sum(trial.error is not None for _, trial in trials)
     lines = []
     if view.network is not None:
-        latency_s = view.network.get("latency_s")
-        speed = (
-            f"{units.latency(latency_s)} end to end" if isinstance(latency_s, float) else "not run"
-        )
+        latency_s = view.network.latency_s
+        speed = f"{units.latency(latency_s)} end to end" if latency_s else "not run"
         total_s = sum(each.calls * (each.latency_s or 0) for each in view.tasks)
-        lines.append(("network", f"{view.network.get('name')}: {speed}"))
+        lines.append(("network", f"{view.network.name}: {speed}"))
         lines.append(("subgraphs", f"add up to {units.latency(total_s)}"))
     elif not others:
         lines += [("workload", task.name), ("winner", _winner(view, task))]
         lines += [("speed-up", _speed_up(task) + " the default schedule")] if task.speed_up else []
-    lines.append(("target", "; ".join(sorted({units.device(each.target) for each in view.tasks}))))
+    lines.append(
+        (
+            "target",
+            "; ".join(sorted({units.device(each.history.task.target) for each in view.tasks})),
+        )
+    )
     lines.append(("trials", f"{len(trials)}" + f", {failed} failed" * bool(failed)))
     if outlook := _outlook(view):
         lines.append(("last gain", outlook))
@@ -48,11 +49,15 @@ def facts(view: FolderView) -> list[tuple[str, str]]:
 
 def tables(view: FolderView) -> list[Table]:
     found = [_tasks(view)] if len(view.tasks) > 1 else [_trade_off(view.tasks[0])]
-    causes = view.failures().most_common(MOST_ROWS)
+    causes = view.failures().most_common(REPORT.rows)
     found.append(Table("Failures", ["trials", "cause"], [[str(n), why] for why, n in causes]))
     whole_s = sum(view.seconds.values())
     phases = [
-        [f"{seconds / whole_s:.0%}", f"{seconds:.1f} s", name.replace("_", "-")]
+        [
+            f"{seconds / whole_s:.0%}",
+            f"{seconds:.1f} s",
+            name.replace("play_off", "final re-measurement").replace("_", "-"),
+        ]
         for name, seconds in view.seconds.most_common()
         if seconds > 0 and whole_s > 0
     ]
@@ -61,48 +66,46 @@ def tables(view: FolderView) -> list[Table]:
 
 
 def totals(view: FolderView) -> list[tuple[float, float]]:
-    """After each trial, the time and the sum of the tasks' best. It starts once all have one."""
-    best_s = {
-        id(t): math.inf for t in view.tasks if t.calls and any(x["latency_s"] for x in t.trials)
-    }
-    calls = {id(task): task.calls for task in view.tasks}
+    """After each gain, the time and the sum of the tasks' best. It starts once all have one."""
+    best_s = {task: math.inf for task in view.tasks if task.calls and task.history.gains}
     steps = []
     for task, trial in view.trials:
-        if id(task) in best_s and (trial["latency_s"] or math.inf) < best_s[id(task)]:
-            best_s[id(task)] = trial["latency_s"]
-            if (total_s := sum(calls[key] * each for key, each in best_s.items())) < math.inf:
-                steps.append((trial["at_s"], total_s))
+        if task in best_s and trial.id in task.history.gains:
+            best_s[task] = task.history.gains[trial.id]
+            if (total_s := sum(key.calls * each for key, each in best_s.items())) < math.inf:
+                steps.append((view.at_s[trial.id], total_s))
     return steps
 
 
 def front_of(task: TaskView) -> list[Trial]:
-    return pareto_front([trial_of(trial) for trial in task.trials])
+    return pareto_front(task.history.public_trials())
 
 
 def _winner(view: FolderView, task: TaskView) -> str:
-    if task.winner is None or task.latency_s is None:
-        return "none: every trial failed" if task.trials else "none yet"
-    how = "output checked" if "final_s" in task.winner else "so far, output checked"
+    ranking, trials = task.history.ranking, task.history.trials
+    if ranking.incumbent is None:
+        return "none: every trial failed" if trials else "none yet"
+    how = "output checked" if ranking.settled else "so far, output checked"
     how = "as stock TVM timed it, unchecked" if view.is_stock else how
-    sketch = task.winner.get("sketch")
-    return f"{units.latency(task.latency_s)}, {how}" + (f"; sketch {sketch}" if sketch else "")
+    sketch = trial.sketch if (trial := trials.get(ranking.incumbent.id)) else None
+    return f"{units.latency(ranking.latency_s)}, {how}" + (f"; sketch {sketch}" if sketch else "")
 
 
 def _speed_up(task: TaskView) -> str:
     """A long default is only run with its loops in a better order."""
-    if task.speed_up is None or task.default is None:
+    if task.speed_up is None or task.history.default is None:
         return ""
-    return f"{'over ' * bool(task.default.get('reordered'))}{task.speed_up:,.1f} times"
+    return f"{'over ' * task.history.default.reordered}{task.speed_up:,.1f} times"
 
 
 def _outlook(view: FolderView) -> str | None:
     if not (steps := totals(view)):
         return None
-    near_at = next(at for at, total_s in steps if total_s * (1 - GAIN) <= steps[-1][1])
+    near_at = next(at for at, total_s in steps if total_s * (1 - REPORT.gain) <= steps[-1][1])
     trials = view.trials
-    number = sum(trial["at_s"] <= near_at for _, trial in trials)
+    number = sum(view.at_s[trial.id] <= near_at for _, trial in trials)
     advice = "unlikely to gain much" if number <= len(trials) / 2 else "worth a try"
-    return f"within {GAIN:.0%} of the best from trial {number} on; tuning longer is {advice}"
+    return f"within {REPORT.gain:.0%} of the best from trial {number} on; tuning longer is {advice}"
 
 
 def _tasks(view: FolderView) -> Table:
@@ -115,7 +118,7 @@ def _tasks(view: FolderView) -> Table:
             ),
             units.latency(task.latency_s) if task.latency_s else "none",
             _speed_up(task),
-            str(len(task.trials)),
+            str(len(task.history.trials)),
             task.name,
         ]
         for task in sorted(view.tasks, key=lambda task: -task.calls * (task.latency_s or 0))
@@ -132,7 +135,7 @@ def _trade_off(task: TaskView) -> Table:
             units.size(t.workspace_bytes or 0),
             units.size(t.traffic_bytes or 0),
         ]
-        for t in front[:: math.ceil(len(front) / MOST_ROWS) or 1]
+        for t in front[:: math.ceil(len(front) / REPORT.rows) or 1]
     ]
     header = ["latency", "workspace", "traffic (an estimate)"]
     return Table("Trials that no other beats in all three", header, rows if len(rows) > 1 else [])

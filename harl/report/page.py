@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 from html import escape
 
-from harl.build.workers import Worker, WorkerError, Workers
+from harl.build.workers import ForkServer, Worker, WorkerError
 from harl.report import findings
+from harl.report.code import Printer
 from harl.report.reading import FolderView, TaskView
+from harl.report.settings import REPORT
 from harl.report.text import printable
 
-CODE_TIMEOUT_S = 120.0
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
        max-width: 72rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere; }
@@ -29,7 +30,7 @@ summary { cursor: pointer; padding: .2rem 0; }
 """
 
 
-def page(view: FolderView, workers: Workers) -> str:
+def page(view: FolderView, server: ForkServer) -> str:
     from harl.report import plots  # Meanwhile the workers import TVM.
 
     title = _text(f"HARL report: {view.path.absolute().name}")
@@ -44,8 +45,8 @@ def page(view: FolderView, workers: Workers) -> str:
         f'<div class="figures">{figures}</div>',
         *map(_table, findings.tables(view)),
     ]
-    if winners := [task for task in view.tasks if task.winner and task.calls]:
-        printer = Worker(workers, "harl.report.code:Printer")
+    if winners := [task for task in view.tasks if task.latency_s and task.calls]:
+        printer = Worker(server, Printer)
         parts.append(f"<h2>The winning schedule{'s' * (len(winners) > 1)}</h2>")
         parts += [_schedule(task, printer, opened=len(winners) == 1) for task in winners]
     return "\n".join([*parts, "</html>\n"])
@@ -65,14 +66,14 @@ def _table(table: findings.Table) -> str:
     return f'<h2>{table.title}</h2><div class="wide"><table><tr>{header}{rows}</table></div>'
 
 
-def _schedule(task: TaskView, printer: Worker, *, opened: bool) -> str:
-    trace = task.winner["trace"] if task.winner else None
+def _schedule(task: TaskView, printer: Worker[Printer], *, opened: bool) -> str:
+    trace = best.trace if (best := task.history.ranking.incumbent) else []
     try:
-        program, steps = printer.call("code", task.module, trace, timeout_s=CODE_TIMEOUT_S)
+        program, steps = printer.call(REPORT.code_timeout_s, Printer.code, task.module or "", trace)
         body = f"<pre>{escape(program)}</pre><details><summary>The steps that make it</summary>"
         body += f"<pre>{escape(steps)}</pre></details>"
     except WorkerError as error:
-        body = f"<p>This TVM can't replay it: {_text(str(error))}</p>"
+        body = f"<p>It can't be shown. {_text(str(error))}</p>"
     return f"<details{' open' * opened}><summary>{_text(task.name)}</summary>{body}</details>"
 
 

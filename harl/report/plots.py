@@ -11,17 +11,18 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from harl.core import units
+from harl.core.dtypes import Array
 from harl.report import findings
 from harl.report.reading import FolderView
+from harl.report.settings import REPORT
 from harl.report.text import printable
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#999999"
 BANDS = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", ORANGE, "#f0e442", GREY)
-VECTOR_POINTS = 1000
-"""More are drawn as one image."""
 SIGNALS = {
     "reward": "reward",
     "kl": "KL",
@@ -53,12 +54,9 @@ def figures(view: FolderView) -> list[tuple[str, str, bytes]]:
 def _progress(view: FolderView) -> Iterator[Plot]:
     if not (steps := findings.totals(view)):
         return
-    best_s = {
-        id(t): min(x["latency_s"] or np.inf for x in t.trials) for t in view.tasks if t.trials
-    }
-    trials = view.trials
-    at = np.array([trial["at_s"] for _, trial in trials])
-    speeds = np.array([best_s[id(t)] / x["latency_s"] if x["latency_s"] else 0 for t, x in trials])
+    best_s = {task: min(task.history.gains.values(), default=1) for task in view.tasks}
+    at = np.array([view.at_s[trial.id] for _, trial in view.trials])
+    speeds = np.array([best_s[t] / x.latency_s if x.latency_s else 0 for t, x in view.trials])
     figure, axes = _axes("trial" if view.is_stock else "seconds of tuning", "speed, over the best")
     _points(axes, at[speeds > 0], speeds[speeds > 0], label="a trial")
     if (speeds == 0).any():
@@ -77,7 +75,7 @@ def _shares(view: FolderView) -> Iterator[Plot]:
     if len(view.tasks) > 1 and trials:
         names = [task.name for task, _ in trials]
         yield "Trials of each subgraph", "As the subgraph bandit shared them.", _stacked(names)
-    sketches = [str(trial["sketch"]) for _, trial in trials if trial.get("sketch")]
+    sketches = [trial.sketch for _, trial in trials if trial.sketch]
     if len(view.tasks) > 1:
         sketches = [re.sub(r"^\d+:|\(.*?\)", "", name) for name in sketches]
     if sketches:
@@ -100,15 +98,11 @@ def _stacked(names: Sequence[str]) -> Figure:
 
 
 def _predictions(view: FolderView) -> Iterator[Plot]:
-    pairs = [
-        (trial["predicted_s"], trial["latency_s"])
-        for _, trial in view.trials
-        if trial["latency_s"] and isinstance(trial.get("predicted_s"), float)
-    ]
-    if pairs := [pair for pair in pairs if 0 < pair[0] < np.inf]:
+    pairs = [(trial.predicted_s or 0, trial.latency_s) for _, trial in view.trials]
+    if pairs := [pair for pair in pairs if 0 < pair[0] < np.inf and pair[1]]:
         speeds = 1 / np.array(pairs)
         figure, axes = _axes("predicted calls a second", "measured calls a second")
-        _points(axes, *speeds.T)
+        _points(axes, speeds[:, 0], speeds[:, 1])
         ends = [speeds.min() / 1.1, speeds.max() * 1.1]
         axes.plot(ends, ends, color=GREY, linewidth=1)
         axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
@@ -129,7 +123,7 @@ def _agent(view: FolderView) -> Iterator[Plot]:
         for axes, (key, label) in zip(
             figure.subplots(2, 2, sharex=True).flat, SIGNALS.items(), strict=True
         ):
-            axes.plot([update.get(key, np.nan) for update in view.agent], color=BLUE, linewidth=1)
+            axes.plot([getattr(update, key) for update in view.agent], color=BLUE, linewidth=1)
             axes.set_title(label, fontsize=10)
             axes.tick_params(labelsize=8)
             axes.xaxis.set_major_locator(ticker.MaxNLocator(4, integer=True))
@@ -139,34 +133,36 @@ def _agent(view: FolderView) -> Iterator[Plot]:
 
 def _trade_off(view: FolderView) -> Iterator[Plot]:
     if len(view.tasks) == 1 and (front := findings.front_of(task := view.tasks[0])):
-        timed = [t for t in task.trials if t["latency_s"] and t.get("workspace_bytes") is not None]
-        figure, axes = _axes("workspace in KiB", "latency, over the best")
         best_s = front[0].latency_s or 1
-        _points(
-            axes,
-            [t["workspace_bytes"] / 1024 for t in timed],
-            [t["latency_s"] / best_s for t in timed],
+        timed, kept = (
+            np.array(
+                [
+                    (t.workspace_bytes / 1024, t.latency_s / best_s)
+                    for t in trials
+                    if t.latency_s and t.workspace_bytes is not None
+                ]
+            )
+            for trials in (task.history.public_trials(), front)
         )
-        kept = np.array(
-            [((t.workspace_bytes or 0) / 1024, (t.latency_s or 0) / best_s) for t in front]
-        )
-        axes.scatter(*kept.T, s=70, facecolors="none", edgecolors=ORANGE)
+        figure, axes = _axes("workspace in KiB", "latency, over the best")
+        _points(axes, timed[:, 0], timed[:, 1])
+        axes.scatter(kept[:, 0], kept[:, 1], s=70, facecolors="none", edgecolors=ORANGE)
         axes.set_xscale("symlog", linthresh=1)
         axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
-        left = min(t["workspace_bytes"] for t in timed) / 1024 / 2 - 0.2
+        left = timed[:, 0].min() / 2 - 0.2
         axes.set(ylim=(0.95, max(min(kept[:, 1].max() * 1.1, 6), 2)), xlim=(left, None))
         caption = "No trial beats a ringed one in latency, workspace and estimated traffic at once."
         yield "Latency against workspace", caption, figure
 
 
-def _axes(across: str, up: str) -> tuple[Figure, Any]:
+def _axes(across: str, up: str) -> tuple[Figure, Axes]:
     figure = Figure((5.4, 3.6))
     return figure, figure.add_axes((0.14, 0.14, 0.82, 0.77), xlabel=across, ylabel=up)
 
 
 def _points(
-    axes: Any, x: Any, y: Any, colour: str = BLUE, marker: str = "o", **options: Any
+    axes: Axes, x: Array, y: Array, colour: str = BLUE, marker: str = "o", label: str = ""
 ) -> None:
-    many = len(x) > VECTOR_POINTS
-    style = {"markersize": 2 if many else 4, "alpha": 0.3 if many else 0.55, "rasterized": many}
-    axes.plot(x, y, marker, color=colour, **style, **options)
+    many = len(x) > REPORT.vector_points
+    size, alpha = (2, 0.3) if many else (4, 0.55)
+    axes.plot(x, y, marker, color=colour, label=label, ms=size, alpha=alpha, rasterized=many)

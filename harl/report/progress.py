@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 import warnings
-from dataclasses import dataclass
 
 from rich.console import Console
 from rich.live import Live
@@ -15,58 +14,30 @@ from rich.text import Text
 
 from harl.core import units
 from harl.core.limits import Limits
-
-QUIET_S = 10.0
-"""In a pipe, a line is printed for each gain of 1%, and at least this often."""
-
-
-@dataclass(frozen=True)
-class Status:
-    trials: int
-    best_s: float
-    elapsed_s: float
+from harl.driver.events import Event, Notice, Started, TrialEnded
+from harl.report.settings import REPORT
 
 
 class Progress:
-    """It draws only when told to: a refresh thread would run while kernels are timed."""
+    """It draws only on an event: a refresh thread would run while kernels are timed."""
 
-    def __init__(self, limits: Limits, flops: float, *, verbose: bool) -> None:
-        self._limits, self._flops, self._verbose = limits, flops, verbose
-        self._printed = Status(0, math.inf, -math.inf)
+    def __init__(self, limits: Limits, *, verbose: bool) -> None:
+        self._limits, self._verbose = limits, verbose
+        self._printed = TrialEnded(0, math.inf, -math.inf)
+        self._flops: float | None = None
         self._live: Live | None = None
         self._said: set[str] = set()
 
-    def begin(self, headline: str) -> None:
-        if not self._verbose:
-            return
-        print(headline, file=sys.stderr, flush=True)
-        console = Console(stderr=True)
-        if console.is_interactive and sys.stderr.isatty():
-            self._live = Live(
-                console=console,
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._live.start()
-
-    def update(self, status: Status) -> None:
-        if self._live is not None:
-            row = Table.grid(padding=(0, 1))
-            bar = ProgressBar(total=1, completed=self._share_done(status), width=20)
-            bounded = self._limits != Limits()
-            row.add_row(*[bar] * bounded, Text(self._line(status), no_wrap=True))
-            self._live.update(row, refresh=True)
-        elif self._verbose and (
-            status.best_s < 0.99 * self._printed.best_s
-            or status.elapsed_s > self._printed.elapsed_s + QUIET_S
-        ):
-            self._printed = status
-            print(f"[{status.elapsed_s:6.1f} s] {self._line(status)}", file=sys.stderr, flush=True)
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Notice(text):
+                self.say(text)
+            case Started() if self._verbose and self._flops is None:
+                self._begin(event)
+            case TrialEnded() if self._verbose:
+                self._update(event)
 
     def say(self, notice: str) -> None:
-        """Something that the user should learn even of a quiet run."""
         if notice in self._said and not notice.startswith("Waiting"):
             return
         self._said.add(notice)
@@ -81,17 +52,42 @@ class Progress:
         if self._live is not None:
             self._live.stop()
 
-    def _share_done(self, status: Status) -> float:
-        by_time = status.elapsed_s / (self._limits.time_limit_s or math.inf)
-        return max(by_time, status.trials / (self._limits.max_trials or math.inf))
+    def _begin(self, run: Started) -> None:
+        self._flops, boards = run.flops, f" on the boards at {run.rpc}" if run.rpc else ""
+        where = f"{units.device(run.target)}{boards}, in {run.folder}"
+        print(f"Tuning {run.name} for {where}", file=sys.stderr, flush=True)
+        console = Console(stderr=True)
+        if console.is_interactive and sys.stderr.isatty():
+            self._live = Live(
+                console=console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
 
-    def _line(self, status: Status) -> str:
-        limits, found = self._limits, status.best_s < math.inf
-        parts = [f"best {units.speed(status.best_s, self._flops)}" if found else "no kernel yet"]
+    def _update(self, now: TrialEnded) -> None:
+        limits, printed = self._limits, self._printed
+        if self._live is not None:
+            by_time = now.elapsed_s / (limits.time_limit_s or math.inf)
+            done = max(by_time, now.trials / (limits.max_trials or math.inf))
+            bars = [] if limits.none else [ProgressBar(total=1, completed=done, width=20)]
+            (row := Table.grid(padding=(0, 1))).add_row(*bars, Text(self._line(now), no_wrap=True))
+            self._live.update(row, refresh=True)
+        elif (
+            now.best_s < 0.99 * printed.best_s or now.elapsed_s > printed.elapsed_s + REPORT.quiet_s
+        ):
+            self._printed = now
+            print(f"[{now.elapsed_s:6.1f} s] {self._line(now)}", file=sys.stderr, flush=True)
+
+    def _line(self, now: TrialEnded) -> str:
+        limits, found = self._limits, now.best_s < math.inf
+        parts = [f"best {units.speed(now.best_s, self._flops or 0)}" if found else "no kernel yet"]
         if limits.max_trials is None:
-            parts.append(units.count(status.trials, "trial"))
+            parts.append(units.count(now.trials, "trial"))
         else:
-            parts.append(f"{status.trials} of {units.count(limits.max_trials, 'trial')}")
+            parts.append(f"{now.trials} of {units.count(limits.max_trials, 'trial')}")
         if limits.time_limit_s is not None:
-            parts.append(f"{max(limits.time_limit_s - status.elapsed_s, 0):.0f} s left")
+            parts.append(f"{max(limits.time_limit_s - now.elapsed_s, 0):.0f} s left")
         return ", ".join(parts)

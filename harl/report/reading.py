@@ -2,69 +2,76 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from harl.core.errors import HarlError
-from harl.core.paths import typed_path
+from harl.core.files import typed_path
+from harl.core.goal import Goal
 from harl.core.trial import recorded_latency_s
 from harl.store import log, stock_files
-from harl.store.log import Entry
+from harl.store.entries import (
+    AgentEntry,
+    EndEntry,
+    NetworkEntry,
+    RunEntry,
+    TaskEntry,
+    TrialEntry,
+    WinnerEntry,
+    WorkloadEntry,
+)
+from harl.store.history import History
+from harl.targets.text import TargetConfig
 
-STOCK_FAILURE = "failed; stock TVM keeps no reason"
 
-
-@dataclass
+@dataclass(eq=False)
 class TaskView:
     name: str
     module: str | None
-    target: dict[str, Any]
-    trials: list[Entry] = field(default_factory=list)
-    """Each with `at_s`, the seconds of tuning before it ended, over all runs."""
-    winner: Entry | None = None
-    """A trial, the default or a stock record; with `final_s` if it has won a play-off."""
-    default: Entry | None = None
-    calls: int = 1
+    history: History
+    calls: int
 
     @property
     def latency_s(self) -> float | None:
-        return self.winner.get("final_s", self.winner["latency_s"]) if self.winner else None
+        return self.history.ranking.latency_s if self.history.ranking.incumbent else None
 
     @property
     def speed_up(self) -> float | None:
         """Over the default. If that ran in turn with the trials, on their scale."""
-        if self.default is None or self.winner is None or self.latency_s is None:
+        default, best = self.history.default, self.history.ranking.incumbent
+        if default is None or default.latency_s is None or best is None:
             return None
-        in_turn = self.default.get("workspace_bytes") is not None and self.winner.get("latency_s")
-        return float(self.default["latency_s"] / (in_turn or self.latency_s))
+        in_turn = default.workspace_bytes is not None
+        if default.id == best.id:
+            return 1.0
+        return default.latency_s / (best.latency_s if in_turn else self.history.ranking.latency_s)
 
 
 @dataclass
 class FolderView:
     path: Path
-    tasks: list[TaskView]
-    is_stock: bool = False
-    network: Entry | None = None
+    is_stock: bool
+    tasks: list[TaskView] = field(default_factory=list)
+    network: NetworkEntry | None = None
     stopped: str | None = None
     """None while a run is under way, and after one was killed."""
     seconds: Counter[str] = field(default_factory=Counter)
-    agent: list[Entry] = field(default_factory=list)
+    agent: list[AgentEntry] = field(default_factory=list)
+    at_s: dict[str, float] = field(default_factory=dict)
+    """For each trial, the seconds of tuning before it ended, over all runs."""
 
-    @property
-    def trials(self) -> list[tuple[TaskView, Entry]]:
-        pairs = [(task, trial) for task in self.tasks for trial in task.trials]
-        return sorted(pairs, key=lambda pair: pair[1]["at_s"])
+    @cached_property
+    def trials(self) -> list[tuple[TaskView, TrialEntry]]:
+        pairs = [(task, trial) for task in self.tasks for trial in task.history.trials.values()]
+        return sorted(pairs, key=lambda pair: self.at_s[pair[1].id])
 
     def failures(self) -> Counter[str]:
         """By cause. Numbers differ from trial to trial, and are left out."""
-        errors = (trial["error"] for task in self.tasks for trial in task.trials if trial["error"])
-        return Counter(
-            re.sub(r"(?<![\w])\d[\d.,]*", "N", e.partition(" differ;")[0])[:160] for e in errors
-        )
+        errors = (trial.error.partition(" differ;")[0] for _, trial in self.trials if trial.error)
+        return Counter(re.sub(r"(?<![\w])\d[\d.,]*", "N", error)[:160] for error in errors)
 
 
 def read_folder(folder: str) -> FolderView:
@@ -73,8 +80,8 @@ def read_folder(folder: str) -> FolderView:
     if not path.is_dir():
         raise HarlError(f"There is no folder {folder}. Name the work folder of a run.")
     try:
-        entries = log.read(path / log.FILE_NAME) if (path / log.FILE_NAME).is_file() else []
-        view = _ours(path, entries) if entries else _stock(path)
+        ours = log.read(path)
+        view = _view(FolderView(path, is_stock=not ours), ours or _stock_entries(path))
     except OSError as error:
         raise HarlError(f"Can't read {error.filename}: {error.strerror}.") from None
     if not view.tasks:
@@ -85,88 +92,64 @@ def read_folder(folder: str) -> FolderView:
     return view
 
 
-def _ours(path: Path, entries: list[Entry]) -> FolderView:
-    view, tasks = FolderView(path, []), {}
-    workloads = {entry["id"]: entry for entry in entries if entry["kind"] == "workload"}
-    schedules: dict[str, Entry] = {}
+def _view(view: FolderView, entries: log.Entries) -> FolderView:
     before_s = run_s = 0.0
     phases: Counter[str] = Counter()
+    tasks = {task.id: task for task in entries.of(TaskEntry)}
     for entry in entries:
-        kind = entry["kind"]
-        if kind == "task":
-            workload = workloads.get(entry["workload"], {})
-            name = str(workload.get("name") or entry["workload"])
-            tasks[entry["id"]] = TaskView(name, workload.get("module"), entry["target"])
-        elif kind == "run":
-            view.seconds.update(phases)
-            before_s, run_s, view.stopped, phases = before_s + run_s, 0.0, None, Counter()
-        elif kind == "end":
-            view.stopped, phases = (
-                str(entry.get("stopped") or "for no stated reason"),
-                Counter(_numbers(entry.get("seconds"))),
-            )
-            run_s = sum(phases.values())
-        elif kind == "stock":
-            schedules[entry["id"]] = {"trace": entry["record"][0], "latency_s": None}
-        elif kind == "network":
-            view.network = entry
-        elif kind == "agent":
-            view.agent.append(_numbers(entry))
-        elif kind in ("trial", "default", "winner"):
-            task = tasks.setdefault(entry["task"], TaskView(entry["task"], None, {}))
-            if kind == "winner" and entry["source"] in schedules:
-                task.winner = {**schedules[entry["source"]], "final_s": entry["latency_s"]}
-            elif kind == "default":
-                task.default = schedules[entry["id"]] = entry
-            elif kind == "trial":
-                run_s, schedules[entry["id"]] = entry["finished_at_s"], entry
-                phases.update(_numbers(entry.get("seconds")))
-                _add(task, entry, before_s + run_s)
+        match entry:
+            case RunEntry():
+                view.seconds.update(phases)
+                before_s, run_s, view.stopped, phases = before_s + run_s, 0.0, None, Counter()
+            case EndEntry():
+                view.stopped, phases = entry.stopped, Counter(entry.seconds)
+                run_s = sum(entry.seconds.values())
+            case TrialEntry():
+                run_s, view.at_s[entry.id] = entry.finished_at_s, before_s + entry.finished_at_s
+                phases.update(entry.seconds)
+                if entry.task not in tasks:  # Its task's line is damaged.
+                    tasks[entry.task] = _task(entry.task, entry.task, {})
+            case NetworkEntry():
+                view.network = entry
     view.seconds.update(phases)
-    parts = view.network.get("subgraphs") if view.network else None
-    if isinstance(parts, list):
-        calls = {
-            str(p.get("task")): _numbers(p).get("calls", 0) for p in parts if isinstance(p, dict)
-        }
-        for key, task in tasks.items():
-            task.calls = int(calls.get(key, 0))
-    view.tasks = list(tasks.values())
+    view.agent = entries.of(AgentEntry)
+    workloads = {entry.id: entry for entry in entries.of(WorkloadEntry)}
+    goals = {entry.task: entry.goal for entry in entries.of(WinnerEntry)}
+    calls = {each.task: each.calls for each in view.network.subgraphs} if view.network else {}
+    for task in tasks.values():
+        workload = workloads.get(task.workload)
+        name, module = (workload.name, workload.module) if workload else (None, None)
+        history = History(entries, task, goals.get(task.id, Goal()))
+        count = calls.get(task.id, 0 if view.network else 1)
+        view.tasks.append(TaskView(name or task.workload, module, history, count))
     return view
 
 
-def _stock(path: Path) -> FolderView:
+def _stock_entries(path: Path) -> log.Entries:
     """Stock TVM keeps no times, so a trial's number stands for one."""
-    modules = [
-        stock_files.module_text(value)
-        for *_, value in stock_files.lines(path, stock_files.WORKLOADS)
-    ]
-    tasks: dict[tuple[int, str], TaskView] = {}
+    lines = stock_files.lines(path, stock_files.WORKLOADS)
+    modules, entries = [stock_files.module_text(value) for *_, value in lines], log.Entries()
     for number, _, value in stock_files.lines(path, stock_files.RECORDS):
         if (parsed := stock_files.record_of(value, len(modules))) is None:
             stock_files.report_unreadable(path / stock_files.RECORDS, number)
             continue
         index, (trace, runs, target, arguments) = parsed
         shapes = ", ".join(re.findall(r"\[([\d, ]+)\]", str(arguments))).replace(", ", "x")
-        name = f"workload {index}" + f" ({shapes})" * bool(shapes)
-        task = tasks.setdefault((index, str(target)), TaskView(name, modules[index], target or {}))
+        name, task = f"workload {index}" + f" ({shapes})" * bool(shapes), f"{index} {target}"
         latency_s = recorded_latency_s(runs)
-        trial = {
-            "trace": trace,
-            "latency_s": latency_s,
-            "error": None if latency_s else STOCK_FAILURE,
-        }
-        _add(task, trial, number)
-    return FolderView(path, list(tasks.values()), is_stock=True)
+        trial = TrialEntry(
+            id=str(len(entries)),
+            task=task,
+            trace=trace,
+            latency_s=latency_s,
+            error=None if latency_s else "failed; stock TVM keeps no reason",
+            device="",
+            finished_at_s=number,
+        )
+        workload = WorkloadEntry(id=str(index), name=name, module=modules[index] or "")
+        entries += [workload, _task(task, workload.id, target or {}), trial]
+    return entries
 
 
-def _add(task: TaskView, trial: Entry, at_s: float) -> None:
-    trial["at_s"] = at_s
-    task.trials.append(trial)
-    to_beat_s = (task.winner["latency_s"] or task.latency_s) if task.winner else None
-    if (trial["latency_s"] or math.inf) < (to_beat_s or math.inf):
-        task.winner = trial
-
-
-def _numbers(fields: Any) -> dict[str, Any]:
-    pairs = fields.items() if isinstance(fields, dict) else ()
-    return {k: v for k, v in pairs if isinstance(v, int | float) and abs(v) < 1e18}
+def _task(key: str, workload: str, target: TargetConfig) -> TaskEntry:
+    return TaskEntry(id=key, workload=workload, target=target, threads=1, arguments=[])

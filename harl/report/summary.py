@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from harl.core import units
 from harl.core.goal import OBJECTIVES
 from harl.core.trial import Trial
+from harl.report.settings import REPORT
 
 if TYPE_CHECKING:
+    from harl.results.network import TunedNetwork
     from harl.results.operator import Result
-    from harl.runtime.network import TunedNetwork
-
-LISTED = 16
 
 
 def summary(result: Result) -> str:
@@ -24,7 +22,7 @@ def summary(result: Result) -> str:
     use = 'build()["main"](*inputs, *outputs)'
     if result._remote:
         use = 'export("kernel.so")  # On a board: tvm.runtime.load_module("kernel.so")'
-    goal, options = result._goal, ""
+    goal, options = result._request.goal, ""
     if not goal.by_latency:
         options += f", objectives={ {name: getattr(goal, name) for name in OBJECTIVES} }"
     if goal.max_workspace_bytes is not None:
@@ -36,11 +34,23 @@ def summary(result: Result) -> str:
         f"  target   {units.device(result._config)}",
         f"  folder   {folder}",
         f"To use the kernel{threads}:",
-        f"  result = harl.tune({result._spelling}, max_trials=0, work_dir={folder!r}{options})",
+        f"  result = harl.tune({_spelling(result)}, max_trials=0, work_dir={folder!r}{options})",
         f"  result.{use}",
         "Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).",
     ]
     return "\n".join(lines)
+
+
+def _spelling(result: Result) -> str:
+    """The arguments that name its task in a call of `harl.tune`."""
+    workload, target = result._request.workload, result._request.target
+    if result._remote:
+        keys = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "arch")
+        target = {key: value for key, value in result._config.items() if key in keys}
+    elif target is not None and not isinstance(target, str):
+        target = str(result.target)
+    named = repr(workload) if isinstance(workload, str) else "workload"
+    return named if target is None else f"{named}, {target!r}"
 
 
 def network_summary(network: TunedNetwork) -> str:
@@ -60,10 +70,10 @@ def network_summary(network: TunedNetwork) -> str:
         f"  folder     {network.work_dir}",
         *["   share  calls        each  subgraph"] * bool(timed),
     ]
-    for part, each in timed[:LISTED]:
+    for part, each in timed[: REPORT.rows]:
         one = units.latency(part / each.calls)
         lines.append(f"  {part / total_s:6.1%}  {each.calls:5}  {one:>10}  {each.name}")
-    if rest := timed[LISTED:]:
+    if rest := timed[REPORT.rows :]:
         share = sum(part for part, _ in rest) / total_s
         lines.append(f"  {share:6.1%}{'':21}{len(rest)} more, which `harl report` lists")
     return "\n".join(lines)
@@ -74,7 +84,7 @@ def _counted(trials: Sequence[Trial]) -> str:
     return f"{len(trials)}" + (f", {failed} failed" if failed else "")
 
 
-def as_json(result: Result) -> dict[str, Any]:
+def as_json(result: Result) -> dict[str, object]:
     return {
         "workload": result._operator.name,
         "latency_s": result.latency_s,
@@ -87,23 +97,17 @@ def as_json(result: Result) -> dict[str, Any]:
     }
 
 
-def network_as_json(network: TunedNetwork) -> dict[str, Any]:
+def network_as_json(network: TunedNetwork) -> dict[str, object]:
     return {
         "workload": network._name,
         "latency_s": network.latency_s,
         "trials": len(network.trials),
         "failed_trials": sum(trial.error is not None for trial in network.trials),
         "target": network._signature.target,
-        "threads": network._site.threads,
+        "threads": network._spec.threads,
         "work_dir": str(network.work_dir),
         "subgraphs": [
             {"name": each.name, "calls": each.calls, "latency_s": each.latency_s}
             for each in network._shares
         ],
     }
-
-
-def failures(trials: Sequence[Trial]) -> str:
-    """The commonest reasons, a line each."""
-    reasons = Counter(trial.error for trial in trials if trial.error)
-    return "\n".join(f"  {times} x {reason}" for reason, times in reasons.most_common(3))

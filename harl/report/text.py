@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-from typing import Any
 
 from harl.report import findings
 from harl.report.reading import FolderView
@@ -33,8 +32,8 @@ def trials_csv(view: FolderView) -> str:
     header = ["trial", "workload", *COLUMNS, *(f"{phase}_s" for phase in PHASES)]
     writer.writerow([name.replace("traffic", "estimated_traffic") for name in header])
     for number, (task, trial) in enumerate(view.trials, 1):
-        seconds = trial.get("seconds") if isinstance(trial.get("seconds"), dict) else {}
-        cells = [task.name, *map(trial.get, COLUMNS), *map(seconds.get, PHASES)]  # type: ignore[union-attr]
+        fields = [getattr(trial, name) for name in COLUMNS]
+        cells = [task.name, *fields, *map(trial.seconds.get, PHASES)]
         writer.writerow([number, *map(_cell, cells)])
     return text.getvalue()
 
@@ -43,7 +42,7 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """A spreadsheet would take such text for a formula."""
     if value is None or isinstance(value, int | float):
         return value

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from harl.build import export as shipping
 from harl.build.cuda import any_cuda_compiler
-from harl.core.files import destination
-from harl.core.goal import Goal, pareto_front
+from harl.build.export import export_library, export_script
+from harl.core.files import PathLike, destination
+from harl.core.goal import pareto_front
 from harl.core.trial import Trial
+from harl.driver.request import Request
+from harl.measure.device_runner import DeviceRunner
 from harl.runtime.threads import warn_of_threads
+from harl.store.database import ranked_records
+from harl.store.entries import StockRecord
+from harl.store.history import History
 from harl.targets.boards import linker_for
-from harl.targets.device import Site
+from harl.targets.device import DeviceSpec
 from harl.targets.hardware import config_of
+from harl.targets.text import TargetConfig
 from harl.tir.operator import Operator
-from harl.tir.traces import REFUSALS
+from harl.tir.traces import ignoring_schedule_errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,30 +41,48 @@ class Result:
     threads: int
     work_dir: Path
     trials: list[Trial] = field(repr=False)
+    _request: Request = field(repr=False)
     _operator: Operator = field(repr=False)
-    _records: list[list[Any]] = field(repr=False)
+    _records: list[StockRecord] = field(repr=False)
     _stopped: str = field(repr=False)
     _remote: bool = field(repr=False)
-    _spelling: str = field(repr=False)
-    """The arguments that name this task in a call of `harl.tune`."""
-    _goal: Goal = field(repr=False)
+
+    @classmethod
+    def _of(
+        cls,
+        request: Request,
+        operator: Operator,
+        history: History,
+        best: s_tir.Schedule,
+        folder: Path,
+        stopped: str,
+    ) -> Result:
+        task, devices = history.task, {trial.device for trial in history.trials.values()}
+        return cls(
+            latency_s=history.ranking.latency_s,
+            schedule=best,
+            target=tvm.target.Target(task.target),
+            threads=task.threads,
+            work_dir=folder,
+            trials=history.public_trials(),
+            _request=replace(request, inputs=None),
+            _operator=operator,
+            _records=ranked_records(history),
+            _stopped=stopped,
+            _remote=request.rpc is not None or (bool(devices) and DeviceRunner.name not in devices),
+        )
 
     def build(self) -> tvm.runtime.Module:
         """The kernel: call it as `["main"](*tensors)`, or `export_library` it."""
-        if self.target.kind.name == "cuda":
-            with any_cuda_compiler():
-                return tvm.tirx.build(self.schedule.mod, target=self.target)
-        if not self._remote:
+        if self.target.kind.name == "llvm" and not self._remote:
             warn_of_threads("kernel", self.threads)
-        return tvm.tirx.build(self.schedule.mod, target=self.target)
+        return self._built()
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
+    def export(self, path: PathLike) -> Path:
         """Write a shared library (`.so`), or a Python file (`.py`) that needs only TVM."""
         if destination(path, (".so", ".py")).suffix == ".py":
-            return shipping.export_script(self._operator.mod, self.schedule, path, self._config)
-        with any_cuda_compiler():
-            built = tvm.tirx.build(self.schedule.mod, target=self.target)
-        return shipping.export_library(built, path, Site(self.target, linker_for(self.target)))
+            return export_script(self._operator.mod, self.schedule, path, self._config)
+        return export_library(self._built(), path, DeviceSpec(self.target, linker_for(self.target)))
 
     @cached_property
     def pareto(self) -> list[Trial]:
@@ -68,7 +90,7 @@ class Result:
         return pareto_front(self.trials)
 
     @property
-    def _config(self) -> dict[str, Any]:
+    def _config(self) -> TargetConfig:
         return config_of(self.target)
 
     @cached_property
@@ -77,8 +99,10 @@ class Result:
         database = ms.database.MemoryDatabase()
         workload = database.commit_workload(self._operator.workload)
         for record in self._records:
-            try:
+            with ignoring_schedule_errors():  # This TVM may not replay a stock record.
                 database.commit_tuning_record(ms.database.TuningRecord.from_json(record, workload))
-            except REFUSALS:
-                continue  # A stock record that this TVM can't replay.
         return database
+
+    def _built(self) -> tvm.runtime.Module:
+        with any_cuda_compiler():
+            return tvm.tirx.build(self.schedule.mod, target=self.target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -13,13 +13,16 @@ import tvm
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError
 
+if TYPE_CHECKING:
+    import torch
 
-def is_torch(value: Any) -> bool:
+
+def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def to_numpy(value: Any, name: str) -> Array:
+def to_numpy(value: object, name: str) -> Array:
     """A view where there can be one, whatever its strides."""
     if is_torch(value):
         value = value.detach().cpu().resolve_conj().resolve_neg()
@@ -34,7 +37,7 @@ def to_numpy(value: Any, name: str) -> Array:
     raise HarlError(f"{name} is a {type(value).__name__}. Give a torch, NumPy or TVM array.")
 
 
-def to_torch(value: Any) -> Any:
+def to_torch(value: object) -> torch.Tensor:
     import torch
 
     if is_torch(value):
@@ -45,15 +48,15 @@ def to_torch(value: Any) -> Any:
     return torch.from_numpy(array)
 
 
-def like(model: Any, array: Array) -> Any:
+def like(model: torch.Tensor | tvm.runtime.Tensor, array: Array) -> object:
     """As a tensor of the model's library, on the model's device."""
     if is_torch(model):
         return to_torch(array).to(model.device)
     return tvm.runtime.tensor(array, model.device)
 
 
-def require_like(array: Any, name: str, shape: Sequence[int], dtype: str) -> None:
-    found = str(array.dtype).removeprefix("torch.")
+def require_like(array: Array, name: str, shape: Sequence[int], dtype: str) -> None:
+    found = str(array.dtype)
     if (tuple(array.shape), found) != (tuple(shape), dtype):
         raise HarlError(
             f"The input for {name} is {found} of shape {tuple(array.shape)}. "
@@ -61,7 +64,7 @@ def require_like(array: Any, name: str, shape: Sequence[int], dtype: str) -> Non
         )
 
 
-def flattened(outputs: Any) -> Iterator[Any]:
+def flattened(outputs: tvm.runtime.Object) -> Iterator[tvm.runtime.Tensor]:
     """The tensors of what a Relax function returns."""
     if hasattr(outputs, "dtype"):
         yield outputs

@@ -1,51 +1,42 @@
-"""What `harl.tune_network` and `harl.load` return."""
+"""A compiled network, and `harl.load`."""
 
 from __future__ import annotations
 
 import os
+import struct
+import tempfile
 import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
-from harl.build.export import export_library, load_library
 from harl.core.dtypes import Array, carried, numpy_dtype, restored
 from harl.core.errors import HarlError, brief
-from harl.core.paths import typed_path
-from harl.core.trial import Trial
+from harl.core.files import typed_path
 from harl.runtime import arrays
+from harl.runtime.cpu import require_architecture, require_instructions
 from harl.runtime.outputs import with_names
 from harl.runtime.signature import FUNCTION, Input, Signature
 from harl.runtime.threads import claim_threads, warn_of_threads
-from harl.targets.cpu import local_target
-from harl.targets.device import Site
 
-
-@dataclass(frozen=True)
-class Share:
-    """One distinct subgraph's part in a network."""
-
-    name: str
-    task: str | None
-    calls: int
-    latency_s: float | None
+_ELF_HEADER = struct.Struct("<5s35xQ10xHH")
 
 
 class Network:
     """A compiled network, with its weights."""
 
-    def __init__(self, module: tvm.runtime.Module, signature: Signature, site: Site) -> None:
-        self._module, self._signature, self._site = module, signature, site
-        self._lock, self._main = threading.Lock(), None
+    def __init__(self, module: tvm.runtime.Module, signature: Signature, gpu: int | None) -> None:
+        self._module, self._signature, self._gpu = module, signature, gpu
+        self._lock = threading.Lock()
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, *inputs: object, **named: object) -> Any:
         """Torch tensors give torch tensors, TVM's give TVM's, and others give NumPy arrays.
 
         One output comes bare, and several as a tuple that also has them under their names.
@@ -56,12 +47,11 @@ class Network:
         )
         for like in values:
             if arrays.is_torch(like) or isinstance(like, tvm.runtime.Tensor):
-                outputs = [arrays.like(like, each) for each in outputs]
-                break
+                return with_names([arrays.like(like, each) for each in outputs], declared)
         return with_names(outputs, declared)
 
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
-        main = self._start()
+        main = self._main
         with self._lock:
             # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
             for tensor, array in zip(self._inputs, inputs, strict=True):
@@ -85,25 +75,23 @@ class Network:
 
     @cached_property
     def _device(self) -> tvm.runtime.Device:
-        return tvm.cpu() if self._site.gpu is None else tvm.cuda(self._site.gpu)
+        return tvm.cpu() if self._gpu is None else tvm.cuda(self._gpu)
 
-    def _start(self) -> Any:
-        """Its main function. It raises if this machine can't run it."""
-        if self._main is None:
-            self._main = self._loaded()
-        return self._main
-
-    def _loaded(self) -> Any:
-        site = self._site
-        if site.gpu is not None and not self._device.exist:
+    @cached_property
+    def _main(self) -> tvm_ffi.Function:
+        """It raises if this machine can't run it."""
+        if self._gpu is None:
+            target = tvm.target.Target(self._signature.target)
+            require_architecture(target.attrs.get("mtriple"))
+            if target.attrs.get("mcpu") != tvm.target.codegen.llvm_get_system_cpu():
+                require_instructions(target)
+            claim_threads(threads := int(target.attrs.get("num-cores", 1)))
+            warn_of_threads("network", threads)
+        elif not self._device.exist:
             raise HarlError("This network is for a CUDA GPU, and TVM finds none here. Export it.")
-        if site.gpu is None:
-            local_target(self._signature.target, site.threads)  # It raises for another CPU.
-            claim_threads(site.threads)
-            warn_of_threads("network", site.threads)
         return relax.VirtualMachine(self._module, self._device)["main"]
 
-    def _in_order(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+    def _in_order(self, inputs: Sequence[object], named: dict[str, object]) -> list[object]:
         names = [each.name for each in self._signature.inputs]
         if not named.keys() <= {*names}:
             named = {_as_declared(name, names): value for name, value in named.items()}
@@ -122,32 +110,6 @@ class Network:
         return [*inputs, *(named[name] for name in names[len(inputs) :])]
 
 
-class TunedNetwork(Network):
-    """A network whose outputs have been checked against the original's."""
-
-    def __init__(
-        self,
-        network: Network,
-        for_export: tvm.runtime.Module,
-        name: str,
-        latency_s: float | None,
-        trials: list[Trial],
-        work_dir: Path,
-        shares: list[Share],
-        stopped: str,
-    ) -> None:
-        vars(self).update(vars(network))
-        self._for_export = for_export
-        self.latency_s = latency_s
-        """Seconds for one call, end to end. None if no device here could run it."""
-        self.trials, self.work_dir = trials, work_dir
-        self._name, self._shares, self._stopped = name, shares, stopped
-
-    def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write one shared library, with the weights. `harl.load` and plain TVM both run it."""
-        return export_library(self._for_export, path, self._site)
-
-
 def load(path: str | os.PathLike[str]) -> Network:
     """A network that `export` has written. The file is a shared library: loading runs its code.
 
@@ -156,7 +118,7 @@ def load(path: str | os.PathLike[str]) -> Network:
     if not isinstance(path, str | os.PathLike) or not typed_path(path).is_file():
         raise HarlError(f"There is no file {path}. Name one that net.export(...) has written.")
     try:
-        module = load_library(typed_path(path))
+        module = _load_library(typed_path(path))
         text = str(relax.VirtualMachine(module, tvm.cpu())[FUNCTION]())
     except (RuntimeError, AttributeError, ValueError, OSError) as error:
         raise HarlError(
@@ -164,9 +126,19 @@ def load(path: str | os.PathLike[str]) -> Network:
             f"damaged ({brief(error)})."
         ) from None
     signature = Signature.parse(text, path)
-    target = tvm.target.Target(signature.target)
-    site = Site(target, gpu=0 if target.kind.name == "cuda" else None)
-    return Network(module, signature, site)
+    return Network(module, signature, 0 if signature.target["kind"] == "cuda" else None)
+
+
+def _load_library(path: Path) -> tvm.runtime.Module:
+    """The system's loader would crash on a cut file, and give an old one that had the same path."""
+    with path.open("rb") as file:
+        header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size)
+    magic, sections_at, section_bytes, sections = _ELF_HEADER.unpack(header)
+    if magic == b"\x7fELF\x02" and sections_at + section_bytes * sections > path.stat().st_size:
+        raise ValueError("its end is missing")
+    with tempfile.TemporaryDirectory(prefix="harl-") as folder:
+        Path(folder, "library.so").symlink_to(path.absolute())
+        return tvm_ffi.load_module(f"{folder}/library.so")
 
 
 def _as_declared(name: str, declared: Sequence[str]) -> str:
@@ -179,7 +151,7 @@ def _as_declared(name: str, declared: Sequence[str]) -> str:
     return name if name in declared else next((d for d in declared if identifier(d) == name), name)
 
 
-def _array(wanted: Input, value: Any) -> Array:
+def _array(wanted: Input, value: object) -> Array:
     array = arrays.to_numpy(value, f"The input for {wanted.name}")
     arrays.require_like(array, wanted.name, wanted.shape, wanted.dtype)
     if wanted.rows is not None and not 0 <= array.min() <= array.max() < wanted.rows:

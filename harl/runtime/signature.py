@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Any
-
-import tvm
-from tvm import relax
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError
+from harl.core.json_lines import Json
 
 FUNCTION = "harl_signature"
 VERSION = 2
@@ -40,18 +37,14 @@ class Output:
 @dataclasses.dataclass(frozen=True)
 class Signature:
     inputs: list[Input]
-    target: dict[str, Any]
+    target: dict[str, Json]
     outputs: list[Output] | None = None
     """Version 1 doesn't tell."""
     declared_order: list[str] | None = None
     """The inputs in the order of the model's `forward`, if that is another."""
 
-    def added_to(self, mod: tvm.IRModule) -> tvm.IRModule:
-        text = json.dumps({"version": VERSION, **dataclasses.asdict(self)})
-        builder = relax.BlockBuilder(mod)
-        with builder.function(FUNCTION, []):
-            builder.emit_func_output(tvm.ir.StringImm(text))
-        return builder.get()
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **dataclasses.asdict(self)})
 
     @classmethod
     def parse(cls, text: str, origin: object) -> Signature:

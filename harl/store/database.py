@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from typing import Any
 
 import tvm_ffi
 
 from harl.core.collector import collector_paused
 from harl.core.files import replacing
 from harl.core.goal import Goal
+from harl.core.json_lines import Json
 from harl.store import stock_files
-from harl.store.history import LATENCY, History, digest, load_module, workload_id
-from harl.store.log import Log
+from harl.store.entries import (
+    ScheduleEntry,
+    StockEntry,
+    StockRecord,
+    TaskEntry,
+    UnreadableEntry,
+    WorkloadEntry,
+)
+from harl.store.history import History
+from harl.store.log import FILE_NAME, Log
 from harl.store.stock_files import RECORDS, WORKLOADS
-from harl.targets.hardware import same_device
-
-RUNNER_UP = 1.001
+from harl.store.tasks import digest, load_module, workload_id
+from harl.targets.text import TargetConfig
 
 
 @collector_paused()
@@ -26,31 +33,32 @@ def import_stock(log: Log) -> None:
     if not log.writable:
         return
     workloads: list[str | None] = []
-    for number, text, value in stock_files.lines(log.path.parent, WORKLOADS):
+    for number, text, value in stock_files.lines(log.folder, WORKLOADS):
         mod = load_module(stock_files.module_text(value) or "")
         workloads.append(None if mod is None else workload_id(log, mod))
         if mod is None:
             _keep_unreadable(log, WORKLOADS, number, text)
 
     # What we have exported ourselves is found by its decisions, and then compared in full.
-    known: defaultdict[str, list[Any]] = defaultdict(list)
-    tasks = {task["id"]: task for task in log.of_kind("task")}
-    for entry in log.of_kind("trial") + log.of_kind("default"):
-        if task := tasks.get(entry["task"]):
-            known[str(entry["trace"][1])].append([task["workload"], entry["trace"], task["target"]])
-    imported = {entry["id"] for entry in log.of_kind("stock")}
-    for number, text, value in stock_files.lines(log.path.parent, RECORDS):
-        index, record = stock_files.record_of(value, len(workloads)) or (0, [])
-        if not record or workloads[index] is None:
+    known: defaultdict[str, list[Json]] = defaultdict(list)
+    tasks = {task.id: task for task in log.entries.of(TaskEntry)}
+    for entry in log.entries.of(ScheduleEntry):
+        if task := tasks.get(entry.task):
+            known[str(entry.trace[1])].append([task.workload, entry.trace, task.target])
+    imported = {entry.id for entry in log.entries.of(StockEntry)}
+    for number, text, value in stock_files.lines(log.folder, RECORDS):
+        found = stock_files.record_of(value, len(workloads))
+        if found is None or (workload := workloads[found[0]]) is None:
             _keep_unreadable(log, RECORDS, number, text)
             continue
-        whole = [workloads[index], record[0], record[2]]
-        if whole not in known[str(record[0][1])] and (key := digest(whole)) not in imported:
+        trace, _, target, _ = record = found[1]
+        whole = [workload, trace, target]
+        if whole not in known[str(trace[1])] and (key := digest(whole)) not in imported:
             imported.add(key)
-            log.append("stock", id=key, workload=workloads[index], record=record)
+            log.append(StockEntry(id=key, workload=workload, record=record))
 
 
-def export(log: Log, target: dict[str, Any], goal: Goal = LATENCY) -> None:
+def export(log: Log, target: TargetConfig, goal: Goal) -> None:
     """Write the records for a target. Stock TVM applies any record, whatever its target.
 
     Workloads keep their order, and are written first, so the two files agree at every moment.
@@ -59,49 +67,44 @@ def export(log: Log, target: dict[str, Any], goal: Goal = LATENCY) -> None:
         return
     workloads: list[list[str]] = []
     records = []
-    for entry in log.of_kind("workload"):
-        if (mod := load_module(entry["module"])) is None:
+    tasks = {task.id: task for task in log.entries.of(TaskEntry) if task.target == target}
+    used = (tasks.get(getattr(entry, "task", "")) for entry in log.entries)
+    latest = {task.workload: task for task in used if task}
+    for entry in log.entries.of(WorkloadEntry):
+        if (mod := load_module(entry.module)) is None:
             continue
-        tasks = log.of_kind("task", workload=entry["id"], target=target)
-        rows = ranked_records(History(log, tasks[0], goal)) if tasks else []
-        if not rows:
-            # A workload that we haven't tuned for this target stays as stock TVM left it.
-            rows = [stock["record"] for stock in log.of_kind("stock", workload=entry["id"])]
+        task = latest.get(entry.id)
+        rows = ranked_records(History(log.entries, task, goal)) if task else []
+        # A workload that we haven't tuned for this target stays as stock TVM left it.
+        rows = rows or [s.record for s in log.entries.of(StockEntry) if s.workload == entry.id]
         records += [[len(workloads), row] for row in rows]
-        text = stock_files.encoded(entry["module"])
+        text = stock_files.encoded(entry.module)
         workloads.append([str(tvm_ffi.structural_hash(mod) % 2**64), text])
     for name, lines in ((WORKLOADS, workloads), (RECORDS, records)):
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-        with replacing(log.path.with_name(name)) as draft:
+        with replacing(log.folder / name) as draft:
             draft.write_text(text, encoding="utf-8")
 
 
-def ranked_records(history: History) -> list[list[Any]]:
-    """A task's records in stock's form. Stock ranks by time, so the leader is given the least."""
-    if (leader := history.leader()) is None:
+def ranked_records(history: History) -> list[StockRecord]:
+    """A task's records in stock's form. Stock ranks by time, so the incumbent gets the least."""
+    if (best := history.ranking.incumbent) is None:
         return []
-    first, first_s = leader
-    task = history.task
-    trials = history.trial_records()
-    trials += filter(None, [history.default_record()] if first == history.default_record() else [])
-    scale = first_s / first.latency_s if first.latency_s and first in trials else 1
-    rows = {
-        record.id: [record.trace, [record.latency_s * scale], task["target"], task["arguments"]]
-        for record in trials
-        if record.latency_s
+    task, best_s = history.task, history.ranking.latency_s
+    rows: dict[str, StockRecord] = {
+        trial.id: (trial.trace, [s * best_s / best.latency_s], task.target, task.arguments)
+        for trial in history.trials.values()
+        if (s := trial.latency_s)
     }
-    for entry in history.log.of_kind("stock", workload=task["workload"]):
-        if entry["record"][2] is None or same_device(entry["record"][2], task["target"]):
-            rows[entry["id"]] = list(entry["record"])
-    best = rows.pop(first.id)
-    best[1] = [first_s]
-    for row in rows.values():
-        row[1] = row[1] and [max(run, first_s * RUNNER_UP) for run in row[1]]
-    return [best, *rows.values()]
+    rows |= {entry.id: entry.record for entry in history.stock.values()}
+    rows.pop(best.id, None)
+    others = [
+        (trace, runs and [max(run, best_s * 1.001) for run in runs], target, arguments)
+        for trace, runs, target, arguments in rows.values()
+    ]
+    return [(best.trace, [best_s], task.target, task.arguments), *others]
 
 
 def _keep_unreadable(log: Log, name: str, number: int, text: str) -> None:
-    log.append("unreadable", file=name, line=number, text=text)
-    stock_files.report_unreadable(
-        log.path.with_name(name), number, f" It is kept in {log.path.name}."
-    )
+    log.append(UnreadableEntry(file=name, line=number, text=text))
+    stock_files.report_unreadable(log.folder / name, number, f" It is kept in {FILE_NAME}.")

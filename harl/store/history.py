@@ -1,200 +1,133 @@
-"""What a log holds about one task: a workload on a target with a thread count."""
+"""What a log holds about one task. No TVM, so that a report can read it."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import hashlib
-import json
 import math
 from collections.abc import Iterator
-from typing import Any
 
-import tvm
-import tvm_ffi
-from tvm.s_tir import meta_schedule as ms
+from msgspec.structs import replace
 
 from harl.core.goal import Goal
-from harl.core.trial import Trial, recorded_latency_s, trial_of
-from harl.store.log import Entry, Log
-from harl.targets.hardware import config_of, same_device
-from harl.tir.traces import TraceJson
-
-LATENCY = Goal()
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """A stored schedule: a trial, the default, or one of stock TVM's, which nobody has checked."""
-
-    id: str
-    trace: TraceJson = dataclasses.field(compare=False)
-    latency_s: float | None
-    workspace_bytes: int | None = None
-    traffic_bytes: int | None = None
+from harl.core.ranking import Ranking, Record
+from harl.core.trial import Failure, TraceJson, Trial, recorded_latency_s
+from harl.store.entries import (
+    DefaultEntry,
+    Entry,
+    RejectionEntry,
+    ScheduleEntry,
+    StockEntry,
+    TaskEntry,
+    TrialEntry,
+    WinnerEntry,
+)
+from harl.store.log import Entries
+from harl.targets.text import same_device
 
 
 class History:
     """Trials serve every goal. A winner is one goal's."""
 
-    def __init__(self, log: Log, task: Entry, goal: Goal = LATENCY) -> None:
-        self.log, self.task, self.goal = log, task, goal
-        self.trial_entries = log.of_kind("trial", task=task["id"])
+    def __init__(self, entries: Entries, task: TaskEntry, goal: Goal) -> None:
+        self.entries, self.task, self.ranking = entries, task, Ranking(goal)
+        self.trials: dict[str, TrialEntry] = {}
+        """One that was rejected later stands here as failed."""
+        self.stock: dict[str, StockEntry] = {}
+        self.default: DefaultEntry | None = None
+        self.winner: WinnerEntry | None = None
+        self.gains: dict[str, float] = {}
+        """The trials that became the incumbent, with their latencies."""
+        self._rejected: set[str] = set()
+        for entry in [each for each in entries if getattr(each, "task", task.id) == task.id]:
+            self.add(entry)
 
-    @classmethod
-    def of(
-        cls, log: Log, name: str, mod: tvm.IRModule, target: tvm.target.Target, goal: Goal = LATENCY
-    ) -> History:
-        """Adds the workload and the task to the log, if they are new."""
-        config = config_of(target)
-        fields = {"workload": workload_id(log, mod, name), "target": config}
-        fields["threads"] = config.get("num-cores", 1)
-        if known := log.of_kind("task", **fields):
-            return cls(log, known[0], goal)
-        arguments = [info.as_json() for info in ms.arg_info.ArgInfo.from_prim_func(mod["main"])]
-        return cls(log, log.append("task", id=digest(fields), **fields, arguments=arguments), goal)
+    def add(self, entry: Entry) -> None:
+        match entry:
+            case TrialEntry():
+                self.trials[entry.id] = entry
+                self.ranking.add(record := record_of(entry))
+                if self.ranking.incumbent is record:
+                    self.gains[entry.id] = record.latency_s
+            case DefaultEntry():
+                self.default = entry
+                if entry.workspace_bytes is not None:  # Else it was never timed in turn.
+                    self.ranking.add(record_of(entry))
+            case StockEntry(workload=self.task.workload, record=(_, runs, target, _)):
+                if target is None or same_device(target, self.task.target):
+                    self.stock[entry.id] = entry
+                    if recorded_latency_s(runs):
+                        self.ranking.offer(record_of(entry))
+            case RejectionEntry(source=source):
+                self._rejected.add(source)
+                self.ranking.reject(source)
+                self.stock.pop(source, None)
+                self.gains.pop(source, None)
+                if trial := self.trials.get(source):
+                    failed = {"latency_s": None, "error": entry.error, "check": None}
+                    self.trials[source] = replace(trial, **failed, transient=False)
+            case WinnerEntry(goal=self.ranking.goal) if entry.source not in self._rejected:
+                if found := self.schedule(entry.source):
+                    self.winner = entry
+                    self.ranking.confirm(record_of(found), entry.latency_s)
 
-    @classmethod
-    def matching(
-        cls, log: Log, mod: tvm.IRModule, config: dict[str, Any], goal: Goal
-    ) -> list[History]:
-        """The workload's tasks whose targets have all these attributes."""
+    def schedule(self, record_id: str) -> ScheduleEntry | StockEntry | None:
+        every = (e for e in self.entries if isinstance(e, ScheduleEntry | StockEntry))
+        return self.trials.get(record_id) or next((e for e in every if e.id == record_id), None)
+
+    def is_checked_on(self, inputs: str | None) -> bool:
+        """Whether the last winner was checked on the sample inputs with this digest."""
+        return inputs is None or (self.winner is not None and self.winner.inputs == inputs)
+
+    def public_trials(self) -> list[Trial]:
         return [
-            cls(log, task, goal)
-            for workload in _equal_workloads(log, mod)
-            for task in log.of_kind("task", workload=workload)
-            if all(task["target"].get(key) == value for key, value in config.items())
+            Trial(t.latency_s, t.error, t.device, t.finished_at_s, *_costs(t))
+            for t in self.trials.values()
         ]
 
-    def add_trial(self, **fields: Any) -> Record:
-        entry = self.log.append("trial", task=self.task["id"], **fields)
-        self.trial_entries.append(entry)
-        return _record(entry)
+    def conclusive_trials(self) -> list[TrialEntry]:
+        """The others failed for a passing cause, and may be tried again."""
+        return [trial for trial in self.trials.values() if not is_transient(trial)]
 
-    def trials(self) -> list[Trial]:
-        return [trial_of(entry) for entry in self.trial_entries]
+    def label(self, entry: TrialEntry | StockEntry) -> float | None:
+        """What the search is to learn from it. None: avoid its like."""
+        return cost if (cost := self.ranking.cost(record_of(entry))) < math.inf else None
 
-    def trial_records(self) -> list[Record]:
-        return [_record(entry) for entry in self.trial_entries]
+    def labelled_traces(self) -> Iterator[tuple[TraceJson, float | None]]:
+        yield from ((trial.trace, self.label(trial)) for trial in self.conclusive_trials())
+        yield from ((entry.record[0], self.label(entry)) for entry in self.stock.values())
 
-    def predecessor(self) -> tuple[str, Record] | None:
-        """The best trial, and its sketch, of the tasks whose arguments are as large as this one's.
-
-        So a work folder still serves after a release has changed how a network's kernels are cut.
-        """
-        alike = [
-            History(self.log, task, self.goal)
-            for task in self.log.of_kind("task", target=self.task["target"])
-            if task["id"] != self.task["id"] and _sizes(task) == _sizes(self.task)
+    def alike(self) -> list[History]:
+        """The other tasks of its target whose arguments are as large, if they have a kernel."""
+        others = [
+            History(self.entries, task, self.ranking.goal)
+            for task in self.entries.of(TaskEntry)
+            if task.id != self.task.id
+            and (task.target, _sizes(task)) == (self.task.target, _sizes(self.task))
         ]
-        sketches = {e["id"]: str(e.get("sketch")) for each in alike for e in each.trial_entries}
-        leaders = [found[0] for each in alike if (found := each.leader())]
-        best = self.ranked([record for record in leaders if record.id in sketches])
-        return (sketches[best[0].id], best[0]) if best else None
-
-    def default_record(self) -> Record | None:
-        return next(map(_record, self.log.of_kind("default", task=self.task["id"])), None)
-
-    def stock_records(self) -> list[Record]:
-        records = []
-        for entry in self.log.of_kind("stock", workload=self.task["workload"]):
-            trace, runs, target, _ = entry["record"]
-            if target is None or same_device(target, self.task["target"]):
-                records.append(Record(entry["id"], trace, recorded_latency_s(runs)))
-        return records
-
-    def fastest_stock(self) -> list[Record]:
-        ran = [record for record in self.stock_records() if record.latency_s]
-        return sorted(ran, key=lambda record: record.latency_s or 0)
-
-    def cost(self, record: Record) -> float:
-        return self.goal.cost(record.latency_s, record.workspace_bytes, record.traffic_bytes)
-
-    def lesson(self, record: Record) -> float | None:
-        """What the search is to make of a record. None: avoid its like."""
-        return cost if (cost := self.cost(record)) < math.inf else None
-
-    def ranked(self, records: list[Record]) -> list[Record]:
-        """Those that can win, the best first."""
-        return sorted((r for r in records if self.cost(r) < math.inf), key=self.cost)
-
-    def winner(self) -> tuple[Record, float] | None:
-        """The last play-off's winner, and its latency there."""
-        winners = [e for e in self.log.of_kind("winner", task=self.task["id"]) if self._ours(e)]
-        records = [*self.trial_records(), *self.stock_records(), self.default_record()]
-        by_id = {record.id: record for record in records if record} if winners else {}
-        for entry in reversed(winners):
-            if entry["source"] in by_id:
-                return by_id[entry["source"]], entry["latency_s"]
-        return None
-
-    def settled(self) -> bool:
-        """Whether a play-off came after every record."""
-        return self.winner() is not None and not self._since_play_off()
-
-    def leader(self) -> tuple[Record, float] | None:
-        """The best checked schedule: the winner, or a trial that has beaten it since."""
-        winner = self.winner()
-        entries = self._since_play_off() if winner else self.trial_entries
-        for record in self.ranked([_record(e) for e in entries if e["kind"] == "trial"])[:1]:
-            if record.latency_s and (winner is None or self.cost(record) < self.cost(winner[0])):
-                return record, record.latency_s
-        return winner
-
-    def _ours(self, winner: Entry) -> bool:
-        return bool(
-            winner.get("goal", dataclasses.asdict(LATENCY)) == dataclasses.asdict(self.goal)
-        )
-
-    def _since_play_off(self) -> list[Entry]:
-        entries = []
-        for entry in reversed(self.log.entries):
-            ours = entry.get("task") == self.task["id"]
-            if ours and entry["kind"] == "winner" and self._ours(entry):
-                break
-            stock = entry["kind"] == "stock" and entry["workload"] == self.task["workload"]
-            if stock or (ours and entry["kind"] == "trial"):
-                entries.append(entry)
-        return entries
+        found = [each for each in others if each.ranking.incumbent]
+        found.sort(key=lambda each: each.ranking.latency_s)
+        return sorted(found, key=lambda each: each.task.workload != self.task.workload)
 
 
-def workload_id(log: Log, mod: tvm.IRModule, name: str | None = None) -> str:
-    """Adds the workload if it is new."""
-    for known in _equal_workloads(log, mod):
-        return known
-    module = tvm.ir.save_json(mod)
-    return str(log.append("workload", id=digest(module), name=name, module=module)["id"])
+def is_transient(trial: TrialEntry) -> bool:
+    """A line without the field is judged by its error."""
+    return Failure.of(trial.error or "").transient if trial.transient is None else trial.transient
 
 
-def _equal_workloads(log: Log, mod: tvm.IRModule) -> Iterator[str]:
-    """Modules are compared, since TVM's hashes may change."""
-    for entry in log.of_kind("workload"):
-        stored = load_module(entry["module"])
-        if stored is not None and tvm_ffi.structural_equal(stored, mod):
-            yield str(entry["id"])
+def record_of(entry: ScheduleEntry | StockEntry) -> Record:
+    if isinstance(entry, StockEntry):
+        return Record(entry.id, entry.record[0], recorded_latency_s(entry.record[1]) or math.inf)
+    latency_s, quickest_s = entry.latency_s or math.inf, min(entry.samples_s, default=math.inf)
+    return Record(entry.id, entry.trace, latency_s, *_costs(entry), entry.margin, quickest_s)
 
 
-@functools.lru_cache(maxsize=512)
-def load_module(text: str) -> tvm.IRModule | None:
-    """None if this TVM can't read it."""
-    try:
-        mod = tvm.ir.load_json(text)
-    except (RuntimeError, ValueError, TypeError, KeyError, IndexError, AttributeError):
-        return None
-    return mod if isinstance(mod, tvm.IRModule) else None
+def _costs(entry: ScheduleEntry) -> tuple[int | None, int | None]:
+    return entry.workspace_bytes, entry.traffic_bytes
 
 
-def _sizes(task: Entry) -> list[tuple[str, int]] | None:
-    try:
-        return sorted((dtype, math.prod(shape)) for _, dtype, shape in task["arguments"])
-    except (TypeError, ValueError):
-        return None
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _record(entry: Entry) -> Record:
-    sizes = entry.get("workspace_bytes"), entry.get("traffic_bytes")
-    return Record(entry["id"], entry["trace"], entry["latency_s"], *sizes)
+def _sizes(task: TaskEntry) -> list[tuple[str, int]]:
+    sizes = []
+    for argument in task.arguments:
+        match argument:
+            case [_, str(dtype), list(shape)] if all(isinstance(size, int) for size in shape):
+                sizes.append((dtype, math.prod(shape)))
+    return sorted(sizes)

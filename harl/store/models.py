@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from harl.core.errors import HarlError, brief
-from harl.core.files import replacing
-from harl.core.paths import typed_path
+from harl.core.files import replacing, typed_path
 from harl.search_policies.engine.learners import Learners, Saved
 
-__all__ = ["Saved", "load", "save"]
 FILE_NAME = "model.npz"
 VERSION = 1
 _AGENT = "agent."
+_DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, zipfile.BadZipFile)
 
 
 def save(folder: Path, saved: Saved, device: str) -> None:
@@ -48,14 +47,6 @@ def load(source: object, device: str) -> Saved | None:
             agent = {n.removeprefix(_AGENT): stored[n] for n in stored if n.startswith(_AGENT)}
             saved = Saved(agent, stored["trees"].tobytes())
         Learners(0, saved)
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        KeyError,
-        RuntimeError,
-        zipfile.BadZipFile,
-    ) as error:
+    except _DAMAGE as error:
         raise HarlError(f"{path} is damaged, or is not HARL's ({brief(error)}).") from None
     return saved

@@ -7,10 +7,11 @@ import struct
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from harl.core.json_lines import json_lines
-from harl.store.log import is_record
+import msgspec
+
+from harl.core.json_lines import Json, json_lines
+from harl.store.entries import StockRecord
 
 WORKLOADS = "database_workload.json"
 RECORDS = "database_tuning_record.json"
@@ -18,11 +19,11 @@ _LENGTH = struct.Struct("<Q")
 """TVM puts a module's length before it."""
 
 
-def lines(folder: Path, name: str) -> Iterable[tuple[int, str, Any]]:
+def lines(folder: Path, name: str) -> Iterable[tuple[int, str, Json]]:
     return json_lines(folder / name) if (folder / name).is_file() else []
 
 
-def module_text(line: Any) -> str | None:
+def module_text(line: Json) -> str | None:
     """As `tvm.ir.save_json` gives it."""
     try:
         return base64.b64decode(line[1])[_LENGTH.size :].decode()
@@ -35,12 +36,13 @@ def encoded(module: str) -> str:
     return base64.b64encode(_LENGTH.pack(len(data)) + data).decode()
 
 
-def record_of(line: Any, workloads: int) -> tuple[int, list[Any]] | None:
-    """Its workload's number, and `[trace, timings, target, arguments]`."""
-    match line:
-        case [int(index), record] if 0 <= index < workloads and is_record(record):
-            return index, record
-    return None
+def record_of(line: Json, workloads: int) -> tuple[int, StockRecord] | None:
+    """With its workload's number."""
+    try:
+        index, record = msgspec.convert(line, tuple[int, StockRecord])
+    except (msgspec.ValidationError, UnicodeError):
+        return None
+    return (index, record) if 0 <= index < workloads else None
 
 
 def report_unreadable(path: Path, number: int, remark: str = "") -> None:

@@ -6,15 +6,16 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
-from typing import Any
 
 from tvm.target import Target, codegen
 
 from harl.core.errors import HarlError, suggestion
+from harl.runtime.cpu import architecture
 from harl.runtime.threads import VARIABLE
-from harl.targets.cpu import architecture, parsed_target, tidied
+from harl.targets.cpu import parsed_target, tidied
 from harl.targets.cuda import gpu_unfit
-from harl.targets.device_info import BoardFacts
+from harl.targets.device_info import BoardInfo
+from harl.targets.text import TargetConfig
 
 LINKER_VARIABLE = "TVM_NDK_CC"
 # LLVM's names of the extensions that it uses in arithmetic, and their flags in /proc/cpuinfo.
@@ -53,14 +54,14 @@ class Demands:
         flags = {known[name] for name in codegen.llvm_get_cpu_features(target) if name in known}
         return cls(int(target.attrs["num-cores"]), frozenset(flags))
 
-    def unmet(self, facts: BoardFacts) -> str | None:
+    def unmet(self, info: BoardInfo) -> str | None:
         if self.gpu_arch is not None:
-            return gpu_unfit(self.gpu_arch, facts.gpu)
-        if facts.flags and (lacking := sorted(self.flags - facts.flags)):
+            return gpu_unfit(self.gpu_arch, info.gpu)
+        if info.flags and (lacking := sorted(self.flags - info.flags)):
             return f"it lacks {', '.join(lacking[:4])}"
-        if facts.threads < self.threads:
+        if info.threads < self.threads:
             return (
-                f"its server runs {facts.threads} thread(s), not {self.threads}; "
+                f"its server runs {info.threads} thread(s), not {self.threads}; "
                 f"start it with {VARIABLE}={self.threads}"
             )
         return None
@@ -104,7 +105,7 @@ def linker_for(target: Target) -> str | None:
     return cross_compiler(None if architecture(triple) == architecture(None) else str(triple))
 
 
-def board_target(config: dict[str, Any], triple: str | None, facts: BoardFacts) -> Target:
+def board_target(config: TargetConfig, triple: str | None, info: BoardInfo) -> Target:
     """What the user typed, completed from what the board says."""
     config = {key: value for key, value in tidied(config).items() if key != "mtriple"}
     config |= {"mtriple": triple} if triple else {}
@@ -113,20 +114,20 @@ def board_target(config: dict[str, Any], triple: str | None, facts: BoardFacts) 
     if typed not in ("native", "generic", *cpus):
         raise HarlError(f"Unknown CPU {config['mcpu']!r}.{suggestion(typed, cpus)}")
     config["mcpu"] = typed
-    config["num-cores"] = min(config.get("num-cores") or facts.threads, facts.threads)
+    config["num-cores"] = min(config.get("num-cores") or info.threads, info.threads)
     if typed == "native":
-        config["mcpu"] = facts.cpu if facts.cpu in cpus else _plain_cpu(facts)
+        config["mcpu"] = info.cpu if info.cpu in cpus else _plain_cpu(info)
         promised = set(codegen.llvm_get_cpu_features(parsed_target({**config, "mattr": []})))
         # The board's flags overrule what its CPU's name promises, and the user overrules both.
         changes = [
             f"{'-' if name in promised else '+'}{name}"
             for name, flag in _FLAGS.get(architecture(triple), {}).items()
-            if facts.flags and (name in promised) != (flag in facts.flags)
+            if info.flags and (name in promised) != (flag in info.flags)
             if not re.match("sve|sme", name) or name in promised
         ]
         config = tidied(config | {"mattr": [*changes, *config.get("mattr", [])]})
     return parsed_target(config)
 
 
-def _plain_cpu(facts: BoardFacts) -> str:
-    return next((cpu for flag, cpu in _X86_LEVELS.items() if flag in facts.flags), "generic")
+def _plain_cpu(info: BoardInfo) -> str:
+    return next((cpu for flag, cpu in _X86_LEVELS.items() if flag in info.flags), "generic")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tvm.target import Target
 
 from harl.core.errors import HarlError
 from harl.core.gpu import capability
 from harl.targets.cpu import parsed_target
-from harl.targets.device_info import GpuFacts
+from harl.targets.device_info import GpuInfo
+from harl.targets.text import TargetConfig
 
 # The same on every GPU since Fermi.
 _LIMITS = {
@@ -20,9 +19,9 @@ _LIMITS = {
 }
 
 
-def cuda_target(config: dict[str, Any], gpu: GpuFacts | None, triple: str | None = None) -> Target:
+def cuda_target(config: TargetConfig, gpu: GpuInfo | None, triple: str | None = None) -> Target:
     """What the user typed, completed from the GPU. With an architecture typed, none is needed."""
-    found: dict[str, Any] = {}
+    found: TargetConfig = {}
     if gpu is not None:
         found = {
             "arch": gpu.arch,
@@ -42,7 +41,7 @@ def cuda_target(config: dict[str, Any], gpu: GpuFacts | None, triple: str | None
     )
 
 
-def gpu_unfit(arch: str, gpu: GpuFacts | None) -> str | None:
+def gpu_unfit(arch: str, gpu: GpuInfo | None) -> str | None:
     """Why a GPU can't run the cubins of an architecture; None if it can."""
     if gpu is None:
         return "its TVM finds no such CUDA GPU"

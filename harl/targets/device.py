@@ -7,16 +7,18 @@ from pathlib import Path
 
 import tvm
 
-from harl.build.pool import Job
 from harl.core.hardware import Hardware
-from harl.targets.hardware import hardware_of
+from harl.targets.device_info import GpuInfo
+from harl.targets.hardware import config_of, hardware_of
 from harl.targets.rpc import Rpc
+from harl.targets.text import TargetConfig
 
 GPU_CACHE_BYTES = 64 * 2**20
+"""About the largest second-level cache that a GPU has."""
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceSpec:
     """This machine's CPU, one of its GPUs, or a tracker's boards; and the target that they run."""
 
     target: tvm.target.Target
@@ -24,15 +26,19 @@ class Site:
     """A cross compiler. None is this machine's own."""
     gpu: int | None = None
     """Its index among the visible ones."""
-    multiprocessors: int | None = None
+    gpu_info: GpuInfo | None = None
     rpc: Rpc | None = None
     guard: Path | None = None
-    """rpc/guard.c, compiled for the boards."""
+    """measure/rpc/guard.c, compiled for the boards."""
     at_hand: bool = True
     """False if kernels can only be compiled for it."""
     vector_maths: bool = False
     cold_bytes: int = 0
     """The other weights that are read between two uses of one, as far as any cache notices."""
+
+    @property
+    def config(self) -> TargetConfig:
+        return config_of(self.target)
 
     @property
     def threads(self) -> int:
@@ -41,14 +47,12 @@ class Site:
     @property
     def hardware(self) -> Hardware:
         hardware = replace(hardware_of(self.target), vector_maths=self.vector_maths)
-        if hardware.gpu is None or self.multiprocessors is None:
+        if hardware.gpu is None or self.gpu_info is None:
             return hardware
-        return replace(hardware, gpu=replace(hardware.gpu, multiprocessors=self.multiprocessors))
+        count = self.gpu_info.multiprocessors
+        return replace(hardware, gpu=replace(hardware.gpu, multiprocessors=count))
 
-    def among(self, weight_bytes: int) -> Site:
-        """For the kernels of a network that has so many weights."""
-        cache_bytes = self.hardware.cache_bytes[-1] if self.gpu is None else GPU_CACHE_BYTES
-        return replace(self, cold_bytes=min(weight_bytes, 2 * cache_bytes))
-
-    def job(self, mod: tvm.IRModule, path: Path) -> Job:
-        return Job(mod, self.target, path, self.linker, self.vector_maths)
+    def for_network(self, weight_bytes: int) -> DeviceSpec:
+        on_cpu = self.gpu is None
+        cache_bytes = self.hardware.cache_bytes[-1] if on_cpu else GPU_CACHE_BYTES
+        return replace(self, vector_maths=on_cpu, cold_bytes=min(weight_bytes, 2 * cache_bytes))

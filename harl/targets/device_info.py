@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 
 
 @dataclass(frozen=True)
-class GpuFacts:
+class GpuInfo:
     name: str
     arch: str
     max_threads: int
@@ -20,21 +19,21 @@ class GpuFacts:
 
 
 @dataclass(frozen=True)
-class BoardFacts:
+class BoardInfo:
     threads: int
     """What its TVM runtime uses."""
     cpu: str | None
     """LLVM's name for it, where the board's TVM has LLVM."""
     flags: frozenset[str]
     """Those of /proc/cpuinfo; none where there is no such file."""
-    gpu: GpuFacts | None
+    gpu: GpuInfo | None
 
 
-def gpu_facts(device: Any) -> GpuFacts | None:
+def gpu_info(device: tvm.runtime.Device) -> GpuInfo | None:
     """Of a local or a remote CUDA device; None if there is none."""
     if not device.exist:
         return None
-    return GpuFacts(
+    return GpuInfo(
         name=str(device.device_name),
         arch="sm_" + str(device.compute_version).replace(".", ""),
         max_threads=int(device.max_threads_per_block),
@@ -52,5 +51,5 @@ def cpu_flags(cpuinfo: str) -> frozenset[str]:
 class LocalGpu:
     """Asked in a worker, so that CUDA isn't started in the user's process."""
 
-    def facts(self, index: int) -> GpuFacts | None:
-        return gpu_facts(tvm.cuda(index))
+    def info(self, index: int) -> GpuInfo | None:
+        return gpu_info(tvm.cuda(index))

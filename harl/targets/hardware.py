@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Any
 
 import tvm
 from tvm.target import codegen
@@ -12,8 +11,7 @@ from tvm.target import codegen
 from harl.core import hardware
 from harl.core.gpu import Gpu, typical
 from harl.core.hardware import Hardware
-
-_CODE_KEYS = ("kind", "mcpu", "mattr", "mtriple", "arch")
+from harl.targets.text import TargetConfig
 
 
 def hardware_of(target: tvm.target.Target) -> Hardware:
@@ -34,12 +32,6 @@ def hardware_of(target: tvm.target.Target) -> Hardware:
     return hardware.cpu(codegen.llvm_get_cpu_features(target), cores, local=local)
 
 
-def same_device(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    """Whether two exported targets generate code for the same kind of device."""
-    return all((a.get(key) or None) == (b.get(key) or None) for key in _CODE_KEYS)
-
-
-def config_of(target: tvm.target.Target) -> dict[str, Any]:
-    """A target as plain JSON."""
-    config: dict[str, Any] = json.loads(str(target))
+def config_of(target: tvm.target.Target) -> TargetConfig:
+    config: TargetConfig = json.loads(str(target))
     return config

@@ -6,17 +6,19 @@ import json
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Any
 
 from harl.core.errors import HarlError
+from harl.core.json_lines import Json
 
+TargetConfig = dict[str, Json]
+"""A target as plain JSON."""
 HOW = "Type llvm or native for the CPU, 'llvm -mcpu=NAME', cuda, JSON, or one of TVM's tags."
 _LISTS = ("mattr", "keys", "libs", "cl-opt")
 _NUMBERS = ("num-cores", "opt-level", "vector-width")
 
 
-def target_config(target: Any) -> dict[str, Any] | str:
-    """A target's attributes, or the name of a tag. TVM no longer reads `llvm -mcpu=...` itself."""
+def target_config(target: object) -> TargetConfig:
+    """A target's attributes, or its tag. TVM no longer reads `llvm -mcpu=...` itself."""
     if target is None:
         return {"kind": "llvm"}
     if isinstance(target, Mapping):
@@ -32,13 +34,19 @@ def target_config(target: Any) -> dict[str, Any] | str:
         raise HarlError(f"Can't read the target {text!r}: {error}. {HOW}") from None
 
 
-def _from_words(words: list[str]) -> dict[str, Any] | str:
+def same_device(a: TargetConfig, b: TargetConfig) -> bool:
+    """Whether two targets generate code for the same kind of device."""
+    keys = ("kind", "mcpu", "mattr", "mtriple", "arch")
+    return all((a.get(key) or None) == (b.get(key) or None) for key in keys)
+
+
+def _from_words(words: list[str]) -> TargetConfig:
     if not words:
         raise ValueError("it is empty")
     if len(words) == 1 and "/" in words[0]:
-        return words[0]
+        return {"tag": words[0]}
     kind = "llvm" if words[0].startswith("-") else words.pop(0).lower()
-    config: dict[str, Any] = {"kind": "llvm" if kind in ("native", "cpu") else kind}
+    config: TargetConfig = {"kind": "llvm" if kind in ("native", "cpu") else kind}
     if chosen := re.fullmatch(r"cuda:([0-9]+)", kind):
         config = {"kind": "cuda", "gpu": int(chosen[1])}
     while words:
@@ -53,7 +61,7 @@ def _from_words(words: list[str]) -> dict[str, Any] | str:
     return config
 
 
-def _value(key: str, text: str | None) -> Any:
+def _value(key: str, text: str | None) -> Json:
     if key in _NUMBERS and not re.fullmatch(r"-?[0-9]+", text or ""):
         raise ValueError(f"-{key} takes a whole number")
     if text is None or text.lower() in ("true", "false"):

@@ -1,4 +1,4 @@
-"""Reading a PrimFunc: its innermost blocks, the loops around each, and what each touches."""
+"""Reading a PrimFunc: its innermost blocks, the loops around each, and what each accesses."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.ir import Expr, Node
 
 from harl.search_policies.describe.slopes import evaluate, slope
 from harl.search_policies.describe.statement import Operand, Slopes, operation_kind
@@ -20,9 +20,9 @@ _TENSORIZE = "meta_schedule.auto_tensorize"
 
 
 @dataclass(frozen=True)
-class Touch:
-    buffer: Any
-    indices: list[Any]
+class BufferAccess:
+    buffer: tirx.Buffer
+    indices: list[Expr]
     write: bool
 
     @property
@@ -34,12 +34,12 @@ class Touch:
 class Block:
     """An innermost block, as a `Statement`. `realizes` are the blocks around it, and itself."""
 
-    loops: tuple[Any, ...]
-    realizes: tuple[Any, ...]
+    loops: tuple[tirx.For, ...]
+    realizes: tuple[s_tir.SBlockRealize, ...]
     packed: frozenset[int] = frozenset()
 
     @cached_property
-    def node(self) -> Any:
+    def node(self) -> s_tir.SBlock:
         return self.realizes[-1].block
 
     @cached_property
@@ -51,7 +51,7 @@ class Block:
         return [constant(loop.extent) for loop in self.loops]
 
     @cached_property
-    def axes(self) -> list[Any]:
+    def axes(self) -> list[tirx.IterVar]:
         """Its iteration variables. Inside a tensor core's tile, those over the tiles come first."""
         tiles = [r.block for r in self.realizes[:-1] if _TENSORIZE in r.block.annotations]
         return [axis for block in (*tiles, self.node) for axis in block.iter_vars]
@@ -78,13 +78,15 @@ class Block:
         return [identity(loop.loop_var) in feeding for loop in self.loops]
 
     @cached_property
-    def touches(self) -> list[Touch]:
+    def accesses(self) -> list[BufferAccess]:
         """Its stores, then its loads; the load of an accumulator is left out."""
-        stores = [Touch(s.buffer, s.indices, True) for s in find(self.node.body, tirx.BufferStore)]
+        stores = [
+            BufferAccess(s.buffer, s.indices, True) for s in find(self.node.body, tirx.BufferStore)
+        ]
         written = {identity(store.buffer) for store in stores}
         loads = find(self.node.body, tvm.ir.TensorLoad)
         return stores + [
-            Touch(load.source, load.indices, False)
+            BufferAccess(load.source, load.indices, False)
             for load in loads
             if identity(load.source) not in written
         ]
@@ -105,20 +107,20 @@ class Block:
     def operands(self) -> list[Operand]:
         return [
             Operand(
-                buffer=str(touch.buffer.name),
-                shape=touch.shape,
-                item_bytes=max(touch.buffer.dtype.itemsize, 1),
-                write=touch.write,
-                scope=str(touch.buffer.scope()),
-                packed=identity(touch.buffer) in self.packed,
+                buffer=str(access.buffer.name),
+                shape=access.shape,
+                item_bytes=max(access.buffer.dtype.itemsize, 1),
+                write=access.write,
+                scope=str(access.buffer.scope()),
+                packed=identity(access.buffer) in self.packed,
             )
-            for touch in self.touches
+            for access in self.accesses
         ]
 
     def operations(self) -> Counter[str]:
         counts: Counter[str] = Counter()
 
-        def visit(node: Any) -> Any:
+        def visit(node: Expr) -> tvm_ffi.WalkResult | None:
             counts[operation_kind(node)] += 1
             return tvm_ffi.WalkResult.SKIP if isinstance(node, tvm.ir.TensorLoad) else None
 
@@ -132,26 +134,26 @@ class Block:
     def axis_slopes(self, axis: int) -> Slopes:
         return self._slopes(self.axes[axis].var, self.domain[axis][0])
 
-    def _slopes(self, var: Any, extent: int) -> Slopes:
+    def _slopes(self, var: tirx.Var, extent: int) -> Slopes:
         points = [self._indices_at(var, step) for step in (0, 1, extent - 1)]
         return [
             tuple(
                 slope([point[t][d] for point in points], extent, size)
-                for d, size in enumerate(touch.shape)
+                for d, size in enumerate(access.shape)
             )
-            for t, touch in enumerate(self.touches)
+            for t, access in enumerate(self.accesses)
         ]
 
-    def _indices_at(self, var: Any, step: int) -> list[list[int | None]]:
+    def _indices_at(self, var: tirx.Var, step: int) -> list[list[int | None]]:
         values: dict[int, int | None] = {identity(var): step}
 
-        def lookup(variable: Any) -> int | None:
+        def lookup(variable: tirx.Var) -> int | None:
             return values.get(identity(variable), 0)
 
         for realize in self.realizes:
             for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
                 values.setdefault(identity(axis.var), evaluate(value, lookup))
-        return [[evaluate(index, lookup) for index in touch.indices] for touch in self.touches]
+        return [[evaluate(index, lookup) for index in access.indices] for access in self.accesses]
 
 
 def blocks_of(mod: tvm.IRModule, *, packs_weights: bool = False) -> list[Block]:
@@ -166,10 +168,12 @@ def blocks_of(mod: tvm.IRModule, *, packs_weights: bool = False) -> list[Block]:
 def kind_of(mod: tvm.IRModule) -> tuple[int, int]:
     """The same for programs of a like throughput: the heaviest block's operands and sums."""
     heaviest = max(blocks_of(mod), key=lambda block: block.iterations, default=None)
-    return (len(heaviest.touches), sum(heaviest.reductions)) if heaviest else (0, 0)
+    return (len(heaviest.accesses), sum(heaviest.reductions)) if heaviest else (0, 0)
 
 
-def _leaves(node: Any, loops: tuple[Any, ...], realizes: tuple[Any, ...]) -> Iterator[Block]:
+def _leaves(
+    node: tirx.Stmt, loops: tuple[tirx.For, ...], realizes: tuple[s_tir.SBlockRealize, ...]
+) -> Iterator[Block]:
     if isinstance(node, tirx.For):
         yield from _leaves(node.body, (*loops, node), realizes)
     elif isinstance(node, tirx.SeqStmt):
@@ -185,18 +189,18 @@ def _leaves(node: Any, loops: tuple[Any, ...], realizes: tuple[Any, ...]) -> Ite
         yield from _leaves(node.body, loops, realizes)
 
 
-def find(root: Any, kind: type) -> list[Any]:
+def find(root: Node, kind: type) -> list[Node]:
     """Every node of a kind under a statement or an expression."""
-    found: list[Any] = []
+    found: list[Node] = []
     tvm_ffi.structural_walk(root, (kind, found.append))
     return found
 
 
-def identity(node: Any) -> int:
+def identity(node: Node) -> int:
     """A key for one IR node. `==` on expressions builds a comparison instead."""
     return int(node.__chandle__())
 
 
-def constant(extent: Any) -> int:
+def constant(extent: Expr) -> int:
     """An extent that isn't a constant is described as 1."""
     return int(extent.value) if isinstance(extent, tirx.IntImm) else 1

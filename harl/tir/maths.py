@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.ir import Expr
 
 from harl.tir.blocks import find
 
@@ -49,20 +49,20 @@ def _is_emulated(func: tirx.PrimFunc) -> bool:
     return any(dtype.startswith(("bfloat", "float8")) for dtype in loaded)
 
 
-def _replaced(call: Any) -> Any:
+def _replaced(call: Expr) -> Expr:
     name = str(getattr(call.op, "name", "")).rpartition(".")[2]
     vectorisable = name in _FORMS and str(call.ty.dtype) == "float32"
     return _let(call.args[0], _FORMS[name]) if vectorisable else call
 
 
-def _exp(x: Any) -> Any:
+def _exp(x: Expr) -> Expr:
     """2^n e^r, where r is at most half of ln 2."""
     low, high = map(_float, EXP_RANGE)
 
-    def of_finite(y: Any) -> Any:
+    def of_finite(y: Expr) -> Expr:
         return _let(tirx.floor(y * _float(1 / math.log(2)) + _float(0.5)), lambda n: scaled(y, n))
 
-    def scaled(y: Any, n: Any) -> Any:
+    def scaled(y: Expr, n: Expr) -> Expr:
         rest = n * _float(LN2_HIGH - math.log(2)) + (n * _float(-LN2_HIGH) + y)
         value = _let(rest, lambda r: _polynomial((1, 1, *EXP), r))
         # In two steps, since 2^n alone may be out of range where the result is not.
@@ -73,11 +73,11 @@ def _exp(x: Any) -> Any:
     return _or_nan(x, tirx.Select(x > low, value, _float(0)))
 
 
-def _odd_ratio(coefficients: Sequence[Sequence[float]], limit: float) -> Callable[[Any], Any]:
+def _odd_ratio(coefficients: Sequence[Sequence[float]], limit: float) -> Callable[[Expr], Expr]:
     """x P(x^2) / Q(x^2), and the sign from the limit on."""
     above, below = coefficients
 
-    def form(x: Any) -> Any:
+    def form(x: Expr) -> Expr:
         one, edge = _float(1), _float(limit)
         ratio = _let(x * x, lambda s: x * (_polynomial(above, s) / _polynomial(below, s)))
         inside = tirx.max(tirx.min(ratio, one), -one)
@@ -86,32 +86,32 @@ def _odd_ratio(coefficients: Sequence[Sequence[float]], limit: float) -> Callabl
     return form
 
 
-def _or_nan(x: Any, value: Any) -> Any:
+def _or_nan(x: Expr, value: Expr) -> Expr:
     """TVM's simplifier takes `x > a` for the opposite of `x <= a`, so no comparison finds a NaN."""
     return tirx.Select(tirx.isnan(x), x, value)
 
 
-def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     value = _float(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         value = value * x + _float(coefficient)
     return value
 
 
-def _power(exponent: Any) -> Any:
+def _power(exponent: Expr) -> Expr:
     return tirx.reinterpret("float32", (exponent + _BIAS) << _FRACTION_BITS)
 
 
-def _let(value: Any, body: Callable[[Any], Any]) -> Any:
+def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     variable = tirx.Var("x", str(value.ty.dtype))
     return tirx.Let(variable, value, body(variable))
 
 
-def _float(value: float) -> Any:
+def _float(value: float) -> Expr:
     return tirx.const(float(value), "float32")
 
 
-_FORMS: dict[str, Callable[[Any], Any]] = {
+_FORMS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "erf": _odd_ratio(ERF, ERF_LIMIT),
     "tanh": _odd_ratio(TANH, TANH_LIMIT),

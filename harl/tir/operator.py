@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import s_tir, te, tirx
@@ -12,12 +11,11 @@ from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
 from harl.core.errors import HarlError, brief
 from harl.core.hardware import free_bytes
+from harl.core.settings import INPUT
 from harl.tir.blocks import blocks_of, find
+from harl.tir.traces import ignoring_schedule_errors
 from harl.workloads import names, user_file
 
-MEMORY_COPIES = 4
-"""The timing worker holds the arguments, their first values, the answers and a copy to compare."""
-MAX_BLOCKS, MAX_LOOPS = 256, 32
 _FORMS = (
     "Give a PrimFunc, an IRModule of one function, a list of TE tensors (inputs, then outputs), "
     "or a name such as 'gemm:512x512x512'."
@@ -37,7 +35,7 @@ class Operator:
         return tvm.IRModule({"main": self.workload["main"].with_attr("global_symbol", "main")})
 
 
-def operator_of(workload: Any) -> Operator:
+def operator_of(workload: object) -> Operator:
     name = None
     if isinstance(workload, str):
         name, reference = workload.strip(), user_file.split_reference(workload)
@@ -51,22 +49,21 @@ def operator_of(workload: Any) -> Operator:
             "The function has no blocks to schedule. Put its loops' bodies in "
             "`with T.sblock(...)`, and tune it before it is lowered."
         )
-    if len(blocks) > MAX_BLOCKS or max(len(block.loops) for block in blocks) > MAX_LOOPS:
+    if len(blocks) > INPUT.blocks or max(len(block.loops) for block in blocks) > INPUT.loops:
         raise HarlError(
             f"The function has {len(blocks)} block(s), in up to "
-            f"{max(len(block.loops) for block in blocks)} loops. The limits are {MAX_BLOCKS} "
-            f"and {MAX_LOOPS}: split it, or merge some of its axes."
+            f"{max(len(block.loops) for block in blocks)} loops. The limits are {INPUT.blocks} "
+            f"and {INPUT.loops}: split it, or merge some of its axes."
         )
     symbol = str(mod["main"].attrs["global_symbol"])
     name = name or (max(blocks, key=lambda b: b.iterations).name if symbol == "main" else symbol)
-    try:
+    flops = 0.0
+    with ignoring_schedule_errors():
         flops = float(s_tir.analysis.estimate_tir_flops(mod))
-    except (RuntimeError, TypeError, ValueError):
-        flops = 0.0
     return Operator(name, mod, flops)
 
 
-def _function(workload: Any) -> tirx.PrimFunc:
+def _function(workload: object) -> tirx.PrimFunc:
     if isinstance(workload, tvm.IRModule):
         functions = {gv.name_hint: func for gv, func in workload.functions_items()}
         if len(functions) != 1:
@@ -114,12 +111,12 @@ def _require_static(func: tirx.PrimFunc) -> None:
 
 
 def _require_room(func: tirx.PrimFunc) -> None:
-    def size(buffer: Any) -> int:
+    def size(buffer: tirx.Buffer) -> int:
         extents = [e.value for e in buffer.shape if isinstance(e, tirx.IntImm)]
         return int(math.prod(extents) * buffer.dtype.itemsize)
 
     scratch = [buffer for block in find(func.body, s_tir.SBlock) for buffer in block.alloc_buffers]
-    needed = MEMORY_COPIES * sum(map(size, func.params)) + sum(map(size, scratch))
+    needed = INPUT.memory_copies * sum(map(size, func.params)) + sum(map(size, scratch))
     if needed > (free := free_bytes()):
         raise HarlError(
             f"The operator is too large for memory: timing and checking it takes "

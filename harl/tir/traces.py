@@ -2,21 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 import tvm
 from tvm import s_tir, tirx
 
+from harl.core.errors import HarlError, brief, raised_by_tvm
+from harl.core.json_lines import Json
+from harl.core.trial import TraceJson
 from harl.tir.blocks import find
 
-REFUSALS = (s_tir.ScheduleError, tvm.error.InternalError, ValueError, RuntimeError)
-"""What TVM raises when a schedule can't be made."""
+SCHEDULE_ERRORS = (RuntimeError, ValueError, LookupError, TypeError, AttributeError)
+"""The kinds that TVM raises for a bad schedule. A bug raises them too, so ask `raised_by_tvm`."""
 
-_IMPORTS_CODE = "pragma_import_"
 
-TraceJson = list[Any]
-"""`[instructions, decisions]`. An instruction is `[kind, inputs, attributes, outputs]`, and a
-decision is `[the instruction's index, value]`."""
+class TraceError(HarlError):
+    """A stored trace makes no schedule."""
+
+
+@contextlib.contextmanager
+def ignoring_schedule_errors() -> Iterator[None]:
+    try:
+        yield
+    except SCHEDULE_ERRORS as error:
+        if not raised_by_tvm(error):
+            raise
+
+
+@contextlib.contextmanager
+def reporting_schedule_errors(text: str, kind: type[HarlError] = HarlError) -> Iterator[None]:
+    try:
+        yield
+    except SCHEDULE_ERRORS as error:
+        if not raised_by_tvm(error):
+            raise
+        raise kind(f"{text}: {brief(error)}") from error
+
+
+def is_well_formed(trace: TraceJson) -> bool:
+    steps, decisions = trace
+    return all(
+        isinstance(step, list) and list(map(type, step)) == [str, list, list, list]
+        for step in steps
+    ) and all(isinstance(each, list) and len(each) == 2 for each in decisions)
 
 
 def to_json(trace: s_tir.Trace) -> TraceJson:
@@ -26,13 +55,11 @@ def to_json(trace: s_tir.Trace) -> TraceJson:
 
 def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     """The schedule that a stored trace makes, postprocessing included."""
+    if not is_well_formed(trace) or any("pragma_import_" in str(step[2]) for step in trace[0]):
+        raise TraceError("Its trace is malformed, or would link code of its own into the kernel.")
     schedule, _pins = s_tir.Schedule(mod, seed=1), pins(mod)
-    try:
-        if any(_IMPORTS_CODE in str(instruction[2]) for instruction in trace[0]):
-            raise ValueError("the trace would link code of its own into the kernel")
+    with reporting_schedule_errors("This TVM can't replay it", TraceError):
         s_tir.Trace.apply_json_to_schedule(trace, schedule)
-    except (TypeError, LookupError, AttributeError) as error:
-        raise ValueError(f"the trace is malformed: {error}") from None
     return schedule
 
 
@@ -42,7 +69,7 @@ def mark_unscheduled(schedule: s_tir.Schedule) -> s_tir.Schedule:
     return schedule
 
 
-def pins(mod: tvm.IRModule) -> list[Any]:
+def pins(mod: tvm.IRModule) -> list[tirx.For]:
     """Hold these while a module is scheduled, or it may itself be changed.
 
     TVM edits a loop in place if only one node refers to it. Once the root block is annotated, that
@@ -51,9 +78,11 @@ def pins(mod: tvm.IRModule) -> list[Any]:
     return [loop for func in mod.functions.values() for loop in find(func.body, tirx.For)]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Json) -> Json:
     if isinstance(value, tirx.IntImm | tirx.FloatImm):
         return value.value
+    if isinstance(value, str):
+        return str(value)
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

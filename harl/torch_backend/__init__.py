@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from harl.core.errors import HarlError, suggestion
+from harl.core.json_lines import Json
 from harl.core.limits import Limits
 from harl.torch_backend.parts import Part, tracks_gradients
 
@@ -24,10 +25,10 @@ TIME_LIMIT_S = 60.0
 
 def backend(
     graph: torch.fx.GraphModule,
-    example_inputs: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
+    example_inputs: Sequence[torch.Tensor],
+    options: Mapping[str, Json] | None = None,
     mode: str | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., object]:
     """Each graph is tuned at its first call, once for all processes."""
     options = dict(options or {})
     for name in options.keys() - {*OPTIONS}:
@@ -39,13 +40,16 @@ def backend(
         options["time_limit_s"] = TIME_LIMIT_S
     compiled = _Compiled(graph, example_inputs, options)
     # Left to itself PyTorch would compile with, and inside, our own tracing.
-    run: Callable[..., Any] = torch.compiler.disable(compiled.run)  # type: ignore[no-untyped-call]
+    run: Callable[..., object] = torch.compiler.disable(compiled.run)  # type: ignore[no-untyped-call]
     return run
 
 
 class _Compiled:
     def __init__(
-        self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]
+        self,
+        graph: torch.fx.GraphModule,
+        examples: Sequence[torch.Tensor],
+        options: dict[str, Json],
     ) -> None:
         from torch._functorch.aot_autograd import aot_module_simplified
 
@@ -54,7 +58,8 @@ class _Compiled:
         self._graph, self._options, self._trains = graph, options, tracks_gradients(examples)
         self._warning: str | None = None
         self._parts: list[Part] = []
-        self._run: Callable[..., Any] | None = None
+        self._run: Callable[..., object] | None = None
+        self._eager = False
         if not all(isinstance(each, torch.Tensor) for each in examples):
             self._leave("It has a dynamic dimension. Pass dynamic=False to torch.compile.")
             return
@@ -64,11 +69,10 @@ class _Compiled:
             for each in examples
         ]
         table = decompositions().materialize()
-        self._eager = False
         run = aot_module_simplified(graph, inputs, self._compile, decompositions=table)
         self._run = run if self._parts and not self._eager else None
 
-    def run(self, *arguments: Any) -> Any:
+    def run(self, *arguments: torch.Tensor) -> object:
         if self._warning is not None:
             warnings.warn(self._warning, stacklevel=2)
             self._warning = None
@@ -83,7 +87,7 @@ class _Compiled:
     def _leave(self, reason: str) -> None:
         self._warning, self._eager = f"HARL leaves this graph to run eagerly. {reason}", True
 
-    def _compile(self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    def _compile(self, gm: torch.fx.GraphModule, example_inputs: Sequence[object]) -> object:
         from harl.torch_backend import splitting
 
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
@@ -101,7 +105,7 @@ class _Compiled:
             self._parts.append(part := Part(getattr(whole, name), self._options))
             setattr(whole, name, part)
 
-        def run(arguments: list[Any]) -> Any:
+        def run(arguments: list[torch.Tensor]) -> object:
             """A buffer that the graph changes is data, and not a weight."""
             return whole(*(x.detach() if n in changed else x for n, x in enumerate(arguments)))
 
@@ -113,7 +117,7 @@ class _WithGradients(torch.autograd.Function):
     """Outside of `no_grad` a backward pass must still be right. It computes the graph again."""
 
     @staticmethod
-    def forward(context: Any, run: Any, graph: Any, *arguments: Any) -> tuple[Any, ...]:
+    def forward(context: Any, run: Any, graph: Any, *arguments: torch.Tensor) -> tuple[object, ...]:
         context.graph = graph
         context.save_for_backward(*arguments)
         outputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in run(*arguments))
@@ -128,7 +132,7 @@ class _WithGradients(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[object, ...]:
         arguments = [a.detach().requires_grad_(a.requires_grad) for a in context.saved_tensors]
         with torch.enable_grad():
             pairs = zip(context.graph(*arguments), gradients, strict=True)

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import hashlib
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from harl.api.tuning import tune_network
 from harl.core.errors import HarlError
-from harl.core.files import unwritable, work_folder
+from harl.core.files import opened, work_folder
+from harl.core.json_lines import Json
 from harl.runtime.threads import claim_threads
 from harl.store import log
+from harl.store.entries import NetworkEntry, TrialEntry
+
+if TYPE_CHECKING:
+    from harl.runtime.network import Network
 
 MAX_WEIGHT_SETS = 32
 """PyTorch gives one graph to all the layers of one class, if it compiles them one by one."""
@@ -29,16 +33,16 @@ changes its statistics and doesn't count that as a change."""
 
 
 class Part(torch.nn.Module):
-    def __init__(self, graph: torch.fx.GraphModule, options: dict[str, Any]) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, options: dict[str, Json]) -> None:
         super().__init__()
         self._graph, self._options = graph, options
         self.is_eager = self.trains = False
-        self._networks: dict[tuple[int, ...], tuple[object, Any, list[Any]]] = {}
+        self._networks: dict[tuple[int, ...], tuple[object, Network, list[torch.Tensor]]] = {}
         results: Any = graph.graph.output_node().args[0]
         self._several = isinstance(results, list | tuple)
         self._likes = [each.meta["val"] for each in (results if self._several else [results])]
 
-    def forward(self, *arguments: Any) -> Any:
+    def forward(self, *arguments: torch.Tensor) -> object:
         data = [each for each in arguments if not _is_weight(each)]
         if self.is_eager or not data or not self._likes:
             return self._graph(*arguments)
@@ -56,7 +60,7 @@ class Part(torch.nn.Module):
         outputs = tuple(map(_laid_out, outputs, self._likes))
         return outputs if self._several else outputs[0]
 
-    def _network(self, arguments: Sequence[Any]) -> Any:
+    def _network(self, arguments: Sequence[torch.Tensor]) -> Network:
         """Weights are compiled in, so other weights mean another network."""
         weights = list(filter(_is_weight, arguments))
         key, state = tuple(map(id, weights)), _state(weights)
@@ -70,7 +74,7 @@ class Part(torch.nn.Module):
         self._networks[key] = state, self._tuned(arguments), weights
         return self._networks[key][1]
 
-    def _tuned(self, arguments: Sequence[Any]) -> Any:
+    def _tuned(self, arguments: Sequence[torch.Tensor]) -> Network:
         data = [each for each in arguments if not _is_weight(each)]
         options = {"verbose": False, **self._options}
         if gpus := [each.device for each in arguments if each.is_cuda]:
@@ -78,11 +82,10 @@ class Part(torch.nn.Module):
         folder = options["work_dir"] = self._folder(arguments)
         # The graph holds autocast's casts already, and AOTAutograd watches its first call.
         plainly = torch.autocast("cuda" if gpus else "cpu", enabled=False)
-        with _alone_in(folder), plainly, _disable_current_modes():
-            path = folder / log.FILE_NAME
-            if path.exists() and {"network", "trial"} <= {
-                entry["kind"] for entry in log.read(path)
-            }:
+        with opened(folder) as lock, plainly, _disable_current_modes():
+            # Processes that start together take turns: the first tunes, and the rest find it done.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if {NetworkEntry, TrialEntry} <= set(map(type, log.read(folder))):
                 options |= {"max_trials": 0, "time_limit_s": None}
             return tune_network(_Frozen(self._graph, arguments), data, **options)
 
@@ -106,7 +109,7 @@ class Part(torch.nn.Module):
 class _Frozen(torch.nn.Module):
     """The graph, as a module that holds its weights. Its views expect the strides of its trace."""
 
-    def __init__(self, graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, arguments: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.graph = graph
         self.held = list(map(_is_weight, arguments))
@@ -115,7 +118,7 @@ class _Frozen(torch.nn.Module):
                 self.register_buffer(f"weight{index}", each.detach())
         self.eval()
 
-    def forward(self, *data: Any) -> Any:
+    def forward(self, *data: torch.Tensor) -> object:
         given = iter(data)
         places = enumerate(self.held)
         return self.graph(
@@ -140,24 +143,10 @@ def _state(weights: Sequence[torch.Tensor]) -> object:
     return versions, statistics and torch.cat(statistics).view(torch.uint8).cpu().numpy().tobytes()
 
 
-def _is_weight(value: Any) -> bool:
+def _is_weight(value: object) -> bool:
     """PyTorch marks a module's buffers as static."""
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
-def tracks_gradients(arguments: Sequence[Any]) -> bool:
+def tracks_gradients(arguments: Sequence[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
-
-
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Processes that start together take turns: the first tunes, and the others find it done."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise unwritable(folder, error) from None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

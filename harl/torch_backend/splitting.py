@@ -47,7 +47,7 @@ def split(module: GraphModule) -> tuple[GraphModule, list[str], list[Refusal]]:
     return whole, taken, list(translator.refusals.values())
 
 
-def _is_view(node: Any) -> bool:
+def _is_view(node: object) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and is_view(node)
 
 

@@ -7,7 +7,8 @@ later ones name, and Ansor accepts an annotation on any loop, even a parallel re
 from __future__ import annotations
 
 import math
-from typing import Any
+
+from tvm.auto_scheduler.loop_state import StateObject
 
 from harl.search_policies.ansor.statements import Iter, computes, iterators_of
 from harl.search_policies.ansor.steps import UNROLL_PRAGMA, Annotation, Steps
@@ -16,7 +17,7 @@ from harl.search_policies.ansor.steps import UNROLL_PRAGMA, Annotation, Steps
 class Annotator:
     """Adds steps to those that made `state`, and keeps each stage's iterators in step with them."""
 
-    def __init__(self, state: Any, steps: Steps) -> None:
+    def __init__(self, state: StateObject, steps: Steps) -> None:
         self._steps = steps
         stages = {i: stage for i, stage in enumerate(state.stages) if computes(stage)}
         self._ops = {i: stage.op for i, stage in stages.items()}

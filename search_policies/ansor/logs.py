@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import tvm
 
 from harl.core.errors import HarlError
+from harl.core.files import typed_path
 from harl.core.json_lines import json_lines
-from harl.core.paths import typed_path
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.ansor.steps import Step
 

@@ -11,11 +11,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tvm
 from tvm import auto_scheduler
 from tvm.auto_scheduler import _ffi_api
+from tvm.auto_scheduler.loop_state import StateObject
+from tvm.auto_scheduler.measure import BuildResult, MeasureInput, MeasureResult, ProgramMeasurer
+from tvm.runtime import Object
 
 _BUILD = "auto_scheduler.local_builder.build"
 _RUNS = ("auto_scheduler.local_runner.run", "auto_scheduler.rpc_runner.run")
@@ -23,15 +25,15 @@ _LOCK = threading.RLock()
 
 
 def measure(
-    task: auto_scheduler.SearchTask, states: Sequence[Any], measurer: Any
-) -> tuple[list[Any], list[Any]]:
+    task: auto_scheduler.SearchTask, states: Sequence[StateObject], measurer: ProgramMeasurer
+) -> tuple[list[MeasureInput], list[MeasureResult]]:
     """The `MeasureInput`s and `MeasureResult`s. Callbacks are called once for each state."""
     inputs = [auto_scheduler.MeasureInput(task, state) for state in states]
     carriers = [_carrier(task, state) for state in states]
-    builds: list[Any] = []
-    results: list[Any] = []
+    builds: list[BuildResult] = []
+    results: list[MeasureResult] = []
 
-    def position(asked: Sequence[Any]) -> int | None:
+    def position(asked: Sequence[MeasureInput]) -> int | None:
         """None for anybody else's call, such as that of a stock policy in another thread."""
         ours = (
             i
@@ -40,14 +42,21 @@ def measure(
         )
         return next(ours, None)
 
-    def build(stock: Callable[..., Any], asked: Any, *options: Any) -> Any:
+    def build(
+        stock: Callable[..., Sequence[Object]], asked: Sequence[MeasureInput], *options: object
+    ) -> object:
         if (index := position(asked)) is None:
             return stock(asked, *options)
         if not builds:
             builds.extend(stock(inputs, *options))
         return [builds[index]]
 
-    def run(stock: Callable[..., Any], asked: Any, built: Any, *options: Any) -> Any:
+    def run(
+        stock: Callable[..., Sequence[Object]],
+        asked: Sequence[MeasureInput],
+        built: Sequence[BuildResult],
+        *options: object,
+    ) -> object:
         if (index := position(asked)) is None:
             return stock(asked, built, *options)
         if not results:
@@ -64,7 +73,7 @@ def measure(
 
 
 @contextlib.contextmanager
-def _wrapped(name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def _wrapped(name: str, wrapper: Callable[..., object]) -> Iterator[None]:
     stock = tvm.get_global_func(name)
     tvm.register_func(name, lambda *arguments: wrapper(stock, *arguments), override=True)
     try:
@@ -73,7 +82,7 @@ def _wrapped(name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
         tvm.register_func(name, stock, override=True)
 
 
-def _carrier(task: auto_scheduler.SearchTask, state: Any) -> auto_scheduler.EmptyPolicy:
+def _carrier(task: auto_scheduler.SearchTask, state: StateObject) -> auto_scheduler.EmptyPolicy:
     fields = ("tensors", "ops", "flop_ct", "access_analyzer")
     kept = {name: getattr(task.compute_dag, name) for name in fields}
     dag = tvm.ir.make_node("auto_scheduler.ComputeDAG", init_state=state, **kept)

@@ -7,14 +7,17 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tvm
 from tvm import auto_scheduler
 from tvm.auto_scheduler import _ffi_api
-from tvm.auto_scheduler.measure import ProgramMeasurer
+from tvm.auto_scheduler.loop_state import StateObject
+from tvm.auto_scheduler.measure import MeasureInput, MeasureResult, ProgramMeasurer
+from tvm.auto_scheduler.search_policy import SearchPolicy
+from tvm.runtime import Object
 
 from harl.core.errors import HarlError
+from harl.core.json_lines import Json
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.ansor import preload
 from harl.search_policies.ansor.logs import Record, read_log, same_device
@@ -51,11 +54,11 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
     def __init__(
         self,
         task: auto_scheduler.SearchTask,
-        program_cost_model: Any = None,
-        params: Mapping[str, Any] | None = None,
+        program_cost_model: object = None,
+        params: Mapping[str, Json] | None = None,
         seed: int | None = None,
         verbose: int = 1,
-        init_search_callbacks: Sequence[Any] | None = None,
+        init_search_callbacks: Sequence[Object] | None = None,
         *,
         load_log_file: LogFile | None = None,
     ) -> None:
@@ -81,7 +84,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         )
         self._task, self._verbose = task, verbose
         self._learners = Learners(abs(seed) if seed else None)
-        self._search: Search[Any] | None = None
+        self._search: Search[StateObject] | None = None
         self._records: list[Record] = []
         self._measured, self._best_s, self._best_state = 0, math.inf, None
         for file in dict.fromkeys(files):
@@ -93,10 +96,10 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         tasks: Sequence[auto_scheduler.SearchTask],
         load_log_file: LogFile | None = None,
         *,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, Json] | None = None,
         seed: int | None = None,
         verbose: int = 1,
-        init_search_callbacks: Sequence[Any] | None = None,
+        init_search_callbacks: Sequence[Object] | None = None,
     ) -> list[HarlPolicy]:
         """A `TaskScheduler`'s list of policies, which share one cost model and one agent."""
         policies = [cls(task, None, params, seed, verbose, init_search_callbacks) for task in tasks]
@@ -110,12 +113,12 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         self._verbose = verbose
 
     def continue_search_one_round(
-        self, num_measure: int, measurer: Any
-    ) -> tuple[list[Any], list[Any]]:
+        self, num_measure: int, measurer: ProgramMeasurer
+    ) -> tuple[list[MeasureInput], list[MeasureResult]]:
         """Measure up to `num_measure` new states. None are left when the lists are empty."""
         search = self._started()
-        inputs: list[Any] = []
-        results: list[Any] = []
+        inputs: list[MeasureInput] = []
+        results: list[MeasureResult] = []
         while proposals := search.propose(
             min(num_measure - len(inputs), max(BATCH, self._measured // 4))
         ):
@@ -131,7 +134,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
             self._say(f"{self._measured} trials, {self._standing()}")
         return inputs, results
 
-    def _tune(self, options: Any) -> list[Any]:
+    def _tune(self, options: auto_scheduler.TuningOptions) -> list[Object]:
         """What the C++ `AutoSchedule` does for a stock policy."""
         # Below 2, the measurer would only announce a batch of one program, for each program.
         verbose = options.verbose if options.verbose > 1 else 0
@@ -167,7 +170,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         dag = self._task.compute_dag
         return list(dag.apply_steps_from_state(self._best_state or dag.init_state))
 
-    def _started(self) -> Search[Any]:
+    def _started(self) -> Search[StateObject]:
         if self._search is None:
             hardware = hardware_of(self._task)
             self._sketches: list[StateSketch] = []
@@ -180,7 +183,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
             self._recall(self._search)
         return self._search
 
-    def _recall(self, search: Search[Any]) -> None:
+    def _recall(self, search: Search[StateObject]) -> None:
         results, unfit = [], 0
         longest_first = sorted(
             enumerate(self._sketches), key=lambda each: -len(each[1].template.steps)
@@ -228,7 +231,7 @@ def _preload(policies: Sequence[HarlPolicy], log_file: LogFile) -> None:
         )
 
 
-def _latency_s(result: Any) -> float | None:
+def _latency_s(result: MeasureResult) -> float | None:
     return None if result.error_no else recorded_latency_s(cost.value for cost in result.costs)
 
 
@@ -236,7 +239,7 @@ def _install() -> None:
     """`SearchTask.tune` calls C++, which would run `SketchPolicy`'s search in the place of ours."""
     stock = _ffi_api.AutoSchedule
 
-    def auto_schedule(policy: Any, options: Any) -> Any:
+    def auto_schedule(policy: SearchPolicy, options: auto_scheduler.TuningOptions) -> object:
         return policy._tune(options) if isinstance(policy, HarlPolicy) else stock(policy, options)
 
     _ffi_api.AutoSchedule = auto_schedule

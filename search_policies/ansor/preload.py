@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import tempfile
-from typing import Any
 
 import tvm
 from tvm import auto_scheduler
@@ -24,7 +23,7 @@ def note_file_names() -> None:
     stock = PreloadMeasuredStates.__init__
 
     @functools.wraps(stock)
-    def noting(self: Any, filename: str) -> None:
+    def noting(self: auto_scheduler.PreloadMeasuredStates, filename: str) -> None:
         stock(self, filename)
         setattr(self, _FILE, filename)
 

@@ -6,13 +6,15 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from tvm import auto_scheduler
 from tvm.auto_scheduler.measure import ProgramMeasurer
+from tvm.auto_scheduler.search_policy import SearchPolicy
 from tvm.auto_scheduler.task_scheduler import make_search_policies
+from tvm.runtime import Object
 
 from harl.core.errors import HarlError
+from harl.core.json_lines import Json
 from harl.core.trial import STOCK_FAILURE_S
 from harl.search_policies.ansor.logs import read_log, same_device
 from harl.search_policies.ansor.policy import BATCH, HarlPolicy, LogFile
@@ -36,7 +38,7 @@ class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
         objective_func: Callable[[Sequence[float]], float] | None = None,
         *,
         load_log_file: LogFile | None = None,
-        callbacks: Sequence[Any] | None = None,
+        callbacks: Sequence[Object] | None = None,
     ) -> None:
         weights = None if task_weights is None else [float(weight) for weight in task_weights]
         if not tasks or (weights is not None and len(weights) != len(tasks)):
@@ -55,8 +57,8 @@ class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
     def tune(
         self,
         tune_option: auto_scheduler.TuningOptions,
-        search_policy: str | Sequence[Any] = "default",
-        search_policy_params: Mapping[str, Any] | None = None,
+        search_policy: str | Sequence[SearchPolicy] = "default",
+        search_policy_params: Mapping[str, Json] | None = None,
         adaptive_training: bool = False,
         per_task_early_stopping: int | None = None,
     ) -> None:

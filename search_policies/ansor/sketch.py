@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
 from tvm import auto_scheduler
+from tvm.auto_scheduler.loop_state import StateObject
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import INLINE, ROOT, Choice, Head, Ints, Realised, Sketch, Tiling
@@ -79,7 +79,7 @@ class StateSketch:
         parts = dict.fromkeys(_STRUCTURE[s[0]] for s in template.steps if s[0] in _STRUCTURE)
         self.description = self._describe(f"{number}:{'+'.join(parts) or 'plain'}")
 
-    def realise(self, decisions: Ints) -> Realised[Any] | None:
+    def realise(self, decisions: Ints) -> Realised[StateObject] | None:
         applied = decisions.copy()
         if any(applied[list(t.slots)].prod() != t.extent for t in self._tilings.values()):
             return None
@@ -232,12 +232,12 @@ class StateSketch:
         return movable
 
 
-def program_key(state: Any) -> str:
+def program_key(state: StateObject) -> str:
     """A state prints no loop of one iteration, so those don't tell programs apart."""
     return hashlib.sha256(str(state).encode()).hexdigest()[:16]
 
 
-def _fits_the_gpu(task: auto_scheduler.SearchTask, state: Any) -> bool:
+def _fits_the_gpu(task: auto_scheduler.SearchTask, state: StateObject) -> bool:
     """Ansor lowers a state to get its features, and gives zeros where its GPU check fails."""
     try:
         (features,) = auto_scheduler.feature.get_per_store_features_from_states([state], task)

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import tvm
 from tvm import te, tir
+from tvm.auto_scheduler.loop_state import Stage as AnsorStage
+from tvm.auto_scheduler.loop_state import StateObject
+from tvm.runtime import Object
 
 from harl.search_policies.ansor.steps import Annotation, Steps
 from harl.search_policies.describe.slopes import evaluate, slope
@@ -34,7 +36,7 @@ class Iter:
         return not self.reduction and self.annotation == Annotation.NONE
 
 
-def iterators_of(stage: Any) -> list[Iter]:
+def iterators_of(stage: AnsorStage) -> list[Iter]:
     iterators = []
     for each in stage.iters:
         extent = None if each.range is None else each.range.extent
@@ -44,7 +46,7 @@ def iterators_of(stage: Any) -> list[Iter]:
     return iterators
 
 
-def computes(stage: Any) -> bool:
+def computes(stage: AnsorStage) -> bool:
     """Whether a stage has loops of its own."""
     return isinstance(stage.op, te.ComputeOp) and int(stage.compute_at) != _INLINED
 
@@ -52,14 +54,14 @@ def computes(stage: Any) -> bool:
 @dataclass(frozen=True)
 class _Load:
     stage: int
-    path: tuple[Any, ...]
+    path: tuple[Object, ...]
     """The loads that lead to it, through stages that are inlined."""
 
 
 class Program:
     """A state whose bounds are inferred. `packs` says that layout-free weights are rewritten."""
 
-    def __init__(self, state: Any, steps: Steps, *, packs: bool) -> None:
+    def __init__(self, state: StateObject, steps: Steps, *, packs: bool) -> None:
         self.stages, self.steps, self.packs = list(state.stages), steps, packs
         self.iterators = [iterators_of(stage) for stage in self.stages]
         self.statements = [
@@ -69,7 +71,7 @@ class Program:
     def name(self, stage: int) -> str:
         return f"{self.stages[stage].op.name}#{stage}"
 
-    def stage_of(self, tensor: Any) -> int:
+    def stage_of(self, tensor: te.Tensor) -> int:
         ops = [stage.op for stage in self.stages]
         same = [i for i, op in enumerate(ops) if op.same_as(tensor.op)]
         return (same or [i for i, op in enumerate(ops) if op.name == tensor.op.name])[0]
@@ -157,7 +159,7 @@ class StageStatement:
             indices.append(values)
         return indices
 
-    def _loads_of(self, op: Any, path: tuple[Any, ...]) -> Iterator[_Load]:
+    def _loads_of(self, op: te.tensor.Operation, path: tuple[Object, ...]) -> Iterator[_Load]:
         for load in _loads_in(op):
             stage = self._program.stage_of(load.producer)
             if int(self._program.stages[stage].compute_at) == _INLINED:
@@ -174,15 +176,15 @@ def loops_around(steps: Steps, stage: int) -> list[tuple[int, int]]:
     return loops_around(steps, host) + [(host, i) for i in range(iterator + 1)]
 
 
-def _nodes(expression: Any) -> list[Any]:
-    nodes: list[Any] = []
+def _nodes(expression: tvm.ir.PrimExpr) -> list[Object]:
+    nodes: list[Object] = []
     tir.stmt_functor.post_order_visit(expression, nodes.append)
     return nodes
 
 
-def _loads_in(op: Any) -> list[Any]:
+def _loads_in(op: te.tensor.Operation) -> list[Object]:
     return [node for node in _nodes(op.body[0]) if isinstance(node, tir.ProducerLoad)]
 
 
-def _size(extent: Any) -> int:
+def _size(extent: tvm.ir.PrimExpr) -> int:
     return int(extent) if isinstance(extent, tir.IntImm) else 1

@@ -10,12 +10,14 @@ import enum
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from tvm import auto_scheduler
 from tvm.auto_scheduler import _ffi_api
+from tvm.auto_scheduler.loop_state import StateObject
 
-Step = list[Any]
+from harl.core.json_lines import Json
+
+Step = list[Json]
 MAX_AXES = 64
 UNROLL_PRAGMA = "auto_unroll_max_step$"
 
@@ -32,13 +34,13 @@ class Annotation(enum.IntEnum):
     THREAD_X = 6
 
 
-def steps_of(task: auto_scheduler.SearchTask, state: Any) -> list[Step]:
+def steps_of(task: auto_scheduler.SearchTask, state: StateObject) -> list[Step]:
     record = _ffi_api.SerializeMeasureInput(auto_scheduler.MeasureInput(task, state))
     steps: list[Step] = json.loads(record)[1][1]
     return steps
 
 
-def state_of(task: auto_scheduler.SearchTask, steps: list[Step]) -> Any:
+def state_of(task: auto_scheduler.SearchTask, steps: list[Step]) -> StateObject:
     """The state that steps make, with its bounds inferred. `TVMError` if they don't apply."""
     record = f"[{_ffi_api.SerializeSearchTask(task)},[[],{json.dumps(steps)}]]"
     state = _ffi_api.DeserializeMeasureInput(record).state
@@ -79,7 +81,7 @@ class Steps:
         host = self.stages[stage]
         return {i: each.host_iterator for i, each in enumerate(self.stages) if each.host is host}
 
-    def add(self, kind: str, stage: int, *rest: Any) -> None:
+    def add(self, kind: str, stage: int, *rest: Json) -> None:
         outline = self.stages[stage]
         if kind in ("SP", "FSP", "FFSP"):
             added = len(rest[2]) if kind == "SP" else rest[2] if kind == "FSP" else 1

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
+import tvm
 from tvm import auto_scheduler
 
 from harl.workloads import names
@@ -12,7 +12,10 @@ from harl.workloads.networks import NETWORKS
 
 
 def ansor_tasks(
-    name: str, target: Any, *, hardware_params: Any = None
+    name: str,
+    target: tvm.target.Target | str,
+    *,
+    hardware_params: auto_scheduler.HardwareParams | None = None,
 ) -> tuple[list[auto_scheduler.SearchTask], list[int]]:
     """The `SearchTask`s of a name, and their weights, as `auto_scheduler.extract_tasks` gives them.
 

@@ -6,12 +6,13 @@ by Ansor itself; the steps that this replaces are the open ones.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import auto_scheduler
 from tvm.auto_scheduler.cost_model.cost_model import PythonBasedModel
+from tvm.auto_scheduler.loop_state import StateObject
 
 from harl.search_policies.ansor.steps import Step, steps_of
 
@@ -44,7 +45,9 @@ class Template:
 class _Indifferent(PythonBasedModel):
     """`RandomModel` would draw from NumPy's global generator, which is the user's."""
 
-    def predict(self, task: Any, states: Any) -> list[float]:
+    def predict(
+        self, task: auto_scheduler.SearchTask, states: Sequence[StateObject]
+    ) -> list[float]:
         return [0.0] * len(states)
 
 
@@ -67,7 +70,7 @@ def templates_of(policy: auto_scheduler.SketchPolicy) -> list[Template]:
     return templates
 
 
-def _fill(task: auto_scheduler.SearchTask, sketch: Any) -> Any:
+def _fill(task: auto_scheduler.SearchTask, sketch: StateObject) -> StateObject:
     """With its stages left out, a state gives Ansor's other rules nothing to annotate."""
     bare = tvm.ir.make_node(
         "auto_scheduler.State", stages=[], transform_steps=sketch.transform_steps, concrete=False

@@ -13,20 +13,8 @@ from torch.optim.adam import adam
 
 from harl.core.sketch import Floats, Head, Ints
 from harl.search_policies.engine.observation import SLOT_WIDTH, Observation
+from harl.search_policies.engine.settings import AGENT
 from harl.search_policies.engine.space import NO_MOVE, Space
-
-HIDDEN = 32
-RATE = 1e-3
-CLIP = 0.2
-VALUE_WEIGHT = 0.5
-ENTROPY_WEIGHT = 0.1
-"""High, for an agent that is sure of the prior would miss where the timings differ from it."""
-MAX_GRADIENT_NORM = 1.0
-MINIBATCH = 192
-MAX_MINIBATCHES = 10
-"""An update's cost is bounded, so that search keeps its small share of a run."""
-STAY_LOGIT = 2.0
-"""At first a choice mostly stays, or the changes of five heads would hide each other's effect."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +69,12 @@ class _Actor(nn.Module):
     def __init__(self, width: int, generator: torch.Generator) -> None:
         super().__init__()
         gain = math.sqrt(2)
-        self.state = _Linear(width, HIDDEN, 1.0, generator)
-        self.slot = _Linear(SLOT_WIDTH, HIDDEN, gain, generator)
-        self.mix = _Linear(HIDDEN, HIDDEN, gain, generator)
-        self.ends = _Linear(HIDDEN, 2, 0.01, generator)
-        self.stay = _Linear(HIDDEN, len(Head), 0.01, generator)
-        self.stay.bias.data[Head.TILING + 1 :] = STAY_LOGIT
+        self.state = _Linear(width, AGENT.hidden, 1.0, generator)
+        self.slot = _Linear(SLOT_WIDTH, AGENT.hidden, gain, generator)
+        self.mix = _Linear(AGENT.hidden, AGENT.hidden, gain, generator)
+        self.ends = _Linear(AGENT.hidden, 2, 0.01, generator)
+        self.stay = _Linear(AGENT.hidden, len(Head), 0.01, generator)
+        self.stay.bias.data[Head.TILING + 1 :] = AGENT.stay_logit
 
     def forward(self, space: Space, observation: Observation) -> list[Tensor]:
         """For each head, the log-probabilities of its moves and, last, of making none."""
@@ -116,7 +104,7 @@ class _Adam:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
+        nn.utils.clip_grad_norm_(self._parameters, AGENT.max_gradient_norm)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         adam(
             *(self._parameters, gradients, self._means, self._squares, [], self._steps),
@@ -142,13 +130,13 @@ class Agent:
         rng: np.random.Generator,
         weights: Mapping[str, Floats] | None = None,
     ) -> None:
-        self._rng, self.rate = rng, RATE
+        self._rng, self.rate = rng, AGENT.rate
         generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
         self._actor = _Actor(feature_width, generator)
         self._critic = nn.Sequential(
-            _Linear(feature_width, HIDDEN, 1.0, generator),
+            _Linear(feature_width, AGENT.hidden, 1.0, generator),
             nn.Tanh(),
-            _Linear(HIDDEN, 1, 0.01, generator),
+            _Linear(AGENT.hidden, 1, 0.01, generator),
         )
         self._networks = nn.ModuleDict({"actor": self._actor, "critic": self._critic})
         if weights:
@@ -182,21 +170,28 @@ class Agent:
         advantage = rollout.advantage - rollout.advantage.mean()
         advantage = (advantage / (advantage.std() + 1e-6)).astype(np.float32)
         signs = []
-        for _ in range(min(math.ceil(2 * steps / MINIBATCH), MAX_MINIBATCHES)):
-            rows = self._rng.choice(steps, min(steps, MINIBATCH), replace=False)
+        for _ in range(min(math.ceil(2 * steps / AGENT.minibatch), AGENT.max_minibatches)):
+            rows = self._rng.choice(steps, min(steps, AGENT.minibatch), replace=False)
             observation = rollout.observation[rows]
             log_probability, entropy = self._evaluate(
                 space, observation, rollout.action.moves[rows]
             )
             log_ratio = log_probability - torch.from_numpy(rollout.action.log_probability[rows])
             ratio, gain = log_ratio.exp(), torch.from_numpy(advantage[rows])
-            policy_loss = -torch.min(ratio * gain, ratio.clamp(1 - CLIP, 1 + CLIP) * gain).mean()
+            policy_loss = -torch.min(
+                ratio * gain, ratio.clamp(1 - AGENT.clip, 1 + AGENT.clip) * gain
+            ).mean()
             values = self._critic(torch.from_numpy(observation.features))[:, 0]
             value_loss = (values - torch.from_numpy(returns[rows])).square().mean()
-            (policy_loss + VALUE_WEIGHT * value_loss - ENTROPY_WEIGHT * entropy).backward()
+            (
+                policy_loss + AGENT.value_weight * value_loss - AGENT.entropy_weight * entropy
+            ).backward()
             for optimiser in self._optimisers:
                 optimiser.step(self.rate)
-            kl, clipped = (ratio - 1 - log_ratio).mean(), ((ratio - 1).abs() > CLIP).float().mean()
+            kl, clipped = (
+                (ratio - 1 - log_ratio).mean(),
+                ((ratio - 1).abs() > AGENT.clip).float().mean(),
+            )
             signs.append([kl.item(), clipped.item(), entropy.item(), value_loss.item()])
         explained = 1 - float(rollout.advantage.var() / (returns.var() + 1e-9))
         mean_kl, clip_fraction, mean_entropy, loss = np.mean(signs, axis=0).tolist()

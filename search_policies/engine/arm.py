@@ -11,15 +11,8 @@ import numpy as np
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Sketch
 from harl.cost_models.features import REGISTER_TILE, Described, Featuriser
+from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
-
-SHORTLIST = 192
-SAMPLES = 384
-SMALL_SPACE = 4096
-"""A space this small is listed whole, so that it is known when it is used up."""
-ELITES = 8
-SAME_TILE_COST = 0.05
-"""Each doubling of the better schedules with the same register tile costs this much score."""
 
 
 class Arm:
@@ -31,7 +24,7 @@ class Arm:
         self.space = Space(sketch)
         self.describe = Featuriser(sketch, hardware)
         self._rate = rate
-        self._whole = self.space.everything() if self.space.size() <= SMALL_SPACE else None
+        self._whole = self.space.everything() if self.space.size() <= SEARCH.small_space else None
         self._tried: set[bytes] = set()
         self._elites: list[tuple[float, tuple[int, ...]]] = []
         self.shortlist = np.zeros((0, sketch.width), np.int64)
@@ -52,7 +45,7 @@ class Arm:
 
     def fresh(self, rng: np.random.Generator) -> Ints:
         """Schedules that owe nothing to the search so far."""
-        return self.space.sample(SAMPLES, rng) if self._whole is None else self._whole
+        return self.space.sample(SEARCH.samples, rng) if self._whole is None else self._whole
 
     def elites(self) -> Ints:
         """The fastest schedules that were measured."""
@@ -76,7 +69,7 @@ class Arm:
             return
         self.described = self.describe(self.space.canonical(self.shortlist))
         self.scores = self._rate(self.described)
-        self._keep(_varied_order(self.described.features, self.scores)[:SHORTLIST])
+        self._keep(_varied_order(self.described.features, self.scores)[: SEARCH.shortlist])
 
     def narrow_to(self, rows: Ints) -> None:
         """Make the untried ones among these the whole shortlist."""
@@ -99,7 +92,7 @@ class Arm:
             for latency, row in zip(latencies_s, rows.tolist(), strict=True)
             if np.isfinite(latency)
         ]
-        self._elites = sorted(self._elites + measured)[:ELITES]
+        self._elites = sorted(self._elites + measured)[: SEARCH.elites]
 
     def _keep(self, indices: Ints) -> None:
         self.shortlist = self.shortlist[indices]
@@ -120,5 +113,5 @@ def _varied_order(features: Floats, scores: Floats) -> Ints:
             continue
         seen.add(whole)
         tiles[tile := features[index, REGISTER_TILE].tobytes()] += 1
-        merit[index] -= SAME_TILE_COST * math.log2(tiles[tile])
+        merit[index] -= SEARCH.same_tile_cost * math.log2(tiles[tile])
     return np.argsort(-merit, kind="stable")

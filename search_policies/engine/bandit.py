@@ -8,9 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harl.core.sketch import Floats, Mask
-
-WINDOW = 256
-EXPLORATION = 0.25
+from harl.search_policies.engine.settings import BANDIT
 
 
 class Bandit:
@@ -20,7 +18,7 @@ class Bandit:
     than a forced round over all arms would take.
     """
 
-    def __init__(self, expected: Sequence[float], *, window: int = WINDOW) -> None:
+    def __init__(self, expected: Sequence[float], *, window: int = BANDIT.window) -> None:
         self._expected = np.array(expected)
         self._pulls: deque[tuple[int, float]] = deque(maxlen=window)
 
@@ -34,7 +32,7 @@ class Bandit:
         pulls, means = self._window(available)
         chosen = []
         for _ in range(count):
-            bounds = means + EXPLORATION * np.sqrt(np.log(pulls.sum()) / pulls)
+            bounds = means + BANDIT.exploration * np.sqrt(np.log(pulls.sum()) / pulls)
             arm = int(np.argmax(bounds * np.where(np.isfinite(means), stakes, 1)))
             pulls[arm] += 1
             chosen.append(arm)

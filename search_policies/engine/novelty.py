@@ -8,20 +8,12 @@ import numpy as np
 
 from harl.core.sketch import Floats
 from harl.cost_models.features import REGISTER_TILE
-
-MEMORY = 192
-RADIUS = 0.7
-TILE_RADIUS = 0.12
-COST = 0.05
-"""The speed, as a logarithm, that a schedule must promise beyond one in a less crowded place."""
-BOLDNESS = (0.3, 1.0, 2.5)
-"""A batch's picks take turns: some refine the best, and some look far from it."""
-TWIN_COST = 1.0
+from harl.search_policies.engine.settings import NOVELTY
 
 
 class Novelty:
     def __init__(self) -> None:
-        self._recent: deque[Floats] = deque(maxlen=MEMORY)
+        self._recent: deque[Floats] = deque(maxlen=NOVELTY.memory)
 
     def note(self, features: Floats) -> None:
         self._recent.append(features)
@@ -33,10 +25,13 @@ class Novelty:
         recent = np.array(self._recent)
         whole = _distances(features, recent)
         tile = _distances(features[:, REGISTER_TILE], recent[:, REGISTER_TILE])
-        crowding = np.log1p(2 * np.exp(-whole / RADIUS).sum(axis=1))
-        crowding += np.log1p(np.exp(-tile / TILE_RADIUS).sum(axis=1))
+        crowding = np.log1p(2 * np.exp(-whole / NOVELTY.radius).sum(axis=1))
+        crowding += np.log1p(np.exp(-tile / NOVELTY.tile_radius).sum(axis=1))
         twin = (whole < 0.01).any(axis=1)
-        costs: Floats = COST * BOLDNESS[pick % len(BOLDNESS)] * crowding + TWIN_COST * twin
+        costs: Floats = (
+            NOVELTY.cost * NOVELTY.boldness[pick % len(NOVELTY.boldness)] * crowding
+            + NOVELTY.twin_cost * twin
+        )
         return costs
 
 

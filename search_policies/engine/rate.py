@@ -10,12 +10,9 @@ import math
 import numpy as np
 
 from harl.core.sketch import Floats
-from harl.search_policies.engine.agent import RATE, Update
+from harl.search_policies.engine.agent import Update
+from harl.search_policies.engine.settings import AGENT
 
-FACTORS = (1 / 1.5, 1.0, 1.5)
-LOWEST_RATE, HIGHEST_RATE = 5e-5, 2e-2
-USUAL_KL = 0.02
-SMOOTHING = 0.3
 SIGNALS = 5
 
 
@@ -27,8 +24,8 @@ class RateController:
         self._usual: Floats | None = None
 
     def next_rate(self, rate: float, update: Update) -> float:
-        factor = FACTORS[self.choose(self._signals(rate, update))]
-        return min(max(rate * factor, LOWEST_RATE), HIGHEST_RATE)
+        factor = AGENT.rate_factors[self.choose(self._signals(rate, update))]
+        return min(max(rate * factor, AGENT.lowest_rate), AGENT.highest_rate)
 
     def choose(self, signals: Floats) -> int:
         return int(np.argmax(self.weights @ signals))
@@ -37,7 +34,7 @@ class RateController:
         """A constant, the KL divergence, the rate, and the trends of the loss and of the reward."""
         now = np.array([update.value_loss, update.reward])
         usual = now if self._usual is None else self._usual
-        self._usual = usual + SMOOTHING * (now - usual)
+        self._usual = usual + AGENT.smoothing * (now - usual)
         trends = (now - usual) / (abs(now) + abs(usual) + 1e-9)
-        kl = math.log(max(update.kl, 1e-5) / USUAL_KL)
-        return np.array([1.0, kl, math.log(rate / RATE), *trends])
+        kl = math.log(max(update.kl, 1e-5) / AGENT.usual_kl)
+        return np.array([1.0, kl, math.log(rate / AGENT.rate), *trends])

@@ -14,28 +14,14 @@ from harl.core.sketch import Floats, HostSketch, Ints, Realised
 from harl.cost_models.features import Described
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Update
-from harl.search_policies.engine.arm import SHORTLIST, Arm
+from harl.search_policies.engine.arm import Arm
 from harl.search_policies.engine.bandit import Bandit
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.novelty import Novelty
+from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.walk import walk
 
 Candidate = TypeVar("Candidate")
-
-TRACKS = 96
-CLIMBERS = 10
-DESCENT_FROM = 0.85
-"""The share of a run after which the winner's neighbours come first."""
-BUILD_COST = 0.03
-"""The speed, as a logarithm, that a schedule must promise for each doubling of its build time."""
-CHEAP_CODE_SIZE = 96
-"""The instructions at which unrolled code doubles a build's time."""
-REFUSALS_PER_PULL = 16
-"""So many in a row count as a failed trial, and the bandit is asked again."""
-MAX_REFUSALS = 512
-"""A large space counts as used up when TVM refuses, or repeats, this many schedules in a row."""
-MAX_TURNED_AWAY = 32
-"""Any space does, when this many in a row aren't admitted."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +54,7 @@ class Search(Generic[Candidate]):
         admits: Callable[[Candidate], bool] = lambda _: True,
     ) -> None:
         """A candidate that isn't admitted is never proposed, and counts as a failed trial."""
-        self._sketches, self._learners, self._admits = sketches, learners, admits
+        self.sketches, self._learners, self._admits = sketches, learners, admits
         self._arms = [Arm(sketch.description, hardware, self._rate) for sketch in sketches]
         self._programs: set[Hashable] = set()
         self._novelty = Novelty()
@@ -94,9 +80,9 @@ class Search(Generic[Candidate]):
         batch: list[Proposal[Candidate]] = []
         walked = False
         with self._learners.alone():
-            if progress >= DESCENT_FROM and self._best_s < np.inf:
+            if progress >= SEARCH.descent_from and self._best_s < np.inf:
                 self._descend(batch, count)
-            while len(batch) < count and (open_arms := self._refusals < MAX_REFUSALS).any():
+            while len(batch) < count and (open_arms := self._refusals < SEARCH.max_refusals).any():
                 pulls = Counter(self._bandit.choose(count - len(batch), open_arms))
                 for index, wanted in pulls.most_common():
                     self._refresh(self._arms[index], with_walk=not walked)
@@ -106,7 +92,7 @@ class Search(Generic[Candidate]):
 
     def propose_this(self, point: Point) -> Proposal[Candidate] | None:
         """None if the host refuses it, or if it has been proposed before."""
-        realised = self._sketches[point.sketch].realise(point.decisions)
+        realised = self.sketches[point.sketch].realise(point.decisions)
         if realised is None or realised.program in self._programs:
             return None
         self._programs.add(realised.program)
@@ -144,7 +130,7 @@ class Search(Generic[Candidate]):
         return update
 
     def _rate(self, schedules: Described) -> Floats:
-        build = BUILD_COST * np.log2(1 + schedules.code_size / CHEAP_CODE_SIZE)
+        build = SEARCH.build_cost * np.log2(1 + schedules.code_size / SEARCH.cheap_code_size)
         scores: Floats = -self._learners.model.predict(self, schedules) - build
         return scores
 
@@ -156,9 +142,9 @@ class Search(Generic[Candidate]):
             return
         arm.consider(fresh, arm.around(arm.elites()[:3]))
         if with_walk and len(arm.shortlist):
-            known = np.concatenate([arm.elites(), arm.shortlist[::2]])[: TRACKS // 2]
-            visited, scores = self._walk(arm, np.concatenate([known, fresh])[:TRACKS])
-            arm.consider(visited[np.argsort(-scores, kind="stable")[: 2 * SHORTLIST]])
+            known = np.concatenate([arm.elites(), arm.shortlist[::2]])[: SEARCH.tracks // 2]
+            visited, scores = self._walk(arm, np.concatenate([known, fresh])[: SEARCH.tracks])
+            arm.consider(visited[np.argsort(-scores, kind="stable")[: 2 * SEARCH.shortlist]])
         self._climb(arm)
 
     def _walk(self, arm: Arm, starts: Ints) -> tuple[Ints, Floats]:
@@ -177,28 +163,31 @@ class Search(Generic[Candidate]):
     def _climb(self, arm: Arm) -> None:
         """A walk passes near the model's peaks; a few greedy steps reach them."""
         for _ in range(0 if arm.listed_whole else 2):
-            arm.consider(arm.around(arm.shortlist[:CLIMBERS]))
+            arm.consider(arm.around(arm.shortlist[: SEARCH.climbers]))
 
     def _fill(self, batch: list[Proposal[Candidate]], index: int, size: int) -> None:
         """Add an arm's best schedules to the batch, until it has `size` or the shortlist ends."""
         arm = self._arms[index]
         if not len(arm.shortlist):
-            self._refusals[index] = MAX_REFUSALS
-        while len(batch) < size and len(arm.shortlist) and self._refusals[index] < MAX_REFUSALS:
+            self._refusals[index] = SEARCH.max_refusals
+        while (
+            len(batch) < size and len(arm.shortlist) and self._refusals[index] < SEARCH.max_refusals
+        ):
             merit = arm.scores - self._novelty.cost(arm.described.features, len(batch))
-            realised = self._sketches[index].realise(arm.take(int(np.argmax(merit))))
+            realised = self.sketches[index].realise(arm.take(int(np.argmax(merit))))
             if realised is None or realised.program in self._programs:
                 self._refusals[index] += not arm.listed_whole
                 if (
                     realised is None
-                    and self._refusals[index] % REFUSALS_PER_PULL == REFUSALS_PER_PULL - 1
+                    and self._refusals[index] % SEARCH.refusals_per_pull
+                    == SEARCH.refusals_per_pull - 1
                 ):
                     self._bandit.reward(index, 0.0)
                     return
                 continue
             self._programs.add(realised.program)
             if not self._admits(realised.candidate):
-                self._refusals[index] += MAX_REFUSALS // MAX_TURNED_AWAY
+                self._refusals[index] += SEARCH.max_refusals // SEARCH.max_turned_away
                 self.observe([(Point(index, realised.decisions), None)])
                 return
             self._refusals[index] = 0

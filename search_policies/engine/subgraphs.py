@@ -8,11 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from harl.search_policies.engine.bandit import Bandit
-
-LARGE_GAIN = 0.2
-"""A round that takes this share off a subgraph's latency earns the whole reward."""
-MAX_BARREN_ROUNDS = 3
-"""A subgraph with no kernel after so many rounds is only chosen when no other is left."""
+from harl.search_policies.engine.settings import BANDIT
 
 
 class SubgraphBandit:
@@ -42,7 +38,7 @@ class SubgraphBandit:
             # A weight of 0 is a way that seems the slower, on the estimates alone.
             return int(np.argmax(np.where(fresh, np.maximum(weights, 0.5) * sizes, -1)))
         measured = np.isfinite(self._best_s)
-        if (barren := usable & ~measured & (self._rounds < MAX_BARREN_ROUNDS)).any():
+        if (barren := usable & ~measured & (self._rounds < BANDIT.barren_rounds)).any():
             return int(np.argmax(barren))
         stakes = np.where(usable & measured, self._best_s, 0) * np.array(weights)
         if not stakes.any():
@@ -62,4 +58,4 @@ class SubgraphBandit:
         alike = [kind == self._kinds[subgraph] for kind in self._kinds]
         # A distance that outlasts many rounds is in the subgraph's nature.
         distance = (1 - speeds[subgraph] / speeds[alike].max()) / self._rounds[subgraph]
-        self._bandit.reward(subgraph, min(gain / LARGE_GAIN + distance, 1.0))
+        self._bandit.reward(subgraph, min(gain / BANDIT.large_gain + distance, 1.0))

@@ -11,10 +11,8 @@ from harl.core.sketch import Floats, Ints
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Action, Agent, Rollout
 from harl.search_policies.engine.observation import Observation, Observer
+from harl.search_policies.engine.settings import AGENT
 from harl.search_policies.engine.space import Space
-
-DISCOUNT = 0.9
-GAE_LAMBDA = 0.5
 
 Scorer = Callable[[Ints], tuple[Floats, Floats]]
 """Decision vectors to their features and their scores: logarithms of speed."""
@@ -54,7 +52,7 @@ def walk(
         moved_features, moved_scores = score(moved)
         kept, gain = (moved_scores >= scores)[:, None], np.maximum(moved_scores - scores, 0)
         rows, features = np.where(kept, moved, rows), np.where(kept, moved_features, features)
-        scores, outlook = np.maximum(scores, moved_scores), DISCOUNT * agent.value(features)
+        scores, outlook = np.maximum(scores, moved_scores), AGENT.discount * agent.value(features)
         tried[tracks[:, None], action.moves] = True
         tried[tracks[gain > 0]] = False
         errors[len(actions), tracks] = gain + outlook - action.value
@@ -87,5 +85,5 @@ def _advantages(errors: Floats) -> Floats:
     """Generalised advantage estimates from temporal-difference errors, which are 0 after a stop."""
     advantages = errors.copy()
     for step in reversed(range(len(errors) - 1)):
-        advantages[step] += DISCOUNT * GAE_LAMBDA * advantages[step + 1]
+        advantages[step] += AGENT.discount * AGENT.gae_lambda * advantages[step + 1]
     return advantages

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
 
 from harl.search_policies.meta_schedule.spaces import added_spaces, quiet_context
 from harl.targets.hardware import hardware_of
@@ -28,13 +27,13 @@ class HarlSpace(ms.space_generator.PostOrderApply):
 
 @derived_object
 class _AllSpaces(ms.schedule_rule.PyScheduleRule):
-    def __init__(self, target: Any = None) -> None:
+    def __init__(self, target: Target | None = None) -> None:
         self._target = target
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         self._target = context.target
 
-    def apply(self, sch: s_tir.Schedule, block: Any) -> list[s_tir.Schedule]:
+    def apply(self, sch: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> list[s_tir.Schedule]:
         stock = quiet_context(sch.mod, self._target, ms.space_generator.PostOrderApply())
         ours = added_spaces(sch.mod, self._target, hardware_of(self._target))
         return [*stock.generate_design_space(), *ours]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
+from harl.core.json_lines import Json
 from harl.core.sketch import ROOT, Choice, Head, Ints, Tiling
-from harl.tir.traces import TraceJson
+from harl.core.trial import TraceJson
 
 _UNROLL_KEYS = (
     "meta_schedule.unroll_explicit",
@@ -26,14 +26,14 @@ class Knobs:
     choices: dict[int, Choice] = field(default_factory=dict)
     locations: dict[int, int] = field(default_factory=dict)
     """The slots of compute locations. Which values they take follows from the stages."""
-    tables: dict[int, dict[int, Any]] = field(default_factory=dict)
+    tables: dict[int, dict[int, Json]] = field(default_factory=dict)
     """For each choice, TVM's decision for each value."""
     width: int = 0
     understood: bool = True
     """False if a decision is of an unknown kind. It may then change any loop."""
 
     @classmethod
-    def of(cls, trace: TraceJson, resample: Callable[[int, int], Any]) -> Knobs:
+    def of(cls, trace: TraceJson, resample: Callable[[int, int], Json]) -> Knobs:
         """`resample(index, seed)` draws an instruction's decision anew, or gives None."""
         knobs, (instructions, decisions) = cls(), trace
         unrolled = {
@@ -74,15 +74,15 @@ class Knobs:
             vector[slot] = ROOT
         return vector
 
-    def decisions(self, vector: Ints | list[int]) -> dict[int, Any]:
-        decisions: dict[int, Any] = {i: int(vector[slot]) for i, slot in self.locations.items()}
+    def decisions(self, vector: Ints | list[int]) -> dict[int, Json]:
+        decisions: dict[int, Json] = {i: int(vector[slot]) for i, slot in self.locations.items()}
         for index, tiling in self.tilings.items():
             decisions[index] = [int(vector[slot]) for slot in tiling.slots]
         for index, choice in self.choices.items():
             decisions[index] = self.tables[index][int(vector[choice.slot])]
         return decisions
 
-    def vector(self, decisions: list[Any]) -> list[int]:
+    def vector(self, decisions: list[Json]) -> list[int]:
         """The vector of a trace's decisions, given in the order of their instructions."""
         vector = self.untiled()
         indices = sorted([*self.tilings, *self.choices, *self.locations])
@@ -98,7 +98,7 @@ class Knobs:
                         vector[self.choices[index].slot] = value
         return vector
 
-    def _add_choice(self, index: int, table: dict[int, Any], head: Head) -> None:
+    def _add_choice(self, index: int, table: dict[int, Json], head: Head) -> None:
         self.tables[index] = table
         self.choices[index] = Choice(self._new_slots(1)[0], tuple(sorted(table)), head)
 

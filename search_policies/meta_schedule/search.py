@@ -1,49 +1,35 @@
-"""One tuning task of MetaSchedule, under the engine."""
+"""The engine's search, among sketches that are MetaSchedule's traces."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from tvm import s_tir
 
-from harl.core.hardware import Hardware
-from harl.search_policies.engine.learners import Learners
+from harl.core.trial import TraceJson
 from harl.search_policies.engine.search import Point, Proposal, Search
 from harl.search_policies.meta_schedule.sketch import TraceSketch, split_parallel
-from harl.tir.traces import TraceJson
+from harl.tir.traces import is_well_formed
 
 
-class Task:
-    """Sketches, and the search among them."""
-
-    def __init__(
-        self,
-        sketches: Sequence[TraceSketch],
-        hardware: Hardware,
-        learners: Learners,
-        admits: Callable[[s_tir.Schedule], bool] = lambda _: True,
-    ) -> None:
-        self.sketches = sketches
-        self.search = Search(sketches, hardware, learners, admits)
+class TraceSearch(Search[s_tir.Schedule]):
+    sketches: Sequence[TraceSketch]
 
     def transferred(self, name: str, trace: TraceJson) -> Proposal[s_tir.Schedule] | None:
         """A schedule of a like task, by the same decisions in the sketch of the same name."""
-        for index, sketch in enumerate(self.sketches):
+        for index, sketch in enumerate(self.sketches if is_well_formed(trace) else ()):
             if sketch.description.name.partition(":")[2] == name.partition(":")[2]:
-                with contextlib.suppress(TypeError, ValueError, LookupError):
-                    decisions = sketch.decisions_like(trace, split_parallel(trace)[1])
-                    return self.search.propose_this(Point(index, decisions))
+                decisions = sketch.decisions_like(trace, split_parallel(trace)[1])
+                return None if decisions is None else self.propose_this(Point(index, decisions))
         return None
 
     def recall(self, records: Iterable[tuple[TraceJson, float | None]]) -> None:
         """Learn from stored traces and their latencies. Those of other sketches teach nothing."""
         results = []
-        for trace, latency_s in records:
-            with contextlib.suppress(TypeError, ValueError, LookupError):
-                parts = split_parallel(trace)
-                for index, sketch in enumerate(self.sketches):
-                    if (decisions := sketch.recover(trace, parts)) is not None:
-                        results.append((Point(index, decisions), latency_s))
-                        break
-        self.search.observe(results)
+        for trace, latency_s in (each for each in records if is_well_formed(each[0])):
+            parts = split_parallel(trace)
+            for index, sketch in enumerate(self.sketches):
+                if (decisions := sketch.recover(trace, parts)) is not None:
+                    results.append((Point(index, decisions), latency_s))
+                    break
+        self.observe(results)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import s_tir
-from tvm.s_tir.meta_schedule.postproc import RewriteLayout
+from tvm.s_tir.meta_schedule.postproc import Postproc, RewriteLayout
+from tvm.s_tir.schedule import Instruction
 
 from harl.core.hardware import Hardware
+from harl.core.json_lines import Json
 from harl.core.sketch import INLINE, Ints, Limit, Realised, Sketch, Stage, Term, Tiling
+from harl.core.trial import TraceJson
 from harl.search_policies.describe.assemble import assemble
 from harl.search_policies.describe.parallel import ParallelKnob
 from harl.search_policies.describe.stages import find_stages, location_choice
 from harl.search_policies.meta_schedule.knobs import Knobs
 from harl.search_policies.sketches.cpu.loops import LABEL, PEEL
 from harl.tir.blocks import Block, blocks_of
-from harl.tir.traces import REFUSALS, TraceJson, pins, to_json
+from harl.tir.traces import ignoring_schedule_errors, pins, to_json
 
 _PARALLEL = "meta_schedule.parallel"
 _FETCH = "meta_schedule.cooperative_fetch"
@@ -44,7 +46,7 @@ class TraceSketch:
         number: int,
         mod: tvm.IRModule,
         trace: s_tir.Trace,
-        postprocs: Sequence[Any],
+        postprocs: Sequence[Postproc],
         hardware: Hardware,
     ) -> None:
         self._mod, self._pins, self._postprocs = mod, pins(mod), list(postprocs)
@@ -57,19 +59,17 @@ class TraceSketch:
         self.description = self._describe(f"{number}:{_name(self._json)}", hardware)
 
     def realise(self, decisions: Ints) -> Realised[s_tir.Schedule] | None:
-        try:
+        with ignoring_schedule_errors():
             schedule, applied = self._apply(decisions)
             if self._annotation(applied) != self._annotation(decisions):
                 schedule, applied = self._apply(applied)
             schedule.enter_postproc()
-            if not all(postproc.apply(schedule) for postproc in self._postprocs):
-                return None
-        except REFUSALS:
-            return None
-        return Realised(schedule, applied, program_key(schedule.mod))
+            if all(postproc.apply(schedule) for postproc in self._postprocs):
+                return Realised(schedule, applied, program_key(schedule.mod))
+        return None
 
     def recover(
-        self, trace: TraceJson, parts: tuple[list[Any], int | None] | None = None
+        self, trace: TraceJson, parts: tuple[list[Json], int | None] | None = None
     ) -> Ints | None:
         """The decision vector of a stored trace, or None if another sketch made it.
 
@@ -80,9 +80,12 @@ class TraceSketch:
             return None
         return self.decisions_like(trace, annotation)
 
-    def decisions_like(self, trace: TraceJson, annotation: int | None = None) -> Ints:
-        """A trace's decisions as this sketch's. `annotation` is its parallel extent."""
-        decisions = self._vector([decision for _, decision in trace[1]])
+    def decisions_like(self, trace: TraceJson, annotation: int | None = None) -> Ints | None:
+        """A trace's decisions, if they fit this sketch. `annotation` is its parallel extent."""
+        given = [decision for _, decision in trace[1]]
+        if not all(map(_same_form, given, (decision for _, decision in self._json[1]))):
+            return None
+        decisions = self._vector(given)
         if self._parallel:
             decisions[self._parallel.slot] = self._parallel.count(decisions, annotation)
         return decisions
@@ -101,11 +104,14 @@ class TraceSketch:
     def _annotation(self, decisions: Ints) -> int | None:
         return self._parallel.threshold(decisions) if self._parallel else None
 
-    def _vector(self, decisions: list[Any]) -> Ints:
+    def _vector(self, decisions: list[Json]) -> Ints:
         return np.array(self._knobs.vector(decisions) + [0] * bool(self._parallel), np.int64)
 
     def _replay(
-        self, decisions: dict[int, Any], instructions: list[Any] | None = None, seed: int = 1
+        self,
+        decisions: dict[int, Json],
+        instructions: list[Instruction] | None = None,
+        seed: int = 1,
     ) -> s_tir.Schedule:
         # Rendering a refusal prints the whole module, which costs more than the replay.
         schedule = s_tir.Schedule(self._mod, seed=seed, error_render_level="none")
@@ -114,12 +120,11 @@ class TraceSketch:
         trace.apply_to_schedule(schedule, remove_postproc=True)
         return schedule
 
-    def _resample(self, index: int, seed: int) -> Any:
+    def _resample(self, index: int, seed: int) -> Json:
         before = {i: decision for i, decision in self._json[1] if i < index}
-        try:
+        with ignoring_schedule_errors():
             return _decisions_of(self._replay(before, self._instructions[: index + 1], seed))[-1]
-        except REFUSALS:
-            return None
+        return None
 
     def _describe(self, name: str, hardware: Hardware) -> Sketch:
         knobs = self._knobs
@@ -174,19 +179,16 @@ class TraceSketch:
         def probe(tiling: Tiling, slot: int) -> list[Block] | None:
             vector = knobs.untiled()
             vector[tiling.slots[0]], vector[slot] = 1, tiling.extent
-            try:
-                return blocks_of(self._replay(knobs.decisions(vector)).mod)
-            except REFUSALS:
-                return None
+            schedule = self._replayed(vector)
+            return None if schedule is None else blocks_of(schedule.mod)
 
-        try:
-            untiled = self._replay(knobs.decisions(knobs.untiled()))
-            instructions = untiled.trace.insts
-            located = {
-                str(untiled.get(instructions[index].inputs[0]).name_hint): slot
-                for index, slot in knobs.locations.items()
-            }
-        except REFUSALS:
+        if (untiled := self._replayed(knobs.untiled())) is None:
+            return []
+        located, instructions = {}, untiled.trace.insts
+        with ignoring_schedule_errors():
+            for index, slot in knobs.locations.items():
+                located[str(untiled.get(instructions[index].inputs[0]).name_hint)] = slot
+        if len(located) < len(knobs.locations):
             return []
         blocks = blocks_of(untiled.mod, packs_weights=packs)
         stages = find_stages(blocks, list(knobs.tilings.values()), probe, located)
@@ -198,11 +200,13 @@ class TraceSketch:
     def _inlines(self, slot: int) -> bool:
         vector = self._knobs.untiled()
         vector[slot] = INLINE
-        try:
-            schedule = self._replay(self._knobs.decisions(vector))
-        except REFUSALS:
-            return False
-        return self._knobs.vector(_decisions_of(schedule))[slot] == INLINE
+        schedule = self._replayed(vector)
+        return schedule is not None and self._knobs.vector(_decisions_of(schedule))[slot] == INLINE
+
+    def _replayed(self, vector: list[int]) -> s_tir.Schedule | None:
+        with ignoring_schedule_errors():
+            return self._replay(self._knobs.decisions(vector))
+        return None
 
 
 def program_key(mod: tvm.IRModule) -> str:
@@ -217,20 +221,26 @@ def _name(trace: TraceJson) -> str:
     return "+".join(parts) or "plain"
 
 
-def _decisions_of(schedule: s_tir.Schedule) -> list[Any]:
+def _decisions_of(schedule: s_tir.Schedule) -> list[Json]:
     return [decision for _, decision in to_json(schedule.trace)[1]]
 
 
-def _annotates(instruction: list[Any], key: str) -> bool:
+def _same_form(a: Json, b: Json) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_same_form, a, b))
+    return isinstance(a, int) and isinstance(b, int) and abs(a) < 2**31
+
+
+def _annotates(instruction: list[Json], key: str) -> bool:
     kind, inputs, attributes, _ = instruction
-    return kind == "Annotate" and attributes[0] == key and isinstance(inputs[1], int)
+    return kind == "Annotate" and attributes[:1] == [key] and list(map(type, inputs[1:])) == [int]
 
 
 def _annotated(trace: TraceJson, key: str) -> int | None:
     return next((i[1][1] for i in trace[0] if _annotates(i, key)), None)
 
 
-def split_parallel(trace: TraceJson) -> tuple[list[Any], int | None]:
+def split_parallel(trace: TraceJson) -> tuple[list[Json], int | None]:
     """What all the traces of one sketch have in common, and this one's parallel extent.
 
     Attributes are left out: a database rounds probabilities, and stores booleans as numbers.
@@ -240,14 +250,14 @@ def split_parallel(trace: TraceJson) -> tuple[list[Any], int | None]:
     return signature, _annotated(trace, _PARALLEL)
 
 
-def _with_parallel(instructions: list[Any], trace: TraceJson, extent: int | None) -> list[Any]:
+def _with_parallel(
+    instructions: list[Instruction], trace: TraceJson, extent: int | None
+) -> list[Instruction]:
     rewritten = []
     for instruction, plain in zip(instructions, trace[0], strict=True):
         if not _annotates(plain, _PARALLEL):
             rewritten.append(instruction)
         elif extent is not None:
             inputs = [instruction.inputs[0], tvm.tirx.IntImm("int32", min(extent, 2**31 - 1))]
-            rewritten.append(
-                s_tir.schedule.Instruction(instruction.kind, inputs, instruction.attrs, [])
-            )
+            rewritten.append(Instruction(instruction.kind, inputs, instruction.attrs, []))
     return rewritten

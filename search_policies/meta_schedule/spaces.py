@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tvm
 from tvm import s_tir
@@ -16,19 +14,22 @@ from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
 from harl.tir.blocks import blocks_of
 from harl.tir.intrinsics import import_intrinsics
-from harl.tir.traces import REFUSALS, mark_unscheduled
+from harl.tir.traces import ignoring_schedule_errors, mark_unscheduled
 
 SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], list[TraceSketch]]
 TENSOR_CORES_FROM = 75
 
 
 def sketches_of(
-    context: Any, design_spaces: Sequence[s_tir.Schedule], hardware: Hardware, first: int = 0
+    context: ms.TuneContext,
+    design_spaces: Sequence[s_tir.Schedule],
+    hardware: Hardware,
+    first: int = 0,
 ) -> list[TraceSketch]:
     """A context's design spaces, numbered from `first`. One that TVM can't replay is left out."""
     sketches, postprocs = [], context.space_generator.postprocs or []
     for number, space in enumerate(design_spaces, first):
-        with contextlib.suppress(*REFUSALS):
+        with ignoring_schedule_errors():
             sketches.append(TraceSketch(number, context.mod, space.trace, postprocs, hardware))
     return sketches
 
@@ -36,12 +37,12 @@ def sketches_of(
 def sketches_for(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> list[TraceSketch]:
-    """Those that `harl.tune` searches. A rule that raises costs only its own sketches."""
+    """Those that `harl.tune` searches. A rule of TVM's that raises costs only its own sketches."""
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
     contexts = stock_contexts(mod, target)
     for context in contexts:
-        with contextlib.suppress(*REFUSALS):
+        with ignoring_schedule_errors():
             spaces = {str(space.trace): space for space in context.generate_design_space()}
             new = [space for text, space in spaces.items() if text not in seen]
             seen.update(spaces)
@@ -81,7 +82,7 @@ def stock_contexts(mod: tvm.IRModule, target: tvm.target.Target) -> list[ms.Tune
     `TuneContext(...)` imports the tensor intrinsics, which takes seconds. They are all for 8-bit
     integers or a GPU's float16, so any other program is spared them.
     """
-    dtypes = {str(touch.buffer.dtype) for block in blocks_of(mod) for touch in block.touches}
+    dtypes = {str(access.buffer.dtype) for block in blocks_of(mod) for access in block.accesses}
     kind = str(target.kind.name)
     rule_sets = [(ms.schedule_rule.ScheduleRule.create(kind), ms.postproc.Postproc.create(kind))]
     if kind == "llvm" and dtypes & {"int8", "uint8"}:
@@ -107,7 +108,9 @@ def stock_contexts(mod: tvm.IRModule, target: tvm.target.Target) -> list[ms.Tune
 
 def _suits_tensor_cores(mod: tvm.IRModule, target: tvm.target.Target) -> bool:
     """TVM can't build its tensor-core sketches where the sums are wider than the operands."""
-    sums = {str(block.touches[0].buffer.dtype) for block in blocks_of(mod) if any(block.reductions)}
+    sums = {
+        str(block.accesses[0].buffer.dtype) for block in blocks_of(mod) if any(block.reductions)
+    }
     arch = capability(str(target.attrs.get("arch"))) or 0
     return "float16" in sums and arch >= TENSOR_CORES_FROM
 

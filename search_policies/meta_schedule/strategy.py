@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import tvm_ffi
 from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
@@ -12,12 +11,16 @@ from harl.core.errors import HarlError
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Proposal
-from harl.search_policies.meta_schedule.search import Task
+from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.sketch import program_key
 from harl.search_policies.meta_schedule.spaces import sketches_of
-from harl.targets.hardware import config_of, hardware_of, same_device
+from harl.search_policies.meta_schedule.stock_builder import build_errors, hasten_builder
+from harl.targets.hardware import config_of, hardware_of
+from harl.targets.text import same_device
 from harl.tir.intrinsics import import_intrinsics
-from harl.tir.traces import REFUSALS, to_json
+from harl.tir.traces import ignoring_schedule_errors, to_json
+
+tvm_ffi.register_error(HarlError)  # Else TVM would pass it on as a RuntimeError.
 
 FIRST_BATCH = 16
 """Batches start small, to learn soon, and double: the stock builder restarts for each one."""
@@ -27,6 +30,7 @@ class _Shared:
     """What the clones of one strategy have in common. The first task to start seeds it."""
 
     learners: Learners | None = None
+    has_built = False
 
 
 class _Context:
@@ -51,7 +55,7 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
         import_intrinsics()
         self._shared = _Shared()
         self._context: _Context | None = None
-        self._task: Task | None = None
+        self._search: TraceSearch | None = None
         self._pending: dict[str, Proposal[s_tir.Schedule]] = {}
         self._budget = self._batch_limit = self._proposed = 0
 
@@ -63,32 +67,33 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
         max_trials: int,
         num_trials_per_iter: int,
         design_spaces: list[s_tir.Schedule],
-        database: Any = None,
-        cost_model: Any = None,
+        database: ms.Database | None = None,
+        cost_model: ms.CostModel | None = None,
     ) -> None:
         context = self._context
         if context is None or context.mod is None or context.target is None:
             raise HarlError("HarlSearch needs a TuneContext that has a module and a target.")
         if self._shared.learners is None:
             self._shared.learners = Learners(context.seed)
+        hasten_builder()
         hardware = hardware_of(context.target)
         sketches = sketches_of(context, design_spaces, hardware)
-        self._task = Task(sketches, hardware, self._shared.learners)
+        self._search = TraceSearch(sketches, hardware, self._shared.learners)
         self._budget, self._batch_limit, self._proposed = max_trials, num_trials_per_iter, 0
         if database is not None and database.has_workload(context.mod):
-            _resume(self._task, context, database)
+            _resume(self._search, context, database)
 
     def post_tuning(self) -> None:
-        self._task = None
+        self._search = None
         self._pending.clear()
 
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
-        if self._task is None:
+        if self._search is None:
             raise HarlError("HarlSearch was asked for candidates before pre_tuning.")
         count = min(
             self._budget - self._proposed, self._batch_limit, max(FIRST_BATCH, self._proposed)
         )
-        proposals = self._task.search.propose(count, self._proposed / max(self._budget, 1))
+        proposals = self._search.propose(count, self._proposed / max(self._budget, 1))
         self._proposed += len(proposals)
         self._pending.update({str(proposal.program): proposal for proposal in proposals})
         candidates = [
@@ -99,14 +104,21 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
         return candidates or None
 
     def notify_runner_results(
-        self, measure_candidates: list[ms.MeasureCandidate], results: list[Any]
+        self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.RunnerResult]
     ) -> None:
-        observed = []
+        errors, observed = build_errors(), []
+        self._shared.has_built |= not all(errors)
+        if errors and not self._shared.has_built:
+            cause = (errors[0] or "").strip().splitlines()
+            raise HarlError(
+                f"None of the first {len(errors)} candidate(s) could be built: "
+                + " ... ".join(dict.fromkeys(cause[:1] + cause[-1:]))
+            )
         for candidate, result in zip(measure_candidates, results, strict=True):
             if proposal := self._pending.pop(program_key(candidate.sch.mod), None):
                 observed.append((proposal, recorded_latency_s(result.run_secs)))
-        if self._task is not None:
-            self._task.search.observe(observed)
+        if self._search is not None:
+            self._search.observe(observed)
 
     def clone(self) -> ms.SearchStrategy:
         twin = HarlSearch()
@@ -114,7 +126,7 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
         return twin
 
 
-def _resume(task: Task, context: _Context, database: Any) -> None:
+def _resume(search: TraceSearch, context: _Context, database: ms.Database) -> None:
     workload, target = database.commit_workload(context.mod), config_of(context.target)
     key = program_key(workload.mod)
     records = [
@@ -123,11 +135,11 @@ def _resume(task: Task, context: _Context, database: Any) -> None:
         if (record.workload.same_as(workload) or program_key(record.workload.mod) == key)
         and (record.target is None or same_device(config_of(record.target), target))
     ]
-    task.recall((to_json(record.trace), recorded_latency_s(record.run_secs)) for record in records)
+    search.recall(
+        (to_json(record.trace), recorded_latency_s(record.run_secs)) for record in records
+    )
     for record in records:
         schedule = s_tir.Schedule(context.mod, seed=1)
-        try:
+        with ignoring_schedule_errors():
             record.trace.apply_to_schedule(schedule, remove_postproc=False)
-        except REFUSALS:
-            continue
-        task.search.exclude([program_key(schedule.mod)])
+            search.exclude([program_key(schedule.mod)])

@@ -35,8 +35,8 @@ def test_the_winner_is_right_on_the_gpu(workload):
     np.testing.assert_allclose(tensors[-1].numpy(), expected, atol=tolerance * abs(expected).max())
 
 
-def test_the_gpu_is_tuned_over_rpc(workers):
-    with contextlib.closing(Rack(workers)) as rack:
+def test_the_gpu_is_tuned_over_rpc(server):
+    with contextlib.closing(Rack(server)) as rack:
         board = rack.add()
         result = harl.tune("gemm:256x256x256", "cuda", rpc=rack.rpc, max_trials=8, verbose=False)
     assert {trial.device for trial in result.trials if trial.latency_s} == {board.name}

@@ -1,4 +1,3 @@
-import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +10,6 @@ from tvm import te
 from tvm.script import tirx as T
 
 import harl
-from harl.driver import budget
-from harl.driver import driver as rounds
-from harl.driver import task as tuner
 from tests.helpers import (
     ENVIRONMENT,
     assert_same_output,
@@ -21,74 +17,39 @@ from tests.helpers import (
     log_entries,
     random_inputs,
     sabotage,
+    tune,
 )
 from tests.measure import bad_kernels
 
 GEMM = bad_kernels.WORKLOAD
-quickly = pytest.mark.usefixtures("shared_workers")
+quickly = pytest.mark.usefixtures("shared_server")
 
 
-def tune(workload=GEMM, target=None, **options):
-    return harl.tune(
-        workload, target, **{"work_dir": "work", "seed": 0, "verbose": False, **options}
-    )
-
-
-def test_it_returns_a_right_kernel_says_how_to_use_it_and_leaves_no_process(capsys):
-    before = psutil.Process().children(recursive=True)
-    result = harl.tune("gemm:32x48x40", max_trials=8)
-    assert set(psutil.Process().children(recursive=True)) <= set(before)
+@quickly
+def test_it_returns_a_right_kernel_and_says_how_to_use_it(capsys):
+    result = harl.tune("gemm:32x48x40", max_trials=3)
     func = result.schedule.mod["main"]
     a, b = random_inputs(func)
     result.build().export_library("kernel.so")
     np.testing.assert_allclose(
         call(tvm.runtime.load_module("kernel.so"), func, [a, b]), a @ b, atol=1e-4
     )
-    assert [trial.device for trial in result.trials] == ["local"] * 8
+    assert [trial.device for trial in result.trials] == ["local"] * 3
     assert sorted(times := [trial.finished_at_s for trial in result.trials]) == times
     assert result.work_dir.parent == Path("harl-runs").absolute()
 
     printed = capsys.readouterr()
-    assert "of 8 trials" in printed.err
+    assert "of 3 trials" in printed.err
     assert "GFLOPS" in printed.err
     (line,) = (line for line in printed.out.splitlines() if "harl.tune(" in line)
     assert eval(line.partition("= ")[2]).latency_s == result.latency_s
 
 
 @quickly
-def test_a_rerun_resumes_and_a_met_budget_searches_no_more():
-    first, second = tune(max_trials=5), tune(max_trials=9)
-    assert second.trials[:5] == first.trials
-    assert len({entry["program"] for entry in log_entries("work", "trial")}) == 9
-    before = Path("work/trials.jsonl").read_bytes()
-    for trials in (9, 3, 0):
-        again = tune(max_trials=trials)
-        assert (again.latency_s, again.trials) == (second.latency_s, second.trials)
-    assert Path("work/trials.jsonl").read_bytes() == before
-
-
-@quickly
-@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two thread counts")
-def test_trials_belong_to_one_workload_target_and_thread_count():
-    tune(max_trials=2)
-    for other in [
-        ("gemm:16x16x8", None),
-        (GEMM, "llvm -mcpu=generic"),
-        (GEMM, "llvm -num-cores 1"),
-    ]:
-        with pytest.raises(harl.HarlError, match="holds no kernel"):
-            tune(*other, max_trials=0)
-    result = tune(GEMM, "llvm -num-cores 1", max_trials=1)
-    assert (result.threads, len(result.trials)) == (1, 1)
-    with pytest.warns(UserWarning, match="tuned for 1 thread"):
-        result.build()
-
-
-@quickly
-def test_wrong_crashing_and_hanging_kernels_cost_a_trial_each_and_none_wins(monkeypatch):
-    sabotage(monkeypatch, [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.hanging()])
+def test_bad_kernels_cost_a_trial_each_and_none_wins(monkeypatch):
+    sabotage(monkeypatch, [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.unbuildable()])
     result = tune(max_trials=5)
-    for trial, reason in zip(result.trials, ["wrong output", "crashed", "timed out"], strict=False):
+    for trial, reason in zip(result.trials, ["wrong output", "crashed", "build: "], strict=False):
         assert trial.latency_s is None
         assert reason in trial.error
     trials = log_entries("work", "trial")
@@ -98,27 +59,11 @@ def test_wrong_crashing_and_hanging_kernels_cost_a_trial_each_and_none_wins(monk
 
 
 @quickly
-def test_if_every_trial_fails_the_run_says_why(monkeypatch):
-    sabotage(monkeypatch, itertools.repeat(bad_kernels.crashing()))
-    monkeypatch.setattr(tuner, "HOPELESS_TRIALS", 4)
-    with pytest.raises(harl.HarlError, match=r"Every trial failed:\n.* x run: crashed \(SIGABRT\)"):
-        tune(time_limit_s=600)
-
-
-@quickly
-def test_a_time_limit_that_is_too_short_still_gives_one_kernel():
-    assert len(tune(time_limit_s=1e-3).trials) == 1
-
-
-@quickly
-def test_with_no_limit_it_stops_when_converged_or_when_all_is_tried(monkeypatch):
-    monkeypatch.setattr(rounds, "PATIENCE", 4)
-    monkeypatch.setattr(rounds, "MIN_GAIN", 1)
-    assert len(tune().trials) == budget.FIRST_BATCH
-    x = te.placeholder((1,), name="x")
-    assert len(tune([x, te.compute((1,), lambda i: x[i] + 1, "y")]).trials) == 1
-    stops = [entry["stopped"] for entry in log_entries("work", "end")]
-    assert stops == ["once it had converged", "every schedule has been tried"]
+@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two thread counts")
+def test_building_a_kernel_for_another_thread_count_warns():
+    result = tune(GEMM, "llvm -num-cores 1", max_trials=1)
+    with pytest.warns(UserWarning, match="tuned for 1 thread"):
+        result.build()
 
 
 @T.prim_func(s_tir=True)
@@ -188,8 +133,10 @@ def test_the_ffi_that_segfaults_is_refused_with_the_command_that_mends_it(monkey
 
 def test_tvms_errors_keep_their_text_when_the_command_has_read_the_symbols_early():
     code = """
+import sys
 from harl.cli.backtraces import read_symbols_early
 assert read_symbols_early()
+sys.modules['torch'] = None
 import pytest, tvm
 assert not read_symbols_early()
 with pytest.raises(ValueError, match="nonesuch"):

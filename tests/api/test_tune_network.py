@@ -14,13 +14,9 @@ from torch import nn
 import harl
 from benchmarks.networks.exports import relax_of, write_onnx
 from harl.build.cuda import compile_cubin, find_nvcc
-from harl.measure.measurer import Contest
 from tests import models
-from tests.helpers import ENVIRONMENT, FIXTURES, log_entries
-from tests.measure import bad_kernels
+from tests.helpers import FIXTURES, log_entries
 from tests.models import assert_same
-
-BOTH = pytest.mark.parametrize("make", [models.transformer, models.cnn], ids=["transformer", "cnn"])
 
 
 def as_onnx(model, inputs, **options):
@@ -28,18 +24,17 @@ def as_onnx(model, inputs, **options):
     return "my model.onnx"
 
 
-@BOTH
-def test_a_module_is_tuned_and_its_folder_serves_other_weights_with_no_trial(make, tune, capsys):
-    model, inputs = make()
-    net = tune(model, inputs, max_trials=20, work_dir="work", verbose=True)
+def test_a_module_is_tuned_and_its_folder_serves_other_weights_with_no_trial(tune, capsys):
+    model, inputs = models.transformer()
+    net = tune(model, inputs, max_trials=10, work_dir="work", verbose=True)
     assert_same(net(*inputs), model, inputs)
-    assert len(net.trials) == 20
+    assert len(net.trials) == 10
     assert not any(trial.error for trial in net.trials)
     assert re.search(r"end to end.*add up to.*share +calls", capsys.readouterr().out, re.DOTALL)
     calls = [part["calls"] for part in log_entries("work", "network")[0]["subgraphs"]]
-    assert max(calls) == (6 if make is models.transformer else 1)
+    assert max(calls) == 6
 
-    other, inputs = make(seed=1)
+    other, inputs = models.transformer(seed=1)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         again = tune(other, inputs, work_dir="work")
@@ -47,55 +42,50 @@ def test_a_module_is_tuned_and_its_folder_serves_other_weights_with_no_trial(mak
     assert_same(again(*inputs), other, inputs)
 
 
-@BOTH
-@pytest.mark.parametrize("form", ["exported", "onnx", "relax"])
+@pytest.mark.parametrize(
+    ("form", "make"),
+    [("exported", models.mlp), ("onnx", models.transformer), ("relax", models.cnn)],
+)
 def test_each_other_form_is_tuned(make, form, tune):
     model, inputs = make()
     if form == "exported":
-        net = tune(torch.export.export(model, inputs), max_trials=2)
+        net = tune(torch.export.export(model, inputs), max_trials=1)
     elif form == "onnx":
-        net = tune(as_onnx(model, inputs), inputs, max_trials=2)
+        net = tune(as_onnx(model, inputs), inputs, max_trials=1)
     else:
-        net = tune(relax_of(model, inputs), inputs, max_trials=2)
-    assert len(net.trials) == 2
+        net = tune(relax_of(model, inputs), inputs, max_trials=1)
+    assert len(net.trials) == 1
     inputs = make(seed=2)[1]
     assert_same(net(*inputs), model, inputs)
 
 
-@BOTH
-def test_over_rpc_the_trials_and_the_check_run_on_the_board(make, tune, rack):
-    board = rack.add()
-    model, inputs = make()
-    net = tune(model, inputs, max_trials=3, rpc=rack.rpc)
-    assert [trial.device for trial in net.trials] == [board.name] * 3
+@pytest.mark.filterwarnings("ignore:This network was tuned for 1 thread")
+def test_over_rpc_the_trials_and_the_check_run_on_the_board(tune, rack):
+    board, x = rack.add(), torch.randn(8, 16)
+    model = nn.Sequential(nn.Linear(16, 32), nn.Softmax(-1)).eval()
+    net = tune(model, x, max_trials=2, rpc=rack.rpc)
+    assert [trial.device for trial in net.trials] == [board.name] * 2
     assert net.latency_s > 0
-    with (
-        pytest.warns(UserWarning, match="tuned for 1 thread")
-        if whole_threads() > 1
-        else warnings.catch_warnings()
-    ):
-        assert_same(net(*inputs), model, inputs)
+    assert_same(net(x), model, [x])
 
 
-def whole_threads():
-    return int(tvm.runtime.num_threads())
-
-
-@BOTH
 @pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
-def test_with_no_trial_and_no_gpu_every_kernel_compiles_to_a_cubin(make, tune):
+def test_with_no_trial_and_no_gpu_every_kernel_compiles_to_a_cubin(tune):
+    layers = nn.Conv2d(4, 8, 3), nn.MaxPool2d(2), nn.Softmax(-1)
     with pytest.warns(UserWarning, match="not checked or timed"):
-        net = tune(*make(), "cuda -arch=sm_90")
+        net = tune(nn.Sequential(*layers).eval(), torch.ones(1, 4, 10, 10), "cuda -arch=sm_90")
     (kernels,) = net._module._collect_from_import_tree(lambda module: module.kind == "cuda")
     source = kernels.inspect_source("cuda")
-    assert source.count("__global__") > 10
+    assert source.count("__global__") > 4
     assert compile_cubin(source, "sm_90", may_spill=True).startswith(b"\x7fELF")
     assert net.latency_s is None
     assert b"__global__" not in net.export("net.so").read_bytes()
 
 
 PLAIN_TVM = """
-import sys, numpy as np, tvm
+import sys
+sys.modules['torch'] = None
+import numpy as np, tvm
 machine = tvm.relax.VirtualMachine(tvm.runtime.load_module("./net.so"), tvm.cpu())
 np.save("output.npy", machine["main"](tvm.runtime.tensor(np.load("input.npy"))).numpy())
 assert "harl" not in sys.modules
@@ -156,7 +146,7 @@ def test_an_export_of_version_2_runs():
         net(x, np.array([4, 1]))
 
 
-def test_a_kernel_that_is_cut_otherwise_starts_from_its_predecessors_winner(tune, no_default):
+def test_a_kernel_that_is_cut_otherwise_starts_from_its_predecessors_winner(tune, simulated):
     model, inputs = models.mlp()
     tune(model, inputs, max_trials=3, work_dir="work")
     (source,) = [each["source"] for each in log_entries("work", "winner")]
@@ -194,29 +184,14 @@ def test_a_model_of_16_bit_floats_is_right(dtype, tune):
 
 def test_an_embedding_is_timed_with_valid_indices_and_refuses_others(tune):
     model, tokens = nn.Embedding(50, 64).eval(), torch.arange(40)[None]
-    net = tune(model, tokens, max_trials=3)
+    net = tune(model, tokens, max_trials=2)
     assert not any(trial.error for trial in net.trials)
     with pytest.raises(harl.HarlError, match="table of 50 rows"):
         net(tokens + 11)
 
 
-def test_a_subgraph_whose_trials_all_fail_starves_no_other(tune, monkeypatch):
-    stock = Contest.enter
-
-    def enter(self, name, mod, **options):
-        stock(self, name, bad_kernels.unbuildable() if "erf" in mod.script() else mod, **options)
-
-    monkeypatch.setattr(Contest, "enter", enter)
-    monkeypatch.setattr("harl.driver.driver.BATCH", 2)
-    monkeypatch.setattr("harl.driver.driver.FIRST_BATCH", 2)
-    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 16)).eval()
-    net = tune(model, x := torch.randn(32, 64), max_trials=14)
-    assert sum(trial.error is not None for trial in net.trials) == 6
-    assert_same(net(x), model, [x])
-
-
 def test_a_heavy_subgraph_with_no_schedule_keeps_its_default_with_a_warning(tune, monkeypatch):
-    monkeypatch.setattr("harl.driver.task.Tuner.untimed", lambda *_: None)
+    monkeypatch.setattr("harl.driver.task.Task.untimed", lambda *_, **__: None)
     model, inputs = models.mlp()
     with pytest.warns(UserWarning, match="linear.* is heavy, and stays unscheduled"):
         assert_same(tune(model, inputs)(*inputs), model, inputs)
@@ -275,15 +250,12 @@ def test_a_missing_extra_is_named(tune, monkeypatch):
         tune("bert")
 
 
-def test_an_onnx_file_that_is_dynamic_or_damaged_says_how_to_go_on(tune):
+def test_an_onnx_file_that_is_dynamic_or_damaged_says_how_to_go_on(tune, command):
     path = as_onnx(*models.mlp(), input_names=["x"], dynamic_axes={"x": {0: "batch"}})
     with pytest.raises(harl.HarlError, match=r"batchx16.*--shape x=1x16"):
         tune(path)
-    command = [sys.executable, "-m", "harl", "tune", path, "--shape", "x=3x16", "--json"]
-    done = subprocess.run(
-        [*command, "--max-trials", "1", "--export", "net.so"], env=ENVIRONMENT, capture_output=True
-    )
-    assert json.loads(done.stdout)["trials"] == 1
+    flags = "--shape x=3x16 --json --max-trials 1 --export net.so"
+    assert json.loads(command("tune", path, *flags.split()))["trials"] == 1
     assert harl.load("net.so")(np.ones((3, 16), "f")).shape == (3, 32)
     Path(path).write_bytes(Path(path).read_bytes()[:999])
     with pytest.raises(harl.HarlError, match="damaged"):

@@ -15,14 +15,13 @@ from benchmarks.cuda.bundle import write_bundle
 from benchmarks.cuda.proposals import compile_all, harl_batch
 from benchmarks.rack import Rack
 from harl.build import cuda as cubin
-from harl.build.workers import Workers
-from harl.measure.devices import site_of
+from harl.build.workers import ForkServer
+from harl.measure.devices import device_for
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
-from harl.targets.cpu import expand_tag
+from harl.targets.cpu import expanded
 from harl.targets.cuda import cuda_target, gpu_unfit
-from harl.targets.device_info import GpuFacts
+from harl.targets.device_info import GpuInfo
 from harl.targets.hardware import hardware_of
-from harl.targets.text import target_config
 from harl.tir.operator import operator_of
 from tests.helpers import log_entries, proposed
 
@@ -32,12 +31,14 @@ needs_nvcc = pytest.mark.skipif(not cubin.find_nvcc(), reason="needs nvcc")
 
 
 def target_of(typed):
-    return cuda_target(expand_tag(target_config(typed)), None)
+    return cuda_target(expanded(typed), None)
 
 
-def errors(workers, mods, target):
-    paths = [workers.new_path(".so") for _ in mods]
-    return [built.error for built in compile_all(workers, mods, target, paths)]
+def errors(server, mods, target):
+    paths = [server.new_path(".so") for _ in mods]
+    return [
+        built.failure and built.failure.reason for built in compile_all(server, mods, target, paths)
+    ]
 
 
 @pytest.fixture
@@ -64,41 +65,41 @@ def mock_gpu(tmp_path_factory, monkeypatch):
     ("workload", "typed"),
     [
         ("gemm:384x640x256", "nvidia/nvidia-t4"),
-        ("conv2d:28x28x48x96", "cuda -arch=sm_90"),
+        ("conv2d:14x14x16x32", "cuda -arch=sm_90"),
         ("softmax:96x384", "cuda -arch=sm_90"),
     ],
 )
-def test_the_engines_vectors_stay_within_the_limits_and_give_cubins(workers, workload, typed):
-    batch = harl_batch(operator_of(workload).mod, target := target_of(typed), 20)
+def test_the_engines_vectors_stay_within_the_limits_and_give_cubins(server, workload, typed):
+    batch = harl_batch(operator_of(workload).mod, target := target_of(typed), 10)
     assert batch.refused <= 1
     # Well within the limits, nvcc now and then spills a few bytes to fit in one more block.
-    found = errors(workers, batch.mods[:3], target)
+    found = errors(server, batch.mods[:2], target)
     assert None in found
     assert all("spills" in error for error in found if error)
 
 
 @needs_nvcc
-def test_float16_gets_tensor_cores_and_a_rule_that_raises_costs_only_its_sketches(workers):
+def test_float16_gets_tensor_cores_and_a_rule_that_raises_costs_only_its_sketches(server):
     target = target_of("cuda -arch=sm_80")
     square, row = (operator_of(f"dense:{m}x256x256,dtype=float16").mod for m in (256, 1))
     names = [s.description.name for s in sketches_for(square, target, hardware_of(target))]
     assert {"tensorize" in name for name in names} == {True, False}
     wmma = [mod for mod in proposed(square, target, 8) if "tvm_mma_sync" in mod.script()]
-    assert errors(workers, [wmma[0], *proposed(row, target, 1)], target) == [None] * 2
+    assert errors(server, [wmma[0], *proposed(row, target, 1)], target) == [None] * 2
 
 
 @needs_nvcc
-def test_sizes_that_no_block_of_threads_divides_still_get_a_kernel(workers):
+def test_sizes_that_no_block_of_threads_divides_still_get_a_kernel(server):
     mod, target = operator_of("gemm:1031x1033x8").mod, target_of("cuda -arch=sm_86")
     assert proposed(mod, target, 1) == []
     (sketch,) = plain_sketches(mod, target, hardware_of(target))
     assert errors(
-        workers, [sketch.realise(sketch.description.outermost()).candidate.mod], target
+        server, [sketch.realise(sketch.description.outermost()).candidate.mod], target
     ) == [None]
 
 
 @needs_nvcc
-def test_a_kernel_that_spills_fails_to_build(workers):
+def test_a_kernel_that_spills_fails_to_build(server):
     schedule = s_tir.Schedule(operator_of("gemm:1024x96x64").mod)
     block = schedule.get_sblock("C")
     i, j, k = schedule.get_loops(block)
@@ -107,29 +108,30 @@ def test_a_kernel_that_spills_fails_to_build(workers):
     schedule.bind(i, "threadIdx.x")
     schedule.annotate(i, "pragma_auto_unroll_max_step", 128)
     schedule.decompose_reduction(block, k)
-    assert "spills" in errors(workers, [schedule.mod], target_of("cuda -arch=sm_90"))[0]
+    assert "spills" in errors(server, [schedule.mod], target_of("cuda -arch=sm_90"))[0]
 
 
 @needs_nvcc
 def test_a_local_gpu_is_chosen_detected_and_outlives_a_fault(mock_gpu):
     Path("fault").touch()
-    result = harl.tune(GEMM, "cuda:1", max_trials=3, work_dir="work", verbose=False)
+    result = harl.tune(GEMM, "cuda:1", max_trials=2, work_dir="work", verbose=False)
     assert result.target.attrs["arch"] == "sm_90"
     assert "ILLEGAL_ADDRESS" in result.trials[0].error
-    assert [trial["check"] for trial in log_entries("work", "trial")] == [None, "right", "right"]
+    assert log_entries("work", "task")[0]["conditions"]["gpu"]
+    assert [trial["check"] for trial in log_entries("work", "trial")] == [None, "right"]
     assert "__global__" in result.build().imports[0].inspect_source("cuda")
 
 
 @needs_nvcc
 def test_a_remote_gpu_is_detected_and_outlives_a_fault(mock_gpu, monkeypatch):
-    with contextlib.closing(Workers()) as workers:
-        rack = Rack(workers)
+    with contextlib.closing(ForkServer()) as server:
+        rack = Rack(server)
         board = rack.add()
         monkeypatch.delenv("LD_LIBRARY_PATH")
         Path("fault").touch()
-        result = harl.tune(GEMM, "cuda", rpc=rack.rpc, max_trials=3, work_dir="work", verbose=False)
+        result = harl.tune(GEMM, "cuda", rpc=rack.rpc, max_trials=2, work_dir="work", verbose=False)
     assert [(t.device, t.error is None) for t in result.trials] == [
-        (board.name, right) for right in (False, True, True)
+        (board.name, right) for right in (False, True)
     ]
     stored = harl.tune(GEMM, "cuda -arch=sm_86", max_trials=0, work_dir="work", verbose=False)
     assert stored.latency_s == result.latency_s
@@ -138,30 +140,30 @@ def test_a_remote_gpu_is_detected_and_outlives_a_fault(mock_gpu, monkeypatch):
 @needs_nvcc
 def test_visible_devices_hold_and_what_is_missing_is_named(mock_gpu, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    with contextlib.closing(Workers()) as workers:
+    with contextlib.closing(ForkServer()) as server:
 
-        def site(typed):
-            return site_of(expand_tag(target_config(typed)), None, workers, print)
+        def device(typed):
+            return device_for(expanded(typed), None, server, print)
 
-        assert site("cuda").target.attrs["arch"] == "sm_90"
-        assert site("cuda").hardware.gpu.multiprocessors == 20
+        assert device("cuda").target.attrs["arch"] == "sm_90"
+        assert device("cuda").hardware.gpu.multiprocessors == 20
         for typed, message in [
             ("cuda:1", "no CUDA GPU number 1 .*CUDA_VISIBLE_DEVICES is '1'.*--rpc"),
             ("nvidia/nvidia-t4", "is sm_90 and can't run code for sm_75"),
             ("cuda -arch=86", "Type it as 'cuda -arch=sm_86'"),
         ]:
             with pytest.raises(harl.HarlError, match=message):
-                site(typed)
+                device(typed)
         with pytest.raises(harl.HarlError, match="can't compile for sm_20"):
             cubin.require_nvcc("sm_20")
         monkeypatch.setattr(cubin, "find_nvcc", lambda: None)
         with pytest.raises(harl.HarlError, match="No nvcc was found"):
-            site("cuda")
+            device("cuda")
 
 
 @needs_nvcc
-def test_a_bundle_checks_and_times_itself_without_tvm(workers, mock_gpu):
-    write_bundle(workers, Path("bundle"), "sm_86", {GEMM: {"HARL": harl_batch}}, 2)
+def test_a_bundle_checks_and_times_itself_without_tvm(server, mock_gpu):
+    write_bundle(server, Path("bundle"), "sm_86", {GEMM: {"HARL": harl_batch}}, 2)
     assert sum(path.stat().st_size for path in Path("bundle").iterdir()) < 50e6
     for name in ("tvm", "tvm_ffi", "torch", "harl"):
         Path("bundle", f"{name}.py").write_text("raise ImportError")
@@ -172,7 +174,7 @@ def test_a_bundle_checks_and_times_itself_without_tvm(workers, mock_gpu):
 
 
 @pytest.mark.skipif(tvm.cuda().exist, reason="needs a machine with no GPU")
-def test_cuda_with_no_gpu_and_no_rpc_is_refused(shared_workers):
+def test_cuda_with_no_gpu_and_no_rpc_is_refused(shared_server):
     with pytest.raises(harl.HarlError, match=r"no CUDA GPU on this machine.*--rpc"):
         harl.tune(GEMM, "cuda")
     assert list(Path().iterdir()) == []
@@ -188,4 +190,4 @@ def test_cuda_with_no_gpu_and_no_rpc_is_refused(shared_workers):
     ],
 )
 def test_a_cubin_runs_on_later_gpus_of_its_generation(arch, found, runs):
-    assert (gpu_unfit(arch, GpuFacts("", found, 1024, 49152, 32, 1)) is None) == runs
+    assert (gpu_unfit(arch, GpuInfo("", found, 1024, 49152, 32, 1)) is None) == runs

@@ -17,7 +17,9 @@ import psutil
 import pytest
 
 import harl
+from harl.build.settings import WORKERS
 from harl.store import log
+from harl.store.entries import TrialEntry
 from harl.tir.operator import operator_of
 from tests.helpers import ENVIRONMENT, assert_same_output, sabotage
 from tests.measure import bad_kernels
@@ -45,7 +47,7 @@ def with_ctrl_c():
 def trials():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [e for e in log.read(LOG) if e["kind"] == "trial"] if LOG.exists() else []
+        return [e for e in log.read(LOG.parent) if isinstance(e, TrialEntry)]
 
 
 def left_behind():
@@ -67,7 +69,7 @@ def assert_soon_nothing_is_left():
     assert left_behind() == []
 
 
-@pytest.mark.usefixtures("shared_workers")
+@pytest.mark.usefixtures("shared_server")
 def test_a_run_that_is_killed_at_random_moments_loses_no_trial_and_counts_none_twice(request):
     rng, deaths = random.Random(0), [signal.SIGKILL, signal.SIGTERM, signal.SIGINT]
     for number in range(request.config.getoption("kills")):
@@ -85,14 +87,14 @@ def test_a_run_that_is_killed_at_random_moments_loses_no_trial_and_counts_none_t
     kept = trials()
     result = harl.tune(GEMM, max_trials=len(kept) + 2, work_dir="work", verbose=False)
     assert trials()[:-2] == kept
-    assert len(result.trials) == len({trial["program"] for trial in trials()}) == len(kept) + 2
+    assert len(result.trials) == len({trial.program for trial in trials()}) == len(kept) + 2
     assert_same_output(result.schedule.mod, operator_of(GEMM).mod)
 
 
-@pytest.mark.usefixtures("shared_workers")
+@pytest.mark.usefixtures("shared_server")
 def test_a_log_that_can_grow_no_more_ends_the_run_and_the_next_goes_on():
     def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
     process = start("--max-trials", "999", stderr=subprocess.PIPE, preexec_fn=small_disk)
     errors = process.communicate()[1].decode()
@@ -107,10 +109,10 @@ def test_a_log_that_can_grow_no_more_ends_the_run_and_the_next_goes_on():
     assert len(result.trials) == len(kept) + 1 > 3
 
 
-@pytest.mark.usefixtures("shared_workers")
-def test_a_full_temporary_disk_is_charged_to_no_schedule(monkeypatch):
+@pytest.mark.usefixtures("shared_server")
+def test_a_full_temporary_disk_is_charged_to_no_schedule(monkeypatch, override):
     sabotage(monkeypatch, [bad_kernels.unbuildable()])
-    monkeypatch.setattr("harl.build.workers.MIN_FREE_BYTES", 2**62)
+    override(WORKERS, least_disk_bytes=2**62)
     with pytest.raises(harl.HarlError, match=r"is full.*TMPDIR"):
         harl.tune(bad_kernels.WORKLOAD, max_trials=1, work_dir="work", verbose=False)
     assert trials() == []

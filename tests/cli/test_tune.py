@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -7,11 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from harl.workloads.catalogue import FAMILIES
-from tests.helpers import ENVIRONMENT, log_entries
+from tests.helpers import ENVIRONMENT, log_entries, tune
 
 HARL = [sys.executable, "-m", "harl", "tune"]
 GEMM = ["gemm:32x32x32", "--work-dir", "my wörk"]
@@ -49,21 +49,6 @@ def test_json_is_all_that_standard_output_gets_and_a_pipe_gets_plain_lines():
     assert "\x1b" not in done.stderr
 
 
-def test_a_terminal_gets_a_live_line():
-    ours, theirs = pty.openpty()
-    environment = {**ENVIRONMENT, "TERM": "xterm", "COLUMNS": "100", "TTY_INTERACTIVE": "1"}
-    command = [*HARL, *GEMM, "--max-trials", "3"]
-    with subprocess.Popen(command, env=environment, stdout=theirs, stderr=theirs) as process:
-        os.close(theirs)
-        screen = b""
-        with os.fdopen(ours, "rb", buffering=0) as terminal:
-            while b"JSONDatabase" not in screen:
-                screen += terminal.read(4096)
-            assert process.wait() == 0
-    assert b"\x1b[2K" in screen
-    assert b"GFLOPS), 3 of 3 trials" in screen
-
-
 def test_help_spells_each_workload():
     text = harl("--help").stdout
     assert all(f"{name}:{family.example}" in text for name, family in FAMILIES.items())
@@ -79,11 +64,9 @@ def test_help_spells_each_workload():
         (["gemm:8x8x8", "--target", "llvm -mcpu=nonesuch"], "Unknown CPU 'nonesuch'"),
     ],
 )
-def test_bad_input_is_one_message_and_no_traceback(arguments, message):
-    done = harl(*arguments)
-    assert (done.returncode, done.stdout) == (1, "")
-    assert message in done.stderr
-    assert len(done.stderr.splitlines()) == 1
+def test_bad_input_is_one_message_and_no_traceback(arguments, message, command):
+    (line,) = command("tune", *arguments, status=1).splitlines()
+    assert message in line
 
 
 def test_ctrl_c_keeps_the_trials_and_reports_the_best_so_far():
@@ -97,14 +80,13 @@ def test_ctrl_c_keeps_the_trials_and_reports_the_best_so_far():
     assert len(Path("my wörk/database_tuning_record.json").read_text().splitlines()) >= 3
 
 
-def test_after_kill_9_no_worker_stays_and_the_same_folder_gives_a_winner():
-    process = start_and_wait_for_trials()
-    workers = psutil.Process(process.pid).children(recursive=True)
-    scratch = Path(workers[0].environ()["TMPDIR"])
-    process.kill()
-    process.communicate()
-    _, alive = psutil.wait_procs(workers, timeout=5)
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
-    assert not scratch.exists()
-    kept = len(log_entries("my wörk", "trial"))
-    assert json.loads(harl(*GEMM, "--max-trials", "0", "--json").stdout)["trials"] == kept
+def test_a_terminal_gets_a_live_line(simulated, monkeypatch):
+    ours, theirs = pty.openpty()
+    for name, value in {"TERM": "xterm", "COLUMNS": "100", "TTY_INTERACTIVE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with os.fdopen(theirs, "w") as terminal, contextlib.redirect_stderr(terminal):
+        tune(max_trials=3, verbose=True)
+        screen = os.read(ours, 2**16)
+    os.close(ours)
+    assert b"\x1b[2K" in screen
+    assert b"GFLOPS), 3 of 3 trials" in screen

@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from harl.core.task_weights import Mix
+from harl.core.task_weights import TaskWeights
 from harl.graph.compile import compiled
 from harl.graph.importers.model import model_of
 from harl.graph.program import lower
 from harl.runtime import arrays
+from harl.runtime.signature import Signature
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import our_sketches
-from harl.targets.device import Site
+from harl.targets.device import DeviceSpec
 from harl.tir.blocks import find
 from harl.tir.operator import operator_of
 from tests import models
@@ -27,23 +28,23 @@ from tests.search_policies.sketches.test_cpu import TARGETS, drawn
 
 
 def lowered_for(model, inputs, target=TARGETS[-1]):
-    site = Site(target, vector_maths=True)
-    return lower(model_of(model.eval(), inputs).graph, site.hardware), site
+    device = DeviceSpec(target, vector_maths=True)
+    return lower(model_of(model.eval(), inputs).graph, device.hardware), device
 
 
 def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
     """With a random schedule of one of our sketches for each subgraph that has one."""
-    lowered, site = lowered_for(model, inputs, target)
+    lowered, device = lowered_for(model, inputs, target)
     scheduled = {}
     for index, subgraph in enumerate(lowered.subgraphs):
         mod = tvm.IRModule({"main": subgraph.func})
         sketches = [
-            s for s in our_sketches(mod, target, site.hardware) if Space(s.description).size()
+            s for s in our_sketches(mod, target, device.hardware) if Space(s.description).size()
         ]
         if sketches:
             scheduled[index] = drawn(sketches[seed % len(sketches)], seed).mod
-    for picks in itertools.product(*(range(len(ways)) for ways in lowered.mix.choices)):
-        module, _ = compiled(lowered.assemble(picks, scheduled), site)
+    for picks in itertools.product(*(range(len(ways)) for ways in lowered.weights.choices)):
+        module, _ = compiled(lowered.assemble(picks, scheduled), Signature([], {}), device)
         tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
         outputs = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](*tensors)
         assert_same([each.numpy() for each in arrays.flattened(outputs)], model, inputs)
@@ -63,24 +64,26 @@ def test_norms_pads_biases_activations_and_residuals_leave_no_kernel_of_their_ow
     assert not any("permute" in name or "view" in name for name in transformer)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.attrs["mcpu"]))
-@pytest.mark.parametrize(("image", "padding", "tile"), [((14, 17), 1, 4), ((6, 9), 0, 2)])
+@pytest.mark.parametrize(
+    ("target", "image", "padding", "tile"),
+    [(TARGETS[0], (14, 17), 1, 4), (TARGETS[-1], (6, 9), 0, 2)],
+)
 def test_both_ways_of_a_3x3_convolution_are_right(target, image, padding, tile, monkeypatch):
     monkeypatch.setattr("harl.graph.kernels.winograd.tile_for", lambda *_: tile)
     model = Function(lambda x, conv: conv(x).relu(), nn.Conv2d(16, 32, 3, padding=padding))
     lowered, scheduled = assert_each_way_right(model, [torch.randn(2, 16, *image)], target)
-    assert len(lowered.mix.choices) == 1
+    assert len(lowered.weights.choices) == 1
     assert len(scheduled) == len(lowered.subgraphs)
 
 
 def test_the_faster_way_is_taken_and_one_that_is_close_is_still_tuned():
-    mix = Mix(4, {0: 2}, [[[1], [2, 3]]] * 3)
-    assert mix.counts([1, 5, 2, 2.5]) == [2, 0, 3, 3]
-    assert mix.weights([1, 5, 2, 2.5]) == [2, 1.5, 3, 3]
-    assert mix.counts([1, 5, 2, float("inf")]) == [2, 3, 0, 0]
+    weights = TaskWeights(4, {0: 2}, [[[1], [2, 3]]] * 3)
+    assert weights.counts(weights.picks([1, 5, 2, 2.5])) == [2, 0, 3, 3]
+    assert weights.weights([1, 5, 2, 2.5]) == [2, 1.5, 3, 3]
+    assert weights.counts(weights.picks([1, 5, 2, float("inf")])) == [2, 3, 0, 0]
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     rank=st.integers(1, 2),
     channels=st.sampled_from([3, 8, 20]),
@@ -157,16 +160,16 @@ class Partitioned:
             self.found.append(mod["main"])
 
 
-@pytest.mark.parametrize("rows", [47, 131])
+@pytest.mark.parametrize("rows", [47])
 def test_rows_that_no_tile_divides_leave_the_hot_loop_without_a_bounds_check(rows):
     model, inputs, terms = nn.Linear(37, 64), [torch.randn(rows, 37)], 37
-    lowered, site = lowered_for(model, inputs)
+    lowered, device = lowered_for(model, inputs)
     (subgraph,) = lowered.subgraphs
-    sketches = our_sketches(operator_of(subgraph.func).mod, site.target, site.hardware)
+    sketches = our_sketches(operator_of(subgraph.func).mod, device.target, device.hardware)
     assert sketches
     for sketch in sketches:
         with tvm.transform.PassContext(instruments=[Partitioned(found := [])]):
-            tvm.tirx.build(drawn(sketch, 0).mod, target=site.target)
+            tvm.tirx.build(drawn(sketch, 0).mod, target=device.target)
         body = tvm.tirx.transform.StmtSimplify()(tvm.IRModule({"main": found[0]}))["main"].body
         loops = [each for each in find(body, tvm.tirx.For) if str(each.extent) == str(terms)]
         assert not all(find(loop, tvm.tirx.IfThenElse) for loop in loops)

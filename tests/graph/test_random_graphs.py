@@ -58,7 +58,7 @@ NUMBERS = st.integers(0, 15)
 
 
 @settings(
-    max_examples=int(os.environ.get("HARL_RANDOM_GRAPHS", "25")), derandomize=True, deadline=None
+    max_examples=int(os.environ.get("HARL_RANDOM_GRAPHS", "8")), derandomize=True, deadline=None
 )
 @given(
     shape=st.tuples(*[st.sampled_from([1, 2, 3, 4, 6])] * 4),

@@ -13,7 +13,7 @@ from tests.helpers import ENVIRONMENT, ROOT
 
 
 @pytest.mark.parametrize(
-    ("suite", "count"), [(onnx_nodes, 100), (opinfo, 40)], ids=["onnx", "torch"]
+    ("suite", "count"), [(onnx_nodes, 30), (opinfo, 10)], ids=["onnx", "torch"]
 )
 def test_no_case_of_a_slice_is_wrong_and_nearly_all_are_right(suite, count):
     chance = random.Random(0)

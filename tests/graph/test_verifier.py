@@ -11,7 +11,8 @@ from torch import nn
 import harl
 from harl.graph.importers.onnx.translator import ONNX
 from harl.graph.importers.pytorch.translator import ATEN
-from harl.graph.tolerance import TOLERANCE, mismatch
+from harl.graph.settings import TOLERANCE
+from harl.graph.tolerance import mismatch
 from tests import models
 from tests.graph.support import floats, node, onnx_model
 from tests.helpers import log_entries
@@ -20,9 +21,9 @@ from tests.models import Function
 
 def test_each_output_is_judged_on_its_own_scale():
     tiny = np.full(9, 1e-20, "f")
-    assert mismatch(tiny * 1.0001, tiny, TOLERANCE) is None
-    assert "9 of the 9" in mismatch(tiny * 1.01, tiny, TOLERANCE)
-    assert "1 of the 1" in mismatch(np.array([2**60]), np.array([2**60 + 1]), TOLERANCE)
+    assert mismatch(tiny * 1.0001, tiny, 1e-3) is None
+    assert "9 of the 9" in mismatch(tiny * 1.01, tiny, 1e-3)
+    assert "1 of the 1" in mismatch(np.array([2**60]), np.array([2**60 + 1]), 1e-3)
 
 
 def test_a_wrong_kernel_is_named_before_any_trial(tune, monkeypatch):
@@ -83,7 +84,7 @@ def test_rounding_that_flips_a_quantisation_step_is_allowed_for_but_a_fault_is_n
     model = onnx_model(nodes, {"x0": floats(512, 256)}, weights)
     tune(model)
     with monkeypatch.context() as patch:
-        patch.setattr("harl.graph.tolerance.SPREADS", 0)
+        patch.setitem(vars(TOLERANCE), "spreads", 0)
         with pytest.raises(harl.HarlError, match="differs"):
             tune(model)
     monkeypatch.setitem(ONNX, "Tanh", ONNX["Erf"])

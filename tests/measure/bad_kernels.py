@@ -3,6 +3,9 @@
 import tvm
 from tvm import te
 
+from harl.tir.operator import operator_of
+
+SLEEP_S = 0.005
 SHAPE = (16, 16)
 WORKLOAD = "gemm:16x16x16"
 
@@ -43,3 +46,19 @@ def unbuildable():
             SHAPE, lambda i, j: tvm.tirx.call_intrin("float32", "tirx.tvm_warp_activemask")
         )
     )
+
+
+def _gemm_that_first(statement):
+    func = operator_of(WORKLOAD).mod["main"]
+    return tvm.IRModule({"main": func.with_body(tvm.tirx.SeqStmt([statement, func.body]))})
+
+
+def slow():
+    sleep = tvm.tirx.call_extern("int32", "usleep", int(SLEEP_S * 1e6))
+    return _gemm_that_first(tvm.tirx.Evaluate(sleep))
+
+
+def crashing_once_there_is(path):
+    exists = tvm.tirx.call_extern("int32", "access", str(path), 0) == 0
+    abort = tvm.tirx.Evaluate(tvm.tirx.call_extern("int32", "abort"))
+    return _gemm_that_first(tvm.tirx.IfThenElse(exists, abort, None))

@@ -4,10 +4,11 @@ import tvm
 from tvm import te
 
 from harl import HarlError
-from harl.measure import reference
+from harl.measure.arguments import arguments_of
 from harl.measure.check import Argument, Precision, Role, initial_values, mismatch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
 from harl.targets.hardware import hardware_of
+from harl.tir import unscheduled as reference
 from harl.tir.operator import operator_of
 from tests.helpers import assert_same_output, call, random_inputs, this_machine
 
@@ -68,13 +69,13 @@ def test_the_hastened_reference_gives_the_unscheduled_programs_very_bits(name, m
 def test_roles_follow_from_how_the_program_uses_each_buffer():
     table, ids = te.placeholder((50, 4), name="table"), te.placeholder((9,), "int32", "ids")
     mod = operator_of([table, ids, te.compute((9, 4), lambda i, j: table[ids[i], j])]).mod
-    arguments = reference.arguments_of(mod)
+    arguments = arguments_of(mod)
     assert [argument.role for argument in arguments] == [Role.INPUT, Role.INDEX, Role.OUTPUT]
     assert arguments[1].bound == 50
     with pytest.raises(HarlError, match="2 arrays, for table, ids"):
-        reference.arguments_of(mod, [np.zeros(3)])
+        arguments_of(mod, [np.zeros(3)])
     with pytest.raises(HarlError, match=r"ids is int64.*Give int32 of shape \(9,\)"):
-        reference.arguments_of(mod, [np.zeros((50, 4), "float32"), np.zeros(9, "int64")])
+        arguments_of(mod, [np.zeros((50, 4), "float32"), np.zeros(9, "int64")])
 
 
 def offset_phases():
@@ -90,7 +91,7 @@ def offset_phases():
 
 
 def test_neither_the_reference_nor_our_sketches_fuse_loops_that_tvm_would_miscompile(monkeypatch):
-    monkeypatch.setattr("harl.measure.reference.AFFORDABLE_ITERATIONS", 0)
+    monkeypatch.setattr("harl.tir.unscheduled.AFFORDABLE_ITERATIONS", 0)
     mod = offset_phases()
     assert "parallel" in reference.reference_module(mod).script()
     assert_same_output(reference.reference_module(mod), mod)

@@ -4,6 +4,7 @@ import pytest
 from tvm.s_tir import meta_schedule as ms
 
 import harl
+from harl.measure.settings import TIMEOUTS
 from harl.tir.operator import operator_of
 from tests.helpers import this_machine
 from tests.measure import bad_kernels
@@ -17,8 +18,8 @@ def run(runner, builds):
     return [future.result() for future in runner.run(inputs)]
 
 
-@pytest.fixture(scope="module")
-def builder():
+@pytest.fixture
+def builder(shared_server):
     return harl.HarlBuilder()
 
 
@@ -26,7 +27,8 @@ def build(builder, *mods):
     return builder.build([ms.builder.BuilderInput(mod, this_machine()) for mod in mods])
 
 
-def test_a_crash_or_a_hang_costs_one_trial_and_keeps_its_reason(builder):
+def test_a_crash_or_a_hang_costs_one_trial_and_keeps_its_reason(builder, override):
+    override(TIMEOUTS, run_s=1.0)
     runner = harl.HarlRunner()
     builds = build(builder, GEMM, bad_kernels.crashing(), bad_kernels.hanging(), GEMM)
     first, crashed, hung, last = run(runner, builds)

@@ -7,34 +7,24 @@ import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
+import torch
 
 import harl
-from harl import cli
 from harl.report.reading import read_folder
-from tests import models
 from tests.helpers import ENVIRONMENT, FIXTURES, log_entries, sabotage
 from tests.measure import bad_kernels
 
 HOSTILE = '=1+1</pre><script>alert("$x^$")</script>\x1b[2J'
 
 
-@pytest.fixture(autouse=True)
-def _quickly(shared_workers, monkeypatch):
-    from harl.api import tuning
+@pytest.fixture
+def report(command):
+    def run():
+        words = command("report", "work", "--html", "r.html", "--csv", "r.csv")
+        with Path("r.csv").open(newline="") as file:
+            return words, Path("r.html").read_text(), list(csv.DictReader(file))
 
-    monkeypatch.setattr(cli, "Workers", tuning.Workers)
-    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
-    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
-
-
-def report(folder="work"):
-    done = CliRunner().invoke(
-        cli.main, ["report", folder, "--html", "r.html", "--csv", "r.csv"], catch_exceptions=False
-    )
-    assert done.exit_code == 0, done.output
-    with Path("r.csv").open(newline="") as file:
-        return done.output, Path("r.html").read_text(), list(csv.DictReader(file))
+    return run
 
 
 def tags(page):
@@ -52,18 +42,20 @@ def fixture_with(change):
     )
 
 
-def test_a_run_is_reported_in_words_on_a_page_and_as_a_table_and_so_is_its_stock_form(monkeypatch):
+def test_a_run_is_reported_in_words_on_a_page_and_as_a_table_and_so_is_its_stock_form(
+    report, monkeypatch
+):
     sabotage(
         monkeypatch, [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.one_term_short()]
     )
-    harl.tune(bad_kernels.WORKLOAD, max_trials=8, work_dir="work", verbose=False)
+    harl.tune(bad_kernels.WORKLOAD, max_trials=8, seed=0, work_dir="work", verbose=False)
     words, page, rows = report()
     for part in (
         "output checked",
         "the default schedule",
         "8, 3 failed",
         "2  wrong output",
-        "play-off",
+        "final re-measurement",
     ):
         assert part in words
     for part in (
@@ -86,8 +78,15 @@ def test_a_run_is_reported_in_words_on_a_page_and_as_a_table_and_so_is_its_stock
     assert "T.sblock" in page
 
 
-def test_a_network_lists_its_subgraphs():
-    harl.tune_network(*models.cnn(), max_trials=3, work_dir="work", verbose=False)
+def test_a_network_lists_its_subgraphs(report, simulated):
+    layers = torch.nn.Conv2d(4, 16, 1), torch.nn.MaxPool2d(2)
+    harl.tune_network(
+        torch.nn.Sequential(*layers).eval(),
+        torch.ones(1, 4, 8, 8),
+        max_trials=3,
+        work_dir="work",
+        verbose=False,
+    )
     words, page, rows = report()
     assert "end to end" in words
     assert "max_pool2d" in words
@@ -95,7 +94,7 @@ def test_a_network_lists_its_subgraphs():
     assert len(rows) == 3
 
 
-def test_names_and_errors_stay_text():
+def test_names_and_errors_stay_text(report):
     def spoil(entry):
         if entry["kind"] == "trial":
             failed = {"latency_s": None, "error": HOSTILE} if entry["id"].endswith("0") else {}
@@ -112,7 +111,7 @@ def test_names_and_errors_stay_text():
     )
 
 
-def test_a_folder_of_failures_or_of_a_running_run_gets_an_honest_report():
+def test_a_folder_of_failures_or_of_a_running_run_gets_an_honest_report(report):
     failed = {"latency_s": None, "error": "build: no"}
     fixture_with(lambda e: None if e["kind"] in ("winner", "end") else e | failed)
     words, page, _ = report()
@@ -121,7 +120,7 @@ def test_a_folder_of_failures_or_of_a_running_run_gets_an_honest_report():
     assert "winning" not in page
 
 
-def test_the_agents_curves_are_drawn():
+def test_the_agents_curves_are_drawn(report):
     fixture_with(lambda entry: entry)
     with Path("work/trials.jsonl").open("a") as file:
         file.writelines(
@@ -140,11 +139,6 @@ def test_a_missing_or_empty_folder_is_one_message_and_no_tvm_is_loaded_for_words
 
 
 @pytest.mark.parametrize("workload", ["gemm:8x16x8", "depthwise_conv2d:6x6x16", "layer_norm:4x32"])
-def test_compare_times_the_winner_beside_a_library(workload, monkeypatch):
-    monkeypatch.setattr("harl.report.compare.ROUNDS", 1)
-    done = CliRunner().invoke(
-        cli.main,
-        ["tune", workload, "--max-trials", "1", "--compare", "--json"],
-        catch_exceptions=False,
-    )
-    assert json.loads(done.stdout)["library"]["speed_over_it"] > 0
+def test_compare_times_the_winner_beside_a_library(workload, command, simulated):
+    printed = command("tune", workload, "--max-trials", "1", "--compare", "--json")
+    assert json.loads(printed)["library"]["speed_over_it"] > 0

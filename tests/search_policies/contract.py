@@ -1,5 +1,6 @@
 """What every host promises the engine. A host's tests subclass `HostContract`."""
 
+import functools
 import math
 
 import numpy as np
@@ -29,9 +30,11 @@ class HostContract:
         """It computes the right answer; on a GPU, it lowers within the device's limits."""
         raise NotImplementedError
 
-    def realised(self, program, count=6):
+    @classmethod
+    @functools.cache
+    def realised(cls, program, count=6):
         found = []
-        for sketch in self.task(program)[0]:
+        for sketch in cls().task(program)[0]:
             space = Space(sketch.description)
             for row in space.canonical(space.sample(count, np.random.default_rng(0))):
                 if realised := sketch.realise(row):
@@ -101,7 +104,7 @@ class HostContract:
 
     def test_realised_candidates_are_right(self, program):
         found = self.realised(program)
-        for _, realised in found[:: max(len(found) // 6, 1)]:
+        for _, realised in found[:: max(len(found) // 3, 1)]:
             self.assert_right(program, realised.candidate)
 
     def test_features_are_finite(self, program):

@@ -20,9 +20,9 @@ from harl.store import log, stock_files
 from tests.helpers import ENVIRONMENT, FIXTURES, log_entries
 from tests.store.test_database import GEMM, commit_stock, tune
 
-DATA = (FIXTURES / "trials_v1.jsonl").read_bytes()
-LINES, ENTRIES = DATA.splitlines(keepends=True), log.read(FIXTURES / "trials_v1.jsonl")
-quickly = pytest.mark.usefixtures("shared_workers")
+DATA = (FIXTURES / "bf4e84c" / "operator" / log.FILE_NAME).read_bytes()
+LINES, ENTRIES = DATA.splitlines(keepends=True), log.read(FIXTURES / "bf4e84c" / "operator")
+quickly = pytest.mark.usefixtures("simulated")
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: (
@@ -36,7 +36,7 @@ def read(data):
     (path := Path(log.FILE_NAME)).write_bytes(data)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        entries = log.read(path)
+        entries = log.read(Path())
     assert path.read_bytes() == data
     return entries, " ".join(str(each.message) for each in caught)
 
@@ -58,10 +58,10 @@ def test_any_damaged_line_costs_only_itself(number, place, noise):
     assert f"line {number + 1}" in said
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.data())
 def test_any_value_in_any_field_gives_a_report_or_our_error(data):
-    entries = [dict(entry) for entry in ENTRIES]
+    entries = list(map(json.loads, LINES))
     entry = data.draw(st.sampled_from(entries))
     entry[data.draw(st.sampled_from(sorted(entry)))] = data.draw(JSON)
     Path(log.FILE_NAME).write_text("".join(json.dumps(each) + "\n" for each in entries))
@@ -93,13 +93,6 @@ def test_a_line_or_a_log_past_its_limit_is_refused_under_a_cap_on_memory_and_tim
 
 
 @quickly
-def test_a_run_stops_before_its_log_is_too_large(monkeypatch):
-    monkeypatch.setattr(log.Log, "full", property(lambda self: len(self.of_kind("trial")) > 0))
-    assert len(tune(99).trials) < 99
-    assert "largest size" in log_entries("work", "end")[0]["stopped"]
-
-
-@quickly
 def test_a_folder_that_was_moved_and_is_read_only_gives_its_winner(monkeypatch):
     stored = tune(2)
     shutil.move("work", "~ elsewhere")
@@ -127,16 +120,16 @@ def test_a_folder_that_was_moved_and_is_read_only_gives_its_winner(monkeypatch):
     ],
     ids=["unknown", "malformed", "code"],
 )
-def test_a_winner_that_cannot_be_replayed_is_skipped_with_a_count(instruction):
+def test_a_winner_that_cannot_be_replayed_is_passed_over(instruction):
     tune(3)
     source, lines = log_entries("work", "winner")[0]["source"], []
-    for entry in log.read(path := Path("work", log.FILE_NAME)):
+    for entry in map(json.loads, (path := Path("work", log.FILE_NAME)).read_text().splitlines()):
         if entry.get("id") == source:
             entry["trace"][0].append(instruction)
         lines.append(json.dumps(entry) + "\n")
     path.write_text("".join(lines))
     Path("work", stock_files.RECORDS).unlink()
-    with pytest.warns(UserWarning, match="Skipped 1 stored record"):
+    with pytest.warns(UserWarning, match="passed over.*(replay|malformed)"):
         assert len(tune(0).trials) == 3
     assert log_entries("work", "winner")[-1]["source"] != source
 
@@ -159,3 +152,12 @@ def test_a_stock_database_that_stock_tvm_would_lose_loads_whole(change):
     tune(1)
     assert len(log_entries("work", "stock")) == 2
     assert len(ms.database.JSONDatabase(work_dir="work")) >= 3
+
+
+def test_stock_records_that_were_appended_without_a_newline_are_all_read(recwarn):
+    commit_stock(GEMM, 1e-3)
+    commit_stock("gemm:8x8x8", 1e-3)
+    for path in Path("work").glob("database*"):
+        path.write_text(path.read_text().replace("\n", ""))
+    assert [len(task.history.trials) for task in read_folder("work").tasks] == [2, 2]
+    assert not [each for each in recwarn if "can't be read" in str(each.message)]

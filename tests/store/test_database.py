@@ -8,15 +8,18 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 
 import harl
+from harl.core.goal import Goal
 from harl.search_policies.meta_schedule.spaces import stock_contexts
 from harl.store import database, stock_files
+from harl.store.entries import Conditions, TaskEntry, WinnerEntry
 from harl.store.history import History
 from harl.store.log import Log
+from harl.store.tasks import task_for
 from harl.tir.operator import operator_of
 from harl.tir.traces import replay
 from tests.helpers import FIXTURES, assert_same_output, log_entries, this_machine
 
-pytestmark = pytest.mark.usefixtures("shared_workers")
+pytestmark = pytest.mark.usefixtures("simulated")
 GEMM, OTHER = "gemm:16x24x8", "gemm:8x8x8"
 
 
@@ -105,13 +108,12 @@ def test_a_log_of_version_1_opens_whole():
     with Path("work/trials.jsonl").open("a") as file:
         file.write(json.dumps({"version": 1, "kind": "from_the_future"}) + "\n")
     with contextlib.closing(Log(Path("work"))) as log:
-        (task,) = log.of_kind("task")
+        (task,) = log.entries.of(TaskEntry)
         mod = operator_of(GEMM).workload
-        history = History.of(log, GEMM, mod, tvm.target.Target(task["target"]))
-        assert history.task == task
-        assert (len(history.trials()), len(history.stock_records())) == (3, 1)
-        winner, latency_s = history.leader()
-        assert latency_s == log.of_kind("winner")[-1]["latency_s"]
-        assert_same_output(replay(mod, winner.trace).mod, mod)
-        database.export(log, task["target"])
+        assert task_for(log, GEMM, mod, task.target, Conditions()) == task
+        history = History(log.entries, task, Goal())
+        assert (len(history.trials), len(history.stock)) == (3, 1)
+        assert history.ranking.latency_s == log.entries.of(WinnerEntry)[-1].latency_s
+        assert_same_output(replay(mod, history.ranking.incumbent.trace).mod, mod)
+        database.export(log, task.target, Goal())
     assert exported() == 4

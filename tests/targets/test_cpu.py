@@ -11,16 +11,15 @@ from hypothesis import strategies as st
 from harl import HarlError
 from harl.core.hardware import usable_cores
 from harl.runtime.threads import claim_threads
-from harl.targets.cpu import expand_tag, local_target, require_kind
+from harl.targets.cpu import expanded, local_target, require_kind
 from harl.targets.hardware import hardware_of
-from harl.targets.text import target_config
 
 CPU = tvm.target.codegen.llvm_get_system_cpu()
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 
 
 def resolve(typed):
-    require_kind(config := expand_tag(target_config(typed)))
+    require_kind(config := expanded(typed))
     return local_target(config, 2)
 
 
@@ -47,7 +46,7 @@ def test_each_spelling_of_this_machine_is_the_same_target(typed):
 
 
 def test_a_tag_is_expanded():
-    assert expand_tag(target_config("aws/cpu/c5.large"))["mcpu"] == "skylake-avx512"
+    assert expanded("aws/cpu/c5.large")["mcpu"] == "skylake-avx512"
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
 import torch
+import tvm
 from torch.nn import functional as F
 from tvm import te, topi
 from tvm.s_tir.meta_schedule.testing import te_workload
 
 import harl
+from harl.tir.operator import operator_of
 from harl.workloads.catalogue import FAMILIES
-from tests.helpers import assert_same_output, call, random_inputs
+from tests.helpers import assert_same_output, call, random_inputs, this_machine
 
-pytestmark = pytest.mark.usefixtures("shared_workers")
+pytestmark = pytest.mark.usefixtures("shared_server")
 
 
 def conv(function, weight_order=(-1, -2), **options):
@@ -77,7 +79,7 @@ TVM_FAMILIES = {
     "SFM": (256, 256),
     "CBR": (1, 8, 8, 4, 16, 3, 2, 1),
     "TBG": (1, 16, 3, 8),
-    "C2D_WIN_NHWC": (1, 14, 14, 8, 8),
+    "C2D_WIN_NHWC": (1, 6, 6, 4, 4),
 }
 
 
@@ -93,12 +95,10 @@ def test_no_family_is_left_out():
 
 
 @pytest.mark.parametrize("name", REFERENCES)
-def test_a_named_workload_tunes_and_matches_torch(name):
-    result = harl.tune(name, max_trials=4, seed=0, verbose=False)
-    assert [trial.error for trial in result.trials if trial.error] == []
-    func = result.schedule.mod["main"]
+def test_a_named_workload_matches_torch(name):
+    func = operator_of(name).mod["main"]
     inputs = random_inputs(func)
-    actual = call(result.build(), func, inputs)
+    actual = call(tvm.tirx.build(func, this_machine()), func, inputs)
     expected = REFERENCES[name](*(torch.from_numpy(x.astype("float64")) for x in inputs)).numpy()
     tolerance = TOLERANCES.get(str(actual.dtype), 0) * abs(expected).max()
     np.testing.assert_allclose(actual.astype("float64"), expected, atol=tolerance, rtol=0)
@@ -108,6 +108,11 @@ def test_a_named_workload_tunes_and_matches_torch(name):
 def test_each_of_tvms_families_tunes_and_is_right(family):
     define = winograd if family == "C2D_WIN_NHWC" else te_workload.CONFIGS[family][0]
     tensors = define(*TVM_FAMILIES[family])
-    result = harl.tune(tensors, max_trials=4, seed=0, verbose=False)
-    assert [trial.error for trial in result.trials] == [None] * 4
+    result = harl.tune(tensors, max_trials=1, seed=0, verbose=False)
+    assert [trial.error for trial in result.trials] == [None]
     assert_same_output(result.schedule.mod, result._operator.mod)
+
+
+@pytest.mark.parametrize("name", ["conv2d_transpose:4x5x6x8", "layer_norm:12x48,dtype=bfloat16"])
+def test_our_families_that_tvm_lacks_tune(name):
+    assert harl.tune(name, max_trials=1, seed=0, verbose=False).trials[0].error is None

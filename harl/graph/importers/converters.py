@@ -16,8 +16,10 @@ from typing import Any, TypeVar
 from harl.core.errors import HarlError, brief
 from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Preparation = Callable[[list[Any], Any], list[Any]]
+Value = Any
+"""An argument or a result of an operator: tensors, numbers, text, or lists of those."""
+Function = TypeVar("Function", bound=Callable[..., Value])
+Preparation = Callable[[list[Value], Any], list[Value]]
 """From the operands and the call, what the converter is given: promoted operands, for example."""
 CALL = "call"
 """The parameter that is given what the importer knows about the call."""
@@ -31,14 +33,14 @@ DATA_DEPENDENT = "gives a shape that depends on the data, and kernels are tuned 
 @dataclass(frozen=True)
 class Argument:
     name: str
-    value: Any
+    value: Value
     is_default: bool
     is_operand: bool
 
 
 @dataclass(frozen=True)
 class Converter:
-    function: Callable[..., Any]
+    function: Callable[..., Value]
     unused: frozenset[str]
     """The arguments that change no value at inference, or that the result's shape already tells."""
     prepare: Preparation | None
@@ -47,10 +49,10 @@ class Converter:
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function).parameters.values())
 
-    def bind(self, given: Sequence[Argument], call: Any) -> tuple[list[Any], dict[str, Any]]:
+    def bind(self, given: Sequence[Argument], call: object) -> tuple[list[Value], dict[str, Value]]:
         left, operands, options = list(given), [], {}
 
-        def take(name: str | None) -> Any:
+        def take(name: str | None) -> Value:
             """By its name, or with None the next operand."""
             for place, each in enumerate(left):
                 if each.is_operand if name is None else each.name == name:
@@ -80,7 +82,7 @@ class Converter:
             )
         return operands, options
 
-    def __call__(self, given: Sequence[Argument], call: Any) -> Any:
+    def __call__(self, given: Sequence[Argument], call: object) -> Value:
         operands, options = self.bind(given, call)
         return self.function(
             *(self.prepare(operands, call) if self.prepare else operands), **options
@@ -109,7 +111,7 @@ class Converters(dict[str, Converter]):
         return added
 
     def add_all(
-        self, functions: dict[str, Callable[..., Any]], prepare: Preparation | None = None
+        self, functions: dict[str, Callable[..., Value]], prepare: Preparation | None = None
     ) -> None:
         for names, function in functions.items():
             self.add(names, prepare=prepare)(function)
@@ -142,7 +144,7 @@ class RefusedError(HarlError):
             )
         super().__init__("\n".join(lines))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.refusals,)
 
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+import torch
 import tvm
 
 from harl.core.dtypes import Array, is_float, numpy_dtype
-from harl.core.errors import HarlError
+from harl.core.errors import HarlError, extra
 from harl.graph.graph import Graph
 from harl.graph.importers.input_shapes import InputShapes
 from harl.graph.ops.tensor import Origin, Tensor
@@ -25,7 +23,7 @@ _FORMS = (
     "Give a torch.nn.Module, an ExportedProgram, the path of an ONNX file, a Relax module, or one "
     f"of the names {', '.join(models.MODELS)}."
 )
-Examples = dict[str, Any] | list[Any] | None
+Examples = dict[str, object] | list[object] | None
 Intermediate = tuple[Origin, Tensor, Array]
 """An operator of the model, its result in the graph, and its result in the original."""
 
@@ -48,24 +46,31 @@ class Model:
     """The inputs that decide a shape, and so must keep the example's values."""
 
 
-def model_of(model: Any, example_inputs: Any) -> Model:
-    examples = _examples(example_inputs)
-    name = None
+def model_of(model: object, example_inputs: object) -> Model:
+    examples, name = _examples(example_inputs), None
     if isinstance(model, str) and models.is_name(model):
         named = models.parse(model)
         name, (model, made_up) = str(named), named.build()
-        examples = made_up if examples is None else examples
+        examples = list(made_up) if examples is None else examples
+    # Each importer's library takes seconds to load, and may not be installed.
     if isinstance(model, tvm.IRModule):
-        module = "relax.module"
+        from harl.graph.importers.relax.module import imported as from_relax
+
+        found = from_relax(model, examples)
     elif isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
-        module = "onnx.file"
-    elif (torch := sys.modules.get("torch")) and isinstance(
-        model, torch.nn.Module | torch.export.ExportedProgram
-    ):
-        module = "pytorch.program"
+        for module in ("onnx", "onnxruntime"):
+            extra(module, "onnx", "An ONNX model")
+        from harl.graph.importers.onnx.file import imported as from_onnx
+
+        found = from_onnx(
+            model, example_inputs if isinstance(example_inputs, InputShapes) else examples
+        )
+    elif isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        from harl.graph.importers.pytorch.program import imported as from_torch
+
+        found = from_torch(model, examples)
     else:
         raise HarlError(f"A {type(model).__name__} is not a model that can be tuned. {_FORMS}")
-    found: Model = importlib.import_module(f"{__package__}.{module}").imported(model, examples)
     if not found.outputs:
         raise HarlError("The model returns no tensor.")
     return replace(found, name=name or found.name)
@@ -77,7 +82,7 @@ def in_order(examples: Examples, names: Sequence[str]) -> list[Array] | None:
         return None
     by_name = isinstance(examples, dict)
     if len(examples) != len(names) or (by_name and set(examples) != set(names)):
-        given = ", ".join(examples) if by_name else len(examples)
+        given = ", ".join(map(str, examples)) if by_name else len(examples)
         raise HarlError(f"The model's inputs are {', '.join(names)}. The examples are {given}.")
     values = [examples[name] for name in names] if isinstance(examples, dict) else examples
     return [arrays.to_numpy(value, name) for name, value in zip(names, values, strict=True)]
@@ -90,9 +95,9 @@ def made_up(shape: Sequence[int], dtype: str) -> Array:
     return np.asarray(np.random.default_rng(0).standard_normal(shape)).astype(numpy_dtype(dtype))
 
 
-def _examples(given: Any) -> Examples | InputShapes:
+def _examples(given: object) -> Examples:
     if isinstance(given, Mapping):
         return dict(given)
-    if given is None or isinstance(given, InputShapes):
-        return given
+    if given is None:
+        return None
     return list(given) if isinstance(given, list | tuple) else [given]

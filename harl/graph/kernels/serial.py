@@ -14,11 +14,9 @@ from harl.graph.kernels.scalars import Expr, Scope
 from harl.graph.ops.primitives import Argsort, Scan, Scatter
 from harl.graph.ops.tensor import Tensor, placeholder
 from harl.graph.passes.fusion import Kernel
+from harl.graph.settings import GRAPH
 
 Body = Callable[[Expr], tirx.Stmt]
-PARALLEL_FROM = 8192
-"""A kernel of fewer elements is done before other threads would have started."""
-BLOCK_THREADS = 128
 ERROR_KIND = "IndexError"
 
 
@@ -99,13 +97,16 @@ class _Lines:
             return tirx.IfThenElse(line < outer * inner, body, None)
 
         if not self._on_gpu:
-            shared = outer > 1 and self._size >= PARALLEL_FROM
+            shared = outer > 1 and self._size >= GRAPH.parallel_from
             return _loop(outer, on_cpu, tirx.ForKind.PARALLEL if shared else tirx.ForKind.SERIAL)
         bound = tirx.ForKind.THREAD_BINDING
         return _loop(
-            math.ceil(outer * inner / BLOCK_THREADS),
+            math.ceil(outer * inner / GRAPH.block_threads),
             lambda b: _loop(
-                BLOCK_THREADS, lambda t: on_gpu(b * BLOCK_THREADS + t), bound, "threadIdx.x"
+                GRAPH.block_threads,
+                lambda t: on_gpu(b * GRAPH.block_threads + t),
+                bound,
+                "threadIdx.x",
             ),
             bound,
             "blockIdx.x",

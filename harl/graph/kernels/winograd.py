@@ -23,31 +23,26 @@ from harl.graph.kernels.scalars import Expr
 from harl.graph.ops.primitives import Contract, Pad, Shape, View
 from harl.graph.ops.tensor import Tensor, constant, node, placeholder
 from harl.graph.passes.fusion import Kernel
+from harl.graph.settings import WINOGRAD
 
 _WINDOWS = View((0,) * 4, tuple(tuple(int(a == b) for b in range(4)) for a in (0, 1, 2, 1, 2, 3)))
 POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 """Where each size of tile interpolates, beside infinity. The data's transforms stay whole."""
-MIN_CHANNELS = 32
-MIN_SAVING = 0.9
-WEIGHT_COST = 0.75
-"""Reading a weight from memory takes as long as this many multiplications of whole vectors."""
-TRANSFORM_COST = 64
-"""The multiplications that transforming and moving one element is worth."""
 
 
 def tile_for(output: Sequence[int], channels: int, hardware: Hardware) -> int | None:
     """The size of tile that promises most; None if it is not worth a trial."""
     batch, height, width, filters = output
-    weight_cost = WEIGHT_COST * hardware.lanes(4)
+    weight_cost = WINOGRAD.weight_cost * hardware.lanes(4)
 
     def cost(size: int) -> float:
         tiles = batch * math.ceil(height / size) * math.ceil(width / size)
-        moving = tiles * TRANSFORM_COST * (1 / channels + 1 / filters) / 2
+        moving = tiles * WINOGRAD.transform_cost * (1 / channels + 1 / filters) / 2
         return (size + 2) ** 2 * (tiles + weight_cost + moving)
 
     best = min(POINTS, key=cost)
-    pays = cost(best) < MIN_SAVING * 9 * (batch * height * width + weight_cost)
-    return best if pays and min(channels, filters) >= MIN_CHANNELS else None
+    pays = cost(best) < WINOGRAD.min_saving * 9 * (batch * height * width + weight_cost)
+    return best if pays and min(channels, filters) >= WINOGRAD.min_channels else None
 
 
 def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:

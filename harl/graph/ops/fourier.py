@@ -11,9 +11,7 @@ import numpy as np
 from harl.core.dtypes import Array
 from harl.graph.ops import indexing, products
 from harl.graph.ops.tensor import Tensor, constant, full
-
-MOST_AT_ONCE = 1024
-"""A longer transform is split in two, by Cooley and Tukey's step, to keep its matrix small."""
+from harl.graph.settings import GRAPH
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def dft(
     size = real.shape[-1]
     kept = size // 2 + 1 if onesided else size
     factor = next(n for n in range(math.isqrt(size), 0, -1) if size % n == 0)
-    if size > MOST_AT_ONCE and factor > 1:
+    if size > GRAPH.longest_transform and factor > 1:
         parts = Complex.of(x).each(lambda t: t.move(axis, -1).unflatten(-1, (factor, -1)))
         twiddles = _roots(np.outer(range(factor), range(size // factor)), size, real.dtype, inverse)
         result = dft(dft(parts, -2, inverse=inverse) * twiddles, -1, inverse=inverse)

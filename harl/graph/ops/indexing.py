@@ -24,9 +24,7 @@ from harl.graph.ops.tensor import (
     node,
     where,
 )
-
-MOST_JOINED = 16
-"""A kernel tests for each of its parts in turn, so many are joined in a tree."""
+from harl.graph.settings import GRAPH
 
 
 def checked(index: Tensor, size: int, *, from_end: bool = True) -> Tensor:
@@ -46,9 +44,9 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     parts = [part for part in parts if part.shape[axis]] or parts[:1]
-    while len(parts) > MOST_JOINED:
-        starts = range(0, len(parts), MOST_JOINED)
-        parts = [concat(parts[start : start + MOST_JOINED], axis) for start in starts]
+    while len(parts) > GRAPH.most_joined:
+        starts = range(0, len(parts), GRAPH.most_joined)
+        parts = [concat(parts[start : start + GRAPH.most_joined], axis) for start in starts]
     return parts[0] if len(parts) == 1 else node(Concat(axis), parts, shape, parts[0].dtype)
 
 

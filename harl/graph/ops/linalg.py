@@ -17,11 +17,7 @@ from harl.graph.ops.tensor import (
     iota,
     where,
 )
-
-MOST_COLUMNS = 64
-"""Each column costs a few calls of kernels."""
-SWEEPS = 10
-"""Jacobi's method converges quadratically. This is ample for `MOST_COLUMNS`."""
+from harl.graph.settings import GRAPH
 
 
 def identity(rows: int, columns: int, dtype: str) -> Tensor:
@@ -30,8 +26,8 @@ def identity(rows: int, columns: int, dtype: str) -> Tensor:
 
 def _steps(count: int) -> list[Tensor]:
     """Each step's number is an operand, so that all steps share their kernels."""
-    if count > MOST_COLUMNS:
-        raise UnsupportedError(f"factorises {count} columns, and the limit is {MOST_COLUMNS}")
+    if count > GRAPH.most_columns:
+        raise UnsupportedError(f"factorises {count} columns, and the limit is {GRAPH.most_columns}")
     return [constant([step], "int64") for step in range(count)]
 
 
@@ -174,7 +170,7 @@ def orthogonalised(a: Tensor) -> tuple[Tensor, Tensor]:
     turns = identity(size, size, "float64").expand((*batch, size, size))
     both = indexing.pad(indexing.concat([a.astype("float64"), turns], -2), [0], [size % 2])
     places = np.arange(even := both.shape[-1])
-    for step in range(SWEEPS * (even - 1)):
+    for step in range(GRAPH.sweeps * (even - 1)):
         last, meets = even - 1, step % (even - 1)
         partners = np.append((2 * meets - places[:-1]) % last, meets)
         partners[meets] = last

@@ -9,11 +9,10 @@ from harl.core.dtypes import bits, extremes, is_float
 from harl.graph.ops import arithmetic, indexing
 from harl.graph.ops.primitives import Argsort, Reduce, Scan
 from harl.graph.ops.tensor import Tensor, full, iota, node, where
+from harl.graph.settings import GRAPH
 
 Axes = Sequence[int] | None
 """None is all of them. Each reduction keeps its axes, with a size of one."""
-LONG_SUM = 4096
-"""A sum of more floats than this is kept in float64: in float32 its error grows with its length."""
 
 
 def axes_of(x: Tensor, axes: Axes) -> tuple[int, ...]:
@@ -42,7 +41,7 @@ def reduce(function: str, x: Tensor, axes: Axes) -> Tensor:
         return full(shape, identity(function, x.dtype), x.dtype)
     if not live:
         return x
-    long = function == "add" and is_float(x.dtype) and count(x, live) > LONG_SUM
+    long = function == "add" and is_float(x.dtype) and count(x, live) > GRAPH.long_sum
     terms = x.astype("float64") if long else x.widened()
     # Narrow integers wrap round alike in a wider type, where TVM's simplifier can't misjudge them.
     terms = terms.astype("int32") if bits(terms.dtype) < 32 else terms

@@ -12,11 +12,11 @@ import numpy as np
 from harl.core.dtypes import Array, is_float
 from harl.graph.ops import arithmetic, indexing, reductions
 from harl.graph.ops.tensor import Tensor, UnsupportedError, constant, where
+from harl.graph.settings import GRAPH
 
 Filter = Callable[[Array], Array]
 """A pixel's weight, by its distance."""
 Distance = TypeVar("Distance", Array, Tensor)
-FEW_TAPS = 4
 
 
 def triangle(distance: Array) -> Array:
@@ -66,7 +66,7 @@ def interpolate(
         weights = weights / np.where(sums == 0, 1, sums)
     places = places.clip(0, size - 1)
     x = x.widened() if is_float(x.dtype) else x.astype("float32")
-    if 2 * reach > FEW_TAPS:
+    if 2 * reach > GRAPH.few_taps:
         # A pixel outside of the filter would still spread its NaN.
         places = np.where(weights == 0, places[:, reach - 1 : reach], places)
         terms = indexing.pick(x, places, axis) * constant(weights, x.dtype).along(axis, x.rank + 1)

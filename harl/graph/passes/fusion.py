@@ -21,11 +21,8 @@ from harl.graph.ops.primitives import (
     View,
 )
 from harl.graph.ops.tensor import Tensor
+from harl.graph.settings import GRAPH
 
-MOST_MEMBERS = 96
-"""LLVM's time grows faster than a kernel's length."""
-MOST_PATHS = 128
-"""TVM's analyses write shared parts out, so they visit a member once for each path to it."""
 _TESTED, _POLYNOMIAL = 4, 6
 _Turn = tuple[int, int]
 """Of a product or a reduction: how many lie before it on its longest path, and its place."""
@@ -113,7 +110,7 @@ def _stored(order: Sequence[Tensor], graph: Graph) -> set[Tensor]:
     paths: Counter[Tensor] = Counter()
     for t in reversed(order):
         here = places.pop(t, set())
-        crowded = paths[t] > MOST_PATHS and isinstance(t.op, Map)
+        crowded = paths[t] > GRAPH.most_paths and isinstance(t.op, Map)
         if t in stored or not (t in ends or (not crowded and _joins(t, here))):
             stored.add(t)
             paths[t] = 1
@@ -163,7 +160,7 @@ def _below(t: Tensor, position: int, place: _Place) -> _Place | None:
 def _joins(t: Tensor, places: set[_Place]) -> bool:
     if not isinstance(t.op, _FUSIBLE) or isinstance(t.op, Contract | Contiguous):
         return False
-    if any(place.group.size >= MOST_MEMBERS for place in places):
+    if any(place.group.size >= GRAPH.most_members for place in places):
         return False
     if isinstance(t.op, Permute | View):
         return all(_reads_in_place(t, place) for place in places)
@@ -237,9 +234,9 @@ def _epilogues(order: Sequence[Tensor], uses: Counter[Tensor]) -> dict[Tensor, T
     ends: dict[Tensor, Tensor] = {}
     for chain in chains.values():
         owed, length, paths = 0, 1, Counter[Tensor]()
-        for count, t in enumerate(chain[:MOST_MEMBERS], 1):
+        for count, t in enumerate(chain[: GRAPH.most_members], 1):
             paths[t] = max(sum(_reads(t, n) * paths[x] for n, x in enumerate(t.operands)), 1)
-            if paths[t] > MOST_PATHS:
+            if paths[t] > GRAPH.most_paths:
                 break
             owed -= sum(follows.get(each) == follows[t] for each in t.operands)
             length = length if owed else count  # No earlier step is needed elsewhere.

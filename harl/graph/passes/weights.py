@@ -13,9 +13,7 @@ from harl.graph.graph import Alone, Graph, rewrite
 from harl.graph.ops import indexing
 from harl.graph.ops.primitives import Contract, Map, Permute
 from harl.graph.ops.tensor import Tensor, node
-
-MAX_WASTE = 1.1
-"""Rather than pad a product's columns by more than this, it is given panels of half a vector."""
+from harl.graph.settings import GRAPH
 
 
 def folded(graph: Graph) -> Graph:
@@ -92,5 +90,5 @@ def _panel_width(columns: int, dtype: str, hardware: Hardware) -> int:
     if hardware.gpu is not None:
         return columns
     lanes = hardware.lanes(max(bits(dtype) // 8, 4))
-    wasteful = math.ceil(columns / lanes) * lanes > MAX_WASTE * columns
+    wasteful = math.ceil(columns / lanes) * lanes > GRAPH.max_waste * columns
     return lanes // 2 if wasteful and columns % max(lanes // 2, 4) == 0 else lanes

@@ -1,4 +1,4 @@
-"""A fleet of boards that come and go. Each that is held has a thread, which runs errands on it."""
+"""A fleet of boards that come and go. Each that is held has a thread, which runs jobs on it."""
 
 from __future__ import annotations
 
@@ -8,80 +8,59 @@ import math
 import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
-from harl.build.pool import Built
-from harl.build.workers import Workers
+from harl.build.workers import ForkServer, R
 from harl.core.errors import HarlError
-from harl.core.hardware import usable_cores
-from harl.measure.device_runner import Lead, Measured, OutOfTimeError
-from harl.measure.fleet import Deadline, Entrant, Outcome, PlayOff, outcome_on
+from harl.measure.fleet import Futures, Work, run_into
 from harl.measure.rpc.dispatch import Dispatch
-from harl.measure.rpc.remote_session import BoardError, Lease, Terms, UnfitError
-from harl.measure.rpc.tracker import Grant, Scouts
+from harl.measure.rpc.remote_session import BoardError, RemoteSession, UnfitError
+from harl.measure.rpc.tracker import Grant, TrackerClient
+from harl.measure.settings import BOARDS
 from harl.measure.timing_worker import Setup
 from harl.targets.boards import Demands
-from harl.targets.device import Site
-
-IDLE_S = 3.0
-"""A board that has had no work for this long goes back to the tracker."""
-STRANDED_S = 2.0
-SHUN_S = 1.0
-"""The tracker offers a board that has just failed us again at once."""
-POLL_S = 0.1
-CLOSE_S = 1.0
-PLAY_OFF_ATTEMPTS = 6
+from harl.targets.device import DeviceSpec
 
 
 @dataclass(eq=False)
-class _Errand:
-    work: Callable[[Lease], Any]
-    result: Future[Any] = field(default_factory=Future)
-    attempts: float = math.inf
-    retiming: bool = False
-    failed_on: set[str] = field(default_factory=set)
+class _Job(Generic[R]):
+    work: Work[R]
+    is_last: bool = False
+    dropped: bool = False
+    result: Future[R | None] = field(default_factory=Future)
+    failed_on: list[str] = field(default_factory=list)
+
+
+_AnyJob = _Job[Any]
 
 
 class Boards:
     """Implements `Fleet`."""
 
+    is_local = False
+
     def __init__(
-        self,
-        workers: Workers,
-        site: Site,
-        setup: Setup,
-        lead: Lead,
-        first_timeout_s: float,
-        say: Callable[[str], None],
+        self, server: ForkServer, device: DeviceSpec, setup: Setup, say: Callable[[str], None]
     ) -> None:
-        assert site.rpc is not None
-        self._terms = Terms(workers, site, Demands.of(site.target), setup, lead, first_timeout_s)
-        self._say, self._builders = say, usable_cores()
-        self._flying: dict[Future[Outcome | None], None] = {}
-        self._notices: queue.SimpleQueue[str | BaseException] = queue.SimpleQueue()
-        self._said: set[str] = set()
-        self._said_waiting = False
-        self._trials_end_at = math.inf
+        assert device.rpc is not None
+        self._server, self._device, self._setup, self._say = server, device, setup, say
+        self._demands, self._said_waiting = Demands.of(device.target), False
+        self._notices: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
+        self._blame: defaultdict[str, float] = defaultdict(float)
 
         self._lock = threading.Condition()
         """For all that follows."""
-        self._waiting: deque[_Errand] = deque()
-        self._held: dict[Lease, _Errand | None] = {}
-        self._threads: dict[threading.Thread, Lease] = {}
+        self._waiting: deque[_AnyJob] = deque()
+        self._held: dict[RemoteSession, _AnyJob | None] = {}
+        self._threads: dict[threading.Thread, RemoteSession] = {}
         self._troubles: dict[str, str] = {}
-        self._dispatch = Dispatch()
-        self._served_at = time.monotonic()
+        self._dispatch, self._served_at = Dispatch(), time.monotonic()
         self._closed = False
-        self._scouts = Scouts(site.rpc, lambda: bool(self._waiting), self._found)
-
-    @property
-    def backlog(self) -> int:
-        return len(self._flying)
+        self._tracker = TrackerClient(device.rpc, lambda: bool(self._waiting), self._found)
 
     @property
     def size(self) -> int:
@@ -91,172 +70,128 @@ class Boards:
     def stranded(self) -> bool:
         with self._lock:
             idle_s = time.monotonic() - self._served_at
-            return bool(self._waiting) and not self._held and idle_s > STRANDED_S
+            return bool(self._waiting) and not self._held and idle_s > BOARDS.waiting_s
 
-    def enter(self, entrant: Entrant) -> None:
-        result: Future[Outcome | None] = Future()
+    def submit(self, work: Work[R], _deadline: float, /) -> Future[R | None]:
+        """A board's session must not break off, so the caller just stops waiting."""
+        return self._send(_Job(work))
 
-        def send(build: Future[Built | None]) -> None:
-            if not build.cancelled() and (error := build.exception()):
-                result.set_exception(error)
-            elif build.cancelled() or (built := build.result()) is None:
-                result.set_result(None)
-            elif built.error:
-                result.set_result(Outcome(entrant.name, built, Measured(None, error=built.error)))
-            else:
-                self._send(_Errand(lambda lease: self._trial(lease, entrant, built), result))
+    def run_last(self, work: Work[R], deadline: float, /) -> R | None:
+        result = self._send(_Job(work, is_last=True))
+        while not result.done() and time.monotonic() < deadline:
+            self.wait([result])
+        return result.result() if result.done() else None
 
-        self._flying[result] = None
-        entrant.build.add_done_callback(send)
-
-    def await_builds(self) -> None:
-        """None disturbs a board."""
-
-    def outcomes(self, deadline: Deadline, *, drain: bool) -> Iterator[Outcome]:
-        while True:
-            for future in [future for future in self._flying if future.done()]:
-                del self._flying[future]
-                if outcome := future.result():
-                    yield outcome
-            # Enough to keep the boards and the builders busy while the search makes more.
-            reserve = 0 if drain else 2 * self.size + self._builders // 2
-            if len(self._flying) <= reserve or time.monotonic() >= deadline():
-                return
-            self._wait(list(self._flying))
-
-    def play_off(self, kernels: Sequence[Path], seconds: float, deadline: float) -> PlayOff | None:
-        def hold(lease: Lease) -> PlayOff:
-            return PlayOff(lease.name, lease.play_off(kernels, seconds))
-
-        with self._lock:
-            self._trials_end_at = 0.0
-            self._waiting.clear()
-        self._send(errand := _Errand(hold, attempts=PLAY_OFF_ATTEMPTS, retiming=True))
-        while not errand.result.done() and time.monotonic() < deadline:
-            self._wait([errand.result])
-        return errand.result.result() if errand.result.done() else None
+    def wait(self, futures: Futures) -> None:
+        """Only a moment, and then it passes on what the other threads have to say."""
+        concurrent.futures.wait(futures, 2 * BOARDS.poll_s, concurrent.futures.FIRST_COMPLETED)
+        while not self._notices.empty():
+            if isinstance(notice := self._notices.get(), Exception):
+                raise notice
+            self._say(notice)
+        if (stranded := self.stranded) and not self._said_waiting:
+            troubles = [f"{name}: {why}" for name, why in self._troubles.copy().items()]
+            self._say(self._tracker.waiting_for(*troubles[-1:]))
+        self._said_waiting = stranded
 
     def close(self) -> None:
-        with self._lock:
-            self._trials_end_at = 0.0
-            self._waiting.clear()
-        self._scouts.close()  # First, or the tracker would grant us the boards that we give back.
+        self.drop()
+        self._tracker.close()  # First, or the tracker would grant us the boards that we give back.
         with self._lock:
             self._closed, threads = True, dict(self._threads)
             self._lock.notify_all()
-        patience = time.monotonic() + CLOSE_S
-        for thread, lease in threads.items():
+        patience = time.monotonic() + 1
+        for thread, session in threads.items():
             thread.join(max(patience - time.monotonic(), 0))
-            lease.interrupt()
-            thread.join(CLOSE_S)
+            session.interrupt()
+            thread.join(1)
 
-    def _trial(self, lease: Lease, entrant: Entrant, built: Built) -> Outcome:
-        outcome = outcome_on(lease, entrant, built, self._trials_end_at)
-        if lease.pace and outcome.measured.rival_samples_s:
-            with self._lock:
-                self._dispatch.measured(lease.name, lease.pace, outcome.measured.rival_samples_s)
-        return outcome
+    def drop(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+            for session, job in self._held.items():
+                if job is not None:
+                    session.deadline, job.dropped = 0, True
 
-    def _wait(self, futures: list[Future[Any]]) -> None:
-        """Wait a moment, and pass on what the other threads have to say."""
-        concurrent.futures.wait(futures, POLL_S, concurrent.futures.FIRST_COMPLETED)
-        while not self._notices.empty():
-            if isinstance(notice := self._notices.get(), BaseException):
-                raise notice
-            if notice not in self._said:
-                self._said.add(notice)
-                self._say(notice)
-        if (stranded := self.stranded) and not self._said_waiting:
-            troubles = [f"{name}: {why}" for name, why in self._troubles.copy().items()]
-            self._say(self._scouts.waiting_for(*troubles[-1:]))
-        self._said_waiting = stranded
-
-    def _send(self, errand: _Errand) -> None:
+    def _send(self, job: _Job[R]) -> Future[R | None]:
         with self._lock:
             if not self._waiting:
                 self._served_at = time.monotonic()
-            if errand.retiming or self._trials_end_at:
-                self._waiting.append(errand)
-                self._assign()
+            self._waiting.append(job)
+            self._assign()
+        return job.result
 
     def _assign(self) -> None:
-        """Hand waiting errands to free boards. The lock is held."""
-        for errand in list(self._waiting):
-            # The first kernel sets the scale, on one board.
-            if self._terms.lead.holder[0] is None and any(self._held.values()):
-                break
-            others = [each for each in self._held if each.name not in errand.failed_on]
+        """Hand waiting jobs to free boards. The lock is held."""
+        for job in list(self._waiting):
+            others = [each for each in self._held if each.name not in job.failed_on]
             free = {each.name: each for each in others or self._held if self._held[each] is None}
             if free:
-                chosen = self._dispatch.choose(list(free), explore=not errand.retiming)
-                self._held[free[chosen]] = errand
-                self._waiting.remove(errand)
+                session = free[self._dispatch.choose(list(free), explore=not job.is_last)]
+                self._held[session], session.deadline = job, math.inf
+                self._waiting.remove(job)
         self._lock.notify_all()
 
     def _found(self, grant: Grant) -> None:
-        lease = Lease(self._terms, grant)
-        thread = threading.Thread(target=self._hold, args=(lease,), name="harl-board", daemon=True)
+        session = RemoteSession(self._server, self._setup, grant, self._blame)
+        thread = threading.Thread(target=self._hold, args=[session], name="harl-board", daemon=True)
         with self._lock:
             if not self._closed:
-                self._threads[thread] = lease
+                self._threads[thread] = session
                 thread.start()
                 return
         grant.decline()
 
-    def _hold(self, lease: Lease) -> None:
-        """The life of one lease."""
+    def _hold(self, session: RemoteSession) -> None:
+        """The life of one session."""
         try:
-            if self._troubles.pop(lease.name, None):
-                time.sleep(SHUN_S)
-            lease.begin()
-            while not lease.spent and (errand := self._next_errand(lease)):
-                self._run(errand, lease)
+            if self._troubles.pop(session.name, None):
+                time.sleep(BOARDS.shun_s)
+            session.begin(self._device, self._demands)
+            while not session.spent and (job := self._next_job(session)):
+                self._run(job, session)
         except BoardError as error:
             if isinstance(error, UnfitError):
-                self._notices.put(f"The board {lease.name} isn't used: {error}.")
+                self._notices.put(f"The board {session.name} isn't used: {error}.")
             with self._lock:
-                self._troubles[lease.name] = str(error)
-                self._dispatch.failed(lease.name)
-        except Exception as error:
+                self._troubles[session.name] = str(error)
+                self._dispatch.failed(session.name)
+        except Exception as error:  # `wait` raises it in the caller's thread.
             self._notices.put(error)
         finally:
             with self._lock:
-                self._release(lease)
+                self._held.pop(session, None)
+                self._served_at = time.monotonic() if session.ends_at else self._served_at
+                self._assign()
             with contextlib.suppress(HarlError):
-                lease.end()
+                session.close()
             with self._lock:
                 del self._threads[threading.current_thread()]
 
-    def _next_errand(self, lease: Lease) -> _Errand | None:
-        """None ends the lease."""
+    def _next_job(self, session: RemoteSession) -> _AnyJob | None:
+        """None ends the session."""
         with self._lock:
-            self._held.pop(lease, None)
-            if (left_s := lease.ends_at - time.monotonic()) > 0 and not self._closed:
-                self._held[lease] = None
+            self._held.pop(session, None)
+            if (left_s := session.ends_at - time.monotonic()) > 0 and not self._closed:
+                self._held[session] = None
                 self._assign()
-                self._lock.wait_for(lambda: self._held[lease] or self._closed, min(IDLE_S, left_s))
-            if (errand := self._held.get(lease)) is None:
-                self._held.pop(lease, None)
-            return errand
+                patience_s = min(BOARDS.idle_s, left_s)
+                self._lock.wait_for(lambda: self._held[session] or self._closed, patience_s)
+            if (job := self._held.get(session)) is None:
+                self._held.pop(session, None)
+            return job
 
-    def _run(self, errand: _Errand, lease: Lease) -> None:
+    def _run(self, job: _AnyJob, session: RemoteSession) -> None:
         try:
-            errand.result.set_result(errand.work(lease))
-        except OutOfTimeError:
-            errand.result.set_result(None)
+            run_into(job.result, job.work, session)
         except BoardError:
-            errand.attempts -= 1
-            errand.failed_on.add(lease.name)
-            if errand.attempts <= 0:
-                errand.result.set_result(None)
-            elif errand.retiming or self._trials_end_at:
-                with self._lock:
-                    self._waiting.appendleft(errand)
+            job.failed_on.append(session.name)
+            with self._lock:
+                if job.is_last and len(job.failed_on) >= BOARDS.final_attempts:
+                    job.result.set_result(None)
+                elif not job.dropped:
+                    self._waiting.appendleft(job)
             raise
-
-    def _release(self, lease: Lease) -> None:
-        """The lock is held."""
-        self._held.pop(lease, None)
-        if lease.ends_at:
-            self._served_at = time.monotonic()
-        self._assign()
+        if session.pace and (samples_s := session.incumbent_samples_s):
+            with self._lock:
+                self._dispatch.measured(session.name, session.pace, samples_s)

@@ -1,29 +1,27 @@
-"""One session on one board. It lives in a worker, since TVM's client can block for ever."""
+"""A connection to one board. It lives in a worker, since TVM's client can block for ever."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from pathlib import Path
-from typing import Any
 
 import tvm
 from tvm import rpc
 
 from harl.measure.rpc.tracker import Grant
-from harl.targets.device_info import BoardFacts, cpu_flags, gpu_facts
+from harl.targets.device_info import BoardInfo, cpu_flags, gpu_info
 
 _ELF_MACHINES = {3: "i686", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _CPUINFO_BYTES = 16384
 _BIG_CORES = 1
 
 
-class Session:
+class Connection:
     """The server ends it after `expiry_s`, whatever has become of us."""
 
     def __init__(self, grant: Grant, expiry_s: float) -> None:
         self.remote = rpc.connect(grant.host, grant.port, grant.match_key, math.ceil(expiry_s))
-        self._guard: Any = None
 
     def architecture(self) -> str | None:
         """Read off the board's shell: until it is known, no code of ours can be sent."""
@@ -33,7 +31,8 @@ class Session:
             return None
         return _ELF_MACHINES.get(header[18]) if header.startswith(b"\x7fELF") else None
 
-    def begin(self, guard: Path, gpu: int | None) -> BoardFacts:
+    def begin(self, guard: Path | None, gpu: int | None) -> BoardInfo:
+        assert guard is not None
         self._guard = self.load(guard)
         self._watch, self.outside = self._guard["watch"], self._guard["outside"]
         self.watch(0)
@@ -42,17 +41,17 @@ class Session:
         cpu = None
         with contextlib.suppress(AttributeError, RuntimeError):
             cpu = str(self.remote.get_function("tvm.codegen.llvm.GetHostCPUName")())
-        return BoardFacts(
+        return BoardInfo(
             threads=int(self.remote.get_function("runtime.NumThreads")()),
             cpu=cpu,
             flags=cpu_flags(text.numpy().tobytes()[:size].decode(errors="replace")),
-            gpu=None if gpu is None else gpu_facts(self.remote.cuda(gpu)),
+            gpu=None if gpu is None else gpu_info(self.remote.cuda(gpu)),
         )
 
     def use_threads(self, count: int) -> None:
         self.remote.get_function("runtime.config_threadpool")(_BIG_CORES, count)
 
-    def load(self, library: Path) -> Any:
+    def load(self, library: Path) -> tvm.runtime.Module:
         """The file is deleted before any of its code runs, so no crash or hang leaves it behind."""
         self.remote.upload(str(library))
         try:

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harl.measure.settings import BOARDS
 from harl.search_policies.engine.bandit import Bandit
-
-NOISE_COST = 10.0
-"""Timings that scatter by a tenth halve a board's reward."""
 
 
 class Dispatch:
@@ -31,7 +29,7 @@ class Dispatch:
         self._paces[board] = pace
         noise = statistics.pstdev(samples_s) / statistics.mean(samples_s)
         speed = min(self._paces.values()) / pace
-        self._bandit.reward(self._arm(board), speed / (1 + NOISE_COST * noise))
+        self._bandit.reward(self._arm(board), speed / (1 + BOARDS.noise_cost * noise))
 
     def failed(self, board: str) -> None:
         self._bandit.reward(self._arm(board), 0.0)

@@ -1,4 +1,4 @@
-"""A board, for as long as it is ours; and whose fault it is when a session ends."""
+"""A board, for as long as it is ours; and whose fault it is when its session ends."""
 
 from __future__ import annotations
 
@@ -6,26 +6,22 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import cast
 
-from harl.build.workers import Worker, WorkerError, Workers
-from harl.measure.device_runner import Bench, Lead, OutOfTimeError
-from harl.measure.rpc.tracker import TIMEOUT_S, Grant
-from harl.measure.timing_worker import Setup
+from harl.build.workers import ForkServer, R, Worker, WorkerError, WorkerTimeoutError
+from harl.measure.device_runner import DeviceRunner, OutOfTimeError
+from harl.measure.rpc.timing_worker import RemoteTimingWorker
+from harl.measure.rpc.tracker import Grant
+from harl.measure.settings import BOARDS, TIMEOUTS
+from harl.measure.timing_worker import Setup, TimingWorker
 from harl.targets.boards import Demands
-from harl.targets.device import Site
+from harl.targets.device import DeviceSpec
 
-LEASE_S = 10.0
-LEASE_PER_SETUP = 10
-"""A lease lasts `LEASE_S`, or this many times what connecting and sending the data took."""
-CONNECT_S = 10.0
-CUDA_START_S = 20.0
-REPLY_S = 2.0
-"""The board ends a hanging kernel itself. One that is silent for this much longer is frozen."""
-_BLAME = {"check": 1 / 2, "duel": 1 / 4, "play_off": 1 / 4}
-"""A kernel's share of the blame for a session that ends in a call. At 1, it has failed. One that
-has run before on this board is the less likely cause."""
+_BLAME = {"check": 1 / 2, "pace": 1 / 4, "paired": 1 / 4, "in_turn": 1 / 4}
+"""A kernel's share of the blame for a session that ends in a step. At 1, it has failed. One that
+has passed its check is the less likely cause."""
 
 
 class BoardError(Exception):
@@ -36,80 +32,72 @@ class UnfitError(BoardError):
     """The board can't run the target."""
 
 
-@dataclass(frozen=True)
-class Terms:
-    """What all the leases of a run share."""
-
-    workers: Workers
-    site: Site
-    demands: Demands
-    setup: Setup
-    lead: Lead
-    first_timeout_s: float
-    blame: defaultdict[object, float] = field(default_factory=lambda: defaultdict(float))
-
-
-class Lease(Bench):
+class RemoteSession(DeviceRunner):
     """Its methods raise `BoardError` where the work should be done again elsewhere."""
 
-    def __init__(self, terms: Terms, grant: Grant) -> None:
-        super().__init__(terms.workers, terms.setup, terms.lead, terms.first_timeout_s)
-        self.name, self._terms = grant.name, terms
+    def __init__(
+        self, server: ForkServer, setup: Setup, grant: Grant, blame: defaultdict[str, float]
+    ) -> None:
+        super().__init__(server, setup)
+        self.name, self._blame, self.spent = grant.name, blame, False
         self.ends_at = 0.0
         """When it takes no more work."""
-        self.spent = False
-        expiry_s = 6 * LEASE_S + 5 * self._first_timeout_s + 20 * self._handling_s
-        recipe = terms.setup, grant, expiry_s
-        self._rig = Worker(terms.workers, "harl.measure.rpc.timing_worker:BoardRig", *recipe)
+        expiry_s = 6 * BOARDS.session_s + 5 * self._first_timeout_s + 20 * self._handling_s
+        make = partial(RemoteTimingWorker, setup, self._marker, grant, expiry_s)
+        self._remote = Worker(server, make)
+        self.interrupt = self._remote.interrupt
 
-    def begin(self) -> None:
-        began, site = time.monotonic(), self._terms.site
-        timeout_s = CONNECT_S + CUDA_START_S * (site.gpu is not None)
+    def begin(self, device: DeviceSpec, demands: Demands) -> None:
+        began = time.monotonic()
+        timeout_s = BOARDS.connect_s + TIMEOUTS.cuda_start_s * (device.gpu is not None)
         try:
-            facts = self._rig.call("begin", site.guard, timeout_s=timeout_s)
+            info = self._remote.call(timeout_s, RemoteTimingWorker.begin, device.guard)
         except WorkerError as error:
             raise BoardError(str(error)) from None
-        if unmet := self._terms.demands.unmet(facts):
+        if unmet := demands.unmet(info):
             raise UnfitError(unmet)
-        self._ready(math.inf)
-        now = time.monotonic()
-        self.ends_at = now + max(LEASE_S, LEASE_PER_SETUP * min(now - began, self._handling_s))
+        self._call(10 * TIMEOUTS.run_s + 4 * self._handling_s, TimingWorker.ready)
+        setup_s = min(time.monotonic() - began, self._handling_s)
+        self.ends_at = time.monotonic() + max(BOARDS.session_s, BOARDS.session_per_setup * setup_s)
 
-    def end(self) -> None:
-        self._answers("close")
-        self._rig.stop()
+    def close(self) -> None:
+        self._answers(RemoteTimingWorker.close)
+        self._remote.stop()
 
-    def interrupt(self) -> None:
-        """From any thread: give up the call that is under way."""
-        self._rig.interrupt()
-
-    def _call(
-        self, method: str, *arguments: object, timeout_s: float, deadline: float = math.inf
-    ) -> Any:
+    def _call(self, timeout_s: float, method: Callable[..., R], *arguments: object) -> R:
         if self.spent:
             raise BoardError("its session had ended")
-        if time.monotonic() >= deadline:
+        if (began := time.monotonic()) >= self.deadline:
             raise OutOfTimeError
-        began = time.monotonic()
+        step = method.__name__
         # An output that looks wrong is fetched.
-        patience_s = math.ceil(timeout_s) + REPLY_S + self._handling_s * (method == "check")
+        patience_s = math.ceil(timeout_s) + BOARDS.reply_s + self._handling_s * (step == "check")
         try:
-            return self._rig.call("watched", timeout_s, method, *arguments, timeout_s=patience_s)
+            watched = RemoteTimingWorker.watched
+            result = cast(R, self._remote.call(patience_s, watched, timeout_s, step, *arguments))
         except WorkerError as error:
-            self.spent, cause = True, error  # After a fault, CUDA fails every later call.
-        hung, alive = time.monotonic() - began >= timeout_s, self._answers("ping")
-        if alive and method in _BLAME:
-            raise cause
-        reason = f"timed out after {timeout_s:.1f} s" if hung else "crashed"
-        if share := _BLAME.get(method, 1 / 2 * (alive and method == "load")):
-            self._terms.blame[arguments[0]] += share
-            if self._terms.blame[arguments[0]] >= 1:
-                raise cause if alive else WorkerError(f"{reason}, and ended two boards' sessions")
-        raise BoardError(str(cause))
+            self.spent = True  # After a fault, CUDA fails every later call.
+            hung_s = timeout_s if time.monotonic() - began >= timeout_s else None
+            raise self._whose_fault(step, error, hung_s) from None
+        if step in ("paired", "in_turn"):
+            self._blame.pop(self._running(), None)
+        return result
 
-    def _answers(self, method: str) -> bool:
+    def _whose_fault(self, step: str, error: WorkerError, hung_s: float | None) -> Exception:
+        alive = self._answers(RemoteTimingWorker.ping)
+        if alive and step in _BLAME:
+            return error
+        if share := _BLAME.get(step, 1 / 2 * (alive and step == "load")):
+            self._blame[kernel := self._running()] += share
+            if self._blame[kernel] >= 1:
+                kind = WorkerTimeoutError if hung_s else WorkerError
+                reason = f"timed out after {hung_s:.1f} s" if hung_s else "crashed"
+                return error if alive else kind(f"{reason}, and ended two boards' sessions")
+        return BoardError(str(error))
+
+    def _answers(self, method: Callable[[RemoteTimingWorker], None]) -> bool:
         with contextlib.suppress(WorkerError):
-            if self._rig.running:
-                self._rig.call(method, timeout_s=TIMEOUT_S)
+            if self._remote.running:
+                self._remote.call(BOARDS.tracker_s, method)
                 return True
         return False

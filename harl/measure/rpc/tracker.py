@@ -12,18 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tvm.rpc import base
 
 from harl.core.errors import HarlError, suggestion
+from harl.measure.settings import BOARDS
 from harl.targets.rpc import Rpc
 
-TIMEOUT_S = 4.0
-POLL_S = 0.05
-PING_S = 2.0
-RETRY_S = 0.5
-KEY_PATIENCE_S = 2.0
 PRIORITY = 1
 """That of TVM's own runners, so that the tracker serves them and us in turn."""
 _INT = struct.Struct("<i")
@@ -48,7 +43,7 @@ class Grant:
         greeting = f"client:{self.match_key}".encode()
         with (
             contextlib.suppress(OSError),
-            socket.create_connection((self.host, self.port), TIMEOUT_S) as board,
+            socket.create_connection((self.host, self.port), BOARDS.tracker_s) as board,
         ):
             board.sendall(_INT.pack(base.RPC_MAGIC) + _INT.pack(len(greeting)) + greeting)
             base.recvall(board, _INT.size)
@@ -63,9 +58,9 @@ def require_keys(rpc: Rpc) -> dict[str, int]:
         unknown = [key for key in rpc.keys if key not in boards]
         if not unknown and any(boards[key] for key in rpc.keys):
             return {key: boards[key] for key in rpc.keys}
-        if time.monotonic() - began > KEY_PATIENCE_S:
+        if time.monotonic() - began > BOARDS.key_s:
             break
-        time.sleep(RETRY_S)
+        time.sleep(BOARDS.retry_s)
     key, served = (unknown or rpc.keys)[0], sorted(key for key in boards if boards[key])
     raise HarlError(
         f"The tracker at {rpc} has no board with the key {key!r}.{suggestion(key, served)} "
@@ -74,7 +69,7 @@ def require_keys(rpc: Rpc) -> dict[str, int]:
     )
 
 
-class Scouts:
+class TrackerClient:
     """For each key, a thread that asks for one board at a time, for as long as one is `wanted`.
 
     The tracker serves requests in the order of their arrival, so its users take turns.
@@ -88,7 +83,9 @@ class Scouts:
         self._trouble: str | None = None
         """Why the tracker can't be asked just now."""
         self._threads = [
-            threading.Thread(target=self._scout, args=(key,), name="harl-scout", daemon=True)
+            threading.Thread(
+                target=self._keep_asking, args=(key,), name="harl-tracker", daemon=True
+            )
             for key in rpc.keys
         ]
         for thread in self._threads:
@@ -102,34 +99,34 @@ class Scouts:
     def close(self) -> None:
         self._closed.set()
         for thread in self._threads:
-            thread.join(4 * POLL_S)
+            thread.join(4 * BOARDS.poll_s)
 
-    def _scout(self, key: str) -> None:
+    def _keep_asking(self, key: str) -> None:
         while not self._closed.is_set():
             try:
                 with _connected(self._rpc) as tracker:
                     self._trouble = None
-                    while not self._closed.wait(POLL_S / 5):
+                    while not self._closed.wait(BOARDS.poll_s / 5):
                         if self._wanted() and (grant := self._request(tracker, key)):
                             self._found(grant)
             except _TROUBLES as error:
                 self._trouble = f"the tracker doesn't answer ({_cause(error)})"
-                self._closed.wait(RETRY_S)
+                self._closed.wait(BOARDS.retry_s)
 
     def _request(self, tracker: socket.socket, key: str) -> Grant | None:
         base.sendjson(tracker, [base.TrackerCode.REQUEST, key, "", PRIORITY])
         heard = pinged = time.monotonic()
         while True:
-            if select.select([tracker], [], [], 0 if self._closed.is_set() else POLL_S)[0]:
+            if select.select([tracker], [], [], 0 if self._closed.is_set() else BOARDS.poll_s)[0]:
                 heard = time.monotonic()
                 if (reply := base.recvjson(tracker)) != base.TrackerCode.SUCCESS:
                     host, port, match_key = reply[1]
                     return Grant(key, self._reachable(host), port, match_key)
             elif self._closed.is_set():
                 return None
-            elif time.monotonic() - heard > PING_S + TIMEOUT_S:
+            elif time.monotonic() - heard > BOARDS.ping_s + BOARDS.tracker_s:
                 raise TimeoutError("timed out")
-            elif time.monotonic() - pinged > PING_S:
+            elif time.monotonic() - pinged > BOARDS.ping_s:
                 # A machine that loses power closes no connection.
                 pinged = time.monotonic()
                 base.sendjson(tracker, [base.TrackerCode.PING])
@@ -158,7 +155,7 @@ def boards_by_key(rpc: Rpc) -> dict[str, int]:
 
 @contextlib.contextmanager
 def _connected(rpc: Rpc) -> Iterator[socket.socket]:
-    with socket.create_connection((rpc.host, rpc.port), TIMEOUT_S) as tracker:
+    with socket.create_connection((rpc.host, rpc.port), BOARDS.tracker_s) as tracker:
         tracker.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         magic = _INT.pack(base.RPC_TRACKER_MAGIC)
         tracker.sendall(magic)
@@ -167,5 +164,5 @@ def _connected(rpc: Rpc) -> Iterator[socket.socket]:
         yield tracker
 
 
-def _cause(error: Any) -> str:
+def _cause(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error).lower()

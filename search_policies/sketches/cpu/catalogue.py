@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +20,7 @@ from harl.search_policies.sketches.cpu.lanewise import lanewise, widths_for
 from harl.search_policies.sketches.cpu.register_tiled import register_tiled
 from harl.search_policies.sketches.cpu.tiles import plans_for
 from harl.tir.blocks import blocks_of
-from harl.tir.traces import REFUSALS
+from harl.tir.traces import ignoring_schedule_errors
 
 Rule = Callable[[], "s_tir.Schedule | None"]
 
@@ -29,7 +28,7 @@ Rule = Callable[[], "s_tir.Schedule | None"]
 def our_spaces(mod: tvm.IRModule, hardware: Hardware) -> list[s_tir.Schedule]:
     spaces = []
     for rule in rules_for(mod, hardware):
-        with contextlib.suppress(*REFUSALS):
+        with ignoring_schedule_errors():
             spaces.append(rule())
     return [space for space in spaces if space is not None]
 

@@ -7,19 +7,16 @@ table. The last axis is vectorised, and all the stages of a few vectors run toge
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
 from harl.search_policies.sketches.cpu import loops
 from harl.search_policies.sketches.cpu.contraction import use_of
+from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block, blocks_of, constant, find, identity
-
-VECTORS = 4
-"""A reduction keeps this many sums, to hide the latency of an addition."""
-MAX_TABLE = 8
 
 
 def applies(blocks: list[Block]) -> bool:
@@ -42,7 +39,7 @@ def channelwise(mod: tvm.IRModule, hardware: Hardware) -> s_tir.Schedule | None:
     if lanes == 1 and len(blocks) > 1:
         return None
     sums = any(any(block.reductions) for block in blocks)
-    width = math.gcd(lanes * VECTORS, last.extents[axis]) if sums else lanes
+    width = math.gcd(lanes * RULES.sums, last.extents[axis]) if sums else lanes
 
     stage = schedule.get_sblock(last.name)
     own = list(schedule.get_loops(stage))
@@ -68,7 +65,7 @@ def channelwise(mod: tvm.IRModule, hardware: Hardware) -> s_tir.Schedule | None:
     for loop in unrolled:
         schedule.unroll(loop)
     _vectorise(schedule, columns, lanes)
-    if sum(block.iterations for block in blocks) >= loops.PARALLEL_FROM:
+    if sum(block.iterations for block in blocks) >= RULES.parallel_from:
         outer = [*jobs, chunks]
         sizes = [loops.extent(schedule, loop) for loop in outer]
         enough = (n for n in range(1, len(outer)) if math.prod(sizes[:n]) >= 8 * hardware.cores)
@@ -78,9 +75,9 @@ def channelwise(mod: tvm.IRModule, hardware: Hardware) -> s_tir.Schedule | None:
 
 def _last_axis(block: Block) -> int | None:
     """The axis along the rows of its output. A sum has one operand, which runs along it too."""
-    if not block.loops or (axis := use_of(block, block.touches[0]).contiguous) is None:
+    if not block.loops or (axis := use_of(block, block.accesses[0]).contiguous) is None:
         return None
-    uses = [use_of(block, touch) for touch in block.touches[1:]]
+    uses = [use_of(block, access) for access in block.accesses[1:]]
     across = any(axis in use.axes and use.contiguous != axis for use in uses)
     return None if (across or len(uses) > 1) and any(block.reductions) else axis
 
@@ -92,7 +89,7 @@ def _table_axes(block: Block) -> list[int]:
     return [
         index
         for index, axis in enumerate(block.axes)
-        if identity(axis.var) in tested and block.domain[index][0] <= MAX_TABLE
+        if identity(axis.var) in tested and block.domain[index][0] <= RULES.max_table
     ]
 
 
@@ -102,11 +99,13 @@ def _steps(block: Block) -> dict[int, int]:
     return {
         numbers[identity(node.a)]: constant(node.b)
         for node in find(block.node.body, tirx.FloorMod)
-        if identity(node.a) in numbers and constant(node.b) <= MAX_TABLE
+        if identity(node.a) in numbers and constant(node.b) <= RULES.max_table
     }
 
 
-def _place(schedule: s_tir.Schedule, stage: Any, block: Block, lanes: int, *, unroll: bool) -> None:
+def _place(
+    schedule: s_tir.Schedule, stage: SBlockRV, block: Block, lanes: int, *, unroll: bool
+) -> None:
     others = loops.own_loops(schedule, stage)
     columns = others.pop(_last_axis(block) or 0)
     schedule.reorder(*others, columns)
@@ -116,9 +115,9 @@ def _place(schedule: s_tir.Schedule, stage: Any, block: Block, lanes: int, *, un
     _vectorise(schedule, columns, lanes)
 
 
-def _vectorise(schedule: s_tir.Schedule, loop: Any, lanes: int) -> None:
+def _vectorise(schedule: s_tir.Schedule, loop: LoopRV, lanes: int) -> None:
     if lanes > 1 and loops.extent(schedule, loop) % lanes == 0:
         vectors, inner = schedule.split(loop, [None, lanes])
         schedule.vectorize(inner)
-        if loops.extent(schedule, vectors) <= VECTORS:
+        if loops.extent(schedule, vectors) <= RULES.sums:
             schedule.unroll(vectors)

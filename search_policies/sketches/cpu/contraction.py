@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import tirx
 
-from harl.tir.blocks import Block, Touch, constant, find, identity
+from harl.tir.blocks import Block, BufferAccess, constant, find, identity
 
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
@@ -63,23 +62,23 @@ class Contraction:
 
 def contraction_of(block: Block) -> Contraction | None:
     """None for a gathered operand, mixed dtypes, or a division, which padding could break."""
-    node, touches = block.node, block.touches
+    node, accesses = block.node, block.accesses
     reads = [identity(region.source) for region in node.reads]
-    loads = {identity(touch.buffer): touch for touch in touches[1:]}
-    if not is_plain(block) or (len(touches), len(loads)) != (3, 2):
+    loads = {identity(access.buffer): access for access in accesses[1:]}
+    if not is_plain(block) or (len(accesses), len(loads)) != (3, 2):
         return None
     if sorted(reads) != sorted(loads):
         return None
-    if len({str(touch.buffer.dtype) for touch in touches}) > 1 or _divides(node.body.value):
+    if len({str(access.buffer.dtype) for access in accesses}) > 1 or _divides(node.body.value):
         return None
-    if any(find(index, tvm.ir.TensorLoad) for touch in touches for index in touch.indices):
+    if any(find(index, tvm.ir.TensorLoad) for access in accesses for index in access.indices):
         return None
     live = [(axis, reduces) for axis, (extent, reduces) in enumerate(block.domain) if extent > 1]
     contraction = Contraction(
         extents=tuple(extent for extent, _ in block.domain),
         spatial=tuple(axis for axis, reduces in live if not reduces),
         reduced=tuple(axis for axis, reduces in live if reduces),
-        output=use_of(block, touches[0]),
+        output=use_of(block, accesses[0]),
         operands=tuple(use_of(block, loads[read]) for read in reads),
         item_bytes=block.operands[0].item_bytes,
         peels=all(str(loop.loop_var.ty.dtype) == "int32" for loop in block.loops),
@@ -99,14 +98,15 @@ def is_plain(block: Block) -> bool:
     )
 
 
-def use_of(block: Block, touch: Touch) -> Use:
+def use_of(block: Block, access: BufferAccess) -> Use:
     numbers = {identity(axis.var): number for number, axis in enumerate(block.axes)}
     mentions = [
-        {numbers.get(identity(var), -1) for var in find(index, tirx.Var)} for index in touch.indices
+        {numbers.get(identity(var), -1) for var in find(index, tirx.Var)}
+        for index in access.indices
     ]
-    dims = tuple(numbers.get(identity(index), -1) for index in touch.indices)
-    place = next(i for i, each in enumerate(block.touches) if each is touch)
-    pitches = [math.prod(touch.shape[d + 1 :]) for d in range(len(touch.shape))]
+    dims = tuple(numbers.get(identity(index), -1) for index in access.indices)
+    place = next(i for i, each in enumerate(block.accesses) if each is access)
+    pitches = [math.prod(access.shape[d + 1 :]) for d in range(len(access.shape))]
     strides = tuple(
         sum(s * pitch for s, pitch in zip(block.axis_slopes(axis)[place], pitches, strict=True))
         for axis in range(len(block.axes))
@@ -116,10 +116,10 @@ def use_of(block: Block, touch: Touch) -> Use:
         for axis, (extent, _) in enumerate(block.domain)
         if extent > 1 and strides[axis] == 1 and sum(axis in each for each in mentions) == 1
     ]
-    panel = _panel(touch)
+    panel = _panel(access)
     if panel is not None:
-        along = [numbers[identity(touch.indices[-1].a)]]
-    whole = -1 not in dims and tuple(block.domain[axis][0] for axis in dims) == touch.shape
+        along = [numbers[identity(access.indices[-1].a)]]
+    whole = -1 not in dims and tuple(block.domain[axis][0] for axis in dims) == access.shape
     return Use(
         axes=frozenset().union(*mentions),
         dims=dims if whole and len(set(dims)) == len(dims) else None,
@@ -131,22 +131,22 @@ def use_of(block: Block, touch: Touch) -> Use:
 
 def fuses_safely(block: Block) -> bool:
     """In a fused loop TVM loses the offset of an index such as `(x + 1) % 2`."""
-    divisions = [n for t in block.touches for kind in _DIVISIONS for n in find(t.indices, kind)]
+    divisions = [n for t in block.accesses for kind in _DIVISIONS for n in find(t.indices, kind)]
     sums = [n for each in divisions for kind in (tirx.Add, tirx.Sub) for n in find(each.a, kind)]
     return not any(isinstance(side, tirx.IntImm) for each in sums for side in (each.a, each.b))
 
 
-def _panel(touch: Touch) -> int | None:
-    last = touch.indices[-1] if touch.indices else None
-    if not isinstance(last, tirx.FloorMod) or constant(last.b) != touch.shape[-1]:
+def _panel(access: BufferAccess) -> int | None:
+    last = access.indices[-1] if access.indices else None
+    if not isinstance(last, tirx.FloorMod) or constant(last.b) != access.shape[-1]:
         return None
-    others = [i for i in touch.indices[:-1] if any(v.same_as(last.a) for v in find(i, tirx.Var))]
+    others = [i for i in access.indices[:-1] if any(v.same_as(last.a) for v in find(i, tirx.Var))]
     split = len(others) == 1 and isinstance(others[0], tirx.FloorDiv)
-    same = split and others[0].a.same_as(last.a) and constant(others[0].b) == touch.shape[-1]
-    return touch.shape[-1] if same else None
+    same = split and others[0].a.same_as(last.a) and constant(others[0].b) == access.shape[-1]
+    return access.shape[-1] if same else None
 
 
-def _divides(value: Any) -> bool:
+def _divides(value: tvm.ir.Expr) -> bool:
     """Outside of its indices."""
     loads = find(value, tvm.ir.TensorLoad)
     return any(

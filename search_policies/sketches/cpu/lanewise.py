@@ -7,19 +7,16 @@ stages of a few rows run together, while those rows are in the cache.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tvm
 from tvm import s_tir
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
 from harl.search_policies.sketches.cpu import loops
 from harl.search_policies.sketches.cpu.contraction import is_plain, use_of
+from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block, blocks_of, identity
-
-MAX_ROWS = 4
-VECTORS = (1, 4)
-"""For each row. More hide the latency of an addition, and take longer to combine."""
 
 
 def widths_for(mod: tvm.IRModule, hardware: Hardware) -> list[int]:
@@ -33,7 +30,11 @@ def widths_for(mod: tvm.IRModule, hardware: Hardware) -> list[int]:
         [block.extents[-1] for block in reductions],
     )
     # A width must divide the rows: `compute_at` drops the bounds check of the block that it moves.
-    widths = {math.gcd(lanes * n, *lengths) for n in VECTORS if lanes * n * n <= min(lengths)}
+    widths = {
+        math.gcd(lanes * n, *lengths)
+        for n in RULES.lanewise_vectors
+        if lanes * n * n <= min(lengths)
+    }
     return sorted(widths - {1})
 
 
@@ -44,12 +45,12 @@ def lanewise(mod: tvm.IRModule, width: int, hardware: Hardware) -> s_tir.Schedul
     row_axes = _row_axes(blocks)
     if not row_axes:
         return None
-    stages: list[tuple[Any, Block, bool]] = []
+    stages: list[tuple[SBlockRV, Block, bool]] = []
     for block in blocks:
         whole = schedule.get_sblock(block.name)
         if any(block.reductions):
             _, lane = schedule.split(schedule.get_loops(whole)[-1], [None, width])
-            partial = schedule.rfactor(lane, len(block.touches[0].shape))
+            partial = schedule.rfactor(lane, len(block.accesses[0].shape))
             stages.append((partial, block, True))
         stages.append((whole, block, False))
 
@@ -67,26 +68,26 @@ def lanewise(mod: tvm.IRModule, width: int, hardware: Hardware) -> s_tir.Schedul
 
 def _along_rows(block: Block) -> bool:
     axis = len(block.axes) - 1
-    uses = [use for t in block.touches[1:] if axis in (use := use_of(block, t)).axes]
+    uses = [use for t in block.accesses[1:] if axis in (use := use_of(block, t)).axes]
     return block.reductions[-1] and bool(uses) and all(use.contiguous == axis for use in uses)
 
 
 def _row_axes(blocks: list[Block]) -> list[int]:
     """The last stage's axes by which it picks each reduced value that it uses."""
     last = blocks[-1]
-    reduced = {identity(block.touches[0].buffer) for block in blocks if any(block.reductions)}
-    uses = [use_of(last, touch) for touch in last.touches if identity(touch.buffer) in reduced]
+    reduced = {identity(block.accesses[0].buffer) for block in blocks if any(block.reductions)}
+    uses = [use_of(last, access) for access in last.accesses if identity(access.buffer) in reduced]
     return [a for a in range(len(last.axes)) if uses and all(a in use.axes for use in uses)]
 
 
 def _tile_rows(
-    schedule: s_tir.Schedule, stage: Any, block: Block, row_axes: list[int], hardware: Hardware
-) -> list[Any]:
+    schedule: s_tir.Schedule, stage: SBlockRV, block: Block, row_axes: list[int], hardware: Hardware
+) -> list[LoopRV]:
     """Tile the last stage, and give the loops over its jobs."""
     axes = list(schedule.get_loops(stage))
     jobs, rows = [axes[axis] for axis in row_axes[:-2]], []
     for loop in (axes[axis] for axis in row_axes[-2:]):
-        job, row = schedule.split(loop, schedule.sample_perfect_tile(loop, 2, MAX_ROWS))
+        job, row = schedule.split(loop, schedule.sample_perfect_tile(loop, 2, RULES.lanewise_rows))
         jobs.append(job)
         rows.append(row)
     rest = [loop for axis, loop in enumerate(axes) if axis not in row_axes]
@@ -96,7 +97,7 @@ def _tile_rows(
     return jobs
 
 
-def _accumulate(schedule: s_tir.Schedule, partial: Any) -> None:
+def _accumulate(schedule: s_tir.Schedule, partial: SBlockRV) -> None:
     """Put the rows' partial results inside the reduction, so that they stay in registers."""
     node, own = schedule.get(partial), loops.own_loops(schedule, partial)
     *rows, lanes = loops.loops_by_dimension(schedule, partial)
@@ -105,6 +106,6 @@ def _accumulate(schedule: s_tir.Schedule, partial: Any) -> None:
     rows = [row for row in rows if row is not None]
     schedule.reorder(*terms, *rows, lanes)
     for row in rows[-2:]:
-        if loops.extent(schedule, row) <= MAX_ROWS:
+        if loops.extent(schedule, row) <= RULES.lanewise_rows:
             schedule.unroll(row)
     schedule.vectorize(lanes)

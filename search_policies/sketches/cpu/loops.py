@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
+from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block, blocks_of, constant, find, identity
 
 LABEL = "harl.sketch"
 """The root's annotation that names one of our sketches."""
 PEEL = "pragma_loop_partition_hint"
-PARALLEL_FROM = 8192
-"""A stage of fewer elements is done before other threads would have started."""
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 
 
@@ -38,7 +37,7 @@ def named(schedule: s_tir.Schedule, name: str) -> s_tir.Schedule:
     return schedule
 
 
-def view(schedule: s_tir.Schedule, block: Any) -> Block:
+def view(schedule: s_tir.Schedule, block: SBlockRV) -> Block:
     name = str(schedule.get(block).name_hint)
     return next(each for each in blocks_of(schedule.mod) if each.name == name)
 
@@ -47,17 +46,17 @@ def lanes(block: Block, hardware: Hardware) -> int:
     return hardware.lanes(block.operands[0].item_bytes)
 
 
-def extent(schedule: s_tir.Schedule, loop: Any) -> int:
+def extent(schedule: s_tir.Schedule, loop: LoopRV) -> int:
     return constant(schedule.get(loop).extent)
 
 
-def own_loops(schedule: s_tir.Schedule, block: Any) -> list[Any]:
+def own_loops(schedule: s_tir.Schedule, block: SBlockRV) -> list[LoopRV]:
     """One for each axis of a block that was placed with its unit loops kept."""
     loops = list(schedule.get_loops(block))
     return loops[len(loops) - len(schedule.get(block).iter_vars) :]
 
 
-def loops_by_dimension(schedule: s_tir.Schedule, block: Any) -> list[Any]:
+def loops_by_dimension(schedule: s_tir.Schedule, block: SBlockRV) -> list[LoopRV]:
     """Such a block's loop for each dimension of the buffer that it writes."""
     node = schedule.get(block)
     axes = [identity(axis.var) for axis in node.iter_vars]
@@ -65,13 +64,13 @@ def loops_by_dimension(schedule: s_tir.Schedule, block: Any) -> list[Any]:
     return [loops.get(identity(index)) for index in node.body.indices]
 
 
-def compares(schedule: s_tir.Schedule, block: Any) -> bool:
+def compares(schedule: s_tir.Schedule, block: SBlockRV) -> bool:
     """Whether it compares integers, which may be its axes."""
     found = [node for kind in _COMPARISONS for node in find(schedule.get(block).body, kind)]
     return any("int" in str(node.a.ty.dtype) for node in found)
 
 
-def peel_tail(schedule: s_tir.Schedule, loop: Any) -> None:
+def peel_tail(schedule: s_tir.Schedule, loop: LoopRV) -> None:
     """Have TVM run the iterations that need no bounds check in a loop of their own.
 
     TVM doesn't clamp the bound that it finds to the loop's start. So the loop's first iteration
@@ -80,7 +79,7 @@ def peel_tail(schedule: s_tir.Schedule, loop: Any) -> None:
     schedule.annotate(loop, PEEL, 1)
 
 
-def vectorise(schedule: s_tir.Schedule, loop: Any, width: int) -> None:
+def vectorise(schedule: s_tir.Schedule, loop: LoopRV, width: int) -> None:
     """In whole vectors where it can. Any other long loop is left to LLVM."""
     length = extent(schedule, loop)
     if length % width == 0:
@@ -89,11 +88,11 @@ def vectorise(schedule: s_tir.Schedule, loop: Any, width: int) -> None:
         schedule.vectorize(loop)
 
 
-def share_out(schedule: s_tir.Schedule, loops: Sequence[Any]) -> None:
+def share_out(schedule: s_tir.Schedule, loops: Sequence[LoopRV]) -> None:
     schedule.parallel(schedule.fuse(*loops) if len(loops) > 1 else loops[0])
 
 
-def finish_others(schedule: s_tir.Schedule, hardware: Hardware, done: Sequence[Any]) -> None:
+def finish_others(schedule: s_tir.Schedule, hardware: Hardware, done: Sequence[SBlockRV]) -> None:
     """Share out and vectorise each element-wise stage that still has loops of its own."""
     names = {str(schedule.get(block).name_hint) for block in done}
     for block in blocks_of(schedule.mod):
@@ -101,7 +100,7 @@ def finish_others(schedule: s_tir.Schedule, hardware: Hardware, done: Sequence[A
             continue
         *outer, inner = schedule.get_loops(schedule.get_sblock(block.name))
         vectorise(schedule, inner, lanes(block, hardware))
-        if outer and block.iterations >= PARALLEL_FROM:
+        if outer and block.iterations >= RULES.parallel_from:
             counts = range(1, len(outer) + 1)
             enough = (n for n in counts if math.prod(block.extents[:n]) >= 4 * hardware.cores)
             share_out(schedule, outer[: next(enough, len(outer))])

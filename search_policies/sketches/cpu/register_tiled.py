@@ -15,18 +15,16 @@ row of tiles may be lower than the others.
 
 from __future__ import annotations
 
-from typing import Any
-
 import tvm
 from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
 from harl.search_policies.sketches.cpu import loops
 from harl.search_policies.sketches.cpu.contraction import Contraction, is_plain, use_of
 from harl.search_policies.sketches.cpu.tiles import Packing, Plan
+from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block
-
-MAX_UNROLL = 4
 
 
 def register_tiled(
@@ -87,7 +85,7 @@ class _Builder:
             loops.peel_tail(schedule, ragged)
         return loops.named(schedule, plan.name)
 
-    def _epilogue(self) -> Any:
+    def _epilogue(self) -> SBlockRV | None:
         """The one consumer, if it maps each sum to the same place in its own output."""
         consumers = self.schedule.get_consumers(self.main)
         if len(consumers) != 1:
@@ -96,15 +94,15 @@ class _Builder:
         if not is_plain(theirs) or any(theirs.reductions):
             return None
         (func,) = self.schedule.mod.functions.values()
-        sums, output = ours.touches[0], theirs.touches[0]
+        sums, output = ours.accesses[0], theirs.accesses[0]
         if any(sums.buffer.same_as(each) for each in func.params):
             return None  # The sums are an output too, so they must be stored as they are.
-        reads = [touch for touch in theirs.touches if touch.buffer.same_as(sums.buffer)]
+        reads = [access for access in theirs.accesses if access.buffer.same_as(sums.buffer)]
         in_order = tuple(range(len(theirs.axes)))
-        alike = all(use_of(theirs, touch).dims == in_order for touch in (output, *reads))
+        alike = all(use_of(theirs, access).dims == in_order for access in (output, *reads))
         return consumers[0] if alike and output.shape == sums.shape else None
 
-    def _stage(self, epilogue: Any) -> tuple[Any, Any]:
+    def _stage(self, epilogue: SBlockRV | None) -> tuple[SBlockRV | None, SBlockRV | None]:
         """Make the blocks that pack the panels and that store the sums."""
         schedule, plan, main = self.schedule, self.plan, self.main
         pack, store = None, epilogue
@@ -121,7 +119,7 @@ class _Builder:
             self._lay_out_panels(pack)
         return pack, store
 
-    def _pad(self) -> tuple[Any, Any]:
+    def _pad(self) -> tuple[SBlockRV, SBlockRV]:
         schedule, main, other = self.schedule, self.main, 1 - self.wide
         # `pad_einsum` refuses a window even on axes that it leaves alone.
         windowed = self.contraction.operands[other].dims is None
@@ -136,7 +134,7 @@ class _Builder:
         pack, store = (schedule.get_sblock(str(buffer.name)) for buffer in copied)
         return pack, store
 
-    def _lay_out_panels(self, pack: Any) -> None:
+    def _lay_out_panels(self, pack: SBlockRV) -> None:
         """Its buffer becomes [other axes, panel, terms, column]. Its loops follow the source."""
         dims, width = self.contraction.operands[self.wide].dims, self.plan.columns
         assert dims is not None
@@ -144,11 +142,11 @@ class _Builder:
         reduced = [dims.index(axis) for axis in self.contraction.reduced if axis in dims]
         others = [d for d in range(len(dims)) if d != at and d not in reduced]
 
-        def layout(*index: Any) -> list[Any]:
+        def layout(*index: tvm.ir.Expr) -> list[tvm.ir.Expr]:
             before, after = ([index[d] for d in part] for part in (others, reduced))
             return [*before, index[at] // width, *after, index[at] % width]
 
-        def order(*index: Any) -> list[Any]:
+        def order(*index: tvm.ir.Expr) -> list[tvm.ir.Expr]:
             panel, column = index[at] // width, index[at] % width
             return [*(index[d] for d in (*others, *reduced)), panel, column]
 
@@ -172,7 +170,7 @@ class _Builder:
         """Whether a panel's columns lie side by side in the source, too."""
         return self.contraction.operands[self.wide].contiguous == self.plan.axis
 
-    def _block_reduction(self) -> Any:
+    def _block_reduction(self) -> SBlockRV:
         """Sum each block apart, and give the stage that adds them up."""
         first = self.schedule.get_loops(self.main)[self.contraction.reduced[0]]
         blocks, _ = self.schedule.split(first, [None, self.plan.block])
@@ -180,8 +178,8 @@ class _Builder:
         return partial
 
     def _tile(
-        self, axes: list[Any], outer: list[Any]
-    ) -> tuple[list[Any], list[Any], list[Any], Any]:
+        self, axes: list[LoopRV], outer: list[LoopRV]
+    ) -> tuple[list[LoopRV], list[LoopRV], list[LoopRV], LoopRV | None]:
         """The loops over jobs, tiles and terms; and the one whose last tile is lower.
 
         `outer` holds the loop over a blocked sum's blocks.
@@ -191,7 +189,7 @@ class _Builder:
         taken = (*row_axes, *contraction.reduced, plan.axis)
         jobs = [loop for axis, loop in enumerate(axes) if axis not in taken]
 
-        def in_two(loop: Any, most: int = -1) -> list[Any]:
+        def in_two(loop: LoopRV, most: int = -1) -> list[LoopRV]:
             return list(schedule.split(loop, schedule.sample_perfect_tile(loop, 2, most)))
 
         all_panels, columns = schedule.split(axes[plan.axis], [None, plan.columns])
@@ -217,7 +215,7 @@ class _Builder:
             ragged = loop if uneven else ragged
         tiles.insert(0 if outer else len(tiles), panels)
         *reduction, last = (axes[axis] for axis in contraction.reduced)
-        reduction += in_two(last, MAX_UNROLL)
+        reduction += in_two(last, RULES.max_unroll)
 
         schedule.reorder(*jobs, *outer, *tiles, *reduction, *rows, columns)
         vectors, lanes = schedule.split(columns, [None, plan.lanes])
@@ -226,7 +224,7 @@ class _Builder:
         schedule.vectorize(lanes)
         return jobs, tiles, reduction, ragged
 
-    def _write_back(self, block: Any, *, may_peel: bool, unroll: bool = True) -> None:
+    def _write_back(self, block: SBlockRV, *, may_peel: bool, unroll: bool = True) -> None:
         schedule, plan, dims = self.schedule, self.plan, self.contraction.output.dims
         assert dims is not None
         by_dimension = loops.loops_by_dimension(schedule, block)
@@ -246,7 +244,7 @@ class _Builder:
             for loop in (*rows, vectors):
                 schedule.unroll(loop)
 
-    def _pack(self, pack: Any) -> None:
+    def _pack(self, pack: SBlockRV) -> None:
         schedule, plan = self.schedule, self.plan
         *outer, columns = loops.own_loops(schedule, pack)
         vectors, lanes = schedule.split(columns, [None, plan.lanes])

@@ -15,23 +15,9 @@ from dataclasses import dataclass, replace
 from harl.core.hardware import Hardware
 from harl.cost_models.cpu import prior, registers
 from harl.cost_models.nest import WAY_BYTES
+from harl.cost_models.settings import CPU
 from harl.search_policies.sketches.cpu.contraction import Contraction
-
-MAX_VECTORS = 8
-MAX_ROWS = 14
-WAYS = 8
-MAX_PLANS = 9
-WITHIN = 1.2
-"""A plan that is estimated to be this much slower than the best gets no sketch."""
-COPY_CYCLES_PER_BYTE = 1 / 12
-SHARED_PACK_COST = 4
-"""Panels that one core writes and another reads cost this many times a core's own."""
-TRANSPOSE_CYCLES = 1.2
-"""For each element that is packed or written back across its buffer's rows."""
-GUARDED_COST = 1.5
-"""A tile that checks its rows' bounds at every step takes this many times as long."""
-SHARE_COST = 1.05
-"""Cores get uneven shares only where that is clearly better than another tile."""
+from harl.search_policies.sketches.settings import TILES
 
 
 class Packing(enum.Enum):
@@ -85,13 +71,13 @@ def plans_for(
     for plan in ranked:
         kin = [each for each in chosen if (each.axis, each.packing) == (plan.axis, plan.packing)]
         new = len(kin) < quotas[plan.packing] and all(k.columns != plan.columns for k in kin)
-        if new and cycles[plan] <= WITHIN * cycles[ranked[0]]:
+        if new and cycles[plan] <= TILES.within * cycles[ranked[0]]:
             chosen.append(plan)
     along = [p for p in chosen if p.axis == contraction.output.contiguous]
     packed = [p for p in along if p.packing is Packing.PER_JOB or in_panels]
     blocked = filter(None, (_blocked(contraction, plan, hardware) for plan in packed))
     borders = [replace(plan, own_border=True) for plan in chosen[:2] if bordered]
-    return [*chosen[:MAX_PLANS], *itertools.islice(blocked, 1), *borders]
+    return [*chosen[: TILES.max_plans], *itertools.islice(blocked, 1), *borders]
 
 
 def _plans(contraction: Contraction, hardware: Hardware) -> Iterator[Plan]:
@@ -106,17 +92,17 @@ def _plans(contraction: Contraction, hardware: Hardware) -> Iterator[Plan]:
         if all(use.contiguous == axis for use in (*uses, contraction.output)):
             run = math.gcd(extent, *(use.panel or 0 for use in uses))
             for narrow in (lanes, lanes // 2 or 1)[: 2 if run % lanes else 1]:
-                widths = [narrow * n for n in range(1, MAX_VECTORS + 1)]
+                widths = [narrow * n for n in range(1, TILES.max_vectors + 1)]
                 layouts += [(Packing.NONE, w, narrow) for w in widths if extent % w == 0]
         if len(uses) == 1 and uses[0].dims and contraction.row_axes(axis):
-            most = min(MAX_VECTORS, math.ceil(extent / lanes))
+            most = min(TILES.max_vectors, math.ceil(extent / lanes))
             for packing in (Packing.PER_JOB, Packing.SHARED):
                 layouts += [(packing, lanes * n, lanes) for n in range(1, most + 1)]
         for packing, columns, used in layouts:
             vectors = columns // used
             # LLVM keeps a row of vectors and one broadcast value beside the accumulators.
             most = (hardware.registers - 1 - vectors) // vectors
-            for rows in _row_tiles(contraction, axis, min(most, MAX_ROWS)):
+            for rows in _row_tiles(contraction, axis, min(most, TILES.max_rows)):
                 yield (plan := Plan(axis, columns, used, rows, packing))
                 tiles = _first_tiles(contraction, plan)
                 uneven = tiles > hardware.cores and tiles % hardware.cores
@@ -141,7 +127,9 @@ def _row_tiles(
     for use in contraction.operands:
         # Rows that are a page apart compete for the ways of one set of the cache.
         apart = int(use.strides[axes[-1]]) * contraction.item_bytes
-        most = min(most, WAYS * WAY_BYTES // math.gcd(apart, WAY_BYTES)) if apart else most
+        most = (
+            min(most, TILES.cache_ways * WAY_BYTES // math.gcd(apart, WAY_BYTES)) if apart else most
+        )
     for size in range(1, min(most, last) + 1):
         yield ((axes[-1], size),)
     for size in range(2, most // last + 1) if len(axes) > 1 else ():
@@ -159,23 +147,25 @@ def _cycles(contraction: Contraction, plan: Plan, hardware: Hardware) -> float:
     # Where the last tile is lower than the others, all are taken to be of the mean height.
     work = apart * panels * tiles * _tile_cycles(contraction, plan, rows / tiles, hardware)
     if not contraction.peels and any(extents[axis] % size for axis, size in plan.rows):
-        work *= GUARDED_COST
+        work *= TILES.guarded_cost
 
     pack = 0.0
     if plan.packing is not Packing.NONE:
         along = contraction.operands[contraction.wide(plan.axis)[0]].contiguous == plan.axis
-        each = contraction.item_bytes * COPY_CYCLES_PER_BYTE if along else TRANSPOSE_CYCLES
+        each = (
+            contraction.item_bytes * TILES.copy_cycles_per_byte if along else TILES.transpose_cycles
+        )
         pack = apart * panels * plan.columns * contraction.depth * each
 
     def on_all_cores(row_jobs: int) -> float:
         jobs = apart * panels * row_jobs
         share = math.ceil(jobs / hardware.cores) / jobs
         if plan.packing is Packing.SHARED:
-            return work * share + SHARED_PACK_COST * pack / hardware.cores + prior.LAUNCH_CYCLES
+            return work * share + TILES.shared_pack_cost * pack / hardware.cores + CPU.launch_cycles
         return (work + pack * row_jobs) * share
 
     if plan.share:
-        return SHARE_COST * work * plan.share / _first_tiles(contraction, plan) + pack
+        return TILES.share_cost * work * plan.share / _first_tiles(contraction, plan) + pack
     splits = _divisors(tiles)
     if plan.rows and extents[plan.rows[-1][0]] % plan.rows[-1][1]:
         in_a_row = math.ceil(extents[plan.rows[-1][0]] / plan.rows[-1][1])
@@ -195,8 +185,8 @@ def _tile_cycles(contraction: Contraction, plan: Plan, rows: float, hardware: Ha
     missed = sum(row_bytes * contraction.depth > 0.7 * size for size in hardware.cache_bytes[:2])
     step += row_bytes * float(prior.MISS_CYCLES_PER_BYTE[:missed].sum()) / 4
     across = contraction.output.contiguous != plan.axis
-    write_back = rows * plan.columns * TRANSPOSE_CYCLES if across else 2 * accumulators
-    return contraction.depth * step + write_back + 2 * prior.TILE_ENTRY_CYCLES
+    write_back = rows * plan.columns * TILES.transpose_cycles if across else 2 * accumulators
+    return contraction.depth * step + write_back + 2 * CPU.tile_entry_cycles
 
 
 def _blocked(contraction: Contraction, plan: Plan, hardware: Hardware) -> Plan | None:

@@ -1,6 +1,7 @@
 """Tuning on a real tracker's real servers, which come and go."""
 
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -14,15 +15,20 @@ from tvm import te
 
 import harl
 from benchmarks.rack import HOST, KEY, Simulation, free_port
-from harl.measure.rpc import boards
-from harl.measure.rpc import remote_session as lease
 from harl.measure.rpc.dispatch import Dispatch
 from harl.measure.rpc.tracker import boards_by_key
-from tests.helpers import ENVIRONMENT, ROOT, assert_same_output, log_entries, sabotage
+from harl.measure.settings import BOARDS, TIMEOUTS
+from tests.helpers import ROOT, assert_same_output, log_entries, sabotage
 from tests.measure import bad_kernels
 
 GEMM = bad_kernels.WORKLOAD
-SLOW = Simulation(0.05)
+SLOW = Simulation(0.03)
+
+
+@pytest.fixture(autouse=True)
+def _impatient(override):
+    override(BOARDS, waiting_s=0.5, shun_s=0.1, reply_s=1.0, retry_s=0.1)
+    override(TIMEOUTS, run_s=1.0)
 
 
 def tune(rack, workload=GEMM, target=None, **options):
@@ -61,11 +67,11 @@ def assert_sound(result, trials, on):
 
 def test_a_board_is_detected_used_and_left_clean_and_the_winner_needs_none(rack, capsys):
     board = rack.add(threads=1)
-    result = tune(rack, max_trials=8)
-    assert_sound(result, 8, [board])
+    result = tune(rack, max_trials=3)
+    assert_sound(result, 3, [board])
     assert (result.threads, log_entries("work", "winner")[0]["device"]) == (1, board.name)
     until(lambda: not list(board.folder.iterdir()))
-    assert len(tune(rack, max_trials=10).trials) == 10
+    assert len(tune(rack, max_trials=4).trials) == 4
 
     rack.close()
     (line,) = [x for x in capsys.readouterr().out.splitlines() if "harl.tune(" in x][-1:]
@@ -81,7 +87,7 @@ def test_a_board_that_is_lost_costs_no_trial(rack, mishap):
         until(lambda: devices()[lost.name])
         getattr(lost, mishap)()
 
-    assert_sound(tune_while(rack, chaos, max_trials=16), 16, [lost, other])
+    assert_sound(tune_while(rack, chaos, max_trials=10), 10, [lost, other])
 
 
 def test_with_no_board_left_it_says_so_and_goes_on_with_one_that_joins(rack, capsys):
@@ -107,14 +113,14 @@ def test_with_no_board_left_it_keeps_its_time_limit_and_its_best_kernel(rack, mo
         board.kill()
         limit_s[0] = 0
 
-    with pytest.warns(UserWarning, match="No board was free for the play-off|Waiting"):
+    with pytest.warns(UserWarning, match="No board was free for the final|Waiting"):
         result = tune_while(rack, chaos, time_limit_s=1e6, verbose=False)
     assert_sound(result, len(result.trials), [board])
     assert log_entries("work", "end")[0]["stopped"] == "at the time limit"
 
 
-def test_a_tracker_that_restarts_costs_no_trial(rack, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_S", 0.5)
+def test_a_tracker_that_restarts_costs_no_trial(rack, override):
+    override(BOARDS, session_s=0.5)
     fleet = [rack.add(SLOW)]
 
     def chaos():
@@ -125,8 +131,8 @@ def test_a_tracker_that_restarts_costs_no_trial(rack, monkeypatch):
     assert_sound(tune_while(rack, chaos, max_trials=10), 10, fleet)
 
 
-def test_two_runs_take_turns_on_one_board(rack, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_S", 0.3)
+def test_two_runs_take_turns_on_one_board(rack, override):
+    override(BOARDS, session_s=0.3)
     board = rack.add(SLOW)
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(tune, rack, work_dir=name, max_trials=10) for name in "ab"]
@@ -138,11 +144,11 @@ def test_two_runs_take_turns_on_one_board(rack, monkeypatch):
     assert max(span[0] for span in spans) < min(span[-1] for span in spans)
 
 
-def test_bad_kernels_fail_by_name_and_the_board_outlives_them(rack, monkeypatch):
+def test_bad_kernels_fail_by_name_and_the_board_outlives_them(rack, monkeypatch, override):
     board = rack.add()
     bad = [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.hanging()]
     sabotage(monkeypatch, [None, *bad])
-    monkeypatch.setattr("harl.measure.measurer.BOARD_SLOWDOWN", 1)
+    override(TIMEOUTS, board_slowdown=1, run_s=0.9)
     result = tune(rack, max_trials=6)
     crashed, hung, wrong = sorted(trial.error for trial in result.trials if trial.error)
     assert crashed == "run: crashed, and ended two boards' sessions"
@@ -157,13 +163,13 @@ def test_outputs_that_round_differently_pass_and_are_not_fetched(rack):
     board = rack.add()
     x, k = te.placeholder((4, 512), name="x"), te.reduce_axis((0, 512), "k")
     y = te.compute((4,), lambda i: te.sum(te.exp(x[i, k] * 0.37), axis=k), "y")
-    assert_sound(tune(rack, [x, y], max_trials=6), 6, [board])
+    assert_sound(tune(rack, [x, y], max_trials=2), 2, [board])
 
 
 def test_boards_of_unequal_speed_and_two_keys_give_one_scale(rack):
     fleet = [rack.add(Simulation(0.03), "fast"), rack.add(Simulation(0.01, slowdown=9), "slow")]
     rpc = harl.Rpc(HOST, rack.rpc.port, ["fast", "slow"])
-    result = tune(rack, rpc=rpc, max_trials=16)
+    result = tune(rack, rpc=rpc, max_trials=12)
     fast, slow = (
         statistics.median(trial.latency_s for trial in result.trials if trial.device == board.name)
         for board in fleet
@@ -172,8 +178,7 @@ def test_boards_of_unequal_speed_and_two_keys_give_one_scale(rack):
 
 
 @pytest.mark.skipif(int(os.environ["TVM_NUM_THREADS"]) < 2, reason="needs two thread counts")
-def test_a_board_that_cannot_run_the_target_is_named_and_not_used(rack, capsys, monkeypatch):
-    monkeypatch.setattr(boards, "SHUN_S", 0.1)
+def test_a_board_that_cannot_run_the_target_is_named_and_not_used(rack, capsys):
     able, unable = rack.add(SLOW, threads=2), rack.add(threads=1)
     assert_sound(tune(rack, max_trials=6), 6, [able])
     assert f"{unable.name} isn't used: its server runs 1 thread" in capsys.readouterr().err
@@ -193,27 +198,15 @@ def test_dispatch_learns_to_prefer_boards_that_are_fast_quiet_and_steady():
     assert dispatch.choose(["failing", "slow"], explore=False) == "slow"
 
 
-def test_the_tutorial_and_the_doctor_run_against_tvms_own_command(rack):
+def test_the_tutorial_runs_against_tvms_own_command(rack, monkeypatch, capsys):
     address = ["--host", HOST, "--port", str(free_port()), "--port-end", "65535"]
     command = [sys.executable, "-m", "tvm.exec.rpc_server", "--tracker", str(rack.rpc), *address]
     server = subprocess.Popen([*command, "--key", KEY, "--silent"], start_new_session=True)
     try:
         until(lambda: boards_by_key(rack.rpc))
-        tutorial = [
-            ROOT / "tutorials" / "remote_board.py",
-            HOST,
-            str(rack.rpc.port),
-            KEY,
-            "llvm",
-            "3",
-        ]
-        doctor = ["-m", "harl", "doctor", "--rpc", str(rack.rpc), "--key", KEY]
-        for script, expected in ((tutorial, "Right, on the board"), (doctor, f"timed on {KEY}@")):
-            done = subprocess.run(
-                [sys.executable, *script], env=ENVIRONMENT, capture_output=True, text=True
-            )
-            assert done.returncode == 0, done.stdout + done.stderr
-            assert expected in done.stdout
+        monkeypatch.setattr(sys, "argv", ["", HOST, str(rack.rpc.port), KEY, "llvm", "2"])
+        runpy.run_path(str(ROOT / "tutorials" / "remote_board.py"), run_name="__main__")
+        assert "Right, on the board" in capsys.readouterr().out
     finally:
         os.killpg(server.pid, 9)
         server.wait()

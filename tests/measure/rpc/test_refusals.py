@@ -10,8 +10,9 @@ import harl
 from benchmarks.rack import HOST, KEY, free_port
 from harl.cli.doctor import examine
 from harl.measure.rpc import tracker
+from harl.measure.settings import BOARDS
 from harl.targets.boards import Demands, board_target, board_triple, cross_compiler
-from harl.targets.device_info import BoardFacts, cpu_flags
+from harl.targets.device_info import BoardInfo, cpu_flags
 from harl.targets.rpc import parse_rpc
 
 PI = "processor\t: 0\nFeatures\t: fp asimd evtstrm crc32 asimddp cpuid\nCPU part\t: 0xd0b\n"
@@ -24,15 +25,15 @@ def refused(message, rpc, target=None):
     assert list(Path().iterdir()) == []
 
 
-def test_no_tracker_or_a_silent_one(shared_workers, monkeypatch):
+def test_no_tracker_or_a_silent_one(shared_server, override):
     refused("No TVM RPC tracker answers.*refused.*rpc_tracker", harl.Rpc(HOST, free_port(), KEY))
-    monkeypatch.setattr(tracker, "TIMEOUT_S", 0.2)
+    override(BOARDS, tracker_s=0.2)
     with socket.create_server((HOST, 0)) as silent:
         refused("No TVM RPC tracker.*timed out", harl.Rpc(HOST, silent.getsockname()[1], KEY))
 
 
-def test_an_unknown_key_lists_the_known_ones(rack, monkeypatch):
-    monkeypatch.setattr(tracker, "KEY_PATIENCE_S", 0)
+def test_an_unknown_key_lists_the_known_ones(rack, override):
+    override(BOARDS, key_s=0)
     refused("no board at all", rack.rpc)
     rack.add(key="rasp4"), rack.add(key="orin")
     wrong = harl.Rpc(HOST, rack.rpc.port, ["orin", "rasp5"])
@@ -62,12 +63,12 @@ def test_a_missing_cross_compiler(monkeypatch):
 
 @on_x86
 def test_an_arm_board_without_llvm_gets_a_target_from_its_flags():
-    facts = BoardFacts(threads=4, cpu=None, flags=cpu_flags(PI), gpu=None)
-    target = board_target({"kind": "llvm"}, "aarch64-linux-gnu", facts)
+    info = BoardInfo(threads=4, cpu=None, flags=cpu_flags(PI), gpu=None)
+    target = board_target({"kind": "llvm"}, "aarch64-linux-gnu", info)
     assert (target.attrs["mcpu"], target.attrs["num-cores"]) == ("generic", 4)
     assert Demands.of(target) == Demands(4, frozenset({"asimd", "asimddp"}))
-    newer = board_target({"kind": "llvm", "mcpu": "neoverse-v1"}, "aarch64-linux-gnu", facts)
-    assert "lacks asimdhp" in Demands.of(newer).unmet(facts)
+    newer = board_target({"kind": "llvm", "mcpu": "neoverse-v1"}, "aarch64-linux-gnu", info)
+    assert "lacks asimdhp" in Demands.of(newer).unmet(info)
 
 
 @pytest.mark.parametrize(

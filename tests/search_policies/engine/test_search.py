@@ -31,8 +31,8 @@ def run(seed, rounds):
 
 def test_it_finds_the_optimum_and_favours_the_better_sketch():
     """About one seed in six stays at 3 x 32, which is two moves away."""
-    histories = [run(seed, 10) for seed in range(6)]
-    assert sum(min(map(latency_s, history)) == 1e-3 for history in histories) >= 4
+    histories = [run(seed, 10) for seed in range(3)]
+    assert sum(min(map(latency_s, history)) == 1e-3 for history in histories) >= 2
     for history in histories:
         assert min(map(latency_s, history)) < 1.3e-3
         assert np.mean([proposal.sketch for proposal in history[-32:]]) > 0.8

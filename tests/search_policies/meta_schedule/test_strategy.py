@@ -11,9 +11,16 @@ from harl.tir.operator import operator_of
 from tests.helpers import assert_same_output, this_machine
 
 
-@pytest.fixture(scope="module")
-def quick():
-    return {"builder": harl.HarlBuilder(), "runner": harl.HarlRunner(), "cost_model": "random"}
+@derived_object
+class Instant(ms.runner.PyRunner):
+    def run(self, runner_inputs):
+        return [ms.runner.local_runner.LocalRunnerFuture([1e-6]) for _ in runner_inputs]
+
+
+@pytest.fixture
+def quick(simulated):
+    """Nothing is built or run."""
+    return {"builder": harl.HarlBuilder(), "runner": Instant(), "cost_model": "random"}
 
 
 def programs(database, mod=None):
@@ -36,14 +43,22 @@ def context(mod, seed=1, target=None, strategy=None):
     )
 
 
-def test_it_is_the_only_changed_argument_beside_the_stock_builder_runner_and_model(tmp_path):
+def test_it_is_the_only_changed_argument_beside_the_stock_builder_runner_and_model(
+    tmp_path, monkeypatch
+):
     mod = operator_of("gemm:32x48x16").workload
-    # Left to itself, its worker would import the intrinsics for a minute or more.
-    builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=180, initializer=import_intrinsics)
+    builders, stock = [], ms.builder.Builder.create
+
+    def create(*arguments, **options):
+        builders.append(stock(*arguments, **options))
+        return builders[0]
+
+    monkeypatch.setattr(ms.builder.Builder, "create", create)
     database = ms.tune_tir(
-        mod, this_machine(), str(tmp_path), 5, builder=builder, strategy=harl.HarlSearch()
+        mod, this_machine(), str(tmp_path), 2, num_tuning_cores=1, strategy=harl.HarlSearch()
     )
-    assert len(set(programs(database))) == 5
+    assert builders[0].initializer is import_intrinsics  # It runs before a build's clock starts.
+    assert len(set(programs(database))) == 2
     assert all(float(r.run_secs[0]) < 1 for r in database.get_all_tuning_records())
     assert_same_output(ms.tir_integration.compile_tir(database, mod, this_machine()).mod, mod)
 
@@ -95,7 +110,7 @@ def test_it_learns_from_the_records_of_tvms_own_search(quick, tmp_path):
     database = ms.database.JSONDatabase(work_dir=str(tmp_path))
     tuning = context(mod, strategy=(strategy := harl.HarlSearch()))
     tuning.pre_tuning(64, database=database)
-    arms = strategy._task.search._arms
+    arms = strategy._search._arms
     assert sum(len(arm.elites()) for arm in arms) == 8
     proposed = {program_key(each.sch.mod) for each in tuning.generate_measure_candidates()}
     assert not proposed & set(programs(database))
@@ -110,18 +125,16 @@ def test_an_operator_with_no_decision_is_tried_once(quick, tmp_path):
     assert len(database) == 1
 
 
-def test_failed_builds_use_the_budget_and_end(quick, tmp_path):
+def test_a_first_batch_of_which_nothing_builds_stops_the_call_with_the_cause(quick, tmp_path):
     @derived_object
     class Broken(ms.builder.PyBuilder):
         def build(self, build_inputs):
-            return [ms.builder.BuilderResult(None, "no") for _ in build_inputs]
+            return [ms.builder.BuilderResult(None, "Timeout, killed") for _ in build_inputs]
 
     mod = operator_of("gemm:32x48x16").workload
     options = {**quick, "builder": Broken(), "num_trials_per_iter": 8}
-    database = ms.tune_tir(
-        mod, this_machine(), str(tmp_path), 20, strategy=harl.HarlSearch(), **options
-    )
-    assert len(set(programs(database))) == 20
+    with pytest.raises(harl.HarlError, match=r"first 8 candidate.*built: Timeout, killed"):
+        ms.tune_tir(mod, this_machine(), str(tmp_path), 20, strategy=harl.HarlSearch(), **options)
 
 
 def test_the_seed_settles_the_first_batch():

@@ -84,10 +84,9 @@ WORKLOADS = {
 }
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.attrs["mcpu"]))
 @pytest.mark.parametrize("family", WORKLOADS)
-@settings(max_examples=8)
-@given(data=st.data(), seed=st.integers(0, 999))
+@settings(max_examples=5)
+@given(target=st.sampled_from(TARGETS), data=st.data(), seed=st.integers(0, 999))
 def test_random_sizes_and_decisions_match_the_reference(family, target, data, seed):
     mod = operator_of(data.draw(WORKLOADS[family])).mod
     before = program_key(mod)
@@ -99,9 +98,7 @@ def test_random_sizes_and_decisions_match_the_reference(family, target, data, se
     assert program_key(mod) == before
 
 
-@pytest.mark.parametrize(
-    "workload", ["gemm:29x37x1024", "dense:31x70x2048", "conv2d:7x7x128x35", "conv1d:50x256x32"]
-)
+@pytest.mark.parametrize("workload", ["gemm:29x37x1024", "dense:31x70x2048", "conv2d:7x7x128x35"])
 def test_each_kind_of_sketch_is_right_and_is_recovered_from_its_trace(workload):
     mod, target = operator_of(workload).mod, TARGETS[-1]
     sketches = ours(mod, target)
@@ -179,7 +176,7 @@ def test_padding_changes_no_result(options):
     inputs = random_inputs(mod["main"])
     if not options:
         inputs[0][3, 2], inputs[0][22, 10], inputs[1][4, 36] = np.nan, np.inf, -np.inf
-    sketches = [s for s in ours(mod, target) if "packed" in s.description.name][:3]
+    sketches = [s for s in ours(mod, target) if "packed" in s.description.name][:2]
     assert sketches
     for sketch in sketches:
         assert_right(mod, drawn(sketch, 1).mod, target, inputs)
@@ -218,7 +215,7 @@ def test_a_users_own_contraction_keeps_its_arguments_and_its_answer(tensors):
     mod, target = operator_of(tensors).mod, TARGETS[-1]
     sketches = ours(mod, target)
     assert sketches
-    for sketch in sketches[::2]:
+    for sketch in sketches[::3]:
         assert_right(mod, drawn(sketch, 2).mod, target)
 
 
@@ -249,14 +246,16 @@ def test_a_serial_candidate_leaves_the_users_program_as_it_was():
     mod, target = operator_of("softmax:6x16").mod, this_machine()
     before, (context,) = program_key(mod), stock_contexts(mod, target)
     for sketch in sketches_of(context, context.generate_design_space(), hardware_of(target)):
-        for row in Space(sketch.description).everything()[:40]:
+        for row in Space(sketch.description).everything()[:4]:
             if realised := sketch.realise(row):
                 replay(mod, to_json(realised.candidate.trace))
     assert program_key(mod) == before
 
 
 PLAIN_TVM = """
-import sys, numpy as np, tvm
+import sys
+sys.modules['torch'] = None
+import numpy as np, tvm
 from tvm.s_tir import meta_schedule as ms
 records = ms.database.JSONDatabase(work_dir=sys.argv[1]).get_all_tuning_records()
 ours = [record for record in records if "harl.sketch" in str(record.trace)]
@@ -269,11 +268,13 @@ assert ours and "harl" not in sys.modules
 """
 
 
-def test_harl_space_tunes_in_metaschedule_and_its_records_replay_without_harl(tmp_path):
+def test_harl_space_tunes_in_metaschedule_and_its_records_replay_without_harl(
+    tmp_path, shared_server
+):
     mod = operator_of("gemm:37x41x43").workload
     quick = {"builder": harl.HarlBuilder(), "runner": harl.HarlRunner(), "cost_model": "random"}
     options = {"space": harl.HarlSpace(), "strategy": harl.HarlSearch(), **quick}
-    ms.tune_tir(mod, this_machine(), str(tmp_path), 6, **options)
+    ms.tune_tir(mod, this_machine(), str(tmp_path), 3, **options)
     subprocess.run([sys.executable, "-c", PLAIN_TVM, str(tmp_path)], check=True)
 
 

@@ -17,8 +17,8 @@ from harl.graph.importers.onnx.registry import (
 from harl.graph.ops import indexing, recurrent
 from harl.graph.ops.checks import only_if
 from harl.graph.ops.tensor import Tensor, UnsupportedError, constant, where
+from harl.graph.settings import GRAPH
 
-MOST_STEPS = 4096
 Sizes = Sequence[int] | None
 
 
@@ -42,7 +42,7 @@ def _if(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> l
 @ONNX.add("Loop")
 def _loop(count: Optional, condition: Optional, *first: Tensor, body: Subgraph) -> list[Tensor]:
     """Once the condition depends on data, a step changes the state only while that holds."""
-    most = MOST_STEPS + 1 if count is None else number(count)
+    most = GRAPH.most_steps + 1 if count is None else number(count)
     live, state, scans = (
         constant(True) if condition is None else condition.reshape(()),
         list(first),
@@ -51,8 +51,8 @@ def _loop(count: Optional, condition: Optional, *first: Tensor, body: Subgraph) 
     for step in range(most):
         if live.value is not None and not live.value:
             break
-        if step == MOST_STEPS or (live.value is None and most > MOST_STEPS):
-            raise UnsupportedError(f"has no count of at most {MOST_STEPS} steps")
+        if step == GRAPH.most_steps or (live.value is None and most > GRAPH.most_steps):
+            raise UnsupportedError(f"has no count of at most {GRAPH.most_steps} steps")
         with only_if(live):
             goes_on, *results = body([constant(np.array(step)), constant(True), *state])
         new, scanned = results[: len(state)], results[len(state) :]
@@ -87,8 +87,8 @@ def _scan(
         x.move(axis, 0).slice(0, None, None, -1 if back else 1)
         for x, axis, back in zip(*ways, strict=False)
     ]
-    if not 0 < (steps := sequences[0].shape[0]) <= MOST_STEPS:
-        raise UnsupportedError(f"has {steps} steps, and not from 1 to {MOST_STEPS}")
+    if not 0 < (steps := sequences[0].shape[0]) <= GRAPH.most_steps:
+        raise UnsupportedError(f"has {steps} steps, and not from 1 to {GRAPH.most_steps}")
     scans: list[list[Tensor]] = []
     for step in range(steps):
         results = body([*state, *(recurrent.step_of(each, step) for each in sequences)])

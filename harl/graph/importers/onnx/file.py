@@ -7,30 +7,33 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+import onnx
+from onnx import (
+    ModelProto,
+    TypeProto,
+)
 
 from harl.core.dtypes import Array, carried, is_narrow
 from harl.core.errors import HarlError, brief, suggestion
-from harl.core.paths import typed_path
+from harl.core.files import PathLike, typed_path
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.input_shapes import InputShapes
 from harl.graph.importers.model import Examples, Intermediate, Model, in_order, made_up
 from harl.graph.importers.onnx.original import Original
-from harl.graph.importers.onnx.registry import Value, dtype_of, onnx, typed, value_of
+from harl.graph.importers.onnx.registry import Value, dtype_of, typed, value_of
 from harl.graph.importers.onnx.translator import Translator, Weights, origin_of
 from harl.graph.ops import checks, tensor
 from harl.graph.ops.primitives import Input as Placeholder
 from harl.graph.ops.quantisation import Narrow
 from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError, constant, made_for, placeholder
+from harl.graph.settings import GRAPH
 from harl.runtime.signature import Input, Output
 from harl.workloads.models import MODELS
 
-MOST_FIXED = 16
-"""An input of up to this many numbers may be a shape, and is then held to the example's."""
 
-
-def imported(source: Any, examples: Examples | InputShapes) -> Model:
+def imported(source: PathLike | ModelProto, examples: Examples | InputShapes) -> Model:
     name, proto, folder = _read(source)
     declared = _declared_inputs(proto)
     given = None if isinstance(examples, InputShapes) else in_order(examples, list(declared))
@@ -94,14 +97,15 @@ def _deciding(wanted: Sequence[Tensor], example: Mapping[str, Array]) -> set[str
         sources = {t.op.name for t in tensor.in_order([each]) if isinstance(t.op, Placeholder)}
         arrays = [example[name] for name in sources]
         if all(
-            x.ndim <= 1 and x.size <= MOST_FIXED and not is_narrow(x.dtype.name) for x in arrays
+            x.ndim <= 1 and x.size <= GRAPH.most_fixed and not is_narrow(x.dtype.name)
+            for x in arrays
         ):
             names |= sources
     return names
 
 
 def _intermediates(
-    proto: Any, translator: Translator, original: Original, inputs: Sequence[Array]
+    proto: ModelProto, translator: Translator, original: Original, inputs: Sequence[Array]
 ) -> Iterator[Intermediate]:
     origins = {
         name: (origin_of(node), ours)
@@ -114,7 +118,9 @@ def _intermediates(
         yield origin, value, array
 
 
-def _of_shapes(declared: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> list[Array]:
+def _of_shapes(
+    declared: dict[str, TypeProto.Tensor], shapes: dict[str, tuple[int, ...]]
+) -> list[Array]:
     if unknown := sorted(shapes.keys() - declared.keys()):
         raise HarlError(f"The model has no input {unknown[0]!r}, only {', '.join(declared)}.")
     return [
@@ -123,7 +129,7 @@ def _of_shapes(declared: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> 
     ]
 
 
-def _read(source: Any) -> tuple[str, Any, str]:
+def _read(source: PathLike | ModelProto) -> tuple[str, ModelProto, str]:
     """Its name, the model without the weights that lie in other files, and the folder of those."""
     if not isinstance(source, str | os.PathLike):
         return str(source.graph.name or "onnx"), source, "."
@@ -141,7 +147,7 @@ def _read(source: Any) -> tuple[str, Any, str]:
     return path.name, proto, str(_folder_of_weights(proto, path))
 
 
-def _folder_of_weights(proto: Any, path: Path) -> Path:
+def _folder_of_weights(proto: ModelProto, path: Path) -> Path:
     """ONNX follows no link. In a hub's cache, the model and its weights are links to one folder."""
     tensors = onnx.external_data_helper._get_all_tensors(proto)
     entries = [entry for t in tensors for entry in t.external_data if entry.key == "location"]
@@ -160,7 +166,7 @@ def _damaged(name: object, error: Exception) -> HarlError:
     return HarlError(f"{name} is damaged, or is not an ONNX model ({brief(error)}).")
 
 
-def _declared_inputs(proto: Any) -> dict[str, Any]:
+def _declared_inputs(proto: ModelProto) -> dict[str, TypeProto.Tensor]:
     weights = {each.name for each in proto.graph.initializer}
     inputs = [each for each in proto.graph.input if each.name not in weights]
     for each in inputs:
@@ -176,11 +182,11 @@ def _declared_inputs(proto: Any) -> dict[str, Any]:
     return {each.name: each.type.tensor_type for each in inputs}
 
 
-def _sizes(kind: Any) -> list[int | str]:
+def _sizes(kind: TypeProto.Tensor) -> list[int | str]:
     return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in kind.shape.dim]
 
 
-def _made_up(name: str, kind: Any) -> Array:
+def _made_up(name: str, kind: TypeProto.Tensor) -> Array:
     sizes = _sizes(kind)
     fixed = [size if isinstance(size, int) else 1 for size in sizes]
     if fixed != sizes:
@@ -192,7 +198,7 @@ def _made_up(name: str, kind: Any) -> Array:
     return made_up(fixed, dtype_of(kind.elem_type))
 
 
-def _require_fit(name: str, kind: Any, array: Array) -> None:
+def _require_fit(name: str, kind: TypeProto.Tensor, array: Array) -> None:
     sizes = _sizes(kind) if kind.HasField("shape") else array.shape
     fits = all(isinstance(a, str) or a == b for a, b in zip(sizes, array.shape, strict=False))
     if not fits or len(sizes) != array.ndim or array.dtype.name != dtype_of(kind.elem_type):

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from harl.graph.importers.converters import added
 from harl.graph.importers.onnx.pointwise import activated
-from harl.graph.importers.onnx.registry import ONNX, Optional, in_float32, numbers
+from harl.graph.importers.onnx.registry import ONNX, Given, Optional, in_float32, numbers
 from harl.graph.ops import arithmetic, indexing, layers, reductions, windows
 from harl.graph.ops.tensor import Tensor, UnsupportedError, full, iota
 from harl.graph.ops.windows import Window
@@ -196,7 +195,7 @@ def _unpool(
 
 @ONNX.add("Col2Im")
 def _fold(
-    x: Tensor, image: Any, block: Any, *, strides: Sizes, dilations: Sizes, pads: Sizes
+    x: Tensor, image: Given, block: Given, *, strides: Sizes, dilations: Sizes, pads: Sizes
 ) -> Tensor:
     window = window_of((), numbers(block), strides, dilations, pads, "NOTSET")
     return windows.fold(x, window, numbers(image))

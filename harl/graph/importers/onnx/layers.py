@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from harl.core.dtypes import is_float
 from harl.graph.importers.converters import OUT_OF_SCOPE, added, scaled
 from harl.graph.importers.onnx.pointwise import activated
-from harl.graph.importers.onnx.registry import ONNX, Call, Optional, dtype_of, in_float32, number
+from harl.graph.importers.onnx.registry import (
+    ONNX,
+    Call,
+    Given,
+    Optional,
+    dtype_of,
+    in_float32,
+    number,
+)
 from harl.graph.ops import fourier, indexing, layers, linalg, products, reductions, windows
 from harl.graph.ops.fourier import Complex
 from harl.graph.ops.products import flipped
@@ -207,7 +214,7 @@ def _signal(x: Tensor) -> Tensor | Complex:
 
 @ONNX.add("DFT")
 @in_float32
-def _dft(x: Tensor, length: Optional, axis: Any = -2, *, inverse: int, onesided: int) -> Tensor:
+def _dft(x: Tensor, length: Optional, axis: Given = -2, *, inverse: int, onesided: int) -> Tensor:
     along, size = x.axis(number(axis)), number(length)
     if inverse and onesided:
         size = size or 2 * (x.shape[along] - 1)

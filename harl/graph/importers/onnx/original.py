@@ -6,22 +6,22 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
 
 from harl.core.dtypes import Array
-from harl.core.errors import HarlError, brief, extra
-from harl.graph.importers.onnx.registry import onnx
+from harl.core.errors import HarlError, brief
 
-onnxruntime = extra("onnxruntime", "onnx", "An ONNX model")
 ONLY_FATAL = 4
 Feed = Mapping[str, Array]
-Runner = Callable[[None, Feed], Sequence[Any]]
+Runner = Callable[[None, Feed], Sequence[object]]
 
 
 class Original:
-    def __init__(self, model: Any, folder: str, example: Feed) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: str, example: Feed) -> None:
         self._model, self._folder, self._example = model, folder, example
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -52,7 +52,7 @@ class Original:
                 raise HarlError(f"ONNX Runtime can't run this model: {brief(cause)}") from None
         return runner
 
-    def _session(self) -> Any:
+    def _session(self) -> onnxruntime.InferenceSession:
         """Unfused, and exact: on some CPUs its products of bytes would saturate."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level = ONLY_FATAL
@@ -67,10 +67,10 @@ class Original:
         stored = self._model.SerializeToString()
         return onnxruntime.InferenceSession(stored, options, ["CPUExecutionProvider"])
 
-    def _reference(self) -> Any:
+    def _reference(self) -> ReferenceEvaluator:
         model = copy.deepcopy(self._model)
         onnx.load_external_data_for_model(model, self._folder)
-        return extra("onnx.reference", "onnx", "An ONNX model").ReferenceEvaluator(model)
+        return ReferenceEvaluator(model)
 
     def _ran(self, runner: Runner, feed: Feed) -> list[Array]:
         try:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from harl.core.dtypes import is_float
-from harl.graph.importers.onnx.registry import ONNX, in_float32, number, numbers
+from harl.graph.importers.onnx.registry import ONNX, Given, in_float32, number, numbers
 from harl.graph.ops import indexing, reductions
 from harl.graph.ops.reductions import Axes
 from harl.graph.ops.tensor import Tensor
@@ -21,7 +20,7 @@ def _real(x: Tensor) -> Tensor:
 def _reduces(name: str, reduction: Reduction) -> None:
     @ONNX.add(f"Reduce{name}")
     @in_float32
-    def convert(x: Tensor, axes: Any, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+    def convert(x: Tensor, axes: Given, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
         chosen = numbers(axes) or ([] if noop_with_empty_axes else None)
         result = reduction(x, chosen)
         return result if keepdims else reductions.dropped(result, chosen)
@@ -69,5 +68,5 @@ ONNX.add("LogCumSumExp")(lambda x, *, axis: reductions.scan("logaddexp", x, axis
 
 
 @ONNX.add("TopK", "sorted")
-def _top(x: Tensor, k: Any, *, axis: int, largest: int = 1) -> tuple[Tensor, Tensor]:
+def _top(x: Tensor, k: Given, *, axis: int, largest: int = 1) -> tuple[Tensor, Tensor]:
     return reductions.top(x, number(k), axis, descending=bool(largest))

@@ -9,19 +9,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import onnx
 
 from harl.core.dtypes import Array, carried, is_narrow
-from harl.core.errors import extra
+from harl.core.json_lines import Json
 from harl.graph.importers.converters import DATA_DEPENDENT, OUT_OF_SCOPE, Converters
 from harl.graph.ops.quantisation import Narrow
 from harl.graph.ops.tensor import Tensor, UnsupportedError, constant
 
-onnx = extra("onnx", "onnx", "An ONNX model")
 ONNX = Converters()
 Value = Tensor | Narrow
 Optional = Tensor | None
-Subgraph = Callable[[Sequence[Value]], list[Any]]
+Given = Tensor | Json
+"""An operand that older opsets have as an attribute."""
+Subgraph = Callable[[Sequence[Value]], list[Tensor]]
 """An attribute that is a graph. Each call translates it again."""
 
 
@@ -38,7 +40,7 @@ class Call:
     """For each result of the node, whether it has a name."""
 
 
-def known(x: Any) -> Any:
+def known(x: Given) -> Json:
     """The value of what decides a shape, as numbers and lists. An attribute is one already."""
     if not isinstance(x, Tensor):
         return x
@@ -47,11 +49,11 @@ def known(x: Any) -> Any:
     return x.value.tolist()
 
 
-def number(x: Any) -> Any:
+def number(x: Given) -> Json:
     return known(x.reshape(()) if isinstance(x, Tensor) else x)
 
 
-def numbers(x: Any) -> Any:
+def numbers(x: Given) -> Json:
     return known(x.reshape((x.size,)) if isinstance(x, Tensor) else x)
 
 
@@ -75,11 +77,11 @@ def value_of(array: Array) -> Value:
     return typed(constant(carried(array)), array.dtype.name)
 
 
-def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """16-bit floats are widened, and the result is rounded once."""
 
     @functools.wraps(function)
-    def widened(x: Tensor, *others: Any, **options: Any) -> Tensor:
+    def widened(x: Tensor, *others: object, **options: object) -> Tensor:
         others = tuple(each.widened() if isinstance(each, Tensor) else each for each in others)
         result: Tensor = function(x.widened(), *others, **options)
         return result.astype(x.dtype)

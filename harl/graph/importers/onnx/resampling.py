@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from harl.core.dtypes import Array, extremes, is_float
+from harl.core.json_lines import Json
 from harl.graph.importers.converters import added
 from harl.graph.importers.onnx.images import Sizes, window_of
-from harl.graph.importers.onnx.registry import ONNX, Call, Optional, in_float32, numbers
+from harl.graph.importers.onnx.registry import ONNX, Call, Given, Optional, in_float32, numbers
 from harl.graph.ops import arithmetic, indexing, layers, products, reductions, resampling
 from harl.graph.ops.tensor import Tensor, UnsupportedError, constant, iota, where
 
@@ -27,8 +27,8 @@ _REAL = np.float32
 @ONNX.add("Resize Upsample")
 def _resize(
     x: Tensor,
-    roi: Any,
-    scales: Any,
+    roi: Json,
+    scales: Given,
     sizes: Optional,
     *,
     mode: str,
@@ -75,7 +75,7 @@ def _resize(
     return where(inside, x, extrapolation_value or 0).astype(dtype)
 
 
-def _sizes(image: Array, scales: Any, sizes: Any, policy: str) -> tuple[Array, Array]:
+def _sizes(image: Array, scales: Given, sizes: Given, policy: str) -> tuple[Array, Array]:
     """For each axis, the scale and the size of the result."""
     if not sizes:
         factors: Array = np.array(scales, _REAL)
@@ -87,7 +87,7 @@ def _sizes(image: Array, scales: Any, sizes: Any, policy: str) -> tuple[Array, A
     return factors, (factors * image + 0.5).astype(int)
 
 
-def _centres(mode: str, size: int, count: int, factor: Any, ends: Sequence[float]) -> Array:
+def _centres(mode: str, size: int, count: int, factor: float, ends: Json) -> Array:
     """Where in the input each pixel of the result lies. They are rounded as in ONNX Runtime."""
     places, last = np.arange(count, dtype=_REAL), _REAL(size - 1)
     centres: Array = (places + 0.5) / factor - 0.5

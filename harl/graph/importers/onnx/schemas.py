@@ -5,27 +5,37 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+
+import onnx
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    NodeProto,
+    TypeProto,
+)
+from onnx.defs import OpSchema
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from harl.core.dtypes import numpy_dtype
-from harl.core.errors import extra
-from harl.graph.importers.onnx.registry import Value, onnx
+from harl.graph.importers.onnx.registry import Value
 from harl.graph.ops.tensor import UnsupportedError
+
+Attributes = Mapping[str, AttributeProto]
 
 
 @dataclass(frozen=True)
 class Schema:
     inputs: Sequence[str] = ()
     attributes: Collection[str] = ()
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    standard: Any = None
+    defaults: Attributes = field(default_factory=dict)
+    standard: OpSchema | None = None
     """ONNX's own schema, if it defines the operator as a function."""
 
     def function(
-        self, node: Any, inputs: Sequence[Value | None], given: Mapping[str, Any], opset: int
-    ) -> Any:
+        self, node: NodeProto, inputs: Sequence[Value | None], given: Attributes, opset: int
+    ) -> FunctionProto:
         """For these attributes and types."""
-        schema = self.standard
+        schema: OpSchema = self.standard
         if unknown := sorted(given.keys() - set(self.attributes)):
             raise UnsupportedError(f"has the attribute {unknown[0]}, which ONNX doesn't define")
         if schema.has_function:
@@ -49,7 +59,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((each for each in versions if each <= opset), default=min(versions))
 
 
-def _type(value: Value | None) -> Any:
+def _type(value: Value | None) -> TypeProto:
     if value is None:
         return onnx.TypeProto()
     code = onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(value.dtype))
@@ -69,15 +79,14 @@ def schema_of(name: str, domain: str, opset: int | None) -> Schema:
 
 @cache
 def _of_the_runtime() -> dict[tuple[str, str], Schema]:
-    runtime = extra("onnxruntime.capi._pybind_state", "onnx", "An ONNX model")
     found = {}
-    for schema in sorted(runtime.get_all_operator_schema(), key=lambda each: each.since_version):
+    for schema in sorted(get_all_operator_schema(), key=lambda each: each.since_version):
         parse = onnx.AttributeProto.FromString
         defaults = {key: parse(each._default_value) for key, each in schema.attributes.items()}
         found[schema.name, schema.domain] = _described(schema, defaults, None)
     return found
 
 
-def _described(schema: Any, defaults: Mapping[str, Any], standard: Any) -> Schema:
+def _described(schema: OpSchema, defaults: Attributes, standard: OpSchema | None) -> Schema:
     said = {key: each for key, each in defaults.items() if each.type}
     return Schema([each.name for each in schema.inputs], set(defaults), said, standard)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from harl.core.dtypes import Array
+from harl.core.json_lines import Json
 from harl.graph.importers.converters import OUT_OF_SCOPE
 from harl.graph.importers.onnx.registry import (
     ONNX,
     Call,
+    Given,
     Optional,
     Value,
     dtype_of,
@@ -45,7 +46,12 @@ ONNX.add_all(
 
 @ONNX.add("Constant")
 def _constant(
-    *, value: Array | None, value_float: Any, value_floats: Any, value_int: Any, value_ints: Any
+    *,
+    value: Array | None,
+    value_float: Json,
+    value_floats: Json,
+    value_int: Json,
+    value_ints: Json,
 ) -> Value:
     if value is not None:
         return value_of(value)
@@ -74,7 +80,9 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 
 @ONNX.add("Dropout", "seed")
-def _dropout(x: Tensor, ratio: Any = 0.5, training_mode: Optional = None) -> tuple[Tensor, Tensor]:
+def _dropout(
+    x: Tensor, ratio: Given = 0.5, training_mode: Optional = None
+) -> tuple[Tensor, Tensor]:
     if number(training_mode) and number(ratio):
         raise UnsupportedError(f"is in training mode, which {OUT_OF_SCOPE}")
     return x, full(x.shape, True, "bool")
@@ -92,12 +100,12 @@ def _flatten(x: Tensor, *, axis: int) -> Tensor:
 
 
 @ONNX.add("Squeeze")
-def _squeeze(x: Tensor, axes: Any) -> Tensor:
+def _squeeze(x: Tensor, axes: Given) -> Tensor:
     return x.squeeze(*(numbers(axes) or [a for a, size in enumerate(x.shape) if size == 1]))
 
 
 @ONNX.add("Unsqueeze")
-def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
+def _unsqueeze(x: Tensor, axes: Given) -> Tensor:
     rank = x.rank + len(axes := numbers(axes))
     for axis in sorted(each % rank for each in axes):
         x = x.unsqueeze(axis)
@@ -105,7 +113,7 @@ def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
 
 
 @ONNX.add("Slice")
-def _slice(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
+def _slice(x: Tensor, starts: Given, ends: Given, axes: Given, steps: Given) -> Tensor:
     starts = numbers(starts)
     axes, steps = numbers(axes) or range(len(starts)), numbers(steps) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, numbers(ends), steps, strict=True):
@@ -116,7 +124,7 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
 
 @ONNX.add("Split")
 def _split(
-    x: Tensor, split: Any, *, axis: int, num_outputs: int | None, call: Call
+    x: Tensor, split: Given, *, axis: int, num_outputs: int | None, call: Call
 ) -> list[Tensor]:
     if sizes := numbers(split):
         return x.split(axis, sizes)
@@ -126,7 +134,7 @@ def _split(
 
 
 @ONNX.add("Pad")
-def _pad(x: Tensor, pads: Any, value: Operand = 0, axes: Optional = None, *, mode: str) -> Tensor:
+def _pad(x: Tensor, pads: Given, value: Operand = 0, axes: Optional = None, *, mode: str) -> Tensor:
     widths = np.zeros((2, x.rank), int)
     widths[:, slice(None) if axes is None else numbers(axes)] = np.reshape(numbers(pads), (2, -1))
     if mode == "constant":

@@ -7,9 +7,17 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+import onnx
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+)
 
 from harl.core.dtypes import Array
 from harl.graph.importers.converters import (
@@ -35,10 +43,9 @@ from harl.graph.importers.onnx.registry import (
     NotConstantError,
     Value,
     dtype_of,
-    onnx,
     value_of,
 )
-from harl.graph.importers.onnx.schemas import Schema, schema_of
+from harl.graph.importers.onnx.schemas import Attributes, Schema, schema_of
 from harl.graph.ops.quantisation import Narrow, decoded
 from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError, current_origin, made_for
 
@@ -62,7 +69,7 @@ Scope = MutableMapping[str, Value | None]
 @dataclass(frozen=True)
 class _Frame:
     opsets: Mapping[str, int]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Attributes = field(default_factory=dict)
     """Those of the function whose body this is."""
     caller: Origin | None = None
     """The standard operator that is being expanded."""
@@ -75,7 +82,7 @@ class _AbandonedError(Exception):
 class Translator:
     """It goes on after an operator that it can't take, so that all of them are found."""
 
-    def __init__(self, model: Any, weights: Weights) -> None:
+    def __init__(self, model: ModelProto, weights: Weights) -> None:
         self._model, self._weights = model, weights
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.refusals: list[Refusal] = []
@@ -87,7 +94,7 @@ class Translator:
         self.scope.update(inputs)
         return self._graph(self._model.graph, self.scope, _Frame(_opsets(self._model)))
 
-    def _graph(self, graph: Any, scope: Scope, frame: _Frame) -> list[Value | None]:
+    def _graph(self, graph: GraphProto, scope: Scope, frame: _Frame) -> list[Value | None]:
         for tensor in graph.initializer:
             try:
                 scope[tensor.name] = value_of(self._weights(tensor))
@@ -96,7 +103,9 @@ class Translator:
                 self.refusals.append(Refusal(Origin("A weight", tensor.name), _type_fault(tensor)))
         return self._nodes(graph.node, scope, frame, [each.name for each in graph.output])
 
-    def _nodes(self, nodes: Any, scope: Scope, frame: _Frame, outputs: Sequence[str]) -> list[Any]:
+    def _nodes(
+        self, nodes: Sequence[NodeProto], scope: Scope, frame: _Frame, outputs: Sequence[str]
+    ) -> list[Value | None]:
         for node in nodes:
             origin = frame.caller or origin_of(node)
             try:
@@ -111,7 +120,7 @@ class Translator:
             scope.update(zip(node.output, results, strict=False))
         return [scope[name] for name in outputs]
 
-    def _converted(self, node: Any, scope: Scope, frame: _Frame) -> Sequence[Value | None]:
+    def _converted(self, node: NodeProto, scope: Scope, frame: _Frame) -> Sequence[Value | None]:
         name, opset = name_of(node), frame.opsets.get(_domain(node), 1)
         inputs = [scope[each] if each else None for each in node.input]
         broken = any(each and scope[each] is None for each in node.input)
@@ -140,7 +149,7 @@ class Translator:
             )
         return results
 
-    def _require_known(self, node: Any, schema: Schema) -> None:
+    def _require_known(self, node: NodeProto, schema: Schema) -> None:
         name = name_of(node)
         if name in ONNX or (node.domain, node.op_type, node.overload) in self._functions:
             return
@@ -150,7 +159,7 @@ class Translator:
         if schema.standard is None:
             raise UnsupportedError("is not implemented")
 
-    def _survey(self, attributes: Mapping[str, Any]) -> None:
+    def _survey(self, attributes: Attributes) -> None:
         """Find the unknown operators in subgraphs that can't be translated."""
         for node in (node for each in attributes.values() for node in each.g.node):
             try:
@@ -163,7 +172,7 @@ class Translator:
         self,
         inputs: Sequence[Value | None],
         schema: Schema,
-        given: Mapping[str, Any],
+        given: Attributes,
         scope: Scope,
         frame: _Frame,
     ) -> list[Argument]:
@@ -179,7 +188,7 @@ class Translator:
             arguments.append(Argument(name.lower(), value, bool(same), False))
         return arguments
 
-    def _attribute(self, attribute: Any, scope: Scope, frame: _Frame) -> Any:
+    def _attribute(self, attribute: AttributeProto, scope: Scope, frame: _Frame) -> object:
         value = onnx.helper.get_attribute_value(attribute)
         match attribute.type:
             case attribute.STRING:
@@ -193,22 +202,22 @@ class Translator:
         return value
 
     def _subgraph(
-        self, graph: Any, outer: Scope, frame: _Frame, inputs: Sequence[Value]
-    ) -> list[Any]:
+        self, graph: GraphProto, outer: Scope, frame: _Frame, inputs: Sequence[Value]
+    ) -> list[Value]:
         given: Scope = {each.name: x for each, x in zip(graph.input, inputs, strict=True)}
         results = self._graph(graph, ChainMap(given, outer), frame)
         if any(each is None for each in results):
             raise _AbandonedError
-        return results
+        return [each for each in results if each is not None]
 
     def _expanded(
         self,
-        function: Any,
-        node: Any,
-        inputs: Sequence[Any],
-        given: Mapping[str, Any],
+        function: FunctionProto,
+        node: NodeProto,
+        inputs: Sequence[Value | None],
+        given: Attributes,
         frame: _Frame,
-    ) -> list[Any]:
+    ) -> list[Value | None]:
         own = {each.name: each for each in function.attribute_proto}
         frame = _Frame(
             {**frame.opsets, **_opsets(function)},
@@ -233,7 +242,7 @@ class Weights:
     def __init__(self, folder: str) -> None:
         self._folder = folder
 
-    def __call__(self, tensor: Any) -> Array:
+    def __call__(self, tensor: TensorProto) -> Array:
         dtype_of(tensor.data_type)
         if tensor.data_location != tensor.EXTERNAL:
             return np.asarray(onnx.numpy_helper.to_array(tensor))
@@ -242,7 +251,7 @@ class Weights:
         return np.asarray(onnx.numpy_helper.to_array(copy, self._folder))
 
 
-def _type_fault(tensor: Any) -> str:
+def _type_fault(tensor: TensorProto) -> str:
     return (
         f"is of the type {onnx.TensorProto.DataType.Name(tensor.data_type)}, which {OUT_OF_SCOPE}"
     )
@@ -260,24 +269,24 @@ def _called(name: str, arguments: list[Argument], call: Call) -> Sequence[Value]
     return results if isinstance(results, list | tuple) else [results]
 
 
-def name_of(node: Any) -> str:
+def name_of(node: NodeProto) -> str:
     return f"{_domain(node)}.{node.op_type}".lstrip(".")
 
 
-def origin_of(node: Any) -> Origin:
+def origin_of(node: NodeProto) -> Origin:
     place = node.name or f"the node that gives {next(filter(None, node.output), 'nothing')}"
     return Origin(name_of(node), place)
 
 
-def _domain(entry: Any) -> str:
+def _domain(entry: NodeProto) -> str:
     return "" if entry.domain == "ai.onnx" else str(entry.domain)
 
 
-def _opsets(holder: Any) -> dict[str, int]:
+def _opsets(holder: ModelProto | FunctionProto) -> dict[str, int]:
     return {_domain(each): each.version for each in holder.opset_import}
 
 
-def _attributes(node: Any, frame: _Frame) -> Iterator[tuple[str, Any]]:
+def _attributes(node: NodeProto, frame: _Frame) -> Iterator[tuple[str, AttributeProto]]:
     for each in node.attribute:
         if not each.ref_attr_name:
             yield each.name, each
@@ -285,7 +294,7 @@ def _attributes(node: Any, frame: _Frame) -> Iterator[tuple[str, Any]]:
             yield each.name, frame.attributes[each.ref_attr_name]
 
 
-def _without(node: Any, absent: set[str]) -> Any:
+def _without(node: NodeProto, absent: set[str]) -> NodeProto:
     """With the inputs left out that its function was not given."""
     if not absent.intersection(node.input):
         return node

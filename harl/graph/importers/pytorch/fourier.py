@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from harl.graph.importers.converters import scaled
+from harl.graph.importers.converters import Value, scaled
 from harl.graph.importers.pytorch.registry import ATEN, COMPLEX, Call, as_type
 from harl.graph.ops import fourier, indexing, products
 from harl.graph.ops.fourier import Complex
@@ -46,8 +45,8 @@ PARTWISE = frozenset(
 """These act on the real and on the imaginary part alike."""
 
 
-def _promoted(operands: list[Any], call: Call) -> list[Any]:
-    def promoted(x: Any) -> Complex:
+def _promoted(operands: list[Value], call: Call) -> list[Value]:
+    def promoted(x: Value) -> Complex:
         real, imag = (x.real, x.imag) if isinstance(x, Complex | complex) else (x, 0)
         real = as_type(real, call.dtype)
         return Complex(real, as_type(imag, call.dtype).expand(real.shape))

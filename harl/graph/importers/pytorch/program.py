@@ -32,7 +32,7 @@ from harl.runtime import arrays
 from harl.runtime.signature import Input, Output
 
 _TRAINING_FLAGS = ("train", "training")
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 def imported(source: torch.nn.Module | ExportedProgram, examples: Examples) -> Model:
@@ -72,10 +72,10 @@ def imported(source: torch.nn.Module | ExportedProgram, examples: Examples) -> M
 
 @dataclass(frozen=True)
 class _Original:
-    module: Callable[..., Any]
+    module: Callable[..., object]
     arguments: Arguments
 
-    def returned(self, inputs: Sequence[Array]) -> Any:
+    def returned(self, inputs: Sequence[Array]) -> object:
         given = iter(inputs)
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, lambda like: _laid_out(like, next(given)), self.arguments
@@ -97,8 +97,8 @@ def _laid_out(like: torch.Tensor, array: Array) -> torch.Tensor:
     return copy.copy_(arrays.to_torch(array)).to(like.device)
 
 
-def _arguments(examples: dict[str, Any] | list[Any]) -> Arguments:
-    def tensor(value: Any) -> Any:
+def _arguments(examples: dict[str, object] | list[object]) -> Arguments:
+    def tensor(value: object) -> object:
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
             raise HarlError(f"An input is a sparse or nested tensor, which {OUT_OF_SCOPE}.")
         return arrays.to_torch(value) if hasattr(value, "__dlpack__") else value
@@ -113,7 +113,7 @@ def _in_exported_order(program: ExportedProgram, arguments: Arguments) -> Argume
     return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def _tensors(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -148,8 +148,8 @@ def _inputs(program: ExportedProgram, example: Sequence[Array]) -> list[Input]:
 
 
 def _placeholders(
-    program: ExportedProgram, inputs: Sequence[Any], weight: Callable[[torch.Tensor], Any]
-) -> list[Any]:
+    program: ExportedProgram, inputs: Sequence[object], weight: Callable[[torch.Tensor], object]
+) -> list[object]:
     held, given, values = {**program.constants, **program.state_dict}, iter(inputs), []
     nodes = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
@@ -181,7 +181,7 @@ def _translated(
     return Graph(tensors, [each for each in results if isinstance(each, Tensor)], found)
 
 
-def _outputs(returned: Any) -> list[Output]:
+def _outputs(returned: object) -> list[Output]:
     outputs = []
     for path, leaf in pytree.tree_flatten_with_path(returned)[0]:
         if isinstance(leaf, torch.Tensor):
@@ -191,7 +191,7 @@ def _outputs(returned: Any) -> list[Output]:
     return outputs
 
 
-def _declared_order(module: torch.nn.Module, kwargs: dict[str, Any]) -> list[str] | None:
+def _declared_order(module: torch.nn.Module, kwargs: dict[str, object]) -> list[str] | None:
     """`forward`'s parameters up to the last that is given, unless those are the given ones."""
     given = [name for name, value in kwargs.items() if _tensors(value)]
     declared = list(inspect.signature(module.forward).parameters)

@@ -14,7 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import computed_as
-from harl.graph.importers.converters import Converters
+from harl.graph.importers.converters import Converters, Value
 from harl.graph.ops.tensor import Tensor, constant
 
 _EVERYWHERE = "keepdim device layout pin_memory non_blocking memory_format"
@@ -27,7 +27,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def traced(value: Any) -> Any:
+def traced(value: object) -> Any:
     """What PyTorch has inferred for a node: a tensor with no data."""
     return value.meta.get("val") if isinstance(value, torch.fx.Node) else value
 
@@ -35,7 +35,7 @@ def traced(value: Any) -> Any:
 @dataclass(frozen=True)
 class Call:
     node: torch.fx.Node
-    value_of: Callable[[torch.fx.Node], Any]
+    value_of: Callable[[torch.fx.Node], Value]
 
     @property
     def result(self) -> torch.Tensor:
@@ -58,25 +58,25 @@ class Call:
         return dtype_name(torch.result_type(*map(traced, self.node.args[:2])))
 
 
-def as_type(value: Any, dtype: str) -> Any:
+def as_type(value: Value, dtype: str) -> Value:
     """Widened. A number is not rounded to a 16-bit float on the way."""
     if isinstance(value, Tensor):
         return value.astype(dtype).widened()
     return None if value is None else constant(value, computed_as(dtype))
 
 
-def to_result(operands: list[Any], call: Call) -> list[Any]:
+def to_result(operands: list[Value], call: Call) -> list[Value]:
     return [as_type(each, call.dtype) for each in operands]
 
 
-def to_common(operands: list[Any], call: Call) -> list[Any]:
+def to_common(operands: list[Value], call: Call) -> list[Value]:
     dtype = call.common
     return [x.astype(dtype) if isinstance(x, Tensor) else constant(x, dtype) for x in operands]
 
 
-def to_double(operands: list[Any], call: Call) -> list[Any]:
+def to_double(operands: list[Value], call: Call) -> list[Value]:
     return [each.astype("float64") for each in to_result(operands, call)]
 
 
-def to_bool(operands: list[Any], _: Call) -> list[Any]:
+def to_bool(operands: list[Value], _: Call) -> list[Value]:
     return [as_type(each, "bool") for each in operands]

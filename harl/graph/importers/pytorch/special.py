@@ -9,9 +9,8 @@ from harl.graph.importers.pytorch.registry import ATEN, Call, to_double
 from harl.graph.ops import special
 from harl.graph.ops.checks import forbid
 from harl.graph.ops.tensor import Tensor, where
+from harl.graph.settings import GRAPH
 
-MOST_DEGREE = 64
-"""Of a polynomial whose degree is data."""
 Step = Callable[[Tensor, int, Tensor, Tensor], Tensor]
 
 
@@ -60,8 +59,8 @@ def _polynomials(name: str, first: Callable[[Tensor], Tensor], step: Step, shift
     @ATEN.add(f"special_{name}", prepare=to_double)
     def convert(x: Tensor, n: Tensor) -> Tensor:
         x, n = 2 * x - 1 if shift else x, n.map("trunc")
-        forbid(n > MOST_DEGREE, f"has a degree above {MOST_DEGREE}")
-        most = MOST_DEGREE if n.value is None else int(n.value.max(initial=0))
+        forbid(n > GRAPH.most_degree, f"has a degree above {GRAPH.most_degree}")
+        most = GRAPH.most_degree if n.value is None else int(n.value.max(initial=0))
         return special.recurrence(n, first(x), lambda *state: step(x, *state), most)
 
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from harl.core.dtypes import is_narrow
+from harl.core.dtypes import Array, is_narrow
 from harl.graph.importers.converters import (
     DATA_DEPENDENT,
     MISUSES,
@@ -19,6 +20,7 @@ from harl.graph.importers.converters import (
     Argument,
     Converter,
     Refusal,
+    Value,
 )
 from harl.graph.importers.pytorch import (  # noqa: F401  Importing registers their converters.
     fourier,
@@ -62,7 +64,7 @@ def decompositions() -> Any:
     return table
 
 
-def _names(target: Any) -> tuple[str, str]:
+def _names(target: OpOverload) -> tuple[str, str]:
     name = target._opname if target.namespace == "aten" else f"{target.namespace}::{target._opname}"
     name = name.removesuffix("_copy") if torch.Tag.view_copy in target.tags else name
     return f"{name}.{target._overloadname}", name
@@ -84,7 +86,7 @@ def value_of(tensor: torch.Tensor) -> Tensor | Complex:
     return constant(array)
 
 
-def stand_in(name: str, like: Any) -> Any:
+def stand_in(name: str, like: object) -> Value:
     """Inputs of the shapes and types that PyTorch has inferred."""
     if isinstance(like, list | tuple):
         return [stand_in(name, each) for each in like]
@@ -106,10 +108,10 @@ class Translator:
     """It goes on after an operator that it can't take, so that all of them are found."""
 
     def __init__(self) -> None:
-        self.values: dict[Node, Any] = {}
+        self.values: dict[Node, Value] = {}
         self.refusals: dict[Node, Refusal] = {}
 
-    def translate(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    def translate(self, module: GraphModule, inputs: Sequence[Value]) -> list[Value]:
         self.values |= zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -119,10 +121,10 @@ class Translator:
                 self.values[node] = self._tried(node)
         return pytree.tree_leaves(self._given(module.graph.output_node().args))
 
-    def _given(self, arguments: Any) -> Any:
+    def _given(self, arguments: Value) -> Value:
         return pytree.tree_map_only(Node, self.values.__getitem__, _plain(arguments))
 
-    def _tried(self, node: Node) -> Any:
+    def _tried(self, node: Node) -> Value:
         origin, follows = origin_of(node), any(map(is_symbolic, node.all_input_nodes))
         try:
             if is_symbolic(node) and not follows:
@@ -137,7 +139,7 @@ class Translator:
             self.refusals[node] = Refusal.of(origin, error)
         return None if is_symbolic(node) else stand_in(node.name, traced(node))
 
-    def _converted(self, node: Node) -> Any:
+    def _converted(self, node: Node) -> Value:
         target: Any = node.target
         if target is operator.getitem:
             whole, number = self._given(node.args)
@@ -177,7 +179,7 @@ class Translator:
             raise UnsupportedError("is not implemented")
         return _fitted(converter(arguments, call), traced(node))
 
-    def _effect(self, node: Node) -> list[Any]:
+    def _effect(self, node: Node) -> list[Value]:
         """A token goes in and comes out. Only checks have a converter, and they need no order."""
         target: Any = node.args[1]
         if (converter := _found(ATEN, target)) is None:
@@ -185,7 +187,9 @@ class Translator:
         converter(self._arguments(target, node.args[2:], node.kwargs), None)
         return [full((0,), 0, "float32"), None]
 
-    def _arguments(self, target: Any, args: Sequence[Any], kwargs: Any) -> list[Argument]:
+    def _arguments(
+        self, target: OpOverload, args: Sequence[Value], kwargs: Value
+    ) -> list[Argument]:
         declared = target._schema.arguments
         given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
         arguments = []
@@ -195,7 +199,7 @@ class Translator:
             arguments.append(Argument(each.name.lower(), value, is_default, not each.kwarg_only))
         return arguments
 
-    def _computed(self, node: Node) -> Any:
+    def _computed(self, node: Node) -> Value:
         """PyTorch computes whatever depends on no input."""
         target: Any = node.target
         args, kwargs = pytree.tree_map(
@@ -205,7 +209,7 @@ class Translator:
         kwargs |= {"device": "cpu"} if "device" in kwargs else {}
         return pytree.tree_map_only(torch.Tensor, value_of, target(*args, **kwargs))
 
-    def _branches(self, condition: Any, *rest: Any) -> list[Tensor]:
+    def _branches(self, condition: Value, *rest: Value) -> list[Tensor]:
         *branches, operands = rest
         taken = constant(condition) if isinstance(condition, bool) else condition.astype("bool")
         sides = []
@@ -215,18 +219,18 @@ class Translator:
         return [where(taken.reshape(()), *pair) for pair in zip(*sides, strict=True)]
 
 
-def _plain(arguments: Any) -> Any:
+def _plain(arguments: Value) -> Value:
     """Without the immutable containers of `torch.fx`."""
     if isinstance(arguments, dict):
         return {name: _plain(each) for name, each in arguments.items()}
     return list(map(_plain, arguments)) if isinstance(arguments, list | tuple) else arguments
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return isinstance(value, Tensor | Complex)
 
 
-def _array(x: Tensor | Complex) -> Any:
+def _array(x: Tensor | Complex) -> Array | None:
     if isinstance(x, Tensor):
         return x.value
     return (
@@ -234,7 +238,7 @@ def _array(x: Tensor | Complex) -> Any:
     )
 
 
-def _require_plain(like: Any) -> None:
+def _require_plain(like: object) -> None:
     if isinstance(like, torch.Tensor):
         dtype = dtype_name(like.dtype)
         if like.layout != torch.strided or like.is_nested:
@@ -243,19 +247,19 @@ def _require_plain(like: Any) -> None:
             raise UnsupportedError(f"has a tensor of {dtype}, which is not implemented")
 
 
-def _found(converters: dict[str, Converter], target: Any) -> Converter | None:
+def _found(converters: dict[str, Converter], target: OpOverload) -> Converter | None:
     exact, general = _names(target)
     return converters.get(exact) or converters.get(general)
 
 
-def _of_complex(target: Any, arguments: list[Argument], call: Call) -> Any:
+def _of_complex(target: OpOverload, arguments: list[Argument], call: Call) -> Value:
     if (converter := _found(COMPLEX, target)) is not None:
         return converter(arguments, call)
     if _names(target)[1] not in fourier.PARTWISE or (converter := _found(ATEN, target)) is None:
         raise UnsupportedError("is not implemented for complex numbers")
 
-    def part(name: str) -> Any:
-        def of(x: Any) -> Any:
+    def part(name: str) -> Value:
+        def of(x: Value) -> Value:
             number = isinstance(x, Complex) or (isinstance(x, Tensor) and "float" in x.dtype)
             return getattr(Complex.of(x), name) if number else x
 
@@ -264,7 +268,7 @@ def _of_complex(target: Any, arguments: list[Argument], call: Call) -> Any:
     return Complex(part("real"), part("imag"))
 
 
-def _fitted(result: Any, like: Any) -> Any:
+def _fitted(result: Value, like: object) -> Value:
     """With the type and the shape that PyTorch has inferred. Only axes of one may differ."""
     if isinstance(like, list | tuple):
         results = [*(result or ()), *[None] * len(like)]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from harl.core.dtypes import Array
-from harl.core.errors import HarlError, brief
+from harl.core.errors import HarlError
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import DATA_DEPENDENT, Refusal, RefusedError
 from harl.graph.importers.model import Examples, Model, in_order, made_up
@@ -22,11 +21,12 @@ from harl.graph.importers.relax.translator import (
     translated,
 )
 from harl.graph.ops import checks
+from harl.graph.ops.primitives import Shape
 from harl.graph.ops.tensor import Origin, placeholder
-from harl.measure.reference import reference_module
 from harl.runtime import arrays
 from harl.runtime.signature import Input, Output
-from harl.tir.traces import REFUSALS
+from harl.tir.traces import reporting_schedule_errors
+from harl.tir.unscheduled import reference_module
 
 
 def imported(mod: tvm.IRModule, examples: Examples) -> Model:
@@ -39,7 +39,7 @@ def imported(mod: tvm.IRModule, examples: Examples) -> Model:
                 f"The input {param.name} has a dynamic dimension: {param.ty}. Kernels are tuned "
                 "for fixed shapes: bind it with relax.transform.BindSymbolicVars."
             )
-    kinds: list[Any] = [(str(param.name), *kind_of(param.ty)) for param in params]
+    kinds = [(str(p.name), kind_of(p.ty)[0], kind_of(p.ty)[1]) for p in params]
     example = in_order(examples, [name for name, *_ in kinds])
     example = example or [made_up(shape, dtype) for _, shape, dtype in kinds]
     for array, kind in zip(example, kinds, strict=True):
@@ -53,16 +53,14 @@ def imported(mod: tvm.IRModule, examples: Examples) -> Model:
     ]
     mod = tvm.transform.Sequential(for_inference)(mod)
     _require_static(mod["main"])
-    try:
+    with reporting_schedule_errors("TVM can't run this module as it is"):
         graph, original = _graph(mod, kinds), _original(mod)
-    except REFUSALS as error:
-        raise HarlError(f"TVM can't run this module as it is: {brief(error)}") from error
     inputs = [Input(name, list(shape), dtype) for name, shape, dtype in kinds]
     outputs = [Output(None, each.dtype) for each in graph.outputs]
     return Model("relax", graph, inputs, outputs, example, original, lambda _: ())
 
 
-def _graph(mod: tvm.IRModule, kinds: Sequence[Any]) -> Graph:
+def _graph(mod: tvm.IRModule, kinds: Sequence[tuple[str, Shape, str]]) -> Graph:
     """TVM writes and fuses the kernels of the operators that we don't take."""
     ours, inputs, transform = set(RELAX), [placeholder(*each) for each in kinds], relax.transform
     while True:
@@ -94,7 +92,7 @@ def _require_static(main: relax.Function) -> None:
             raise RefusedError([Refusal(origin, DATA_DEPENDENT)])
 
 
-def _is_static(kind: Any) -> bool:
+def _is_static(kind: relax.Type) -> bool:
     if isinstance(kind, relax.TupleType):
         return all(map(_is_static, kind.fields))
     if not isinstance(kind, relax.TensorType):

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from harl.core.dtypes import Array
-from harl.graph.importers.converters import MISUSES, Argument, Refusal, RefusedError
+from harl.graph.importers.converters import MISUSES, Argument, Refusal, RefusedError, Value
 from harl.graph.importers.relax.operators import RELAX
 from harl.graph.ops.primitives import Foreign, Opaque, Shape
 from harl.graph.ops.tensor import (
@@ -23,25 +23,25 @@ from harl.graph.ops.tensor import (
     node,
     placeholder,
 )
-from harl.measure.reference import reference_module
 from harl.tir.blocks import identity
+from harl.tir.unscheduled import reference_module
 
 
 class LeftToTvmError(Exception):
     """Its argument is an operator that its converter can't take as it is used."""
 
 
-def bindings_of(main: relax.Function) -> list[Any]:
+def bindings_of(main: relax.Function) -> list[relax.Binding]:
     return [binding for block in main.body.blocks for binding in block.bindings]
 
 
-def name_of(expr: Any) -> str:
+def name_of(expr: relax.Expr) -> str:
     """Such as `nn.conv2d`. Empty for what is no call of an operator."""
     called = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
     return str(expr.op.name).removeprefix("relax.") if called else ""
 
 
-def kind_of(kind: Any) -> Any:
+def kind_of(kind: relax.Type) -> Any:
     """A tensor's shape and type, or a list of those."""
     if isinstance(kind, relax.TupleType):
         return list(map(kind_of, kind.fields))
@@ -50,7 +50,7 @@ def kind_of(kind: Any) -> Any:
 
 def translated(mod: tvm.IRModule, inputs: Sequence[Tensor]) -> list[Tensor]:
     main, refusals = mod["main"], []
-    values: dict[int, Any] = dict(zip(map(identity, main.params), inputs, strict=True))
+    values: dict[int, Value] = dict(zip(map(identity, main.params), inputs, strict=True))
     for binding in bindings_of(main):
         name, call = name_of(binding.value), binding.value
         label = str(call.args[0].name_hint) if name == "call_tir" else name
@@ -72,15 +72,15 @@ def translated(mod: tvm.IRModule, inputs: Sequence[Tensor]) -> list[Tensor]:
     return _flat(_value(main.body.body, values))
 
 
-def _stand_in(kind: Any) -> Any:
+def _stand_in(kind: Any) -> Value:
     return list(map(_stand_in, kind)) if isinstance(kind, list) else placeholder("refused", *kind)
 
 
-def _flat(value: Any) -> list[Tensor]:
+def _flat(value: Value) -> list[Tensor]:
     return [t for each in value for t in _flat(each)] if isinstance(value, list) else [value]
 
 
-def _value(expr: Any, values: dict[int, Any]) -> Any:
+def _value(expr: relax.Expr, values: dict[int, Value]) -> Value:
     """Of an operand or an attribute."""
     if isinstance(expr, tvm.ir.Var):
         return values[identity(expr)]
@@ -96,7 +96,7 @@ def _value(expr: Any, values: dict[int, Any]) -> Any:
     return [_value(each, values) for each in expr] if isinstance(expr, tvm_ffi.Array) else expr
 
 
-def _converted(name: str, call: Any, values: dict[int, Any], kind: Any) -> Any:
+def _converted(name: str, call: relax.Expr, values: dict[int, Value], kind: Any) -> Value:
     arguments = [Argument(str(n), _value(x, values), False, True) for n, x in enumerate(call.args)]
     for field in () if call.attrs is None else type(call.attrs).__tvm_ffi_type_info__.fields:
         value = _value(getattr(call.attrs, field.name), values)
@@ -108,12 +108,12 @@ def _converted(name: str, call: Any, values: dict[int, Any], kind: Any) -> Any:
         raise LeftToTvmError(name) from None
 
 
-def _foreign(name: str, func: tirx.PrimFunc, operands: list[Tensor], kind: Any) -> Any:
+def _foreign(name: str, func: tirx.PrimFunc, operands: list[Tensor], kind: relax.Type) -> Value:
     several = isinstance(kinds := kind_of(kind), list)
     results: tuple[tuple[Shape, str], ...] = tuple(kinds) if several else (kinds,)
 
     @cache
-    def built() -> Any:
+    def built() -> tvm_ffi.Function:
         mod = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
         return tirx.build(reference_module(mod), target="llvm")["main"]
 

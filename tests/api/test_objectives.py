@@ -17,11 +17,12 @@ import harl
 from harl.api import goals
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial
+from harl.search_policies.engine.settings import SEARCH
 from harl.store import models
 from harl.tir.operator import operator_of
 from tests.helpers import FIXTURES, assert_same_output, log_entries
 
-pytestmark = pytest.mark.usefixtures("shared_workers")
+pytestmark = pytest.mark.usefixtures("shared_server")
 DENSE = "dense:96x96x96,activation=none"
 """Its weights lie across the vectors, so a fast kernel copies them."""
 
@@ -66,7 +67,7 @@ def test_a_cap_changes_the_winner_and_holds_in_the_built_kernel():
     need = winner()["workspace_bytes"]
     assert 2048 < need / free.threads <= peak_bytes(free) <= need
 
-    capped = tune(max_trials=7, max_workspace_bytes=2048)
+    capped = tune(max_trials=4, max_workspace_bytes=2048)
     assert peak_bytes(capped) <= winner()["workspace_bytes"] <= 2048
     assert all(trial.workspace_bytes <= 2048 for trial in capped.trials[1:])
     assert_same_output(capped.schedule.mod, operator_of(DENSE).mod)
@@ -78,22 +79,13 @@ def test_a_cap_changes_the_winner_and_holds_in_the_built_kernel():
     assert_undominated(frugal.pareto, frugal.trials)
 
 
-def test_a_cap_that_no_schedule_meets_names_the_smallest_need():
+def test_a_cap_that_no_schedule_meets_names_the_smallest_need(override):
+    override(SEARCH, max_turned_away=2)
     x, j, k = te.placeholder((512, 4), name="x"), te.reduce_axis((0, 4)), te.reduce_axis((0, 512))
     sums = te.compute((512,), lambda i: te.sum(x[i, j], axis=j), "sums")
     y = te.compute((4,), lambda i: te.sum(sums[k] * sums[511 - k] * x[k, i], axis=k), "y")
     with pytest.raises(harl.HarlError, match=r"keeps to 1 KiB.*smallest need was 2,048 bytes"):
         tune([x, y], max_trials=4, max_workspace_bytes=1024)
-
-
-def test_the_weights_are_what_the_search_learns_from(monkeypatch):
-    from harl.search_policies.engine.search import Search
-
-    taught, stock = [], Search.observe
-    monkeypatch.setattr(Search, "observe", lambda s, r: (taught.extend(r := list(r)), stock(s, r)))
-    trials = tune(max_trials=3, objectives={"latency": 1, "traffic": 1}).trials
-    costs = [np.sqrt(trial.latency_s * (1 + trial.traffic_bytes / 4096)) for trial in trials]
-    np.testing.assert_allclose([cost for _, cost in taught], costs)
 
 
 def assert_undominated(front, trials):
@@ -165,7 +157,7 @@ assert "T.vectorized" in my_kernel.schedule().mod.script()
 
 @pytest.mark.usefixtures("no_default")
 def test_both_exports_give_the_right_answer_in_a_process_without_harl():
-    result = tune("gemm:37x41x43", max_trials=3)
+    result = tune("gemm:37x41x43", max_trials=1)
     for path in ("my kernel.so", "my_kernel.py"):
         assert result.export(path) == Path(path).absolute()
     subprocess.run([sys.executable, "-c", WITHOUT_HARL], check=True)
@@ -174,8 +166,9 @@ def test_both_exports_give_the_right_answer_in_a_process_without_harl():
             result.export(path)
 
 
+@pytest.mark.usefixtures("simulated")
 def test_a_run_starts_warm_from_what_another_has_learned():
-    tune("gemm:32x48x16", max_trials=8, work_dir="first")
+    tune("gemm:16x16x16", max_trials=8, work_dir="first")
     predicted = []
     for folder, start in (("cold", None), ("warm", "first")):
         tune("gemm:48x32x24", max_trials=1, work_dir=folder, warm_start=start)

@@ -1,0 +1,58 @@
+"""Settings of the priors and of the learned model. Saved models depend on the priors'."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuSettings:
+    """Roughly any recent x86 or Arm core. The learned model corrects them."""
+
+    clock_hz: float = 3e9
+    launch_cycles: int = 4000  # For waking the other threads.
+    tile_entry_cycles: int = 8
+    inline_cycles: float = 1.5  # For each use of an inlined stage.
+    arithmetic_pipes: int = 2
+    load_pipes: int = 2
+    issue_width: int = 4  # Instructions in a cycle.
+    accumulate_cycles: int = 4  # The latency of a multiply-add.
+    call_cycles: int = 12  # Of the maths library.
+    branch_cycles: int = 1
+    gather_loads: int = 2  # For each lane of a strided vector.
+    loop_instructions: int = 2  # A count and a jump.
+    load_cycles: float = 0.15  # Even where the arithmetic is the bottleneck.
+    spill_cycles: float = 1.3
+    write_back_cycles: float = 0.75
+    ragged_cycles: int = 2  # An element of a wide vector that is no power of two: LLVM crawls.
+    usable_share: tuple[float, ...] = (0.9, 0.7, 0.5)  # Outer caches miss before they fill.
+    prefetch_bytes: int = 96  # Lost at a new stretch, before the prefetcher follows.
+
+
+@dataclass(frozen=True)
+class GpuSettings:
+    """One multiprocessor of a recent NVIDIA GPU. None of these is fitted to a timing."""
+
+    clock_hz: float = 1.5e9
+    launch_cycles: int = 4000
+    schedulers: int = 4
+    banks: int = 32
+    sector_bytes: int = 32
+    resident_blocks: int = 16
+    global_bytes_per_cycle: int = 20  # Mostly from the second-level cache.
+    global_latency_cycles: int = 500
+    latency_instructions: int = 64  # So many independent ones keep it busy.
+    fetch_instructions: int = 6  # A load, a store, and their addresses.
+    tensor_core_speedup: int = 8
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    min_rows: int = 6  # A first batch.
+    max_rows: int = 2048  # The fastest and the latest trials, to bound a fit's cost.
+    max_trees: int = 160  # That a long line of warm runs keeps.
+    trees: int = 40  # Of one fit.
+    failure_slowdown: float = 8.0  # What a failed trial is taught as.
+
+
+CPU = CpuSettings()
+GPU = GpuSettings()
+MODEL = ModelSettings()

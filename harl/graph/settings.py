@@ -1,0 +1,45 @@
+"""Settings of importing, fusing and checking a network."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GraphSettings:
+    most_fixed: int = 16  # An input of no more numbers may be a shape.
+    most_steps: int = 4096  # Of a loop, which is unrolled.
+    most_degree: int = 64  # Of a polynomial whose degree is data.
+    few_taps: int = 4  # Of a resize. A longer filter keeps NaNs outside of it out.
+    long_sum: int = 4096  # Terms. A longer sum is kept in float64, for its error.
+    most_joined: int = 16  # A kernel tests for each part, so more are joined in a tree.
+    most_columns: int = 64  # Of a factorisation. Each costs a few calls of kernels.
+    sweeps: int = 10  # Jacobi's method converges quadratically, so this is ample.
+    longest_transform: int = 1024  # A longer one is split, to keep its matrix small.
+    small_bytes: int = 64  # Larger constants aren't compared, to be merged.
+    most_members: int = 96  # LLVM's time grows faster than a kernel's length.
+    most_paths: int = 128  # TVM's analyses visit a member once for each path to it.
+    max_waste: float = 1.1  # Of padded columns. Beyond it, panels are half a vector.
+    parallel_from: int = 8192  # Elements. Fewer are done before other threads start.
+    block_threads: int = 128  # Any GPU has them.
+
+
+@dataclass(frozen=True)
+class WinogradSettings:
+    min_channels: int = 32  # With fewer, the transforms outweigh the product.
+    min_saving: float = 0.9  # Of the direct way's estimate, to be worth tuning.
+    weight_cost: float = 0.75  # Reading one, in multiplications of whole vectors.
+    transform_cost: int = 64  # Of one element, in multiplications.
+
+
+@dataclass(frozen=True)
+class ToleranceSettings:
+    share: float = 1e-3  # Of an element plus its output's root mean square.
+    roundings: int = 32  # The least, in epsilons, for 16-bit floats.
+    noisy_runs: int = 4  # In NumPy, to find how sensitive a model is,
+    noise_epsilons: int = 8  # with this much noise in each inexact step.
+    spreads: int = 4  # So many times their spread is allowed.
+    edge: float = 0.02  # This near to a quantisation step's edge, either side is right.
+
+
+GRAPH = GraphSettings()
+WINOGRAD = WinogradSettings()
+TOLERANCE = ToleranceSettings()

@@ -1,0 +1,83 @@
+"""What a program's arguments are to it, and how it rounds."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from harl.core.errors import HarlError
+from harl.measure.check import Argument, Precision, Role
+from harl.runtime import arrays
+from harl.tir.blocks import blocks_of, find, identity
+
+
+def precision_of(mod: tvm.IRModule) -> Precision:
+    stored = {str(store.buffer.dtype) for store in find(mod["main"].body, tirx.BufferStore)}
+    floats = [Precision(dtype) for dtype in stored if "float" in dtype] or [Precision()]
+    lengths = [math.prod(e for e, reduces in b.domain if reduces) for b in blocks_of(mod)]
+    return Precision(max(floats, key=lambda p: p.epsilon).dtype, max(lengths, default=1))
+
+
+def arguments_of(mod: tvm.IRModule, inputs: object = None) -> list[Argument]:
+    """What each parameter is to the program. `inputs` are samples for those that it reads."""
+    outputs: set[int] = set()
+    read: set[int] = set()
+    for block in blocks_of(mod):
+        loads = {identity(load.source) for load in find(block.node.body, tvm.ir.TensorLoad)}
+        stores = {identity(access.buffer) for access in block.accesses if access.write}
+        read |= loads - stores if block.node.init is not None else loads
+        outputs |= stores - read
+
+    arguments, bounds = [], _index_bounds(mod)
+    for buffer in mod["main"].params:
+        key, dtype = identity(buffer), str(buffer.dtype)
+        indexes = key in bounds and "int" in dtype
+        role = Role.OUTPUT if key in outputs else Role.INDEX if indexes else Role.INPUT
+        shape = tuple(int(size) for size in buffer.shape)
+        arguments.append(Argument(str(buffer.name), shape, dtype, role, bounds.get(key, 1)))
+    return arguments if inputs is None else _with_samples(arguments, inputs)
+
+
+def _index_bounds(mod: tvm.IRModule) -> dict[int, int]:
+    """For each buffer whose values end up in an index, what they must be less than."""
+    bounds: dict[int, int] = {}
+
+    def bind(index: tvm.ir.Expr, size: int) -> None:
+        bare = index
+        while isinstance(bare, tirx.Cast | tirx.Min | tirx.Max):
+            sides = [bare.value] if isinstance(bare, tirx.Cast) else [bare.a, bare.b]
+            bare = next((side for side in sides if not isinstance(side, tirx.IntImm)), None)
+        # Arithmetic may move an index anywhere. Zero is the likeliest to stay in range.
+        size = size if isinstance(bare, tvm.ir.TensorLoad) else 1
+        for load in find(index, tvm.ir.TensorLoad):
+            key = identity(load.source)
+            bounds[key] = min(size, bounds.get(key, size))
+
+    for block in reversed(blocks_of(mod)):
+        for access in block.accesses:
+            for index, size in zip(access.indices, access.shape, strict=True):
+                bind(index, size)
+        for store in find(block.node.body, tirx.BufferStore):
+            if identity(store.buffer) in bounds:
+                bind(store.value, bounds[identity(store.buffer)])
+    return bounds
+
+
+def _with_samples(arguments: list[Argument], inputs: object) -> list[Argument]:
+    wanted = [i for i, argument in enumerate(arguments) if argument.role is not Role.OUTPUT]
+    if not isinstance(inputs, list | tuple) or len(inputs) not in (len(wanted), len(arguments)):
+        names = ", ".join(arguments[i].name for i in wanted)
+        raise HarlError(f"inputs must be a list of {len(wanted)} arrays, for {names}.")
+    if len(inputs) > len(wanted):
+        inputs = [inputs[i] for i in wanted]
+    for index, given in zip(wanted, inputs, strict=True):
+        argument = arguments[index]
+        given = np.asarray(given) if isinstance(given, list | tuple | int | float) else given
+        sample = arrays.to_numpy(given, f"The input for {argument.name}")
+        arrays.require_like(sample, argument.name, argument.shape, argument.dtype)
+        arguments[index] = replace(argument, sample=sample)
+    return arguments

@@ -1,0 +1,145 @@
+"""Single sessions on a board: to find out what it is, and to run a whole network."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from tvm.support import cc
+
+from harl.build.compiler import run_compiler
+from harl.build.workers import ForkServer, Worker, WorkerError
+from harl.core.errors import HarlError, brief
+from harl.measure.rpc.connection import Connection
+from harl.measure.rpc.tracker import Grant, TrackerClient, require_keys
+from harl.measure.settings import BOARDS, TIMEOUTS
+from harl.targets.boards import Demands, board_target, board_triple, cross_compiler
+from harl.targets.cuda import cuda_target
+from harl.targets.device import DeviceSpec
+from harl.targets.rpc import Rpc
+from harl.targets.text import TargetConfig, target_config
+
+C = TypeVar("C", bound=Connection)
+Say = Callable[[str], None]
+
+
+def detect_boards(
+    config: TargetConfig, gpu: int | None, rpc: Rpc, server: ForkServer, say: Say, deadline: float
+) -> DeviceSpec:
+    """The first board that can run the target completes it. One that can't is passed over."""
+    count = sum(require_keys(rpc).values())
+    refusals: dict[str, HarlError] = {}
+    with contextlib.closing(_grants(rpc, say, deadline)) as grants:
+        for grant in grants:
+            again = grant.name in refusals
+            try:
+                return _detected(config, gpu, rpc, server, grant)
+            except HarlError as error:
+                refusals[grant.name] = error
+            if len(refusals) >= count:
+                break
+            time.sleep(BOARDS.shun_s * again)
+    if refusals:
+        raise next(iter(refusals.values()))
+    raise HarlError(f"No board with the key {' or '.join(rpc.keys)} at {rpc} came free in time.")
+
+
+@contextlib.contextmanager
+def visited_board(
+    device: DeviceSpec, server: ForkServer, say: Say, kind: type[C]
+) -> Iterator[Worker[C]]:
+    """A connection to the first free board that can run the device's target."""
+    assert device.rpc is not None
+    with contextlib.closing(_grants(device.rpc, say, time.monotonic() + BOARDS.visit_s)) as grants:
+        for grant in grants:
+            with _connected(server, grant, kind) as board:
+                timeout_s = BOARDS.connect_s + TIMEOUTS.cuda_start_s
+                info = board.call(timeout_s, Connection.begin, device.guard, device.gpu)
+                if not Demands.of(device.target).unmet(info):
+                    yield board
+                    return
+    raise HarlError(f"No board at {device.rpc} came free. The trials are kept.")
+
+
+def compile_guard(linker: str | None, library: Path) -> Path:
+    source = Path(__file__).with_name("guard.c")
+    try:
+        run_compiler(linker, "-O2", "-fPIC", "-x", "c", source, "-o", library)
+    except (OSError, WorkerError) as error:
+        raise HarlError(
+            f"{linker or cc.get_cc()} can't build a library for the boards ({brief(error)}). "
+            "Install the C library's headers for their architecture."
+        ) from None
+    return library
+
+
+def _grants(rpc: Rpc, say: Say, deadline: float) -> Generator[Grant, None, None]:
+    found: queue.SimpleQueue[Grant] = queue.SimpleQueue()
+    wanted, said = True, False
+    tracker = TrackerClient(rpc, lambda: wanted and found.empty(), found.put)
+    try:
+        while True:
+            try:
+                grant = found.get(timeout=BOARDS.waiting_s)
+            except queue.Empty:
+                if time.monotonic() >= deadline:
+                    return
+                if not said:
+                    say(tracker.waiting_for())
+                said = True
+                continue
+            wanted = False
+            yield grant
+            wanted = True
+    finally:
+        tracker.close()
+        while not found.empty():
+            found.get().decline()
+
+
+def _detected(
+    config: TargetConfig, gpu: int | None, rpc: Rpc, server: ForkServer, grant: Grant
+) -> DeviceSpec:
+    host = config if gpu is None else target_config(config.get("host"))
+    with _connected(server, grant, Connection) as board:
+        found = board.call(BOARDS.connect_s, Connection.architecture)
+        triple = board_triple(host.get("mtriple"), found, grant.name)
+        linker = cross_compiler(triple)
+        guard = compile_guard(linker, server.new_path(".so"))
+        info = board.call(BOARDS.connect_s + TIMEOUTS.cuda_start_s, Connection.begin, guard, gpu)
+    if gpu is not None and info.gpu is None:
+        raise HarlError(
+            f"The board {grant.name} has no CUDA GPU{f' number {gpu}' if gpu else ''} that its TVM "
+            "finds. It needs NVIDIA's driver, and a TVM runtime that was built with CUDA."
+        )
+    target = (
+        cuda_target(config, info.gpu, triple) if info.gpu else board_target(config, triple, info)
+    )
+    if unmet := Demands.of(target).unmet(info):
+        raise HarlError(
+            f"The board {grant.name} can't run that target: {unmet}. Type just {config['kind']} "
+            "to have it detected."
+        )
+    return DeviceSpec(target, linker, gpu, info.gpu, rpc, guard)
+
+
+@contextlib.contextmanager
+def _connected(server: ForkServer, grant: Grant, kind: type[C]) -> Iterator[Worker[C]]:
+    board: Worker[C] = Worker(server, partial(kind, grant, BOARDS.visit_s))
+    try:
+        yield board
+    except WorkerError as error:
+        raise HarlError(
+            f"The board {grant.name} fails: {error}. This machine must be able to reach that "
+            "address, and the board must run the RPC server of TVM 0.27."
+        ) from None
+    finally:
+        if board.running:
+            with contextlib.suppress(WorkerError):
+                board.call(BOARDS.tracker_s, Connection.close)
+        board.stop()

@@ -1,0 +1,70 @@
+"""Finding a workload and a task in the log, or adding them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+
+import msgspec
+import tvm
+import tvm_ffi
+from tvm.s_tir import meta_schedule as ms
+
+from harl.store.entries import Conditions, TaskEntry, WorkloadEntry
+from harl.store.log import Log
+from harl.targets.text import TargetConfig
+from harl.tir.traces import ignoring_schedule_errors
+
+
+def task_for(
+    log: Log, name: str, mod: tvm.IRModule, target: TargetConfig, conditions: Conditions
+) -> TaskEntry:
+    """A task that names no conditions serves any. A GPU that isn't at hand may be any model."""
+    workload = workload_id(log, mod, name)
+    for task in reversed(tasks_of(log, mod)):
+        stored = task.conditions or conditions
+        wanted = msgspec.structs.replace(conditions, gpu=conditions.gpu or stored.gpu)
+        if (task.target, stored) == (target, wanted):
+            return task
+    entry = TaskEntry(
+        id=digest([workload, target, conditions]),
+        workload=workload,
+        target=target,
+        threads=target.get("num-cores", 1),
+        arguments=[info.as_json() for info in ms.arg_info.ArgInfo.from_prim_func(mod["main"])],
+        conditions=conditions,
+    )
+    return log.append(entry)
+
+
+def tasks_of(log: Log, mod: tvm.IRModule) -> list[TaskEntry]:
+    workloads = _equal_workloads(log, mod)
+    return [task for task in log.entries.of(TaskEntry) if task.workload in workloads]
+
+
+def workload_id(log: Log, mod: tvm.IRModule, name: str | None = None) -> str:
+    if known := _equal_workloads(log, mod):
+        return known[0]
+    module = tvm.ir.save_json(mod)
+    return log.append(WorkloadEntry(id=digest(module), name=name, module=module)).id
+
+
+def _equal_workloads(log: Log, mod: tvm.IRModule) -> list[str]:
+    """Modules are compared, since TVM's hashes may change."""
+    stored = {entry.id: load_module(entry.module) for entry in log.entries.of(WorkloadEntry)}
+    return [key for key, each in stored.items() if tvm_ffi.structural_equal(each, mod)]
+
+
+@functools.lru_cache(maxsize=512)
+def load_module(text: str) -> tvm.IRModule | None:
+    """None if this TVM can't read it."""
+    with ignoring_schedule_errors():
+        if isinstance(mod := tvm.ir.load_json(text), tvm.IRModule):
+            return mod
+    return None
+
+
+def digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, default=msgspec.to_builtins)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,31 @@
+"""Settings of the sketch rules."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RuleSettings:
+    parallel_from: int = 8192  # Elements. Fewer are done before other threads start.
+    sums: int = 4  # Vectors of a reduction, to hide the latency of an addition.
+    max_table: int = 8  # An axis that is no longer is unrolled, to drop its tests.
+    lanewise_rows: int = 4  # Their partial results stay in registers.
+    lanewise_vectors: tuple[int, ...] = (1, 4)  # More take longer to combine.
+    max_unroll: int = 4  # Of the reduction. More only lengthens the build.
+
+
+@dataclass(frozen=True)
+class TileSettings:
+    max_vectors: int = 8  # Across a tile.
+    max_rows: int = 14  # Each row needs a pointer.
+    cache_ways: int = 8  # Of the first cache.
+    max_plans: int = 9  # Each is a sketch, which takes time to describe.
+    within: float = 1.2  # A plan that is estimated to be slower than this gets no sketch.
+    copy_cycles_per_byte: float = 1 / 12
+    shared_pack_cost: int = 4  # Times a core's own, for panels that another wrote.
+    transpose_cycles: float = 1.2  # For an element that moves across its rows.
+    guarded_cost: float = 1.5  # Of a tile that checks its bounds at every step.
+    share_cost: float = 1.05  # Uneven shares must be clearly better than another tile.
+
+
+RULES = RuleSettings()
+TILES = TileSettings()

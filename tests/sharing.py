@@ -1,0 +1,59 @@
+"""What the tests of one process share: a fork server, real builds, and described sketches."""
+
+import functools
+import shutil
+from dataclasses import replace
+
+from harl.build.pool import BuildPool
+from harl.build.workers import Worker
+from harl.driver.settings import DRIVER
+from harl.measure.settings import TIMING
+from harl.search_policies.meta_schedule import spaces
+from harl.search_policies.meta_schedule.sketch import program_key
+
+_BUILDS, _SKETCHES = {}, {}
+
+
+class _Borrowed:
+    """The shared server. Closing it ends only the workers that were started through it."""
+
+    def __init__(self, server, *_preloaded):
+        self._server, self.workers = server, []
+
+    def __getattr__(self, name):
+        return getattr(self._server, name)
+
+    def close(self):
+        for worker in self.workers:
+            worker.stop()
+
+
+def install(server, monkeypatch, override):
+    def noted(self, owner, make, stock=Worker.__init__):
+        stock(self, owner, make)
+        getattr(owner, "workers", []).append(self)
+
+    for module in ("api.tuning", "cli", "cli.doctor", "build.builder", "measure.runner"):
+        monkeypatch.setattr(f"harl.{module}.ForkServer", functools.partial(_Borrowed, server))
+    monkeypatch.setattr(Worker, "__init__", noted)
+    monkeypatch.setattr(BuildPool, "_build", _built_once)
+    monkeypatch.setattr("harl.api.operator.sketches_for", _described_once)
+    override(DRIVER, final_s=0.02)
+    override(TIMING, network_runs=2, batch_final_s=0.02, ways_s=0.02)
+
+
+def _built_once(pool, job, *limits, stock=BuildPool._build):
+    key = repr(replace(job, path=job.path.suffix))
+    if key in _BUILDS:
+        shutil.copy(_BUILDS[key].path, job.path)
+        return replace(_BUILDS[key], path=job.path)
+    if (built := stock(pool, job, *limits)) and not built.failure:
+        _BUILDS[key] = replace(built, path=shutil.copy(built.path, pool.server.new_path(".kept")))
+    return built
+
+
+def _described_once(mod, target, hardware):
+    key = program_key(mod), str(target), hardware
+    if key not in _SKETCHES:
+        _SKETCHES[key] = spaces.sketches_for(mod, target, hardware)
+    return _SKETCHES[key]
