@@ -68,7 +68,7 @@ def _times(heats: Sequence[Heat]) -> str:
             ]
         )
     header = ["Wall time (trials)", "MetaSchedule", "HARL's limit", "HARL", "First kernel"]
-    return table([*header, "Start-up", "Search", "Build", "Timing", "Play-off", "Memory"], rows)
+    return table([*header, "Start-up", "Search", "Build", "Timing", "Re-measuring", "Memory"], rows)
 
 
 def _others(heats: Sequence[Heat]) -> str:
