@@ -1,7 +1,5 @@
 """What the features of a CPU and of a GPU have in common."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -4,8 +4,6 @@ Arrays are indexed [position, access, schedule]. Position `p` stands for one run
 `p` inwards: 0 is the whole nest, and the last is one iteration.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The named operators: their sizes, options and defaults. No TVM, so that `--help` is quick."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from harl.core.json_lines import Json

@@ -1,7 +1,5 @@
 """The named operators as PyTorch and NumPy compute them, with every operand given at run time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Named networks, as their distinct subgraphs and how often each occurs."""
 
-from __future__ import annotations
-
 _LAYERS = 12
 
 NETWORKS = {
@@ -15,5 +13,5 @@ NETWORKS = {
         "dense:128x768x3072,activation=none": _LAYERS,
         "layer_norm:128x768": 2 * _LAYERS + 1,
         "dense:1x768x768,activation=tanh": 1,
-    },
+    }
 }

@@ -3,8 +3,6 @@
 Only `te` is used, whose API is the same in the TVMs of both hosts.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

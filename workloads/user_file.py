@@ -1,7 +1,5 @@
 """The user's own operator, named as `file.py:function`."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import re

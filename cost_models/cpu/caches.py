@@ -1,7 +1,5 @@
 """How many bytes miss each cache."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -3,8 +3,6 @@
 It only has to rank the first batch well. XGBoost learns what it gets wrong.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

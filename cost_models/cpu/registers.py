@@ -1,7 +1,5 @@
 """What a CPU core does in a stage's innermost loops: vectors, the register tile, and spills."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

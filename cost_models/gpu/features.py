@@ -1,7 +1,5 @@
 """What the cost model and the agent see of a GPU's kernels."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from harl.core.gpu import Gpu

@@ -4,8 +4,6 @@ The constants are those of NVIDIA's programming guide, or round figures. None is
 Arrays are indexed [schedule], or [loop, schedule].
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

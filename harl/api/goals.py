@@ -1,7 +1,5 @@
 """Objectives and a cap on memory, as they are given and typed."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

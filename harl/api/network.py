@@ -1,7 +1,5 @@
 """A network's run: import it, check it, tune its subgraphs, and check it again."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """An operator as a run of one task."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 

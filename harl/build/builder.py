@@ -1,7 +1,5 @@
 """`HarlBuilder`: HARL's build workers behind MetaSchedule's builder interface."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 

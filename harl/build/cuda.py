@@ -4,8 +4,6 @@ Without a driver, TVM's build calls no compiler, and leaves the source for the d
 kernel that can't be compiled, or that spills, would only show there.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Writing what was tuned to files that need no HARL."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from pathlib import Path

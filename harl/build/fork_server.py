@@ -5,8 +5,6 @@ outlives nothing: when its parent is gone, by whatever death, it kills the worke
 folder. `multiprocessing` would do some of this, but runs the user's script again in each worker.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import importlib

@@ -1,7 +1,5 @@
 """Building many modules at once, while the caller goes on."""
 
-from __future__ import annotations
-
 import math
 import queue
 import time
@@ -56,10 +54,7 @@ class BuildPool:
         return future
 
     def build(
-        self,
-        mods: Sequence[tvm.IRModule],
-        device: DeviceSpec,
-        timeout_s: float,
+        self, mods: Sequence[tvm.IRModule], device: DeviceSpec, timeout_s: float
     ) -> list[Built]:
         return self.gather([self.submit(mod, device, timeout_s) for mod in mods])
 

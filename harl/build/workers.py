@@ -1,7 +1,5 @@
 """Long-lived worker processes. One that crashes or hangs costs one call, and is replaced."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """The scratch memory that a kernel asks the runtime for, read off its lowered program."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import tvm

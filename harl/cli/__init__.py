@@ -1,7 +1,5 @@
 """The `harl` command. It imports no TVM until there is something to tune."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import json

@@ -1,7 +1,5 @@
 """TVM's C++ backtraces, made cheap for a process that shows none."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import importlib.util

@@ -1,7 +1,5 @@
 """`harl doctor`: what a run needs, checked one thing at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

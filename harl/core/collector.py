@@ -1,7 +1,5 @@
 """Python's collector of cycles, kept out of work that makes many objects and no garbage."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Iterator

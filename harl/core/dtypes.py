@@ -1,7 +1,5 @@
 """Element types, by the names that NumPy, `ml_dtypes` and TVM share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import ml_dtypes

@@ -1,7 +1,5 @@
 """The errors that HARL raises on purpose."""
 
-from __future__ import annotations
-
 import difflib
 import importlib
 import traceback

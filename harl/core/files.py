@@ -1,7 +1,5 @@
 """Paths as people type them, and files that are whole whenever their writer dies."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

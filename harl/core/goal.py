@@ -1,7 +1,5 @@
 """What makes one kernel better than another: latency alone, unless the user says otherwise."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What is known of a GPU."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 

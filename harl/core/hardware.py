@@ -1,7 +1,5 @@
 """What the prior knows of a device, and what this machine has."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Collection

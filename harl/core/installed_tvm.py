@@ -1,7 +1,5 @@
 """Which TVM is installed. Its two tuners never share a release, and each of our names needs one."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import importlib.metadata

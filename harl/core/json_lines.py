@@ -1,7 +1,5 @@
 """Files of one JSON value a line."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

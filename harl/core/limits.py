@@ -1,7 +1,5 @@
 """When a run stops."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

@@ -3,8 +3,6 @@
 Latencies are on one scale: each is the incumbent's, times a ratio that was timed in turn with it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace

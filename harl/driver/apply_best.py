@@ -1,7 +1,5 @@
 """A schedule for each subgraph of a network, and a way for each choice."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

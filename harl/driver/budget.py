@@ -1,7 +1,5 @@
 """Where a run's time has gone, and what more work is likely to take."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import statistics

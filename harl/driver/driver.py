@@ -3,8 +3,6 @@
 An operator is a network of one task.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

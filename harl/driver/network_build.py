@@ -1,7 +1,5 @@
 """A network from the schedules that there are so far: compiled, checked and timed."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

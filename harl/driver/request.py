@@ -1,7 +1,5 @@
 """What a caller has asked for. It needs no TVM, so that bad input is refused at once."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import time

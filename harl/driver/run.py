@@ -1,7 +1,5 @@
 """What the tasks of one call share: the device, the log, the pool, the learners and the clock."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import time

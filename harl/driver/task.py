@@ -1,7 +1,5 @@
 """One task's part in a run. A round of it: propose, measure, store, observe."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import time

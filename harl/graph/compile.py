@@ -1,7 +1,5 @@
 """A Relax module of scheduled kernels, as one that TVM's virtual machine runs."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend import cpu_generic

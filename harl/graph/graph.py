@@ -1,7 +1,5 @@
 """A graph, and rewriting it by a rule from its inputs to its outputs."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A graph as calls of its distinct kernels, and those as a Relax module that can be compiled."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence

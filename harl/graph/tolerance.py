@@ -1,7 +1,5 @@
 """Whether two results agree, and how far rounding alone moves a graph's."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import ml_dtypes

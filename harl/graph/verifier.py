@@ -1,7 +1,5 @@
 """Comparing a compiled network with its original, and finding where the two part."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

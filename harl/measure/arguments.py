@@ -1,7 +1,5 @@
 """What a program's arguments are to it, and how it rounds."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

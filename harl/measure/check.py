@@ -1,7 +1,5 @@
 """The data that kernels are run on, and whether their outputs agree. No TVM."""
 
-from __future__ import annotations
-
 import enum
 import hashlib
 import math

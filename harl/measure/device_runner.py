@@ -1,7 +1,5 @@
 """Checking and timing kernels on one device, through a worker that any of them may kill."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time

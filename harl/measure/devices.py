@@ -1,7 +1,5 @@
 """From a target as it was typed to devices that are known to run it. Nothing is searched before."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Sequence

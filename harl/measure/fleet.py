@@ -1,7 +1,5 @@
 """The devices that a run measures on. This machine is a fleet of one."""
 
-from __future__ import annotations
-
 import concurrent.futures
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future

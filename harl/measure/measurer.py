@@ -1,7 +1,5 @@
 """One task's candidates: built, checked, and timed in turn with its incumbent."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time

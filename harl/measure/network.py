@@ -1,7 +1,5 @@
 """Running and timing a whole network, here or on a board."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence

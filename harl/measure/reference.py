@@ -1,7 +1,5 @@
 """The unscheduled program, run on this machine's CPU, as the judge of a kernel's output."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """`HarlRunner`: HARL's timing behind MetaSchedule's runner interface."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 from dataclasses import replace

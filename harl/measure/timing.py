@@ -4,8 +4,6 @@ One kernel's time can double within seconds, so kernels are only ever compared w
 moment before. A `Timer` takes one sample of one kernel, and gives seconds per call.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

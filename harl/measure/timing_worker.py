@@ -1,7 +1,5 @@
 """What a timing worker does: it holds the data, and runs kernels on it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

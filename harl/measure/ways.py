@@ -1,7 +1,5 @@
 """Timing the ways of computing one step of a network, such as Winograd's and the direct one."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Sequence

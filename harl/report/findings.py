@@ -1,7 +1,5 @@
 """What a report says in words and tables. The terminal and the page show the same."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A report as one self-contained page. It has no script, and loads nothing."""
 
-from __future__ import annotations
-
 import base64
 from html import escape
 

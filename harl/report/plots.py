@@ -1,7 +1,5 @@
 """A report's figures, each as a title, a caption and an SVG."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """A run's progress, on standard error: one live line on a terminal, plain lines in a pipe."""
 
-from __future__ import annotations
-
 import math
 import sys
 import warnings

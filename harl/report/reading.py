@@ -1,7 +1,5 @@
 """A work folder as a report sees it: ours or stock MetaSchedule's, finished or not. No TVM."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A report for the terminal, and its trials as CSV. Nobody's text becomes a command in either."""
 
-from __future__ import annotations
-
 import csv
 import io
 

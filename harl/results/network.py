@@ -1,7 +1,5 @@
 """What `harl.tune_network` returns."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from harl.build.export import export_library

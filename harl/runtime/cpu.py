@@ -1,7 +1,5 @@
 """This machine's CPU, and whether it can run a target's code."""
 
-from __future__ import annotations
-
 import tvm
 from tvm.target import Target, codegen
 

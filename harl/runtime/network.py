@@ -1,7 +1,5 @@
 """A compiled network, and `harl.load`."""
 
-from __future__ import annotations
-
 import os
 import struct
 import tempfile

@@ -1,7 +1,5 @@
 """A network's outputs, under the names that the original gives them."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from functools import cache

@@ -1,7 +1,5 @@
 """The thread count. A kernel must be tuned, timed and deployed with the same one."""
 
-from __future__ import annotations
-
 import os
 import warnings
 

@@ -1,7 +1,5 @@
 """MetaSchedule's two JSON files: stock records come in from them, and the log goes out to them."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 

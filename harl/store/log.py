@@ -1,7 +1,5 @@
 """The log: versioned, append-only JSON Lines, and the only truth."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

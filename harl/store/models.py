@@ -1,7 +1,5 @@
 """The cost model and the agent that a run has trained, for another run to start from."""
 
-from __future__ import annotations
-
 import os
 import zipfile
 from pathlib import Path

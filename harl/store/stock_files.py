@@ -1,7 +1,5 @@
 """The lines of MetaSchedule's two JSON files. No TVM."""
 
-from __future__ import annotations
-
 import base64
 import struct
 import warnings

@@ -1,7 +1,5 @@
 """Finding a workload and a task in the log, or adding them."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Targets as TVM takes them; and this machine's CPU as one, complete and known to run here."""
 
-from __future__ import annotations
-
 import tvm
 from tvm.target import Target, codegen
 

@@ -1,7 +1,5 @@
 """A CUDA target, complete with the limits that TVM's sketches need."""
 
-from __future__ import annotations
-
 from tvm.target import Target
 
 from harl.core.errors import HarlError

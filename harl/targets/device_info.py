@@ -1,7 +1,5 @@
 """What a device says about itself."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

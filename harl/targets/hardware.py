@@ -1,7 +1,5 @@
 """What a TVM target says about its hardware."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Where the boards are."""
 
-from __future__ import annotations
-
 import numbers
 import re
 from collections.abc import Sequence

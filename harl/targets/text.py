@@ -1,7 +1,5 @@
 """Targets as people type them. No TVM, so this can run while TVM is being imported."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

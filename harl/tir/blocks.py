@@ -1,7 +1,5 @@
 """Reading a PrimFunc: its innermost blocks, the loops around each, and what each accesses."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

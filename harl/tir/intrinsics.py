@@ -1,7 +1,5 @@
 """TVM's tensor intrinsics, imported without the wait."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import sys

@@ -4,8 +4,6 @@ They are for float32, are accurate to a few units in the last place, and give wh
 for NaN, infinity and huge arguments. `python -m benchmarks.fit_maths` makes the coefficients.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """An operator, from any of the forms that it may be given in."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Traces as plain JSON, the form in which logs and databases hold them."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

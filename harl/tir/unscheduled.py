@@ -1,7 +1,5 @@
 """The program as it was given, made quick enough to judge its kernels by."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 

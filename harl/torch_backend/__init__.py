@@ -3,8 +3,6 @@
 AOTAutograd makes each graph functional, and gives its mutations and aliases back round it.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

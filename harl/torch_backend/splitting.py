@@ -1,7 +1,5 @@
 """Splitting a functional graph into the parts that HARL takes, and what runs eagerly."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

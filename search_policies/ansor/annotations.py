@@ -4,8 +4,6 @@ They are written anew for every candidate. An edit of finished steps would shift
 later ones name, and Ansor accepts an annotation on any loop, even a parallel reduction.
 """
 
-from __future__ import annotations
-
 import math
 
 from tvm.auto_scheduler.loop_state import StateObject

@@ -1,7 +1,5 @@
 """Ansor's logs. TVM's own reader stops at the first line that it can't parse."""
 
-from __future__ import annotations
-
 import os
 import platform
 import warnings

@@ -6,8 +6,6 @@ own. One call each would start the builder's and the runner's workers once a sta
 are measured, the first call builds and runs them all, and the others are handed their results.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence

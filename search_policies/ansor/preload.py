@@ -1,7 +1,5 @@
 """The file of a `PreloadMeasuredStates`, which Python can't read off the callback."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """`HarlAnsorScheduler`: the subgraph bandit in the place of Ansor's task scheduler."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

@@ -1,7 +1,5 @@
 """One of Ansor's sketches, as a sketch that the engine can search."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The stages of a state, as `Statement`s."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a task says about its hardware."""
 
-from __future__ import annotations
-
 from tvm import auto_scheduler
 from tvm.target import Target, codegen
 

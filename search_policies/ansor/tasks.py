@@ -1,7 +1,5 @@
 """Named workloads and networks as Ansor's tasks."""
 
-from __future__ import annotations
-
 import json
 
 import tvm

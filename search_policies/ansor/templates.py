@@ -4,8 +4,6 @@ Python can't read a step, and TVM refuses to serialise an open one. So each sket
 by Ansor itself; the steps that this replaces are the open ones.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The last step of a description: what follows from the stages and the hardware."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """A GPU's limits, as inequalities over a sketch's slots."""
 
-from __future__ import annotations
-
 import itertools
 import math
 

@@ -3,8 +3,6 @@
 Nodes are told apart by class name, which is the same in the TVMs of both hosts.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

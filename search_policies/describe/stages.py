@@ -5,8 +5,6 @@ moved there. The loops that change are that level's. So no schedule primitive ha
 and a user's own sketches are described like TVM's.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence

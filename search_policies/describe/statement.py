@@ -1,7 +1,5 @@
 """What a host must be able to read off a scheduled program."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Adaptive stopping: the tracks from which the critic expects least end early."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The PPO actor-critic that edits schedules (Schulman et al., 2017)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One sketch under search: what was tried, and the best of what wasn't."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The sliding-window UCB bandit (Garivier and Moulines), which picks subgraphs and sketches."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 

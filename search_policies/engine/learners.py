@@ -1,7 +1,5 @@
 """What all the tasks of a run share: one cost model, one agent and one source of chance."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Keeps a batch diverse. A tree model scores near-twins alike, and timing them teaches little."""
 
-from __future__ import annotations
-
 from collections import deque
 
 import numpy as np

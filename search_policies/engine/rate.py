@@ -3,8 +3,6 @@
 After each update a linear policy lowers, keeps or raises the rate, from the signs of training.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

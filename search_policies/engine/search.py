@@ -1,7 +1,5 @@
 """The round: choose sketches, walk, rank; then learn from what the hardware said."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The schedules of one sketch, and the moves between them."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

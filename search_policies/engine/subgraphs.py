@@ -1,7 +1,5 @@
 """The top of the hierarchy: the bandit that picks the subgraph of the next round."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 

@@ -1,7 +1,5 @@
 """A walk: many tracks edit their schedules step by step, guided by the agent and a score."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

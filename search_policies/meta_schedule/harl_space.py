@@ -1,7 +1,5 @@
 """`HarlSpace`: TVM's sketches and ours, behind MetaSchedule's space-generator interface."""
 
-from __future__ import annotations
-
 from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms

@@ -1,7 +1,5 @@
 """`HarlTaskScheduler`: the subgraph bandit behind MetaSchedule's task-scheduler interface."""
 
-from __future__ import annotations
-
 import math
 
 from tvm.ir.utils import derived_object

@@ -1,7 +1,5 @@
 """The engine's search, among sketches that are MetaSchedule's traces."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from tvm import s_tir

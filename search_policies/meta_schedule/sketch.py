@@ -1,7 +1,5 @@
 """A MetaSchedule design space, as a sketch that the engine can search."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace

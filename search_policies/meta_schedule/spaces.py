@@ -1,7 +1,5 @@
 """The sketches of a program."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import tvm

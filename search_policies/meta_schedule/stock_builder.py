@@ -1,7 +1,5 @@
 """What a strategy must know of the call's builder, which MetaSchedule doesn't show it."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 

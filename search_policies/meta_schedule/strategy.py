@@ -1,7 +1,5 @@
 """`HarlSearch`: the engine behind MetaSchedule's search-strategy interface."""
 
-from __future__ import annotations
-
 import tvm_ffi
 from tvm import s_tir
 from tvm.ir.utils import derived_object
@@ -104,7 +102,7 @@ class HarlSearch(ms.search_strategy.PySearchStrategy):
         return candidates or None
 
     def notify_runner_results(
-        self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.RunnerResult]
+        self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.runner.RunnerResult]
     ) -> None:
         errors, observed = build_errors(), []
         self._shared.has_built |= not all(errors)

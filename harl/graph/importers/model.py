@@ -1,7 +1,5 @@
 """A model, from any of the forms that it may be given in, as a graph beside its original."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -3,8 +3,6 @@
 Each product and each reduction is a stage. The other members are written into what reads them.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 

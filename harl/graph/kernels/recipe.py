@@ -1,7 +1,5 @@
 """One call of a kernel whose program is only written if no earlier call has the same."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 

@@ -5,8 +5,6 @@ TVM's simplifier takes floats for real numbers and integers for unbounded ones: 
 operation is given is sealed, by a round trip through its bits that LLVM removes again.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Kernels whose steps depend on each other. They aren't tuned: their rows go to the threads."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

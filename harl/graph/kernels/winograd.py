@@ -4,8 +4,6 @@ After Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016)
 into tiles, each is transformed, and the products for each place in a tile are one matrix product.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Element-wise operators whose signs, roundings or special values take more than one primitive."""
 
-from __future__ import annotations
-
 import math
 
 from harl.core.dtypes import bits, is_float, is_signed

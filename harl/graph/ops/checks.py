@@ -1,7 +1,5 @@
 """What the original raises an error for, such as an index out of range, is checked at run time."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar

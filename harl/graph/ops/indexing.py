@@ -3,8 +3,6 @@
 The functions take indices that are in range. An importer makes them so with `checked`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Activations, normalisations and attention. 16-bit floats are computed in float32."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 Matrices are a tensor's last two axes. The work is done in float64.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from harl.graph.ops import indexing, products, reductions

@@ -1,7 +1,5 @@
 """Matrix products and `einsum`."""
 
-from __future__ import annotations
-
 import string
 from collections import Counter
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 Such a narrow type is held as its code: one uint8 an element, as `ml_dtypes` stores it.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """LSTM, GRU and plain recurrent layers. They are unrolled, and all steps share their kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Sums, extremes, running results and sorting."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

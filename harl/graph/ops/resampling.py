@@ -1,7 +1,5 @@
 """Resizing images, and sampling them at given places."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Operands have one type, but for the condition of `where`. No function traps: an 
 zero gives zero, and it is the importer that makes that an error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
@@ -53,11 +51,7 @@ APPROXIMATE: dict[str, Function] = {
     "logaddexp": np.logaddexp,
 }
 """Those that no two libraries round alike. They also cost many times an addition."""
-COMPARISONS: dict[str, Function] = {
-    "equal": np.equal,
-    "less": np.less,
-    "less_equal": np.less_equal,
-}
+COMPARISONS: dict[str, Function] = {"equal": np.equal, "less": np.less, "less_equal": np.less_equal}
 
 
 def _divide(a: Array, b: Array) -> Array:

@@ -1,7 +1,5 @@
 """Special functions that the C library lacks, from their series and integrals, in float64."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

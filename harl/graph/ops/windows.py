@@ -1,7 +1,5 @@
 """Convolution, pooling and their inverses. Images have their channels first, as in the models."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

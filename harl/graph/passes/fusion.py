@@ -1,7 +1,5 @@
 """Which tensors are stored. Each of them is one kernel, which computes all the others it needs."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field

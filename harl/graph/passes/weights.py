@@ -1,7 +1,5 @@
 """Rewrites round a product: what can be done to its weights once is not done at each call."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """A fleet of boards that come and go. Each that is held has a thread, which runs jobs on it."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """A connection to one board. It lives in a worker, since TVM's client can block for ever."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from pathlib import Path

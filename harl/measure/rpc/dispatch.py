@@ -1,7 +1,5 @@
 """Which of the free boards gets the work: a bandit over their speed, noise and failures."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 

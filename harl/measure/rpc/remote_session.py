@@ -1,7 +1,5 @@
 """A board, for as long as it is ours; and whose fault it is when its session ends."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """The timing worker of one session. The data stays on the board, and is compared there."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import tvm

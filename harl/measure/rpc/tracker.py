@@ -1,8 +1,6 @@
 """A client of TVM's tracker. TVM's own has no timeout, can't withdraw a request, and hides which
 server it was given."""
 
-from __future__ import annotations
-
 import contextlib
 import ipaddress
 import select

@@ -1,7 +1,5 @@
 """Single sessions on a board: to find out what it is, and to run a whole network."""
 
-from __future__ import annotations
-
 import contextlib
 import queue
 import time

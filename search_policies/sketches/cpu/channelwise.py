@@ -4,8 +4,6 @@ Those are element-wise programs, copies, pooling with the channels last, and tra
 table. The last axis is vectorised, and all the stages of a few vectors run together.
 """
 
-from __future__ import annotations
-
 import math
 
 import tvm

@@ -1,7 +1,5 @@
 """A reduction of two operands, read off how its loops index its buffers."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ Each lane of a vector keeps a partial result, and the lanes are combined once fo
 stages of a few rows run together, while those rows are in the cache.
 """
 
-from __future__ import annotations
-
 import math
 
 import tvm

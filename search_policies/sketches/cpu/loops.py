@@ -1,7 +1,5 @@
 """Steps that all our sketches take."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 

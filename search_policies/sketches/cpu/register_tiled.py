@@ -13,8 +13,6 @@ Columns are padded to whole panels, and what is computed for the padding is neve
 row of tiles may be lower than the others.
 """
 
-from __future__ import annotations
-
 import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV

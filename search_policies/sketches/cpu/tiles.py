@@ -4,8 +4,6 @@ Padding and layouts are literals in a trace, so each tile is a sketch of its own
 cycles picks a few of each kind, and measurement chooses among them.
 """
 
-from __future__ import annotations
-
 import enum
 import itertools
 import math

@@ -1,7 +1,5 @@
 """ONNX Runtime's fused attention, which optimised files hold. ONNX's own is a function."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """If, Loop and Scan. Loops are unrolled, and both sides of a branch on data are computed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

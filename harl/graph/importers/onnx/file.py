@@ -1,7 +1,5 @@
 """An ONNX file as a model."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,10 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import onnx
-from onnx import (
-    ModelProto,
-    TypeProto,
-)
+from onnx import ModelProto, TypeProto
 
 from harl.core.dtypes import Array, carried, is_narrow
 from harl.core.errors import HarlError, brief, suggestion

@@ -1,7 +1,5 @@
 """Convolution and pooling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

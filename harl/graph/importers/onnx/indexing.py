@@ -1,7 +1,5 @@
 """Gathers and scatters. A negative index counts from the end."""
 
-from __future__ import annotations
-
 from harl.graph.importers.onnx.registry import ONNX, Optional, number
 from harl.graph.ops import arithmetic, indexing
 from harl.graph.ops.checks import forbid

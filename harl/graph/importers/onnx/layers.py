@@ -1,7 +1,5 @@
 """Products, normalisations and transforms. ONNX's own functions for the norms lose digits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from harl.core.dtypes import is_float

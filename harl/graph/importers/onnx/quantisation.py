@@ -1,7 +1,5 @@
 """Casts, and quantised operators. Integers are multiplied exactly, in 32 bits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Sums, extremes, running results and sorting."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from harl.core.dtypes import is_float

@@ -4,8 +4,6 @@ Inputs are operands, and attributes go by their names in lower case. An operator
 than ONNX's own is named with it, as in `com.microsoft.Gelu`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,18 +1,11 @@
 """What ONNX, or else ONNX Runtime, declares about an operator."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 import onnx
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    NodeProto,
-    TypeProto,
-)
+from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
 from onnx.defs import OpSchema
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 

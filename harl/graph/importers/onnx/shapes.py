@@ -1,7 +1,5 @@
 """Constants, shapes, views, joins and pads."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -21,14 +19,7 @@ from harl.graph.importers.onnx.registry import (
     value_of,
 )
 from harl.graph.ops import indexing
-from harl.graph.ops.tensor import (
-    Operand,
-    Tensor,
-    UnsupportedError,
-    broadcast_shape,
-    constant,
-    full,
-)
+from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, broadcast_shape, constant, full
 
 ONNX.add_all(
     {
@@ -46,12 +37,7 @@ ONNX.add_all(
 
 @ONNX.add("Constant")
 def _constant(
-    *,
-    value: Array | None,
-    value_float: Json,
-    value_floats: Json,
-    value_int: Json,
-    value_ints: Json,
+    *, value: Array | None, value_float: Json, value_floats: Json, value_int: Json, value_ints: Json
 ) -> Value:
     if value is not None:
         return value_of(value)

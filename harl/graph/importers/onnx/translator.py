@@ -10,23 +10,10 @@ from functools import partial
 
 import numpy as np
 import onnx
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-)
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from harl.core.dtypes import Array
-from harl.graph.importers.converters import (
-    DATA_DEPENDENT,
-    MISUSES,
-    OUT_OF_SCOPE,
-    Argument,
-    Refusal,
-)
+from harl.graph.importers.converters import DATA_DEPENDENT, MISUSES, OUT_OF_SCOPE, Argument, Refusal
 from harl.graph.importers.onnx import (  # noqa: F401  Importing registers their converters.
     attention,
     control,

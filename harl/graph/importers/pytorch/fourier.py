@@ -1,7 +1,5 @@
 """Fourier transforms, and the operators that take or give complex tensors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Convolution, pooling, resizing and sampling."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

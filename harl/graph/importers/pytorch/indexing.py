@@ -1,7 +1,5 @@
 """Gathers and scatters. Only `x[i]` and `put` count a negative index from the end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Products, normalisations, attention and recurrent layers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import ml_dtypes

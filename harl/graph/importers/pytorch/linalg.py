@@ -1,7 +1,5 @@
 """`torch.linalg`: what a fixed count of steps computes. Pivots count from one, as in LAPACK."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -3,8 +3,6 @@
 While a model is exported they stay padded, and carry their lengths to the recurrent layer.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

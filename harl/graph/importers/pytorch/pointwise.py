@@ -1,19 +1,10 @@
 """Element-wise operators and activations."""
 
-from __future__ import annotations
-
 import math
 
 from harl.core.dtypes import is_float
 from harl.graph.importers.converters import scaled
-from harl.graph.importers.pytorch.registry import (
-    ATEN,
-    Call,
-    as_type,
-    to_bool,
-    to_common,
-    to_result,
-)
+from harl.graph.importers.pytorch.registry import ATEN, Call, as_type, to_bool, to_common, to_result
 from harl.graph.ops import arithmetic, layers
 from harl.graph.ops.tensor import Operand, Tensor, where
 

@@ -1,7 +1,5 @@
 """A PyTorch module or an exported program as a model. Its original is eager PyTorch."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import warnings

@@ -1,7 +1,5 @@
 """Sums, extremes, running results, sorting and statistics."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -4,8 +4,6 @@ One is found under `name.overload`, or else under `name`. Its results are cast t
 PyTorch has inferred, and lose or gain axes of one to fit its shapes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Views, copies, joins and fills."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

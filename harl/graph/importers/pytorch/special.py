@@ -1,7 +1,5 @@
 """`torch.special`, in float64."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

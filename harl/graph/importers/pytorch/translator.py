@@ -1,7 +1,5 @@
 """A functional graph of ATen's operators as a graph of ours."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from dataclasses import replace

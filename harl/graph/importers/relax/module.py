@@ -1,7 +1,5 @@
 """A Relax module as a model. Its original is TVM's own kernels, unscheduled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import tvm

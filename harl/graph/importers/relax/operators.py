@@ -1,7 +1,5 @@
 """The converters of Relax's operators. Results take the types and shapes that TVM has inferred."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

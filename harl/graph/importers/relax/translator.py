@@ -1,7 +1,5 @@
 """A Relax function as a graph of ours."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
