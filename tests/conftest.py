@@ -1,5 +1,8 @@
 import contextlib
+import functools
+import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +22,14 @@ if installed_host() is Host.ANSOR:
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="How often test_deaths.py kills its run.")
+
+
+def pytest_collection_finish():
+    # Each export would list torch's operators three times. No test adds a composite one.
+    if utils := sys.modules.get("torch._export.utils"):
+        utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
+    gc.freeze()  # Each full collection would walk all of torch, transformers and TVM.
+    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_ignore_collect(collection_path):

@@ -186,9 +186,9 @@ def report(*, folder: str, html: str | None, csv: str | None) -> None:
                 draft.write_text(content, encoding="utf-8", errors="replace", newline="")
 
 
-@main.command()
+@main.command("doctor")
 @_device_options
-def doctor(*, target: str | None, rpc: str | None, keys: tuple[str, ...]) -> None:
+def _doctor(*, target: str | None, rpc: str | None, keys: tuple[str, ...]) -> None:
     """Check what a run needs, and say how to mend what fails."""
     from harl.cli.doctor import examine
 

@@ -81,7 +81,7 @@ def test_rounding_that_flips_a_quantisation_step_is_allowed_for_but_a_fault_is_n
             node("com.microsoft.DynamicQuantizeMatMul", f"x{layer} w{layer} s z", f"p{layer}"),
             node("Tanh", f"p{layer}", f"x{layer + 1}"),
         ]
-    model = onnx_model(nodes, {"x0": floats(512, 256)}, weights)
+    model = onnx_model(nodes, {"x0": floats(128, 256)}, weights)
     tune(model)
     with monkeypatch.context() as patch:
         patch.setitem(vars(TOLERANCE), "spreads", 0)

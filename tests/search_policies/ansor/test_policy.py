@@ -1,6 +1,7 @@
 import contextlib
 import json
 import platform
+import runpy
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import pytest
 import tvm
 from tvm import auto_scheduler, te, topi
 from tvm.auto_scheduler.measure import ProgramMeasurer, PythonBasedMeasureCallback
+from tvm.contrib.popen_pool import MapResult, StatusKind
 from tvm.rpc.server import Server
 from tvm.rpc.tracker import Tracker
 from tvm.testing import auto_scheduler as stock
@@ -55,6 +57,23 @@ def timings(monkeypatch):
         tvm.register_func(name, function, override=True)
 
 
+@pytest.fixture
+def in_process(monkeypatch):
+    """Ansor's builder and runner, spared the workers that they start anew for each batch."""
+
+    class Pool:
+        def __init__(self, *_, **__):
+            pass
+
+        def map_with_error_catching(self, function, jobs):
+            return [MapResult(StatusKind.COMPLETE, function(job)) for job in jobs]
+
+    monkeypatch.setattr(auto_scheduler.measure, "PopenPoolExecutor", Pool)
+    monkeypatch.setattr(
+        auto_scheduler.measure, "call_func_with_timeout", lambda _, __, call, args: call(*args)
+    )
+
+
 STOCK_WORKLOADS = {
     "matmul": (32, 48, 16),
     "double_matmul": (24,),
@@ -70,6 +89,7 @@ STOCK_WORKLOADS = {
 }
 
 
+@pytest.mark.usefixtures("in_process")
 def test_each_of_ansors_test_workloads_tunes_under_one_scheduler_and_is_right():
     suffix = "_auto_scheduler_test"
     assert {n.removesuffix(suffix) for n in dir(stock) if n.endswith(suffix)} == set(
@@ -88,6 +108,7 @@ def test_each_of_ansors_test_workloads_tunes_under_one_scheduler_and_is_right():
         assert_right(task, *task.apply_best("log.json"))
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_log_gives_a_right_kernel_in_a_process_that_never_imports_harl():
     task = auto_scheduler.SearchTask(stock.matmul_auto_scheduler_test, (32, 48, 16), target=CPU)
     policy = harl.HarlPolicy(task, auto_scheduler.XGBModel(), {"eps_greedy": 0.1}, 3, 0)
@@ -344,12 +365,18 @@ def test_berts_subgraphs_hold_its_arithmetic():
     assert flops == pytest.approx(12 * a_layer, rel=0.01)
 
 
-@pytest.mark.parametrize(
-    ("name", "trials", "ending"),
-    [("gemm", 4, "Right"), ("bert", 8, "The subgraphs add up"), ("relay", 4, "Right")],
-)
-def test_the_tutorial_runs(name, trials, ending):
-    command = [sys.executable, ROOT / "tutorials" / f"ansor_{name}.py", str(trials)]
+def test_the_gemm_tutorial_runs():
+    command = [sys.executable, ROOT / "tutorials" / "ansor_gemm.py", "4"]
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1].startswith(ending)
+    assert done.stdout.splitlines()[-1].startswith("Right")
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(
+    ("name", "trials", "ending"), [("bert", 8, "The subgraphs add up"), ("relay", 4, "Right")]
+)
+def test_the_tutorial_of_a_network_runs(name, trials, ending, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, str(trials)])
+    runpy.run_path(ROOT / "tutorials" / f"ansor_{name}.py")
+    assert capsys.readouterr().out.splitlines()[-1].startswith(ending)

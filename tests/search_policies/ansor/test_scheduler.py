@@ -9,7 +9,7 @@ from tvm.contrib import graph_executor
 import harl
 from tests.fixtures.bf4e84c import ansor_script
 from tests.search_policies.ansor.support import CPU, options, records, task_of
-from tests.search_policies.ansor.test_policy import timings  # noqa: F401
+from tests.search_policies.ansor.test_policy import in_process, timings  # noqa: F401
 
 
 def transformer(weight):
@@ -29,6 +29,7 @@ def cnn(weight):
     return x, y
 
 
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("make", [transformer, cnn])
 def test_a_tiny_network_is_tuned_and_right(make):
     rng = np.random.default_rng(0)
