@@ -36,12 +36,15 @@ class HarlRun:
     """When each trial that became the incumbent had ended, and its trace."""
 
 
-def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -> HarlRun:
+def harl_run(
+    workload: str, limit_s: float, seed: int, target: str = "native", package: Path | None = None
+) -> HarlRun:
+    """`package` is a folder that holds another release of `harl`."""
     with tempfile.TemporaryDirectory() as folder:
         options = ["--time", f"{limit_s:.2f}", "--work-dir", folder, "--seed", str(seed)]
         options += ["--target", target]
         began = time.time()
-        wall_s, peak_bytes, _ = watched(["tune", workload, *options])
+        wall_s, peak_bytes, _ = watched(["tune", workload, *options], package)
         entries = log.read(Path(folder))
     history = History(entries, entries.of(TaskEntry)[0], Goal())
     start_s, best = entries.of(RunEntry)[0].began_at - began, history.ranking.incumbent
@@ -60,12 +63,14 @@ def harl_run(workload: str, limit_s: float, seed: int, target: str = "native") -
     )
 
 
-def watched(arguments: list[str]) -> tuple[float, int, str]:
+def watched(arguments: list[str], folder: Path | None = None) -> tuple[float, int, str]:
     """Run the command. Gives its wall time, its peak memory and its standard output."""
     began, peak_bytes = time.time(), 0
     command = [sys.executable, "-m", "harl", *arguments]
     with tempfile.TemporaryFile("w+") as output:
-        with subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, stdout=output, stderr=subprocess.DEVNULL, cwd=folder
+        ) as process:
             while process.returncode is None:
                 peak_bytes = max(peak_bytes, tree_bytes(process.pid))
                 with contextlib.suppress(subprocess.TimeoutExpired):
