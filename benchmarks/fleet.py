@@ -18,6 +18,7 @@ import harl
 from benchmarks.measuring import Measuring
 from benchmarks.rack import HOST, KEY, Rack, Simulation
 from benchmarks.turns import table
+from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
 from harl.measure.device_runner import Timing
 from harl.measure.devices import device_for
@@ -71,7 +72,7 @@ def _overhead(server: ForkServer, _: float) -> str:
         assert not any(future.result().error_msg for future in runner.run(inputs))
         stock_s = (time.monotonic() - began) / len(inputs)
 
-        with contextlib.closing(Measuring(server, device, mod)) as measuring:
+        with contextlib.closing(Measuring(BuildPool(server), device, mod)) as measuring:
             measuring.submit([MeasureCandidate(str(n), each) for n, each in enumerate(mods)])
             # As for the stock runner, every kernel is built before the clock starts.
             assert all(build.result() for build in measuring._builds.values())

@@ -39,10 +39,10 @@ class HarlRun:
 def harl_run(
     workload: str, limit_s: float, seed: int, target: str = "native", package: Path | None = None
 ) -> HarlRun:
-    """`package` is a folder that holds another release of `harl`."""
+    """`package` is a folder that holds another release of `harl`. With no time, it has no trial."""
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--time", f"{limit_s:.2f}", "--work-dir", folder, "--seed", str(seed)]
-        options += ["--target", target]
+        options = ["--time", f"{limit_s:.2f}"] if limit_s else ["--max-trials", "0"]
+        options += ["--work-dir", folder, "--seed", str(seed), "--target", target]
         began = time.time()
         wall_s, peak_bytes, _ = watched(["tune", workload, *options], package)
         entries = log.read(Path(folder))
@@ -54,7 +54,7 @@ def harl_run(
     return HarlRun(
         limit_s=limit_s,
         wall_s=wall_s,
-        first_kernel_s=leaders[0][0],
+        first_kernel_s=leaders[0][0] if leaders else wall_s,
         trials=len(history.trials),
         seconds=entries.of(EndEntry)[0].seconds,
         peak_bytes=peak_bytes,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import tvm
 
 from harl.build.pool import BuildPool
-from harl.build.workers import ForkServer
 from harl.core.goal import Goal
 from harl.core.ranking import Ranking, Record
 from harl.core.trial import Failure
@@ -20,9 +20,12 @@ from harl.targets.device import DeviceSpec
 
 
 class Measuring(Measurer):
-    def __init__(self, server: ForkServer, device: DeviceSpec, mod: tvm.IRModule) -> None:
+    def __init__(
+        self, pool: BuildPool, device: DeviceSpec, mod: tvm.IRModule, cold: Collection[int] = ()
+    ) -> None:
         self.ranking, self.rejected = Ranking(Goal()), dict[str, Failure]()
-        reference = Reference(pool := BuildPool(server), device, mod, arguments_of(mod))
+        arguments = [replace(a, weight=i in cold) for i, a in enumerate(arguments_of(mod))]
+        reference = Reference(pool, device, mod, arguments)
         super().__init__(pool, reference, self.ranking, self._note, print)
 
     def measure(self, mods: Mapping[str, tvm.IRModule]) -> dict[str, Timing | Failure]:

@@ -11,6 +11,7 @@ import click
 import numpy as np
 
 from benchmarks.measuring import Measuring
+from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
 from harl.cost_models.features import Featuriser
 from harl.measure.device_runner import Timing
@@ -49,7 +50,9 @@ def main(workload: str, output: Path, count: int) -> None:
                 programs.add(realised.program)
                 mods[str(len(chosen))] = realised.candidate.mod
                 chosen.append([index, realised.decisions.tolist()])
-        for key, timed in Measuring(server, DeviceSpec(target), mod).measure(mods).items():
+        for key, timed in (
+            Measuring(BuildPool(server), DeviceSpec(target), mod).measure(mods).items()
+        ):
             if isinstance(timed, Timing):
                 rows.append([*chosen[int(key)], float(f"{timed.latency_s:.4g}")])
     recorded = {"workload": workload, "target": config_of(target), "hardware": asdict(hardware)}

@@ -16,28 +16,46 @@ from benchmarks.suites import SUITES
 from benchmarks.turns import paired, table
 
 ROOT = Path(__file__).resolve().parents[1]
+BRIEF_S = 10
 
 
 @click.command()
 @click.argument("commit")
 @click.argument("workloads", nargs=-1)
 @click.option("--seconds", default=30.0, show_default=True, help="For each run.")
-def main(commit: str, workloads: tuple[str, ...], seconds: float) -> None:
-    """Race on the WORKLOADS, or else on the quick suite."""
-    target, rows, ratios = this_cpu(), [], []
+@click.option("--suite", type=click.Choice(list(SUITES)), default="quick", show_default=True)
+def main(commit: str, workloads: tuple[str, ...], seconds: float, suite: str) -> None:
+    """Race on the WORKLOADS, or else on a suite. This tree also runs with no trial, and briefly."""
+    target, rows, columns = this_cpu(), [], []
     with tempfile.TemporaryDirectory() as folder:
         install = ["pip", "install", "-q", "--no-deps", "--target", folder]
         subprocess.run([sys.executable, "-m", *install, f"git+file://{ROOT}@{commit}"], check=True)
         harl_run("gemm:8x8x8", 1, 1, package=Path(folder))  # Python compiles its modules.
-        for workload in workloads or SUITES["quick"]:
-            now, then = (harl_run(workload, seconds, 1, package=p) for p in (ROOT, Path(folder)))
-            verdict = judge_apart(workload, target, {"now": now.trace, "then": then.trace})
-            ratios.append(paired(verdict.kernels["now"], verdict.kernels["then"]))
-            speeds = [f"{ratios[-1]:.2f}", f"{verdict.over_library('now'):.2f}"]
-            first = f"{now.first_kernel_s:.1f} s ({then.first_kernel_s:.1f} s)"
-            rows.append([f"`{workload}`", *speeds, f"{now.trials} ({then.trials})", first])
-    rows.append(["Geometric mean", f"{statistics.geometric_mean(ratios):.2f}", "", "", ""])
-    header = ["", f"Over {commit}", "Over the library", "Trials (its)", "First kernel (its)"]
+        for workload in workloads or SUITES[suite]:
+            limits = {"now": seconds, "none": 0, "brief": BRIEF_S}
+            runs = {name: harl_run(workload, s, 1, package=ROOT) for name, s in limits.items()}
+            runs["then"] = harl_run(workload, seconds, 1, package=Path(folder))
+            verdict = judge_apart(workload, target, {name: r.trace for name, r in runs.items()})
+            now, speeds = verdict.kernels["now"], verdict.kernels
+            ratios = [paired(now, speeds["then"]), verdict.over_library("now")]
+            ratios += [
+                paired(now, verdict.peak),
+                *(paired(speeds[n], now) for n in ("none", "brief")),
+            ]
+            columns.append(ratios)
+            trials = f"{runs['now'].trials} ({runs['then'].trials})"
+            first = f"{runs['brief'].first_kernel_s:.1f} s"
+            rows.append([f"`{workload}`", *(f"{each:.2f}" for each in ratios), trials, first])
+            click.echo(" ".join(rows[-1]), err=True)
+    means = (f"**{statistics.geometric_mean(each):.2f}**" for each in zip(*columns, strict=True))
+    rows.append(["Geometric mean", *means, "", ""])
+    header = [f"After {seconds:.0f} s", f"Over {commit}", "Over the library", "Over the peak"]
+    header += [
+        "No trial, over it",
+        f"{BRIEF_S} s, over it",
+        "Trials (the release's)",
+        "First kernel",
+    ]
     click.echo(f"{machine_name(target)}\n\n{table(header, rows)}")
 
 

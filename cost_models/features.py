@@ -6,20 +6,25 @@ one carries over.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Head, Ints, Sketch
+from harl.cost_models.cpu import blocked
 from harl.cost_models.cpu import features as cpu_features
-from harl.cost_models.estimate import scaled_log
+from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.gpu.features import GpuFeatures
+from harl.cost_models.pretrained import correction
 
 OTHER_KNOBS = 4
 REGISTER_TILE = slice(1, 3)
 """The features that tell one register tile from another: its row, and its count of rows."""
-WIDTH = cpu_features.WIDTH + OTHER_KNOBS
+STAGES_WIDTH = cpu_features.WIDTH + OTHER_KNOBS
+"""The columns of a sketch that has stages. A generated kernel has the first three, and the rest."""
+WIDTH = STAGES_WIDTH + blocked.WIDTH
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Described:
 
     features: Floats
     prior: Floats
-    """The logarithm of the estimated latency in seconds."""
+    """The logarithm of the estimated latency in seconds, with the shipped trees' correction."""
     code_size: Floats
     """Instructions after unrolling. Build time grows with it."""
     traffic: Floats
@@ -46,25 +51,33 @@ class Described:
 class Featuriser:
     """Describes the schedules of one sketch."""
 
-    def __init__(self, sketch: Sketch, hardware: Hardware) -> None:
-        self._blind = not sketch.stages
+    def __init__(self, sketch: Sketch, hardware: Hardware, *, pretrained: bool = True) -> None:
+        self._corrects = pretrained and sketch.problem is not None
+        self._others: list[int] = []
+        self._columns = list(range(STAGES_WIDTH))
+        self._estimate: Callable[[Ints], Estimate] | None = None
+        if sketch.problem is not None:
+            self._columns = [*range(REGISTER_TILE.stop), *range(STAGES_WIDTH, WIDTH)]
+            self._estimate = blocked.BlockedFeatures(sketch.problem, hardware)
+            return
         self._others = [c.slot for c in sketch.choices if c.head is Head.OTHER][:OTHER_KNOBS]
-        self._estimate = (
-            cpu_features.CpuFeatures(sketch, hardware)
-            if hardware.gpu is None
-            else GpuFeatures(sketch, hardware.gpu)
-        )
+        if sketch.stages and hardware.gpu is None:
+            self._estimate = cpu_features.CpuFeatures(sketch, hardware)
+        elif sketch.stages and hardware.gpu is not None:
+            self._estimate = GpuFeatures(sketch, hardware.gpu)
 
     def __call__(self, decisions: Ints) -> Described:
         count = len(decisions)
         features = np.zeros((WIDTH, count), np.float32)
-        for row, slot in enumerate(self._others):
-            features[-1 - row] = scaled_log(1.0 + abs(decisions[:, slot]))
-        if self._blind:
+        for row, slot in enumerate(self._others, 1):
+            features[STAGES_WIDTH - row] = scaled_log(1.0 + abs(decisions[:, slot]))
+        if self._estimate is None:
             return Described(features.T, *np.zeros((3, count)))
         estimate = self._estimate(decisions)
-        for row, column in enumerate(estimate.columns):
-            features[row] = column
+        for number, column in enumerate(estimate.columns):
+            features[self._columns[number]] = column
         code_size = np.broadcast_to(estimate.code_size, count)
         traffic = np.broadcast_to(estimate.traffic_bytes, count)
-        return Described(features.T.copy(), np.log(estimate.latency_s), code_size, traffic)
+        rows = features.T.copy()
+        prior = np.log(estimate.latency_s) + (correction(rows) if self._corrects and count else 0)
+        return Described(rows, prior, code_size, traffic)

@@ -28,6 +28,35 @@ class CpuSettings:
 
 
 @dataclass(frozen=True)
+class BlockedCosts:
+    """The cycles for each event in a generated kernel.
+
+    They lie between a core's nominal costs and what `benchmarks.cost_model.train --prior` fits to
+    one machine. The shipped trees depend on them.
+    """
+
+    arithmetic: float = 1.0  # A cycle of the tile's multiply-adds, its loads or their latency.
+    load: float = 0.08
+    turn: float = 0.08  # Of the innermost loop.
+    loop: float = 2.5  # Entering it.
+    tile: float = 8.0
+    accumulator: float = 2.2  # Starting and storing one.
+    epilogue: float = 0.65  # An operation on a vector.
+    scatter: float = 1.1  # Storing one element alone.
+    copy: float = 1.9  # Packing a vector.
+    transform: float = 1.3  # A vector along one axis.
+    gather: float = 0.8  # Packing one element alone.
+    near_line: float = 0.13  # From the second cache.
+    far_line: float = 0.9  # From beyond it.
+    strided_line: float = 0.5  # That the hardware's prefetcher may not follow.
+    source_line: float = 1.2  # Of an argument, at its first use.
+    shared_line: float = 5.0  # That another core may have written.
+    job: float = 60.0  # Starting one, and each of its allocations.
+    other_vector: float = 8.0  # Of a stage before or after.
+    launch: float = 10000.0
+
+
+@dataclass(frozen=True)
 class GpuSettings:
     """One multiprocessor of a recent NVIDIA GPU. None of these is fitted to a timing."""
 
@@ -54,5 +83,6 @@ class ModelSettings:
 
 
 CPU = CpuSettings()
+BLOCKED = BlockedCosts()
 GPU = GpuSettings()
 MODEL = ModelSettings()

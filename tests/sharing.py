@@ -9,7 +9,7 @@ from harl.build.workers import Worker
 from harl.driver.settings import DRIVER
 from harl.measure.settings import TIMING
 from harl.search_policies.meta_schedule import spaces
-from harl.search_policies.meta_schedule.sketch import program_key
+from harl.tir.traces import program_key
 
 _BUILDS, _SKETCHES = {}, {}
 

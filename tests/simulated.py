@@ -7,7 +7,7 @@ import tvm
 from harl.build.pool import Built
 from harl.build.workers import WorkerError
 from harl.core.trial import Failure
-from harl.search_policies.meta_schedule.sketch import program_key
+from harl.tir.traces import program_key
 
 
 class Simulated:
@@ -18,6 +18,7 @@ class Simulated:
         """For a program and a step of the timing worker: a wrong output's text, or an error."""
         self.latencies_s = {}
         self.checked = []
+        self.roofline_s = 1e-9
         self._programs = {}
 
     def build(self, job):
@@ -25,6 +26,8 @@ class Simulated:
         self._programs[job.path] = program = program_key(mod)
         if "harl.unscheduled" in job.module_json:
             self.latencies_s.setdefault(program, 1.0)
+        elif '"flat0"' in job.module_json:
+            self.latencies_s[program] = self.roofline_s
         elif self.build_errors and (error := self.build_errors.pop(0)):
             return Built(job.path, 0.01, Failure.of(error))
         return Built(job.path, 0.01, workspace_bytes=0)

@@ -1,4 +1,4 @@
-"""Stock sketches of random shapes on random devices, scored by the prior. Nothing is built."""
+"""Sketches of random shapes on random devices, scored by the cost model. Nothing is built."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from harl.cost_models.features import WIDTH, Featuriser
 from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
+from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
 from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of
 
 CPU = tvm.target.Target({"kind": "llvm", "num-cores": 4})
 GPU = tvm.target.Target("nvidia/geforce-rtx-3090", host="llvm")
 GPU_SHARE = 0.2
-_SIZES = (48, 64, 80, 96, 160, 192, 224, 256, 320, 384, 640, 896, 1536, 2048)
+_SIZES = (8, 20, 48, 50, 197, 1000, 64, 80, 96, 160, 192, 224, 256, 320, 384, 640, 896, 1536, 2048)
 _CHANNELS = (16, 24, 32, 48, 64, 96, 128, 192, 320, 512)
 _IMAGES = (6, 10, 12, 16, 20, 24, 30, 40, 48, 60)
 """None of these is an image size of a benchmark."""
@@ -30,7 +31,7 @@ _IMAGES = (6, 10, 12, 16, 20, 24, 30, 40, 48, 60)
 
 @dataclass
 class Landscape:
-    """The prior of one sketch, and an error that is linear in the features."""
+    """The model of one sketch, and an error that is linear in the features."""
 
     sketch: Sketch
     hardware: Hardware
@@ -47,7 +48,8 @@ class Landscape:
     def distorted(self, rng: np.random.Generator) -> Landscape:
         """As a model that has learned from timings differs from the prior."""
         error = rng.normal(0, 0.15, WIDTH) * (rng.random(WIDTH) < 0.25)
-        return Landscape(self.sketch, self.hardware, error)
+        # The shipped trees leave less to learn.
+        return Landscape(self.sketch, self.hardware, error / (3 if self.sketch.problem else 1))
 
 
 def landscapes_of(workload: str, hardware: Hardware) -> list[Landscape]:
@@ -55,8 +57,13 @@ def landscapes_of(workload: str, hardware: Hardware) -> list[Landscape]:
     target = GPU if hardware.gpu else CPU
     context = stock_contexts(operator_of(workload).mod, target)[0]
     sketches = sketches_of(context, context.generate_design_space(), hardware)
-    found = [Landscape(sketch.description, hardware) for sketch in sketches]
-    return [each for each in found if each.sketch.stages and each.space.size() > SEARCH.small_space]
+    found = [Landscape(each.description, hardware) for each in sketches if each.description.stages]
+    generated = generated_sketches(context.mod, hardware, 0)
+    wide = [Landscape(each.description, hardware) for each in generated]
+    rng = np.random.default_rng(0)
+    # A search walks in its most promising sketch.
+    wide.sort(key=lambda each: -each.score(each.space.sample(SEARCH.samples, rng))[1].max())
+    return [each for each in (*found, *wide[:2]) if each.space.size() > SEARCH.small_space]
 
 
 def random_landscapes(count: int, rng: np.random.Generator) -> list[Landscape]:

@@ -28,12 +28,12 @@ HELD_OUT = 12
 
 
 @click.command()
-@click.option("--workloads", default=60, show_default=True)
-@click.option("--rounds", default=1400, show_default=True)
+@click.option("--workloads", default=120, show_default=True)
+@click.option("--rounds", default=3000, show_default=True)
 @click.option("--groups", default=20, show_default=True, help="Of the controller's episodes.")
 @click.option("--output", type=Path, default=PRETRAINED)
 def main(workloads: int, rounds: int, groups: int, output: Path) -> None:
-    """Train the agent on the distorted prior over random shapes, then its rate's controller."""
+    """Train the agent on the distorted model over random shapes, then its rate's controller."""
     torch.set_num_threads(1)
     threadpool_limits(1)
     rng = np.random.default_rng(0)
@@ -65,8 +65,9 @@ def train_agent(
     agent, stopping = Agent(WIDTH, rng), AdaptiveStopping(window=STEPS, max_steps=STEPS)
     ends: dict[int, Ints] = {}
     rewards = []
+    chances = np.array([2 if each.sketch.problem else 1 for each in landscapes])
     for number, rate in enumerate(np.linspace(FIRST_RATE, LAST_RATE, rounds), 1):
-        landscape = landscapes[index := int(rng.integers(len(landscapes)))]
+        landscape = landscapes[index := int(rng.choice(len(landscapes), p=chances / chances.sum()))]
         # As in a run, some tracks start from good schedules.
         fresh = landscape.space.sample(TRACKS, rng)
         starts = np.concatenate([ends.get(index, fresh[:0]), fresh])[:TRACKS]

@@ -15,6 +15,7 @@ import numpy as np
 import tvm
 
 from benchmarks.measuring import Measuring
+from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Ints, Realised, Sketch, Tiling
@@ -74,7 +75,7 @@ def main() -> None:
     points = [points[i] for i in np.random.default_rng(0).permutation(len(points))]
     timings, noise = [], Noise()
     with contextlib.closing(ForkServer()) as server:
-        measuring = Measuring(server, DeviceSpec(target), mod)
+        measuring = Measuring(BuildPool(server), DeviceSpec(target), mod)
         for first in range(0, len(points), BATCH):
             batch = enumerate(points[first : first + BATCH], first)
             made = {str(number): sketches[index].realise(row) for number, (index, row) in batch}

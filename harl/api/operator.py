@@ -21,29 +21,36 @@ from harl.results.operator import Result
 from harl.runtime.cpu import architecture
 from harl.runtime.threads import claim_threads
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
+from harl.search_policies.sketches.cpu.generated.sketch import replay
 from harl.store import database
+from harl.store.entries import TrialEntry
 from harl.store.history import History
 from harl.store.log import Log
 from harl.store.tasks import tasks_of
 from harl.targets.cpu import expanded
 from harl.targets.text import TargetConfig
 from harl.tir.operator import Operator, operator_of
-from harl.tir.traces import TraceError, replay
+from harl.tir.traces import TraceError
 
 
 def tune_operator(request: Request, server: ForkServer, progress: Progress) -> Result:
     operator = operator_of(request.workload)
     arguments, config = arguments_of(operator.mod, request.inputs), expanded(request.target)
-    if request.limits.max_trials == 0:
-        if request.work_dir is None:
-            raise HarlError("max_trials=0 returns a stored winner, so it needs the work folder.")
-        if stored := _from_elsewhere(request, operator, config, digest_of_samples(arguments)):
-            return stored
+    recalls = request.limits.max_trials == 0 and request.work_dir is not None
+    if recalls and (
+        stored := _from_elsewhere(request, operator, config, digest_of_samples(arguments))
+    ):
+        return stored
 
     device = device_for(config, request.rpc, server, progress.say, request.ends_at)
     with contextlib.closing(Run(request, operator.name, device, server, progress)) as run:
         task = Task(run, operator, arguments, [sketches_for, plain_sketches], required=True)
         task.best()  # A stored winner that this TVM can't replay settles nothing.
+        if recalls and not task.ranking.finalists() and run.log.entries.of(TrialEntry):
+            run.say(
+                f"{run.log.folder} holds no kernel for this workload, target and thread count, so "
+                "the cost model's first choice is taken."
+            )
         try:
             run.end(stopped := Driver(run, [task], TaskWeights(1, {0: 1})).tune())
         except KeyboardInterrupt:
@@ -99,10 +106,7 @@ def _why_none(run: Run, task: Task) -> str:
     if task.measurer.stranded:
         return f"No board at {request.rpc} measured a kernel before the time limit."
     if not trials and request.limits.max_trials == 0:
-        return (
-            f"{run.log.folder} holds no kernel for this workload, target and thread count. "
-            "Tune it first, with a trial limit above 0."
-        )
+        return "The first choices all fail. With a trial limit above 0, their reasons are kept."
     if not trials:
         return f"TVM's sketches give no valid schedule for {task.operator.name}."
     return (

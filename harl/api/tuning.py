@@ -53,8 +53,8 @@ def tune(
             `"cuda:1"` for its second; else a `Target`, a dict, JSON, a tag or `"llvm -mcpu=..."`.
         time_limit_s: For the whole call. It is overrun only while a first kernel is sought.
         max_trials: The task's total in the work folder, so that a rerun resumes. If it is met
-            already, or 0, the stored winner is returned. With neither limit, the search runs until
-            it has converged, or has tried all there is.
+            already, the stored winner is returned. So it is with 0, or else the cost model's first
+            choice. With neither limit, the search runs until it has converged, or has tried all.
         work_dir: Where trials are stored. None makes a fresh folder under `harl-runs`.
         seed: The same seed and the same timings give the same candidates.
         rpc: The boards to measure on. None is this machine.

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tvm
@@ -18,6 +18,7 @@ from harl.build.fork_server import WorkerError
 from harl.build.pass_context import Passes
 from harl.build.workspace import Meter
 from harl.core.errors import HarlError
+from harl.core.trial import GENERATED_KEY
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
 
@@ -46,7 +47,14 @@ class Compiler:
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
         mod, meter = tvm.ir.load_json(job.module_json), Meter(target)
-        with job.passes.context([meter]):
+        passes, root = (
+            job.passes,
+            getattr(mod["main"].body, "block", None) if "main" in mod else None,
+        )
+        if root is not None and GENERATED_KEY in root.annotations:
+            # It takes a tenth of such a build, and finds no buffer to shrink.
+            passes = replace(passes, disabled=[*passes.disabled, "s_tir.CompactBufferAllocation"])
+        with passes.context([meter]):
             built = tvm.tirx.build(with_vector_maths(mod) if job.vector_maths else mod, target)
         if archive:
             built.export_library(str(job.path), fcompile=tar.tar)

@@ -10,6 +10,7 @@ from tvm import s_tir
 from harl.build.cuda import CubinError, device_code, holds_source
 from harl.core.errors import HarlError, brief
 from harl.core.files import destination, replacing
+from harl.core.trial import generated_text
 from harl.targets.device import DeviceSpec
 from harl.targets.text import TargetConfig
 from harl.tir.traces import to_json
@@ -70,7 +71,8 @@ def export_script(
     def commented(text: str) -> str:
         return "\n".join(f"# {line}".rstrip() for line in text.replace("\0", "").splitlines())
 
-    threads, trace = target.get("num-cores"), json.dumps(to_json(schedule.trace))
+    threads, trace = target.get("num-cores"), json.dumps(steps := to_json(schedule.trace))
+    mod = mod if generated_text(steps) is None else schedule.mod.clone()
     text = _SCRIPT.format(
         threads=f"Run it with TVM_NUM_THREADS={threads}.\n" if threads else "",
         intrinsics="from tvm.s_tir import tensor_intrin\n" if '"Tensorize"' in trace else "",

@@ -61,3 +61,11 @@ def restored(array: Array, dtype: str) -> Array:
     if dtype.startswith("complex"):
         return np.ascontiguousarray(array).view(dtype)[..., 0]
     return array.view(numpy_dtype(dtype)) if is_narrow(dtype) else array
+
+
+def roundings(terms: int) -> float:
+    """The epsilons by which a right sum may be off.
+
+    Rounding errors add up like a random walk, or, in a long sum of one sign, in step.
+    """
+    return 4 + max(4 * float(np.sqrt(terms)), terms / 8)

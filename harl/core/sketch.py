@@ -15,6 +15,8 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from harl.core.blocking import Problem
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating]
 Mask = NDArray[np.bool_]
@@ -183,6 +185,8 @@ class Sketch:
     limits: tuple[Limit, ...] = ()
     buffers: int = 1
     """The copies of each shared tile that a software pipeline keeps."""
+    problem: Problem | None = None
+    """In place of the stages, for a generated kernel. Its slots are `blocking.Knob`s."""
 
     @property
     def width(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 import statistics
 from collections.abc import Iterable
@@ -16,6 +17,19 @@ _TRANSIENT = r"MemoryError|bad_alloc|(?i:out.of.memory)|SIGKILL|\[Errno|No space
 TraceJson = list[Json]
 """`[instructions, decisions]`. An instruction is `[kind, inputs, attributes, outputs]`, and a
 decision is `[the instruction's index, value]`."""
+GENERATED_KEY = "harl.generated"
+"""The annotation that is the whole trace of a kernel which HARL writes itself."""
+
+
+class Origin(enum.Enum):
+    """The part of the search that first came upon a schedule. The log has its name."""
+
+    LISTED = "the list of a small sketch's schedules"
+    RANDOM = "random schedules that the cost model ranked"
+    AGENT = "the agent's walk"
+    CLIMB = "greedy steps on the cost model"
+    NEIGHBOUR = "one step from a fast trial"
+    INHERITED = "a like task's winner"
 
 
 @dataclass(frozen=True)
@@ -53,3 +67,11 @@ def recorded_latency_s(run_secs: Iterable[SupportsFloat] | None) -> float | None
     runs = [float(run) for run in run_secs or []]
     ran = runs and 0 < min(runs) <= max(runs) < STOCK_FAILURE_S
     return statistics.median(runs) if ran else None
+
+
+def generated_text(trace: TraceJson) -> str | None:
+    """What describes a generated kernel. None for a trace that stock TVM can replay."""
+    match trace:
+        case [[_, ["Annotate", [_, str(text)], [key], _]], _] if key == GENERATED_KEY:
+            return text[1:-1]
+    return None

@@ -48,6 +48,10 @@ class Driver:
         self._run.announce(self._tasks[0].operator.flops if required else 0)
         try:
             stopped = self._search()
+            for task in self._tasks if self._limits.max_trials == 0 else ():
+                if task.required and not task.ranking.finalists():
+                    with self._working_on(task):
+                        task.predict()
             self._remeasure()
         finally:
             self._turn_to(None)
@@ -58,22 +62,36 @@ class Driver:
             for task in self._tasks:
                 _ = task.history.trials or task.reference  # These are built meanwhile.
         while (reason := self._reason_to_stop()) is None:
-            available = [not (t.exhausted or t.hopeless or t.trouble) for t in self._tasks]
-            latencies_s = self._latencies_s()
-            index = self._bandit.choose(self._weights.weights(latencies_s), available, latencies_s)
+            available = [
+                not (t.exhausted or t.hopeless or t.trouble or t.at_roofline) for t in self._tasks
+            ]
+            latencies_s, floors_s = self._latencies_s(), [t.roofline_s or 0 for t in self._tasks]
+            weights = self._weights.weights(latencies_s)
+            index = self._bandit.choose(weights, available, latencies_s, floors_s)
             if index is None:
-                failed = all(task.hopeless for task in self._tasks)
-                reason = "because every trial failed" if failed else "every schedule has been tried"
+                reason = self._why_none_is_left()
                 break
             if self._current is not self._tasks[index]:
                 self._drain()
             with self._working_on(task := self._tasks[index]):
+                if not task.required:
+                    task.measure_roofline(self._deadline())
+                if task.at_roofline:
+                    continue
                 size, count = self._batch_size(index), len(self._tasks)
                 task.round(size, self._share_done(), self._deadline, count, self._after_trial)
             self._bandit.observe(index, task.best_s)
             self._round_s[index] = _round_s(task)
         self._drain()
         return reason
+
+    def _why_none_is_left(self) -> str:
+        if all(task.hopeless for task in self._tasks):
+            return "because every trial failed"
+        if not (count := sum(task.at_roofline for task in self._tasks)):
+            return "every schedule has been tried"
+        rest = ", and the others have no schedule left to try" * (count < len(self._tasks))
+        return f"early: {count} of {len(self._tasks)} subgraphs are at their roofline{rest}"
 
     def _remeasure(self) -> None:
         """When time is short, the heaviest go first."""

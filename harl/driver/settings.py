@@ -11,6 +11,8 @@ class DriverSettings:
     slight_share: float = 0.002  # Of a network's latency. A lighter task starts with one trial.
     patience: int = 128  # Converged: in this many trials, and in the latter half of all, no
     min_gain: float = 0.02  # gain of this share.
+    roofline: float = 0.92  # Of the attainable speed. A subgraph stops there: the rest is noise.
+    roofline_from_s: float = 2e-5  # A shorter kernel's latency is mostly its call.
     hopeless_trials: int = 48  # A task whose first trials all fail is then given up.
     straggler_slowdown: float = 5.0  # LLVM takes twenty times as long on some loops, for no gain.
     straggler_share: float = 1 / 50  # A build is given up past both: times the usual, of the run.
@@ -24,7 +26,7 @@ class DriverSettings:
     default_cheap_s: float = 0.05  # and takes this long.
     heavy_share: float = 0.01  # Of a network's iterations: worth a warning if it has no schedule.
     tiny_iterations: int = 256  # A smaller subgraph takes no longer than its call.
-    build_attempts: int = 4  # Of the prior's schedules, for a subgraph that has had no trial.
+    build_attempts: int = 4  # Of the cost model's choices, for a task that has had no trial.
 
 
 DRIVER = DriverSettings()

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+from msgspec import convert
+from msgspec.structs import asdict
 from tvm import s_tir
 
 from harl.build.pass_context import Passes
@@ -18,14 +20,21 @@ from harl.measure.check import Argument, digest_of_samples
 from harl.measure.device_runner import Timing
 from harl.measure.measurer import Deadline, MeasureCandidate, Measurer, MeasureResult
 from harl.measure.reference import Reference
+from harl.measure.roofline import roofline_kernels
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule.search import TraceSearch
-from harl.search_policies.meta_schedule.spaces import SketchFinder, plain_sketches
+from harl.search_policies.meta_schedule.spaces import (
+    SketchFinder,
+    all_our_sketches,
+    our_sketches,
+    plain_sketches,
+)
+from harl.search_policies.sketches.cpu.generated.sketch import replay
 from harl.store import entries
 from harl.store.history import History
 from harl.store.tasks import digest, task_for
 from harl.tir.operator import Operator
-from harl.tir.traces import TraceError, replay, to_json
+from harl.tir.traces import TraceError, to_json
 
 
 class Task:
@@ -62,7 +71,11 @@ class Task:
         """This run's trials, and whether there are no more to make."""
         self.trouble: str | None = None
         """Why it was given up."""
+        self.roofline_s: float | None = None
+        """What its arithmetic alone takes, or its memory traffic alone, on the trials' scale."""
         self._finders, self._inputs = deque(finders), digest_of_samples(arguments)
+        if finders[0] is our_sketches and any(each.stock_share is None for each in self._alike):
+            self._finders[0] = all_our_sketches  # A like task's best is a stock trace.
         self._search: TraceSearch | None = None
         self._measuring: dict[str, tuple[Proposal[s_tir.Schedule], float]] = {}
         """With the seconds that each took to propose."""
@@ -75,6 +88,8 @@ class Task:
         """`done` is called after each trial. On boards, some may be left under way."""
         budget, measurer = self._run.budget, self.measurer
         with budget.phase("search") as began:
+            if self.required and not (self.made or self._measuring or self.history.best_stock):
+                self._ahead += self._searching().propose_stock()  # For `result.database`.
             if len(self._ahead) < size:
                 self._ahead += self._propose(size - len(self._ahead), share_done)
             proposals, self._ahead = self._ahead[:size], self._ahead[size:]
@@ -110,6 +125,34 @@ class Task:
         if self._search is not None:
             with budget.phase("search"):
                 self._search.observe(labelled)
+
+    def predict(self) -> None:
+        """In place of any trial: the cost model's first choice, or its next if that fails."""
+        for _ in range(DRIVER.build_attempts):
+            with self._run.budget.phase("search"):
+                proposals = self._propose(1, 0.0)
+            self.measurer.submit(
+                [MeasureCandidate(self._run.new_id(), each.candidate.mod) for each in proposals]
+            )
+            for result in self.measurer.results(lambda: math.inf, drain=True):
+                trial = self._trial(proposals[0], 0.0, result)
+                if trial.latency_s:
+                    self._record(convert(asdict(trial), entries.PredictionEntry))
+            if self.ranking.incumbent or not proposals:
+                return
+
+    def measure_roofline(self, deadline: float) -> None:
+        """Once, on a CPU. The latency of a shorter kernel is mostly its call."""
+        device, best_s = self._run.device, self.best_s
+        if self.roofline_s is not None or not DRIVER.roofline_from_s < best_s < math.inf:
+            return
+        mods = (
+            [] if device.gpu is not None else roofline_kernels(self.operator.mod, device.hardware)
+        )
+        with self._run.budget.phase("timing"):
+            found_s = self.measurer.unchecked(mods, deadline)
+        # One that is slower does more than the task, which may skip most of an argument.
+        self.roofline_s = max((s for s in found_s if s < best_s / DRIVER.roofline), default=0.0)
 
     def remeasure(self, seconds: float, deadline: float) -> None:
         """Settle the winner, if any kernel is right, and store it."""
@@ -148,6 +191,10 @@ class Task:
     @property
     def hopeless(self) -> bool:
         return self.best_s == math.inf and self.made >= DRIVER.hopeless_trials
+
+    @property
+    def at_roofline(self) -> bool:
+        return (self.roofline_s or 0) >= DRIVER.roofline * self.best_s
 
     @property
     def is_checked(self) -> bool:
@@ -227,6 +274,7 @@ class Task:
             task=self.history.task.id,
             trace=to_json(proposal.candidate.trace),
             sketch=self._searching().sketches[proposal.sketch].description.name,
+            origin=proposal.origin.name.lower(),
             program=str(proposal.program),
             predicted_s=proposal.predicted_s if self._run.request.goal.by_latency else None,
             latency_s=None,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from harl.core.dtypes import Array, DType, numpy_dtype
+from harl.core.dtypes import Array, DType, numpy_dtype, roundings
 from harl.measure.settings import CHECK
 
 
@@ -63,11 +63,8 @@ class Precision:
 
     @property
     def tolerance(self) -> float:
-        """Rounding errors add up like a random walk, or, in a long sum of one sign, in step."""
-        roundings = 4 + max(4 * math.sqrt(self.reduction), self.reduction / 8)
-        return min(
-            self.epsilon * roundings + CHECK.fast_math_error * self.fast_math, CHECK.max_tolerance
-        )
+        error = self.epsilon * roundings(self.reduction) + CHECK.fast_math_error * self.fast_math
+        return min(error, CHECK.max_tolerance)
 
 
 def digest_of_samples(arguments: Sequence[Argument]) -> str | None:

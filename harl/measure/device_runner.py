@@ -77,6 +77,14 @@ class DeviceRunner:
         margin = self._noise.margin(len(ours))
         return Timing(latency_s, tuple(ours), tuple(theirs), margin, self._noise.too_high)
 
+    def unchecked(self, kernel: Kernel, incumbent: Kernel) -> float:
+        """The latency of a kernel that only writes to outputs, on the incumbent's scale."""
+        timeout_s = self._timeout_s(incumbent.latency_s)
+        self._checked(TimingWorker.check, incumbent, [], timeout_s)
+        self._run(2 * TIMEOUTS.run_s, TimingWorker.load, kernel, [incumbent])
+        ours, theirs = self._run(timeout_s + TIMING.pair_s, TimingWorker.paired, kernel, incumbent)
+        return incumbent.latency_s * timing.ratio(ours, theirs)
+
     def in_turn(self, groups: Sequence[Sequence[Kernel]], seconds: float) -> list[list[float]]:
         """Check every kernel, and give each group's samples."""
         kernels = [kernel for group in groups for kernel in group]

@@ -1,5 +1,6 @@
 """One task's candidates: built, checked, and timed in turn with its incumbent."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -21,7 +22,8 @@ from harl.measure.fleet import Fleet
 from harl.measure.reference import Reference, UntunableError
 from harl.measure.settings import TIMEOUTS, TIMING
 from harl.measure.timing_worker import Kernel
-from harl.tir.traces import TraceError, replay
+from harl.search_policies.sketches.cpu.generated.sketch import replay
+from harl.tir.traces import TraceError
 
 Deadline = Callable[[], float]
 """The `time.monotonic()` at which trials must end. It moves while they run."""
@@ -151,6 +153,19 @@ class Measurer:
                 return Winner(best.id, statistics.median(ours), ours, ran[0])
             break
         return None
+
+    def unchecked(self, mods: Sequence[tvm.IRModule], deadline: float) -> list[float]:
+        """The latencies of kernels that have no right answer. Any that fails is left out."""
+        builds = self._pool.build(mods, self._reference.device, TIMEOUTS.build_s)
+        self._follow_incumbent()
+        found_s = []
+        for number, built in enumerate(builds):
+            if not built.failure and (incumbent := self._incumbent):
+                kernel = Kernel(f"unchecked{number}", built.path)
+                work = partial(DeviceRunner.unchecked, kernel=kernel, incumbent=incumbent)
+                with contextlib.suppress(KernelError):
+                    found_s.append(self.fleet.run_last(work, deadline))
+        return list(filter(None, found_s))
 
     def abandon(self) -> None:
         """Give up the candidates that have no result yet."""

@@ -85,8 +85,8 @@ def _winner(view: FolderView, task: TaskView) -> str:
         return "none: every trial failed" if trials else "none yet"
     how = "output checked" if ranking.settled else "so far, output checked"
     how = "as stock TVM timed it, unchecked" if view.is_stock else how
-    sketch = trial.sketch if (trial := trials.get(ranking.incumbent.id)) else None
-    return f"{units.latency(ranking.latency_s)}, {how}" + (f"; sketch {sketch}" if sketch else "")
+    origin = "" if view.is_stock else f"; {task.history.origin(ranking.incumbent.id)}"
+    return f"{units.latency(ranking.latency_s)}, {how}{origin}"
 
 
 def _speed_up(task: TaskView) -> str:

@@ -30,6 +30,7 @@ def summary(result: Result) -> str:
     lines = [
         f"{operator.name}: {units.speed(result.latency_s, operator.flops)}, output checked",
         f"  trials   {_counted(result.trials)}",
+        f"  winner   {result._origin}",
         f"  stopped  {result._stopped}",
         f"  target   {units.device(result._config)}",
         f"  folder   {folder}",
@@ -38,6 +39,9 @@ def summary(result: Result) -> str:
         f"  result.{use}",
         "Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).",
     ]
+    if (share := result._stock_share) is not None:
+        found = f"Its best there has {share:.0%} of the speed" if share else "It finds no record"
+        lines.append(f"  {found}: it can't replay the winner, which HARL wrote itself.")
     return "\n".join(lines)
 
 

@@ -45,6 +45,9 @@ class Result:
     _operator: Operator = field(repr=False)
     _records: list[StockRecord] = field(repr=False)
     _stopped: str = field(repr=False)
+    _origin: str = field(repr=False)
+    _stock_share: float | None = field(repr=False)
+    """Of the winner's speed, what stock TVM's best record has. None if that is the winner."""
     _remote: bool = field(repr=False)
 
     @classmethod
@@ -58,6 +61,7 @@ class Result:
         stopped: str,
     ) -> Result:
         task, devices = history.task, {trial.device for trial in history.trials.values()}
+        incumbent = history.ranking.incumbent
         return cls(
             latency_s=history.ranking.latency_s,
             schedule=best,
@@ -69,6 +73,8 @@ class Result:
             _operator=operator,
             _records=ranked_records(history),
             _stopped=stopped,
+            _origin=history.origin(incumbent.id) if incumbent else "",
+            _stock_share=history.stock_share,
             _remote=request.rpc is not None or (bool(devices) and DeviceRunner.name not in devices),
         )
 
@@ -95,7 +101,7 @@ class Result:
 
     @cached_property
     def database(self) -> ms.Database:
-        """This task's records, with the winner first."""
+        """This task's records that stock TVM can replay, with the best first."""
         database = ms.database.MemoryDatabase()
         workload = database.commit_workload(self._operator.workload)
         for record in self._records:

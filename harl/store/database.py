@@ -9,6 +9,7 @@ from harl.core.collector import collector_paused
 from harl.core.files import replacing
 from harl.core.goal import Goal
 from harl.core.json_lines import Json
+from harl.core.trial import generated_text
 from harl.store import stock_files
 from harl.store.entries import (
     ScheduleEntry,
@@ -85,7 +86,10 @@ def export(log: Log, target: TargetConfig, goal: Goal) -> None:
 
 
 def ranked_records(history: History) -> list[StockRecord]:
-    """A task's records in stock's form. Stock ranks by time, so the incumbent gets the least."""
+    """A task's records in stock's form. Stock ranks by time, so the incumbent gets the least.
+
+    Generated kernels are left out: stock TVM would take their traces for the plain program's.
+    """
     if (best := history.ranking.incumbent) is None:
         return []
     task, best_s = history.task, history.ranking.latency_s
@@ -100,7 +104,8 @@ def ranked_records(history: History) -> list[StockRecord]:
         (trace, runs and [max(run, best_s * 1.001) for run in runs], target, arguments)
         for trace, runs, target, arguments in rows.values()
     ]
-    return [(best.trace, [best_s], task.target, task.arguments), *others]
+    records = [(best.trace, [best_s], task.target, task.arguments), *others]
+    return [record for record in records if generated_text(record[0]) is None]
 
 
 def _keep_unreadable(log: Log, name: str, number: int, text: str) -> None:

@@ -71,11 +71,16 @@ class TrialEntry(ScheduleEntry, kw_only=True):
     check: str | None = None
     rival_samples_s: tuple[float, ...] = ()
     sketch: str | None = None
+    origin: str | None = None
     program: str | None = None
     predicted_s: float | None = None
     device: str
     finished_at_s: Elapsed
     seconds: dict[str, Elapsed] = {}
+
+
+class PredictionEntry(ScheduleEntry, kw_only=True):
+    sketch: str | None = None
 
 
 class DefaultEntry(ScheduleEntry, kw_only=True):

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from harl.core.goal import Goal
 from harl.core.ranking import Ranking, Record
-from harl.core.trial import Failure, TraceJson, Trial, recorded_latency_s
+from harl.core.trial import Failure, Origin, TraceJson, Trial, generated_text, recorded_latency_s
 from harl.store.entries import (
     DefaultEntry,
     Entry,
+    PredictionEntry,
     RejectionEntry,
     ScheduleEntry,
     StockEntry,
@@ -47,6 +48,8 @@ class History:
                 self.ranking.add(record := record_of(entry))
                 if self.ranking.incumbent is record:
                     self.gains[entry.id] = record.latency_s
+            case PredictionEntry():
+                self.ranking.add(record_of(entry))
             case DefaultEntry():
                 self.default = entry
                 if entry.workspace_bytes is not None:  # Else it was never timed in turn.
@@ -72,6 +75,36 @@ class History:
     def schedule(self, record_id: str) -> ScheduleEntry | StockEntry | None:
         every = (e for e in self.entries if isinstance(e, ScheduleEntry | StockEntry))
         return self.trials.get(record_id) or next((e for e in every if e.id == record_id), None)
+
+    @property
+    def best_stock(self) -> TrialEntry | None:
+        """The fastest trial that stock TVM can replay."""
+        right = (t for t in self.trials.values() if t.latency_s and not generated_text(t.trace))
+        return min(right, key=lambda trial: trial.latency_s or 0, default=None)
+
+    @property
+    def stock_share(self) -> float | None:
+        """That trial's speed over the incumbent's, if that is a generated kernel."""
+        best, stock = self.ranking.incumbent, self.best_stock
+        if best is None or generated_text(best.trace) is None:
+            return None
+        return min(best.latency_s / stock.latency_s, 1) if stock and stock.latency_s else 0.0
+
+    def origin(self, record_id: str) -> str:
+        """Where a schedule came from, in words."""
+        match self.schedule(record_id):
+            case TrialEntry(task=task) if task != self.task.id:
+                return Origin.INHERITED.value
+            case TrialEntry(origin=origin, sketch=sketch):
+                known = Origin.__members__.get((origin or "").upper())
+                number = list(self.trials).index(record_id) + 1
+                words = [f"trial {number}", known and f"from {known.value}"]
+                return ", ".join(filter(None, [*words, sketch and f"in sketch {sketch}"]))
+            case PredictionEntry(sketch=sketch):
+                return f"the cost model's first choice, in sketch {sketch}"
+            case DefaultEntry():
+                return "the default schedule"
+        return "a record of stock TVM's"
 
     def is_checked_on(self, inputs: str | None) -> bool:
         """Whether the last winner was checked on the sample inputs with this digest."""

@@ -11,7 +11,7 @@ from harl.core.files import replacing, typed_path
 from harl.search_policies.engine.learners import Learners, Saved
 
 FILE_NAME = "model.npz"
-VERSION = 1
+VERSION = 2
 _AGENT = "agent."
 _DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, zipfile.BadZipFile)
 

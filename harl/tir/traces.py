@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from harl.core.errors import HarlError, brief, raised_by_tvm
@@ -59,6 +60,10 @@ def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     with reporting_schedule_errors("This TVM can't replay it", TraceError):
         s_tir.Trace.apply_json_to_schedule(trace, schedule)
     return schedule
+
+
+def program_key(mod: tvm.IRModule) -> str:
+    return f"{tvm_ffi.structural_hash(mod) % 2**64:016x}"
 
 
 def mark_unscheduled(schedule: s_tir.Schedule) -> s_tir.Schedule:

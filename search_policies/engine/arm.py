@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Sketch
+from harl.core.trial import Origin
 from harl.cost_models.features import REGISTER_TILE, Described, Featuriser
 from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
@@ -28,6 +29,7 @@ class Arm:
         self.shortlist = np.zeros((0, sketch.width), np.int64)
         self.described = self.describe(sketch.outermost()[None])[:0]
         self.scores: Floats = np.zeros(0)
+        self.origins: list[Origin] = []
 
     @property
     def listed_whole(self) -> bool:
@@ -45,6 +47,10 @@ class Arm:
         """Schedules that owe nothing to the search so far."""
         return self.space.sample(SEARCH.samples, rng) if self._whole is None else self._whole
 
+    @property
+    def fresh_origin(self) -> Origin:
+        return Origin.LISTED if self.listed_whole else Origin.RANDOM
+
     def elites(self) -> Ints:
         """The fastest schedules that were measured."""
         rows = [row for _, row in self._elites]
@@ -54,14 +60,16 @@ class Arm:
         after, legal = self.space.neighbours(rows)
         return after[legal]
 
-    def consider(self, *batches: Ints) -> None:
+    def consider(self, batches: Mapping[Origin, Ints]) -> None:
         """Rank these and the shortlist under today's model, and keep the best."""
-        rows = np.concatenate([self.shortlist, *batches])
+        rows = np.concatenate([self.shortlist, *batches.values()])
+        origins = self.origins + [key for key, batch in batches.items() for _ in range(len(batch))]
         untried: dict[bytes, int] = {}
         for index, row in enumerate(self.space.canonical(rows)):
             if (key := row.tobytes()) not in self._tried:
                 untried.setdefault(key, index)
         self.shortlist = rows[list(untried.values())]
+        self.origins = [origins[index] for index in untried.values()]
         if not untried:
             self.described, self.scores = self.described[:0], self.scores[:0]
             return
@@ -72,7 +80,7 @@ class Arm:
     def narrow_to(self, rows: Ints) -> None:
         """Make the untried ones among these the whole shortlist."""
         self._keep(np.arange(0))
-        self.consider(rows)
+        self.consider({Origin.NEIGHBOUR: rows})
 
     def take(self, index: int) -> Ints:
         """Remove a schedule from the shortlist, for good."""
@@ -93,7 +101,7 @@ class Arm:
         self._elites = sorted(self._elites + measured)[: SEARCH.elites]
 
     def _keep(self, indices: Ints) -> None:
-        self.shortlist = self.shortlist[indices]
+        self.shortlist, self.origins = self.shortlist[indices], [self.origins[i] for i in indices]
         self.described, self.scores = self.described[indices], self.scores[indices]
 
 

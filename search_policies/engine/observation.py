@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harl.core.blocking import Knob
 from harl.core.sketch import Floats, Head, Ints, Kind, Mask, Sketch
 from harl.search_policies.engine.space import Space
 
 _ROLES = len(Head) + 10
-SLOT_WIDTH = _ROLES + 3
+_STATE = slice(_ROLES, _ROLES + 3)
+SLOT_WIDTH = _STATE.stop + len(Knob)
+"""A slot's role, its state, and which of a generated kernel's knobs it is."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,18 @@ class Observer:
         self._roles = _roles(space.sketch)
 
     def __call__(self, rows: Ints, features: Floats, legal: Mask) -> Observation:
-        slots = np.empty((*rows.shape, SLOT_WIDTH), np.float32)
+        slots = np.zeros((*rows.shape, SLOT_WIDTH), np.float32)
         slots[..., :_ROLES] = self._roles
-        slots[..., -3] = np.log2(np.maximum(rows, 1)) / 4
-        slots[..., -2] = np.log2(self._space.smallest_primes(rows)) / 2
-        slots[..., -1] = rows > 1
+        if self._space.sketch.problem is not None:
+            slots[..., _STATE.stop :] = np.eye(len(Knob))
+        state = slots[..., _STATE]
+        state[..., 0] = np.log2(np.maximum(rows, 1)) / 4
+        state[..., 1] = np.log2(self._space.smallest_primes(rows)) / 2
+        state[..., 2] = rows > 1
         for choice in self._space.sketch.choices:
             place = np.searchsorted(choice.values, rows[:, choice.slot])
-            slots[:, choice.slot, -2] = place / len(choice.values)
-            slots[:, choice.slot, -1] = place == 0
+            state[:, choice.slot, 1] = place / len(choice.values)
+            state[:, choice.slot, 2] = place == 0
         return Observation(features, slots, legal)
 
 

@@ -8,7 +8,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, HostSketch, Ints, Realised
+from harl.core.sketch import Floats, HostSketch, Ints, Mask, Realised
+from harl.core.trial import Origin
 from harl.cost_models.features import Described
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Update
@@ -36,6 +37,7 @@ class Proposal(Point, Generic[Candidate]):
     program: Hashable
     predicted_s: float
     traffic_bytes: int
+    origin: Origin
 
 
 class Search(Generic[Candidate]):
@@ -61,7 +63,7 @@ class Search(Generic[Candidate]):
         self._update: Update | None = None
         with learners.alone():
             for arm in self._arms:
-                arm.consider(arm.fresh(learners.rng))
+                arm.consider({arm.fresh_origin: arm.fresh(learners.rng)})
                 self._climb(arm)
         promise = np.array([arm.scores.max(initial=-1e9) for arm in self._arms])
         self._bandit = Bandit(np.exp(promise - promise.max(initial=-1e9)).tolist())
@@ -70,17 +72,23 @@ class Search(Generic[Candidate]):
         )
         """The prior's estimate for the best schedule."""
 
-    def propose(self, count: int, progress: float = 0.0) -> list[Proposal[Candidate]]:
+    def propose(
+        self, count: int, progress: float = 0.0, among: Mask | bool = True
+    ) -> list[Proposal[Candidate]]:
         """Up to `count` programs that were never proposed before. None left: an empty list.
 
-        `progress` is the share of the run that is over, where the caller knows it.
+        `progress` is the share of the run that is over, where the caller knows it. `among` says
+        which sketches may serve.
         """
         batch: list[Proposal[Candidate]] = []
         walked = False
         with self._learners.alone():
             if progress >= SEARCH.descent_from and self._best_s < np.inf:
                 self._descend(batch, count)
-            while len(batch) < count and (open_arms := self._refusals < SEARCH.max_refusals).any():
+            while (
+                len(batch) < count
+                and (open_arms := (self._refusals < SEARCH.max_refusals) & among).any()
+            ):
                 pulls = Counter(self._bandit.choose(count - len(batch), open_arms))
                 for index, wanted in pulls.most_common():
                     self._refresh(self._arms[index], with_walk=not walked)
@@ -95,7 +103,7 @@ class Search(Generic[Candidate]):
             return None
         self._programs.add(realised.program)
         with self._learners.alone():
-            return self._proposal(point.sketch, realised)
+            return self._proposal(point.sketch, realised, Origin.INHERITED)
 
     def observe(self, results: Iterable[tuple[Point, float | None]]) -> None:
         """Learn from latencies in seconds; None is a failed trial. Stored ones count too."""
@@ -136,13 +144,14 @@ class Search(Generic[Candidate]):
         """Renew an arm's shortlist. A walk is dear, so a round has one, for its favourite arm."""
         fresh = arm.fresh(self._learners.rng)
         if arm.listed_whole:
-            arm.consider(fresh)
+            arm.consider({Origin.LISTED: fresh})
             return
-        arm.consider(fresh, arm.around(arm.elites()[:3]))
+        arm.consider({Origin.RANDOM: fresh, Origin.NEIGHBOUR: arm.around(arm.elites()[:3])})
         if with_walk and len(arm.shortlist):
             known = np.concatenate([arm.elites(), arm.shortlist[::2]])[: SEARCH.tracks // 2]
             visited, scores = self._walk(arm, np.concatenate([known, fresh])[: SEARCH.tracks])
-            arm.consider(visited[np.argsort(-scores, kind="stable")[: 2 * SEARCH.shortlist]])
+            best = np.argsort(-scores, kind="stable")[: 2 * SEARCH.shortlist]
+            arm.consider({Origin.AGENT: visited[best]})
         self._climb(arm)
 
     def _walk(self, arm: Arm, starts: Ints) -> tuple[Ints, Floats]:
@@ -161,7 +170,7 @@ class Search(Generic[Candidate]):
     def _climb(self, arm: Arm) -> None:
         """A walk passes near the model's peaks; a few greedy steps reach them."""
         for _ in range(0 if arm.listed_whole else 2):
-            arm.consider(arm.around(arm.shortlist[: SEARCH.climbers]))
+            arm.consider({Origin.CLIMB: arm.around(arm.shortlist[: SEARCH.climbers])})
 
     def _fill(self, batch: list[Proposal[Candidate]], index: int, size: int) -> None:
         """Add an arm's best schedules to the batch, until it has `size` or the shortlist ends."""
@@ -172,7 +181,8 @@ class Search(Generic[Candidate]):
             len(batch) < size and len(arm.shortlist) and self._refusals[index] < SEARCH.max_refusals
         ):
             merit = arm.scores - self._novelty.cost(arm.described.features, len(batch))
-            realised = self.sketches[index].realise(arm.take(int(np.argmax(merit))))
+            origin = arm.origins[pick := int(np.argmax(merit))]
+            realised = self.sketches[index].realise(arm.take(pick))
             if realised is None or realised.program in self._programs:
                 self._refusals[index] += not arm.listed_whole
                 if (
@@ -189,9 +199,11 @@ class Search(Generic[Candidate]):
                 self.observe([(Point(index, realised.decisions), None)])
                 return
             self._refusals[index] = 0
-            batch.append(self._proposal(index, realised))
+            batch.append(self._proposal(index, realised, origin))
 
-    def _proposal(self, index: int, realised: Realised[Candidate]) -> Proposal[Candidate]:
+    def _proposal(
+        self, index: int, realised: Realised[Candidate], origin: Origin
+    ) -> Proposal[Candidate]:
         arm = self._arms[index]
         applied = arm.space.canonical(realised.decisions[None])
         arm.mark_tried(applied[0])
@@ -199,4 +211,4 @@ class Search(Generic[Candidate]):
         self._novelty.note(described.features[0])
         predicted_s = float(np.exp(self._learners.model.predict(self, described)[0]))
         known = realised.candidate, realised.program, predicted_s, int(described.traffic[0])
-        return Proposal(index, applied[0], *known)
+        return Proposal(index, applied[0], *known, origin)

@@ -15,7 +15,7 @@ class SearchSettings:
     max_turned_away: int = 32  # The same for a cap, which is slower to test.
     shortlist: int = 192  # A sketch's best untried schedules, which each round ranks.
     samples: int = 384  # Random schedules that each round adds, to escape a local peak.
-    small_space: int = 4096  # A smaller one is listed whole: that is cheaper than a walk.
+    small_space: int = 512  # A smaller one is listed whole: that is cheaper than a walk.
     elites: int = 8  # The fastest measured schedules, from which tracks start.
     same_tile_cost: float = 0.05  # For each doubling of better ones with its tile.
 

@@ -13,7 +13,7 @@ class SubgraphBandit:
     """A pull is a round. Its reward is the share of the subgraph's latency that may yet go.
 
     That is judged by the round's gain, and by the distance from the throughput of subgraphs of the
-    same `kind`. What is at stake in an arm is its part of the network's latency.
+    same `kind`. What is at stake in an arm is its weight times its distance from its roofline.
     """
 
     def __init__(self, flops: Sequence[float], kinds: Sequence[Hashable]) -> None:
@@ -27,6 +27,7 @@ class SubgraphBandit:
         weights: Sequence[float],
         available: Sequence[bool],
         estimates_s: Sequence[float] | None = None,
+        rooflines_s: Sequence[float] | float = 0.0,
     ) -> int | None:
         """None if none is `available`. Each has a round first, by its estimate or else its size."""
         if not (usable := np.array(available, bool)).any():
@@ -38,7 +39,8 @@ class SubgraphBandit:
         measured = np.isfinite(self._best_s)
         if (barren := usable & ~measured & (self._rounds < BANDIT.barren_rounds)).any():
             return int(np.argmax(barren))
-        stakes = np.where(usable & measured, self._best_s, 0) * np.array(weights)
+        room_s = np.maximum(self._best_s - np.array(rooflines_s), 0)
+        stakes = np.where(usable & measured, room_s, 0) * np.array(weights)
         if not stakes.any():
             return int(np.argmin(np.where(usable, self._rounds, math.inf)))
         # The root, so that rounds are shared about as the latency is: a bonus falls with theirs.

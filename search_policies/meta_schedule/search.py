@@ -2,16 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from tvm import s_tir
 
 from harl.core.trial import TraceJson
 from harl.search_policies.engine.search import Point, Proposal, Search
 from harl.search_policies.meta_schedule.sketch import TraceSketch, split_parallel
+from harl.search_policies.meta_schedule.spaces import AnySketch
 from harl.tir.traces import is_well_formed
 
 
 class TraceSearch(Search[s_tir.Schedule]):
-    sketches: Sequence[TraceSketch]
+    sketches: Sequence[AnySketch]
+
+    def propose_stock(self) -> list[Proposal[s_tir.Schedule]]:
+        """The most promising schedule that stock TVM can replay, if others can't be."""
+        stock = np.array([isinstance(sketch, TraceSketch) for sketch in self.sketches], bool)
+        return [] if stock.all() else self.propose(1, among=stock)
 
     def transferred(self, name: str, trace: TraceJson) -> Proposal[s_tir.Schedule] | None:
         """A schedule of a like task, by the same decisions in the sketch of the same name."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import s_tir
 from tvm.s_tir.meta_schedule.postproc import Postproc, RewriteLayout
 from tvm.s_tir.schedule import Instruction
@@ -21,7 +20,7 @@ from harl.search_policies.describe.stages import find_stages, location_choice
 from harl.search_policies.meta_schedule.knobs import Knobs
 from harl.search_policies.sketches.cpu.loops import LABEL, PEEL
 from harl.tir.blocks import Block, blocks_of
-from harl.tir.traces import ignoring_schedule_errors, pins, to_json
+from harl.tir.traces import ignoring_schedule_errors, pins, program_key, to_json
 
 _PARALLEL = "meta_schedule.parallel"
 _FETCH = "meta_schedule.cooperative_fetch"
@@ -205,10 +204,6 @@ class TraceSketch:
         with ignoring_schedule_errors():
             return self._replay(self._knobs.decisions(vector))
         return None
-
-
-def program_key(mod: tvm.IRModule) -> str:
-    return f"{tvm_ffi.structural_hash(mod) % 2**64:016x}"
 
 
 def _name(trace: TraceJson) -> str:

@@ -10,11 +10,13 @@ from harl.core.gpu import capability
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
+from harl.search_policies.sketches.cpu.generated.sketch import GeneratedSketch, generated_sketches
 from harl.tir.blocks import blocks_of
 from harl.tir.intrinsics import import_intrinsics
 from harl.tir.traces import ignoring_schedule_errors, mark_unscheduled
 
-SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], list[TraceSketch]]
+AnySketch = TraceSketch | GeneratedSketch
+SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], Sequence[AnySketch]]
 TENSOR_CORES_FROM = 75
 
 
@@ -34,7 +36,7 @@ def sketches_of(
 
 def sketches_for(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
-) -> list[TraceSketch]:
+) -> list[AnySketch]:
     """Those that `harl.tune` searches. A rule of TVM's that raises costs only its own sketches."""
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
@@ -46,15 +48,23 @@ def sketches_for(
             seen.update(spaces)
             sketches += sketches_of(context, new, hardware, len(sketches))
     ours = added_spaces(mod, target, hardware)
-    return sketches + sketches_of(contexts[0], ours, hardware, len(sketches))
+    sketches += sketches_of(contexts[0], ours, hardware, len(sketches))
+    return [*sketches, *generated_sketches(mod, hardware, len(sketches))]
 
 
 def our_sketches(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
-) -> list[TraceSketch]:
-    """A network's subgraphs start with these alone. TVM's take longer to describe and to build."""
+) -> Sequence[AnySketch]:
+    """A network's subgraphs start with these alone. The others take longer to describe."""
+    return generated_sketches(mod, hardware, 0) or all_our_sketches(mod, target, hardware)
+
+
+def all_our_sketches(
+    mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
+) -> list[AnySketch]:
     spaces = added_spaces(mod, target, hardware)
-    return sketches_of(stock_contexts(mod, target)[0], spaces, hardware) if spaces else []
+    traces = sketches_of(stock_contexts(mod, target)[0], spaces, hardware) if spaces else []
+    return [*traces, *generated_sketches(mod, hardware, len(traces))]
 
 
 def added_spaces(

@@ -27,5 +27,19 @@ class TileSettings:
     share_cost: float = 1.05  # Uneven shares must be clearly better than another tile.
 
 
+@dataclass(frozen=True)
+class GeneratedSettings:
+    """Stored kernels are held to these too, so none may shrink."""
+
+    max_vectors: int = 8
+    max_span: int = 6  # Of Winograd's tile. A longer one rounds too much.
+    max_depth_jobs: int = 16
+    min_block: int = 16  # Steps of the sum. Fewer don't pay for loading the accumulators.
+    prefetch_steps: tuple[int, ...] = (0, 8, 24)
+    dot_up_to: int = 2  # Vectors of rows or of columns. With more, a transposed copy pays.
+    max_elements: int = 2**26  # Of a buffer, so that its copies keep to indices of 32 bits.
+
+
+GENERATED = GeneratedSettings()
 RULES = RuleSettings()
 TILES = TileSettings()

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
+import xgboost
 from hypothesis import given
 from hypothesis import strategies as st
 from tvm import te
@@ -17,6 +18,8 @@ import harl
 from harl.api import goals
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial
+from harl.cost_models.features import WIDTH, Described
+from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.settings import SEARCH
 from harl.store import models
 from harl.tir.operator import operator_of
@@ -176,10 +179,22 @@ def test_a_run_starts_warm_from_what_another_has_learned():
     assert predicted[0] != predicted[1]
 
 
-def test_a_model_of_version_1_loads_and_a_damaged_newer_or_pickled_one_is_refused():
-    assert models.load(FIXTURES / "model_v1.npz", "llvm").trees
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_model_predicts_and_values_as_it_did(version):
+    saved = models.load(FIXTURES / f"model_v{version}.npz", "llvm")
+    stored = xgboost.Booster(model_file=bytearray(saved.trees))
+    rows = np.random.default_rng(0).normal(size=(9, WIDTH)).astype(np.float32)
+    known, learners = rows[:, : stored.num_features()], Learners(0, saved)
+    predicted = learners.model.predict("task", Described(rows, *np.zeros((3, 9))))
+    np.testing.assert_allclose(predicted, stored.inplace_predict(known))
+    hidden = np.tanh(known @ saved.agent["critic.0.weight"].T + saved.agent["critic.0.bias"])
+    values = hidden @ saved.agent["critic.2.weight"][0] + saved.agent["critic.2.bias"]
+    np.testing.assert_allclose(learners.agent.value(rows), values, atol=1e-5)
+
+
+def test_a_damaged_newer_or_pickled_model_is_refused():
     with np.load(FIXTURES / "model_v1.npz") as stored:
-        np.savez("newer.npz", **{**stored, "version": 2})
+        np.savez("newer.npz", **{**stored, "version": models.VERSION + 1})
         np.savez("pickled.npz", **{**stored, "trees": np.array([print])})
         np.savez("trees.npz", **{**stored, "trees": stored["trees"][:99]})
     Path("torn.npz").write_bytes((FIXTURES / "model_v1.npz").read_bytes()[:999])

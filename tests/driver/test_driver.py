@@ -120,3 +120,17 @@ def test_the_way_that_is_faster_in_turn_is_taken_whatever_the_trials_said(simula
     lines = log.read_text().splitlines(keepends=True)
     log.write_text("".join(line for line in lines if json.loads(line)["kind"] != "choice"))
     assert winograd_is_used()
+
+
+def test_a_network_whose_subgraphs_are_all_at_their_roofline_ends_early(simulated):
+    def run(folder):
+        model, x = torch.nn.Linear(64, 96).eval(), torch.ones(32, 64)
+        net = harl.tune_network(model, x, max_trials=30, work_dir=folder, seed=1, verbose=False)
+        return net.trials, log_entries(folder, "end")[0]["stopped"]
+
+    trials, stopped = run("far")
+    assert (len(trials), stopped) == (30, "at the trial limit")
+    simulated.roofline_s = 0.95 * min(each.latency_s for each in trials[: DRIVER.first_batch])
+    trials, stopped = run("near")
+    assert len(trials) == DRIVER.first_batch
+    assert stopped == "early: 1 of 1 subgraphs are at their roofline"

@@ -11,14 +11,16 @@ from tvm.s_tir import meta_schedule as ms
 
 import harl
 from harl.build.workers import WorkerError, WorkerTimeoutError
+from harl.core.trial import Origin
 from harl.measure.settings import TIMING
 from harl.report.reading import read_folder
+from harl.report.summary import summary
 from harl.search_policies.engine.search import Search
-from harl.search_policies.meta_schedule.sketch import program_key
 from harl.store.entries import Conditions
 from harl.store.log import Log
 from harl.store.tasks import task_for
 from harl.tir.operator import operator_of
+from harl.tir.traces import program_key
 from tests.helpers import GEMM, log_entries, tune
 
 pytestmark = [pytest.mark.usefixtures("simulated"), pytest.mark.filterwarnings("ignore:A schedule")]
@@ -147,12 +149,12 @@ def test_trials_belong_to_a_pass_context_and_its_winner_is_offered_to_another(si
     assert len(tune(max_trials=1).trials) == 1
 
 
-def test_trials_belong_to_a_workload_a_target_and_a_thread_count():
+def test_trials_belong_to_a_workload_a_target_and_a_thread_count(capsys):
     tune(max_trials=2, target="llvm -num-cores 1")
     others = [("gemm:16x16x8", "llvm -num-cores 1"), (GEMM, "llvm -mcpu=generic -num-cores 1")]
     for other in others + [(GEMM, None)] * (tvm.runtime.num_threads() > 1):
-        with pytest.raises(harl.HarlError, match="holds no kernel"):
-            tune(*other, max_trials=0)
+        assert tune(*other, max_trials=0, verbose=True).trials == []
+        assert "holds no kernel" in capsys.readouterr().err
 
 
 def test_cold_weights_and_the_gpus_model_set_tasks_apart_and_an_absent_gpu_is_any():
@@ -179,3 +181,28 @@ def test_the_default_schedule_wins_where_every_trial_is_slower(simulated):
     assert log_entries("work", "winner")[0]["source"] == log_entries("work", "default")[0]["id"]
     assert "harl.unscheduled" in result.schedule.mod.script()
     assert tune(max_trials=0).latency_s == result.latency_s
+
+
+def test_with_no_trial_the_cost_models_first_choice_is_checked_stored_and_reported(simulated):
+    simulated.build_errors += ["build: no"]
+    result = tune(max_trials=0)
+    assert (result.trials, len(log_entries("work", "prediction"))) == ([], 1)
+    assert program(result) in simulated.checked
+    assert "winner   the cost model's first choice" in summary(result)
+    assert program(tune(max_trials=0)) == program(result)
+    assert read_folder("work").tasks[0].latency_s == result.latency_s
+    assert len(tune(max_trials=2).trials) == 2
+
+
+def test_a_first_choice_that_is_wrong_is_never_returned(simulated):
+    first = program(tune(max_trials=0, work_dir="other"))
+    simulated.faults[first] = {"check": "wrong output"}
+    assert program(tune(max_trials=0)) != first
+
+
+def test_the_summary_says_which_trial_won_and_what_found_it():
+    result = tune(max_trials=8)
+    trials = log_entries("work", "trial")
+    number, best = min(enumerate(trials, 1), key=lambda each: each[1]["latency_s"])
+    found_by = Origin[best["origin"].upper()].value
+    assert f"trial {number}, from {found_by}, in sketch {best['sketch']}" in summary(result)

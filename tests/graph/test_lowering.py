@@ -18,7 +18,7 @@ from harl.graph.program import lower
 from harl.runtime import arrays
 from harl.runtime.signature import Signature
 from harl.search_policies.engine.space import Space
-from harl.search_policies.meta_schedule.spaces import our_sketches
+from harl.search_policies.meta_schedule.spaces import all_our_sketches, our_sketches
 from harl.targets.device import DeviceSpec
 from harl.tir.blocks import find
 from harl.tir.operator import operator_of
@@ -165,7 +165,8 @@ def test_rows_that_no_tile_divides_leave_the_hot_loop_without_a_bounds_check(row
     model, inputs, terms = nn.Linear(37, 64), [torch.randn(rows, 37)], 37
     lowered, device = lowered_for(model, inputs)
     (subgraph,) = lowered.subgraphs
-    sketches = our_sketches(operator_of(subgraph.func).mod, device.target, device.hardware)
+    sketches = all_our_sketches(operator_of(subgraph.func).mod, device.target, device.hardware)
+    sketches = [each for each in sketches if each.description.stages]
     assert sketches
     for sketch in sketches:
         with tvm.transform.PassContext(instruments=[Partitioned(found := [])]):

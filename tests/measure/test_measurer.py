@@ -24,7 +24,7 @@ GEMM, DEVICE = operator_of(bad_kernels.WORKLOAD).mod, DeviceSpec(this_machine())
 
 @pytest.fixture
 def measuring(server):
-    with contextlib.closing(Measuring(server, DEVICE, GEMM)) as opened:
+    with contextlib.closing(Measuring(BuildPool(server), DEVICE, GEMM)) as opened:
         yield opened
 
 

@@ -1,14 +1,20 @@
 import contextlib
 import json
+import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
 import harl
 from harl.core.goal import Goal
+from harl.core.ranking import Ranking
+from harl.core.trial import generated_text
+from harl.report.summary import summary
+from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.spaces import stock_contexts
 from harl.store import database, stock_files
 from harl.store.entries import Conditions, TaskEntry, WinnerEntry
@@ -16,8 +22,15 @@ from harl.store.history import History
 from harl.store.log import Log
 from harl.store.tasks import task_for
 from harl.tir.operator import operator_of
-from harl.tir.traces import replay
-from tests.helpers import FIXTURES, assert_same_output, log_entries, this_machine
+from harl.tir.traces import replay, to_json
+from tests.helpers import (
+    FIXTURES,
+    assert_same_output,
+    call,
+    log_entries,
+    random_inputs,
+    this_machine,
+)
 
 pytestmark = pytest.mark.usefixtures("simulated")
 GEMM, OTHER = "gemm:16x24x8", "gemm:8x8x8"
@@ -117,3 +130,32 @@ def test_a_log_of_version_1_opens_whole():
         assert_same_output(replay(mod, history.ranking.incumbent.trace).mod, mod)
         database.export(log, task.target, Goal())
     assert exported() == 4
+
+
+def test_a_generated_winner_is_built_and_exported_and_stock_tvm_gets_the_best_trace(monkeypatch):
+    """Only generated kernels may win here, whatever their speed."""
+    cost = Ranking.cost
+    monkeypatch.setattr(
+        Ranking, "cost", lambda self, r: cost(self, r) * (1 if generated_text(r.trace) else 1e6)
+    )
+    monkeypatch.setattr(TraceSearch, "propose", _generated_unless_told(TraceSearch.propose))
+    result = tune(3, "gemm:19x37x23")
+    mod = operator_of("gemm:19x37x23").mod
+    assert generated_text(to_json(result.schedule.trace))
+    assert "can't replay the winner" in summary(result)
+    stored = ms.database.JSONDatabase(work_dir="work")
+    assert len(stored) == len(result.database) == 1
+    exported = runpy.run_path(str(result.export("kernel.py")))["build"]()
+    stock = tvm.tirx.build(stored.query_ir_module(mod, result.target, "main"), result.target)
+    again = tune(0, "gemm:19x37x23").build()
+    a, b = random_inputs(mod["main"])
+    for kernel in (result.build(), exported, stock, again):
+        np.testing.assert_allclose(call(kernel, mod["main"], [a, b]), a @ b, atol=1e-4)
+
+
+def _generated_unless_told(propose):
+    def narrowed(self, count, progress=0.0, among=None):
+        ours = np.array([each.description.problem is not None for each in self.sketches])
+        return propose(self, count, progress, ours if among is None else among)
+
+    return narrowed

@@ -10,7 +10,6 @@ import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import polynomial
 from tvm import te, tirx
 
 from harl.core.dtypes import Array
@@ -22,6 +21,7 @@ from harl.graph.ops.primitives import Contract, Pad, Shape, View
 from harl.graph.ops.tensor import Tensor, constant, node, placeholder
 from harl.graph.passes.fusion import Kernel
 from harl.graph.settings import WINOGRAD
+from harl.tir.winograd import transforms
 
 _WINDOWS = View((0,) * 4, tuple(tuple(int(a == b) for b in range(4)) for a in (0, 1, 2, 1, 2, 3)))
 POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
@@ -52,7 +52,7 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
     batch, *image, filters = product.shape
     if (size := tile_for(product.shape, channels := data.shape[-1], hardware)) is None:
         return None
-    of_sums, of_weights, of_data = _transforms(size)
+    of_sums, of_weights, of_data = transforms(size, 3, POINTS[size])
     tiles, span = [math.ceil(extent / size) for extent in image], size + 2
     assert panels.value is not None
     spread = np.tensordot(np.kron(of_weights, of_weights), _by_tap(panels.value), 1)
@@ -107,20 +107,6 @@ def _image(product: Tensor, kernel: Kernel) -> tuple[Tensor, Shape] | None:
 def _by_tap(panels: Array) -> Array:
     """From [panel, row, column, channel, lane] to [tap, panel, channel, lane]."""
     return np.moveaxis(panels.reshape(len(panels), 9, *panels.shape[3:]), 1, 0)
-
-
-def _transforms(size: int) -> tuple[Array, Array, Array]:
-    """The paper's A transposed, G, and B transposed, by Toom-Cook interpolation."""
-    points = np.array(POINTS[size], float)
-    others = [np.delete(points, i) for i in range(len(points))]
-    scales = np.array([[np.prod(p - rest)] for p, rest in zip(points, others, strict=True)])
-
-    def evaluation(terms: int) -> Array:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
-
-    of_data = [[*polynomial.polyfromroots(rest), 0] for rest in others]
-    of_weights = evaluation(3) / np.vstack([scales, [[1]]])
-    return evaluation(size).T, of_weights, np.array([*of_data, polynomial.polyfromroots(points)])
 
 
 def _transform_data(

@@ -5,9 +5,9 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import harl
-from harl.search_policies.meta_schedule.sketch import program_key
 from harl.tir.intrinsics import import_intrinsics
 from harl.tir.operator import operator_of
+from harl.tir.traces import program_key
 from tests.helpers import assert_same_output, this_machine
 
 

@@ -14,12 +14,11 @@ from tvm.s_tir import meta_schedule as ms
 
 import harl
 from harl.search_policies.engine.space import Space
-from harl.search_policies.meta_schedule.sketch import program_key
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from harl.search_policies.sketches.cpu.catalogue import our_spaces, rules_for
 from harl.targets.hardware import config_of, hardware_of
 from harl.tir.operator import operator_of
-from harl.tir.traces import replay, to_json
+from harl.tir.traces import program_key, replay, to_json
 from tests.helpers import call, random_inputs, this_machine
 
 AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 2})

@@ -1,0 +1,1 @@
+"""The shipped cost model: its timings, and its training."""

@@ -1,0 +1,106 @@
+"""Time schedules of random programs on this CPU: `python -m benchmarks.cost_model.collect`."""
+
+import contextlib
+import itertools
+import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import click
+import numpy as np
+import tvm
+from tvm import s_tir
+
+from benchmarks.cost_model import timings
+from benchmarks.cost_model.programs import Program, program
+from benchmarks.measuring import Measuring
+from benchmarks.peers import machine_name
+from harl.build.pool import BuildPool
+from harl.build.workers import ForkServer
+from harl.core.hardware import cpu
+from harl.core.sketch import Ints
+from harl.measure.device_runner import Timing
+from harl.measure.devices import device_for
+from harl.measure.measurer import MeasureCandidate
+from harl.search_policies.engine.learners import Learners
+from harl.search_policies.engine.search import Point, Proposal
+from harl.search_policies.engine.space import Space
+from harl.search_policies.meta_schedule.search import TraceSearch
+from harl.search_policies.meta_schedule.sketch import TraceSketch
+from harl.targets.cpu import expanded
+from harl.targets.device import DeviceSpec
+from harl.tir.traces import to_json
+
+STOCK, PROPOSED, VARIED = 6, 16, 20
+"""For each program: the model's choices among stock traces; then, twice, its choices among all,
+and schedules that differ from those in a few knobs."""
+BUILD_S = 1.5
+
+
+@click.command()
+@click.option("--minutes", default=30.0, show_default=True)
+@click.option("--target", help="Such as 'llvm -mcpu=haswell', for other instructions.")
+def main(minutes: float, target: str | None) -> None:
+    """Leave the machine to it. It adds to this CPU's file, and may be stopped at any time."""
+    ends_at = time.monotonic() + 60 * minutes
+    with contextlib.closing(ForkServer("harl.measure.timing_worker")) as server:
+        device, pool = device_for(expanded(target), None, server, print), BuildPool(server)
+        path = timings.FOLDER / f"{machine_name(device.config).partition('-tvm-')[0]}.jsonl.xz"
+        done = sum(1 for _ in timings.read(path)) if path.exists() else 0
+        for number in itertools.takewhile(
+            lambda _: time.monotonic() < ends_at, itertools.count(done)
+        ):
+            found = program(number, zlib.crc32(path.name.encode()), device.hardware)
+            timings.append(path, timed := _timed(found, device, pool, number))
+            click.echo(f"{number}: {len(timed.trials)} timings of {timed.name}", err=True)
+
+
+def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> timings.Timed:
+    if found.weights is not None:
+        device = device.for_network(2**40)
+    hardware = replace(device.hardware, cache_bytes=cpu((), 1, local=True).cache_bytes)
+    timed = timings.Timed(found.name, tvm.ir.save_json(found.mod), device.config, hardware, [])
+    timed.with_stock = seed % 3 == 0
+    with contextlib.closing(Measuring(pool, device, found.mod, found.weights or ())) as measurer:
+
+        def measure(proposals: Sequence[Proposal[s_tir.Schedule]]) -> None:
+            batch = {f"{len(timed.trials)}.{i}": each for i, each in enumerate(proposals)}
+            measurer.submit(
+                [MeasureCandidate(k, p.candidate.mod, patience_s=BUILD_S) for k, p in batch.items()]
+            )
+            for key, outcome in measurer.outcomes().items():
+                if isinstance(outcome, Timing):
+                    search.observe([(batch[key], outcome.latency_s)])
+                    timed.trials.append((to_json(batch[key].candidate.trace), outcome.latency_s))
+                elif not outcome.transient:
+                    click.echo(f"{batch[key].program} failed: {outcome.reason[:200]}", err=True)
+
+        sketches = timed.sketches()
+        search = TraceSearch(sketches, hardware, learners := Learners(seed))
+        stock = np.array([isinstance(each, TraceSketch) for each in sketches])
+        batch = search.propose(STOCK, among=stock)
+        for _ in range(1 if stock.all() else 2):
+            chosen = search.propose(PROPOSED, among=stock.all() or ~stock)
+            for each in (chosen * VARIED)[:VARIED]:
+                row = _varied(
+                    Space(sketches[each.sketch].description), each.decisions, learners.rng
+                )
+                batch += filter(None, [search.propose_this(Point(each.sketch, row))])
+            measure([*chosen, *batch])
+            batch = []
+    return timed
+
+
+def _varied(space: Space, row: Ints, rng: np.random.Generator) -> Ints:
+    """Most schedules that are drawn whole are too slow to teach anything."""
+    other, varied = space.sample(8, rng)[0], row.copy()
+    knobs = [t.slots for t in space.sketch.tilings] + [(c.slot,) for c in space.sketch.choices]
+    differing = [slots for slots in map(list, knobs) if (other[slots] != row[slots]).any()]
+    for index in rng.permutation(len(differing))[: rng.integers(1, 5)]:
+        varied[differing[index]] = other[differing[index]]
+    return varied if space.valid(varied[None])[0] else row
+
+
+if __name__ == "__main__":
+    main()

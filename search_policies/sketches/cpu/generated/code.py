@@ -1,0 +1,166 @@
+"""TIR, written top to bottom. `for i in code.loop(n):` runs its body once, to write the loop's."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import tvm
+from tvm import tirx
+
+Expr: TypeAlias = "tvm.ir.Expr"
+Index: TypeAlias = "tvm.ir.Expr | int"
+Span: TypeAlias = "tuple[Index, Index]"
+"""A start and an end."""
+
+
+class Code:
+    def __init__(self) -> None:
+        self._open: list[list[tirx.Stmt]] = [[]]
+
+    def body(self) -> tirx.Stmt:
+        statements = self._open.pop() or [tirx.Evaluate(0)]
+        # TVM would let a buffer overwrite the one that it is made from, if that had no later use.
+        views = [each for each in statements if isinstance(each, tirx.DeclBuffer)]
+        statements += [tirx.Evaluate(view.data) for view in views]
+        return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
+
+    def loop(self, extent: Index, kind: int = tirx.ForKind.SERIAL) -> Iterator[Index]:
+        if isinstance(extent, int) and extent <= 1:
+            yield from range(extent)
+            return
+        var = tirx.Var("i", "int32")
+        self._open.append([])
+        yield var
+        body = self.body()
+        self._open[-1].append(tirx.For(var, tirx.const(0), _expr(extent), kind, body))
+
+    def parallel(self, extent: int) -> Iterator[Index]:
+        return self.loop(extent, tirx.ForKind.PARALLEL)
+
+    def unrolled(self, extent: int) -> Iterator[Index]:
+        return self.loop(extent, tirx.ForKind.UNROLLED)
+
+    def lanes(self, extent: int) -> Iterator[Index]:
+        return self.loop(extent, tirx.ForKind.VECTORIZED)
+
+    def over(self, *spans: Span) -> Iterator[tuple[Index, ...]]:
+        """Loops in one another."""
+        if not spans:
+            yield ()
+            return
+        (start, end), *inner = spans
+        for step in self.loop(end - start):
+            for rest in self.over(*inner):
+                yield start + step, *rest
+
+    def grid(self, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:
+        return self.over(*((0, extent) for extent in extents))
+
+    def either(self, condition: "Expr | bool") -> Iterator[bool]:
+        """True to write one branch, then False to write the other; only one if it is known."""
+        if isinstance(condition, bool):
+            yield condition
+            return
+        branches = []
+        for holds in (True, False):
+            self._open.append([])
+            yield holds
+            branches.append(self.body())
+        self._open[-1].append(tirx.IfThenElse(condition, *branches))
+
+    @contextlib.contextmanager
+    def only_if(self, conditions: Sequence[Expr]) -> Iterator[None]:
+        self._open.append([])
+        yield
+        body = self.body()
+        self._open[-1].append(
+            tirx.IfThenElse(tirx.all(*conditions), body, None) if conditions else body
+        )
+
+    def vectors(self, span: Span, size: int, lanes: int) -> Iterator[tuple[Index, int]]:
+        """Each vector's number and its length, of those in `span`. The very last may be short."""
+        (start, end), (whole, rest) = span, divmod(size, lanes)
+        for (number,) in self.over((start, least(end, whole) if rest else end)) if whole else ():
+            yield number, lanes
+        for reached in self.either(end > whole) if rest else ():
+            if reached:
+                yield whole, rest
+
+    def allocate(self, buffer: tirx.Buffer) -> tirx.Buffer:
+        """As a view of other memory, or TVM would shrink it by indices that it can't follow."""
+        memory = tirx.decl_buffer(buffer.shape, buffer.dtype, "memory", scope=buffer.scope())
+        self._open[-1] += [tirx.AllocBuffer(memory), tirx.DeclBuffer(buffer, data=memory.data)]
+        return buffer
+
+    def buffer(self, name: str, shape: Sequence[int], dtype: str, scope: str = "") -> tirx.Buffer:
+        """Under 1 KiB it lies on the stack, where LLVM can keep it in registers, and may share its
+        place with others. One of the scope `local` does neither."""
+        return self.allocate(tirx.decl_buffer(shape, dtype, name, scope=scope))
+
+    def store(self, buffer: tirx.Buffer, index: Sequence[Index], value: Index) -> None:
+        self._open[-1].append(tirx.BufferStore(buffer, _expr(value), list(map(_expr, index))))
+
+    def bind(self, value: Expr) -> Expr:
+        self._open[-1].append(tirx.Bind(var := tirx.Var("x", value.ty), value))
+        return var
+
+    def opaque(self, value: Index) -> Index:
+        """TVM's simplifier is slow on nested divisions, and wrong on some. This hides one."""
+        if isinstance(value, int | tirx.Var):
+            return value
+        cell = tirx.decl_buffer([1], "int32", "index")
+        self._open[-1].append(tirx.AllocBuffer(cell))
+        self.store(cell, [0], value)
+        return self.bind(cell[0])
+
+    def split(self, number: Index, extents: Sequence[int]) -> list[Index]:
+        if sum(extent > 1 for extent in extents) <= 1:
+            return digits(number, extents)
+        return [self.opaque(each) for each in digits(self.opaque(number), extents)]
+
+    def share(self, part: Index, parts: int, total: int) -> Span:
+        """One of so many even shares."""
+        if total % parts == 0:
+            return part * (total // parts), part * (total // parts) + total // parts
+        whole, rest = divmod(total, parts)
+        start, end = (self.opaque(n * whole + n * rest // parts) for n in (part, part + 1))
+        return start, end
+
+    def prefetch(self, load: Expr, *, level: int, write: bool = False) -> None:
+        """Into the cache of that level. No address faults."""
+        hints = map(tirx.const, (int(write), 4 - level, 1))
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), *hints)
+        self._open[-1].append(tirx.Evaluate(call))
+
+
+def digits(number: Index, extents: Sequence[int]) -> list[Index]:
+    """The indices of a grid's place."""
+    found: list[Index] = []
+    for axis, extent in enumerate(extents):
+        digit = number // math.prod(extents[axis + 1 :])
+        found.append(
+            0 if extent == 1 else digit % extent if math.prod(extents[:axis]) > 1 else digit
+        )
+    return found
+
+
+def flat(index: Sequence[Index], extents: Sequence[int]) -> Index:
+    number: Index = 0
+    for each, extent in zip(index, extents, strict=True):
+        number = number * extent + each
+    return number
+
+
+def least(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+
+
+def chosen(condition: "Expr | bool", a: Index, b: Index) -> Index:
+    if isinstance(condition, bool):
+        return a if condition else b
+    return tirx.Select(condition, _expr(a), _expr(b))
+
+
+def _expr(value: Index) -> Expr:
+    return tirx.const(value) if isinstance(value, int) else value

@@ -1,0 +1,188 @@
+"""The way of a tile's sums to the output.
+
+They wait in their job's buffer between blocks of the sum, and for Winograd's last transform. Where
+tiles overlap, two jobs may store one element: both have summed it in the same order.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from tvm import tirx
+
+from harl.core.blocking import Form, Knob
+from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, digits, flat
+from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
+from harl.search_policies.sketches.cpu.generated.tile import Tile
+from harl.search_policies.sketches.cpu.generated.transforms import (
+    DATA,
+    SUMS,
+    matrices,
+    scratch,
+    transform,
+)
+
+Indices = Sequence[Index]
+
+
+class Output:
+    def __init__(self, code: Code, plan: Plan) -> None:
+        self._code, self._plan, problem = code, plan, plan.problem
+        self._packed = problem.form is Form.PACKED
+        self._waits = self._packed or plan[Knob.DEPTH_BLOCKS] > plan[Knob.DEPTH_JOBS]
+        self._waiting: tirx.Buffer = None
+        self._parts: tirx.Buffer = None
+        if plan[Knob.DEPTH_JOBS] > 1:
+            shape = [plan[Knob.DEPTH_JOBS], problem.batch, plan.rows, problem.vectors * plan.lanes]
+            self._parts = code.buffer("parts", shape, plan.product.dtype)
+
+    def start_job(self, _: Job) -> None:
+        plan = self._plan
+        shape = [
+            plan.job_tiles,
+            plan.job_panels,
+            plan.positions,
+            plan.height,
+            plan.width * plan.lanes,
+        ]
+        if self._waits:
+            self._waiting = self._code.buffer("waiting", shape, plan.product.dtype)
+
+    def start_tile(self, job: Job, block: Index, tile: Tile) -> None:
+        code, plan = self._code, self._plan
+        only = plan[Knob.DEPTH_BLOCKS] == plan[Knob.DEPTH_JOBS]
+        for first in code.either(True if only else block < job.blocks[0] + 1):
+            for sums, index, column in self._sums(tile):
+                zero = tirx.const(0, plan.product.dtype)
+                waited = None if first else self._waiting[self._place(job, tile, index[0], column)]
+                code.store(sums, index, zero if first else waited)
+        for last in code.either(self._is_last(job, block)) if plan[Knob.PREFETCH_OUTPUT] else ():
+            for row in code.unrolled(tile.height) if last else ():
+                for vector in tile.vectors:
+                    place = self._rows(tile, row), self._column(tile, vector.first)
+                    code.prefetch(plan.product.output(job.batch, *place), level=1, write=True)
+
+    def end_tile(self, job: Job, block: Index, tile: Tile) -> None:
+        for last in self._code.either(self._is_last(job, block)):
+            if last:
+                self._write_back(job, tile)
+            for sums, index, column in () if last else self._sums(tile):
+                place = self._place(job, tile, index[0], column)
+                self._code.store(self._waiting, place, sums[index])
+
+    def end_job(self, job: Job) -> None:
+        code, plan = self._code, self._plan
+        if not self._packed:
+            return
+        for number, row in code.over(job.tiles, (0, plan.height)):
+            first = code.opaque(number * plan.height + row)
+            with code.only_if([first < plan.rows] * bool(plan.rows % plan.height)):
+                corner = code.split(first, plan.extents)
+                span = plan.vectors(job.panels)
+                for vector, width in code.vectors(span, plan.problem.columns, plan.lanes):
+                    self._transform_back(job, (number, row), corner, vector, width)
+
+    def end(self) -> None:
+        code, plan, problem = self._code, self._plan, self._plan.problem
+        if self._parts is None:
+            return
+        for job in code.parallel(problem.batch * plan.rows):
+            number, row = code.split(job, [problem.batch, plan.rows])
+            place = code.split(number, plan.product.batch), code.split(row, plan.extents)
+            for vector, width in code.vectors((0, problem.vectors), problem.columns, plan.lanes):
+                for lane in code.lanes(width):
+                    column = vector * plan.lanes + lane
+                    first, *rest = (
+                        self._parts[i, number, row, column] for i in range(plan[Knob.DEPTH_JOBS])
+                    )
+                    plan.product.store(code, *place, column, sum(rest, first))
+
+    def _is_last(self, job: Job, block: Index) -> "Expr | bool":
+        return not self._packed and (not self._waits or block + 1 >= job.blocks[1])
+
+    def _sums(self, tile: Tile) -> Iterator[tuple[tirx.Buffer, tuple[Index, Index], Index]]:
+        """Each accumulator's buffer, its index there, and its column."""
+        for row in self._code.unrolled(tile.height):
+            for vector in tile.vectors:
+                for lane in self._code.lanes(int(vector.sums.shape[-1])):
+                    yield vector.sums, (row, lane), vector.first + lane
+
+    def _place(self, job: Job, tile: Tile, row: Index, column: Index) -> tuple[Index, ...]:
+        return tile.number - job.tiles[0], tile.panel - job.panels[0], tile.position, row, column
+
+    def _rows(self, tile: Tile, row: Index) -> list[Index]:
+        return digits(tile.line * self._plan.line + tile.first + row, self._plan.extents)
+
+    def _column(self, tile: Tile, column: Index) -> Index:
+        return tile.panel * self._plan.width * self._plan.lanes + column
+
+    def _write_back(self, job: Job, tile: Tile) -> None:
+        """Only a plain store of whole vectors is unrolled. Anything else would be slow to build."""
+        code, plan, problem = self._code, self._plan, self._plan.problem
+
+        def store(row: Index, column: Index, total: Expr) -> None:
+            column = self._column(tile, column)
+            if self._parts is None:
+                plan.product.store(code, job.batch, self._rows(tile, row), column, total)
+            else:
+                row = tile.line * plan.line + tile.first + row
+                code.store(self._parts, [job.part, job.number, row, column], total)
+
+        along = problem.output.free_step == 1 or self._parts is not None
+        whole = tile.vectors[-1].width == plan.product.lanes
+        if along and whole and not problem.epilogue[1]:
+            for sums, index, column in self._sums(tile):
+                store(index[0], column, sums[index])
+            return
+        shape = [tile.height, plan.width * plan.lanes]
+        totals = code.buffer("totals", shape, plan.product.dtype, "local")
+        if problem.form is Form.DOT:
+            for row in code.unrolled(tile.height):
+                for each in tile.vectors:
+                    total = _added_up(code, each.sums, row)
+                    code.store(totals, [row, each.first], total)
+        else:
+            for sums, index, column in self._sums(tile):
+                code.store(totals, [index[0], column], sums[index])
+        columns = sum(vector.width for vector in tile.vectors)
+        if not along:
+            for column, row in code.grid([columns, tile.height]):
+                store(row, column, totals[row, column])
+            return
+        lanes, span = plan.product.lanes, (0, math.ceil(columns / plan.product.lanes))
+        for row in code.loop(tile.height):
+            for vector, width in code.vectors(span, columns, lanes):
+                for lane in code.lanes(width):
+                    store(row, vector * lanes + lane, totals[row, vector * lanes + lane])
+
+    def _transform_back(
+        self, job: Job, row: tuple[Index, Index], corner: Indices, vector: Index, width: int
+    ) -> None:
+        code, plan, problem = self._code, self._plan, self._plan.problem
+        spans = [len(matrix) for matrix in matrices(plan, DATA)]
+        panel, within = code.split(vector, [plan.panels, plan.width])
+        at = partial(self._place, job)
+
+        def read(place: Indices, lane: Index) -> Expr:
+            tile = Tile(flat(place, spans), row[0], panel, 0, 0, 0, ())
+            return self._waiting[at(tile, row[1], within * plan.lanes + lane)]
+
+        load, keep = scratch(code, plan, plan.sizes)
+        transform(code, plan, SUMS, width, read, keep)
+        for place in code.grid(plan.sizes):
+            rows, inside = list(corner), []
+            for (axis, _), size, offset in zip(problem.windows, plan.sizes, place, strict=True):
+                rows[axis] = corner[axis] * size + offset
+                inside += [rows[axis] < problem.rows[axis]] * bool(problem.rows[axis] % size)
+            with code.only_if(inside):
+                for lane in code.lanes(width):
+                    column = vector * plan.lanes + lane
+                    plan.product.store(code, job.batch, rows, column, load(place, lane))
+
+
+def _added_up(code: Code, sums: tirx.Buffer, row: Index) -> Expr:
+    vector = sums[row, tirx.Ramp(0, 1, lanes := int(sums.shape[-1]))]
+    while lanes := lanes // 2:
+        low, high = (tirx.Shuffle([vector], list(range(n, n + lanes))) for n in (0, lanes))
+        vector = code.bind(low + high)
+    return vector

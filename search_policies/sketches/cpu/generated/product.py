@@ -1,0 +1,253 @@
+"""A sum of products, seen as a batch of matrix products: `left[row, k] * right[k, column]`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from harl.core.blocking import Form, Operand, Problem
+from harl.search_policies.sketches.cpu.contraction import Use, use_of
+from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, digits
+from harl.search_policies.sketches.cpu.generated.program import Program, at, place_of
+from harl.search_policies.sketches.settings import GENERATED
+from harl.tir.blocks import Block, find, identity
+
+Indices = Sequence[Index]
+_NONLINEAR = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max, tirx.Select)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The left operand's index depends on these two axes through their sum, or their difference."""
+
+    row: int
+    tap: int
+    length: int
+    reversed: bool
+
+
+@dataclass(frozen=True)
+class Product:
+    """`column` is an axis of the sum's block. The last `transformed` windows are Winograd's."""
+
+    program: Program
+    form: Form
+    column: int
+    transformed: int
+    lanes: int
+
+    @property
+    def name(self) -> str:
+        kind = f"winograd{self.transformed}d" if self.transformed else self.form.value
+        return f"{kind}(@{self.column})"
+
+    @property
+    def dtype(self) -> str:
+        return str(self.program.main.accesses[0].buffer.dtype)
+
+    @property
+    def applies(self) -> bool:
+        contraction = self.program.contraction
+        if self.column not in contraction.spatial or len(contraction.wide(self.column)) != 1:
+            return False
+        if self.form is Form.DOT and self.problem.left.depth_step != 1:
+            return False
+        fits = len(self.windows) == self.transformed < len(contraction.reduced)
+        return fits and (self.form is Form.PACKED or not self.transformed)
+
+    def left(self, batch: Indices, rows: Indices, depth: Indices) -> Expr:
+        """A row's index along a window is its input's: the output's, plus the tap's."""
+        axes = self._axes(batch, depth) | dict(zip(self._rows, rows, strict=True))
+        axes |= {each.tap: (each.length - 1) * each.reversed for each in self.windows}
+        load = at(self.program.main, self._loads[0], axes)
+        if (producer := self.inlined) is None:
+            return load
+        dims = use_of(producer, producer.accesses[0]).dims or ()
+        return at(producer, producer.node.body.value, dict(zip(dims, load.indices, strict=True)))
+
+    def left_in_line(self, batch: Indices, line: Index, row: Index, depth: Indices) -> Expr:
+        """The last index may pass its dimension's end. Its address is right all the same."""
+        outer = digits(line, self.problem.rows[: len(self._rows) - self._line_axes])
+        return self.left(
+            batch, [*outer, *[0] * (self._line_axes - 1), row][: len(self._rows)], depth
+        )
+
+    def right(self, batch: Indices, taps: Indices, depth: Indices, column: Index) -> Expr:
+        axes = self._axes(batch, depth) | {self.column: column}
+        for window, tap in zip(self.windows, taps, strict=True):
+            axes[window.tap] = window.length - 1 - tap if window.reversed else tap
+        return at(self.program.main, self._loads[1], axes)
+
+    def output(self, batch: Indices, rows: Indices, column: Index) -> Expr:
+        block, axes = self._output_axes(batch, rows, column)
+        return block.node.body.buffer[tuple(place_of(block, axes))]
+
+    def store(self, code: Code, batch: Indices, rows: Indices, column: Index, total: Expr) -> None:
+        """Through the epilogue."""
+        block, axes = self._output_axes(batch, rows, column)
+        if self.program.epilogue is not None:
+            sums = self.program.main.node.body.buffer
+            swap = tvm.ir.TensorLoad, lambda load: total if load.source.same_as(sums) else load
+            total = tvm_ffi.structural_map(at(block, block.node.body.value, axes), swap)
+        code.store(block.node.body.buffer, place_of(block, axes), total)
+
+    @cached_property
+    def problem(self) -> Problem:
+        program, (left, right), rows = self.program, self._uses, self._rows
+        last, output = self._depth[-1][-1], program.contraction.output
+        counts = program.epilogue.operations() if program.epilogue else {}
+        sizes = [math.prod(map(int, load.source.shape)) for load in self._loads]
+        others = [b for b in (*program.before, *program.after) if b is not self.inlined]
+        extents = tuple(self._extents[axis] for axis in rows)
+        across = 1 if right.contiguous == self.column else int(right.strides[self.column])
+        return Problem(
+            form=self.form,
+            batch=math.prod(self.batch),
+            rows=extents,
+            line=math.prod(extents[len(rows) - self._line_axes :]),
+            columns=self._extents[self.column],
+            depth=tuple(math.prod(self._extents[a] for a in loop) for loop in self._depth),
+            windows=tuple((rows.index(each.row), each.length) for each in self.windows),
+            lanes=self.lanes,
+            item_bytes=program.contraction.item_bytes,
+            left=Operand(sizes[0], int(left.strides[rows[-1]]) if rows else 0, self._step(0, last)),
+            right=Operand(sizes[1], across, self._step(1, last)),
+            output=Operand(
+                math.prod(self._extents[axis] for axis in program.contraction.spatial),
+                int(output.strides[self.column]),
+            ),
+            in_panels=right.panel is not None,
+            epilogue=(counts.get("arithmetic", 0), counts.get("call", 0)),
+            other_vectors=sum(
+                block.iterations // min(block.accesses[0].shape[-1], self.lanes) for block in others
+            ),
+        )
+
+    @cached_property
+    def batch(self) -> list[int]:
+        return [self._extents[axis] for axis in self._batch]
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        found: list[Window] = []
+        for tap, row in itertools.product(self.program.contraction.reduced, self._rows):
+            along, across = (self._slopes(axis) for axis in (row, tap))
+            length, backwards = self._extents[tap], along == tuple(-each for each in across)
+            short = length < GENERATED.max_span and tap in self._uses[1].axes
+            new = all(row != each.row and tap != each.tap for each in found)
+            linear = self._is_linear(0, row) and self._is_linear(0, tap)
+            if short and new and linear and any(along) and (along == across or backwards):
+                found.append(Window(row, tap, length, backwards))
+        return found[-self.transformed :] if self.transformed else []
+
+    @cached_property
+    def inlined(self) -> Block | None:
+        """The left operand's producer, such as a border, where a copy can do its work."""
+        program, buffer = self.program, self._loads[0].source
+        if self.form is not Form.PACKED or not program.only_for(program.main, buffer):
+            return None
+        cheap = (block for block in program.before if not block.operations()["call"])
+        return next((block for block in cheap if block.accesses[0].buffer.same_as(buffer)), None)
+
+    @cached_property
+    def _loads(self) -> list[Expr]:
+        term, main = self.program.main.node.body.value.b, self.program.main
+        var = main.axes[self.column].var
+        loads = term.a, term.b
+        return sorted(loads, key=lambda x: any(var.same_as(v) for v in find(x.indices, tirx.Var)))
+
+    @cached_property
+    def _places(self) -> list[int]:
+        """Of the two operands, among the block's accesses."""
+        keys = [identity(access.buffer) for access in self.program.main.accesses]
+        return [keys.index(identity(load.source)) for load in self._loads]
+
+    @cached_property
+    def _uses(self) -> list[Use]:
+        return [use_of(self.program.main, self.program.main.accesses[i]) for i in self._places]
+
+    @cached_property
+    def _extents(self) -> list[int]:
+        extents, contraction = list(self.program.contraction.extents), self.program.contraction
+        if (epilogue := self.program.epilogue) is not None:
+            for axis, size in zip(
+                contraction.output.dims or (), epilogue.accesses[0].shape, strict=True
+            ):
+                extents[axis] = size
+        return extents
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        return self.program.contraction.row_axes(self.column)
+
+    @cached_property
+    def _batch(self) -> list[int]:
+        return [a for a in self.program.contraction.spatial if a not in (*self._rows, self.column)]
+
+    @cached_property
+    def _line_axes(self) -> int:
+        runs = list(self._runs(self._rows, [0]))
+        return len(runs[-1]) if runs else 0
+
+    @cached_property
+    def _depth(self) -> list[list[int]]:
+        """The axes of each loop of the sum. Those that go on where the next ends share one."""
+        taps = [each.tap for each in self.windows]
+        axes = [axis for axis in self.program.contraction.reduced if axis not in taps]
+        if self.form is Form.PACKED:  # Its longest run in memory goes last.
+            axes.sort(
+                key=lambda axis: (self._extents[axis] >= self.lanes, self._step(0, axis) == 1)
+            )
+        return list(self._runs(axes, [0, 1]))
+
+    def _runs(self, axes: list[int], operands: list[int]) -> Iterator[list[int]]:
+        run = axes[:1]
+        for outer, inner in itertools.pairwise(axes):
+            joins = self.inlined is None and all(
+                self._step(i, outer) == self._step(i, inner) * self._extents[inner]
+                and self._is_linear(i, outer)
+                and self._is_linear(i, inner)
+                for i in operands
+            )
+            if not joins:
+                yield run
+            run = [*run, inner] if joins else [inner]
+        yield from [run] * bool(run)
+
+    def _step(self, operand: int, axis: int) -> int:
+        return int(self._uses[operand].strides[axis])
+
+    def _slopes(self, axis: int) -> tuple[float, ...]:
+        return self.program.main.axis_slopes(axis)[self._places[0]]
+
+    def _is_linear(self, operand: int, axis: int) -> bool:
+        indices, var = self._loads[operand].indices, self.program.main.axes[axis].var
+        bent = [node for kind in (*_NONLINEAR, tvm.ir.Call) for node in find(indices, kind)]
+        bent += [n for n in find(indices, tirx.Mul) if find(n.a, tirx.Var) and find(n.b, tirx.Var)]
+        return not any(var.same_as(each) for node in bent for each in find(node, tirx.Var))
+
+    def _axes(self, batch: Indices, depth: Indices) -> dict[int, Index]:
+        axes = [*self._batch, *(loop[-1] for loop in self._depth)]
+        return dict(zip(axes, (*batch, *depth), strict=True))
+
+    def _output_axes(
+        self, batch: Indices, rows: Indices, column: Index
+    ) -> tuple[Block, dict[int, Index]]:
+        spatial = *self._batch, *self._rows, self.column
+        axes, program = dict(zip(spatial, (*batch, *rows, column), strict=True)), self.program
+        if program.epilogue is None:
+            return program.main, axes
+        pairs = zip(self._epilogue_dims, program.contraction.output.dims or (), strict=True)
+        return program.epilogue, {theirs: axes.get(ours, 0) for theirs, ours in pairs}
+
+    @cached_property
+    def _epilogue_dims(self) -> tuple[int, ...]:
+        block = self.program.epilogue
+        return (use_of(block, block.accesses[0]).dims or ()) if block else ()

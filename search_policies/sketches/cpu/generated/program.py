@@ -1,0 +1,152 @@
+"""A program with one sum of products: the stages before it, its epilogue, and those after."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from harl.search_policies.sketches.cpu import loops
+from harl.search_policies.sketches.cpu.contraction import (
+    Contraction,
+    contraction_of,
+    is_plain,
+    use_of,
+)
+from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index
+from harl.search_policies.sketches.settings import GENERATED, RULES
+from harl.tir.blocks import Block, blocks_of, find, identity
+
+
+@dataclass(frozen=True)
+class Program:
+    func: tirx.PrimFunc
+    before: tuple[Block, ...]
+    main: Block
+    contraction: Contraction
+    epilogue: Block | None
+    """It maps each sum to the same place in its own output, which may be smaller."""
+    after: tuple[Block, ...]
+
+    def only_for(self, reader: Block, buffer: tirx.Buffer) -> bool:
+        """Whether nothing else needs a buffer's values."""
+        blocks = (*self.before, self.main, self.epilogue, *self.after)
+        readers = [b for b in blocks if b and any(buffer.same_as(x) for x in _read(b))]
+        private = not any(buffer.same_as(each) for each in self.func.params)
+        return private and len(readers) == 1 and readers[0] is reader
+
+
+def program_of(mod: tvm.IRModule) -> Program | None:
+    """None for any other program, and for one whose stages can't each run in any order."""
+    sums = [block for block in blocks_of(mod) if any(block.reductions)]
+    if len(sums) != 1 or not _is_dataflow(mod["main"], blocks_of(mod)):
+        return None
+    producers = [b.name for b in blocks_of(mod) if identity(_written(b)) in _keys(sums[0])]
+    inlined = loops.begin(mod, keep=producers).mod
+    blocks = blocks_of(inlined)
+    at = next(i for i, block in enumerate(blocks) if any(block.reductions))
+    before, main, after = tuple(blocks[:at]), blocks[at], tuple(blocks[at + 1 :])
+    if (contraction := contraction_of(main)) is None or not _sums_products(main):
+        return None
+    apart = Program(inlined["main"], before, main, contraction, None, after)
+    if after and apart.only_for(after[0], _written(main)) and _keeps_places(after[0], main):
+        return Program(apart.func, before, main, contraction, after[0], after[1:])
+    return apart
+
+
+def at(block: Block, expr: Expr, axes: Mapping[int, Index]) -> Expr:
+    """An expression of a block, at these values of its axes. The others are zero."""
+    values = {}
+    for number, axis in enumerate(block.axes):
+        value, dtype = axes.get(number, 0), str(axis.var.ty.dtype)
+        typed = tirx.const(value, dtype) if isinstance(value, int) else value.astype(dtype)
+        values[identity(axis.var)] = typed
+    fresh = {identity(let.var): tirx.Var("t", let.var.ty) for let in find(expr, tirx.Let)}
+    values |= fresh
+    return tvm_ffi.structural_map(expr, (tirx.Var, lambda var: values.get(identity(var), var)))
+
+
+def place_of(block: Block, axes: Mapping[int, Index]) -> list[Expr]:
+    return [at(block, index, axes) for index in block.node.body.indices]
+
+
+def write_stage(code: Code, block: Block, lanes: int, cores: int) -> None:
+    """An element-wise stage, in its output's order."""
+    order = use_of(block, block.accesses[0]).dims or ()
+    *outer, last = extents = [block.domain[axis][0] for axis in order]
+    enough = (n for n in range(len(outer)) if math.prod(outer[:n]) >= 4 * cores)
+    large = cores > 1 and math.prod(extents) >= RULES.parallel_from
+    shared = next(enough, len(outer)) if large else 0
+    for job in code.parallel(math.prod(outer[:shared])):
+        first = code.split(job, outer[:shared])
+        for rest in code.grid(outer[shared:]):
+            for vector, width in code.vectors((0, math.ceil(last / lanes)), last, lanes):
+                for lane in code.lanes(width):
+                    axes = dict(zip(order, (*first, *rest, vector * lanes + lane), strict=True))
+                    value = at(block, block.node.body.value, axes)
+                    code.store(_written(block), place_of(block, axes), value)
+
+
+def _is_dataflow(func: tirx.PrimFunc, blocks: list[Block]) -> bool:
+    """Each buffer is written whole by one block, before any reads it."""
+    root, untouchable = func.body.block, set[int]()
+    buffers = [*func.params, *root.alloc_buffers]
+    statements = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    if root.match_buffers or len(statements) != len(blocks) or not all(map(_is_dense, buffers)):
+        return False
+    for block in blocks:
+        if not is_plain(block) or block.node.match_buffers or block.node.alloc_buffers:
+            return False
+        loaded = [identity(load.source) for load in find(block.node.body, tvm.ir.TensorLoad)]
+        written, dims = identity(_written(block)), use_of(block, block.accesses[0]).dims
+        whole = dims and len(dims) == sum(not reduces for _, reduces in block.domain)
+        if not whole or written in untouchable or loaded.count(written) != any(block.reductions):
+            return False
+        if block.extents != [extent for extent, _ in block.domain] or any(
+            not tvm_ffi.structural_equal(x.min, x.extent * 0) for x in block.loops
+        ):
+            return False
+        untouchable |= {written, *loaded}
+    return True
+
+
+def _is_dense(buffer: tirx.Buffer) -> bool:
+    """And small enough for indices of 32 bits."""
+    return not buffer.strides and math.prod(map(int, buffer.shape)) <= GENERATED.max_elements
+
+
+def _sums_products(block: Block) -> bool:
+    store, start = block.node.body, block.node.init
+    if not isinstance(start, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
+        return False
+    total, term = store.value.a, store.value.b
+    return (
+        str(store.buffer.dtype) in ("float32", "float64")
+        and isinstance(start.value, tirx.FloatImm)
+        and start.value.value == 0
+        and tvm_ffi.structural_equal(total, store.buffer[tuple(store.indices)])
+        and isinstance(term, tirx.Mul)
+        and all(isinstance(side, tvm.ir.TensorLoad) for side in (term.a, term.b))
+    )
+
+
+def _keeps_places(consumer: Block, main: Block) -> bool:
+    places = consumer.node.body.indices
+    reads = [each for each in consumer.accesses if each.buffer.same_as(_written(main))]
+    return all(tvm_ffi.structural_equal(each.indices, places) for each in reads)
+
+
+def _written(block: Block) -> tirx.Buffer:
+    return block.accesses[0].buffer
+
+
+def _read(block: Block) -> list[tirx.Buffer]:
+    return [each.buffer for each in block.accesses if not each.write]
+
+
+def _keys(block: Block) -> set[int]:
+    return set(map(identity, _read(block)))

@@ -1,0 +1,103 @@
+"""A product's kernels as a sketch, and the trace that stands for one in a log."""
+
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import tvm
+from tvm import s_tir
+
+from harl.core.blocking import Form, Knob, with_rows_flipped
+from harl.core.hardware import Hardware
+from harl.core.sketch import Ints, Realised
+from harl.core.trial import GENERATED_KEY, TraceJson, generated_text
+from harl.search_policies.sketches.cpu.generated import knobs
+from harl.search_policies.sketches.cpu.generated.kernel import kernel
+from harl.search_policies.sketches.cpu.generated.plan import Plan
+from harl.search_policies.sketches.cpu.generated.product import Product
+from harl.search_policies.sketches.cpu.generated.program import program_of
+from harl.tir import traces
+
+
+class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+    """All that the kernel depends on beside its program, so it is the same on any machine."""
+
+    version: Literal[1]
+    form: Form
+    column: int
+    windows: Literal[0, 1, 2, 3]
+    lanes: Literal[1, 2, 4, 8, 16]
+    cores: Annotated[int, msgspec.Meta(ge=1, le=2**16)]
+    knobs: dict[str, int]
+
+    def vector(self) -> list[int]:
+        return [self.knobs.get(knob.name.lower(), -1) for knob in Knob]
+
+
+class GeneratedSketch:
+    """Implements `HostSketch`."""
+
+    def __init__(self, number: int, product: Product, hardware: Hardware) -> None:
+        self._product, self._hardware = product, hardware
+        self.description = knobs.describe(f"{number}:{product.name}", product.problem, hardware)
+
+    def realise(self, decisions: Ints) -> Realised[s_tir.Schedule] | None:
+        plan = Plan(self._product, self._flipped(decisions).tolist(), self._hardware.cores)
+        schedule = _schedule(plan)
+        return Realised(
+            schedule, self._flipped(np.array(plan.knobs)), traces.program_key(schedule.mod)
+        )
+
+    def recover(self, trace: TraceJson, parts: object = None) -> Ints | None:
+        """The decision vector of a stored trace, or None if another sketch made it."""
+        stored, product = _stored(trace), self._product
+        ours = product.form, product.column, product.transformed, product.lanes
+        if stored is None or (stored.form, stored.column, stored.windows, stored.lanes) != ours:
+            return None
+        allowed = knobs.allows(product.problem, stored.vector())
+        return self._flipped(np.array(stored.vector())) if allowed else None
+
+    def decisions_like(self, trace: TraceJson, annotation: object = None) -> Ints | None:
+        """Those of a like task's trace, if they fit."""
+        return self.recover(trace)
+
+    def _flipped(self, decisions: Ints) -> Ints:
+        problem, registers = self._product.problem, self._hardware.registers
+        flipped: Ints = with_rows_flipped(problem, decisions[None], registers)[0]
+        return flipped
+
+
+def generated_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[GeneratedSketch]:
+    """Numbered from `first`."""
+    with traces.ignoring_schedule_errors():
+        program = program_of(mod) if hardware.gpu is None else None
+        products = knobs.products_of(program, hardware) if program else ()
+        return [GeneratedSketch(n, each, hardware) for n, each in enumerate(products, first)]
+    return []
+
+
+def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
+    """The schedule that any stored trace makes."""
+    if generated_text(trace) is None:
+        return traces.replay(mod, trace)
+    if (stored := _stored(trace)) and (program := program_of(mod)):
+        product = Product(program, stored.form, stored.column, stored.windows, stored.lanes)
+        if product.applies and knobs.allows(product.problem, stored.vector()):
+            return _schedule(Plan(product, stored.vector(), stored.cores))
+    raise traces.TraceError("Its trace describes no kernel that this HARL can write.")
+
+
+def _schedule(plan: Plan) -> s_tir.Schedule:
+    product, values = plan.product, {knob.name.lower(): plan[knob] for knob in Knob}
+    known = product.form, product.column, product.transformed, product.lanes, plan.cores
+    text = msgspec.json.encode(_Stored(1, *known, values)).decode()  # type: ignore[arg-type]
+    schedule = s_tir.Schedule(kernel(plan))
+    schedule.annotate(schedule.get_sblock("root"), GENERATED_KEY, text)
+    return schedule
+
+
+def _stored(trace: TraceJson) -> _Stored | None:
+    try:
+        return msgspec.json.decode(generated_text(trace) or "", type=_Stored)
+    except msgspec.DecodeError:
+        return None
