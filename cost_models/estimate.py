@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from harl.core.sketch import Floats
 
@@ -18,7 +19,7 @@ class Estimate:
     traffic_bytes: Floats
 
 
-def scaled_log(values: Floats) -> Floats:
+def scaled_log(values: ArrayLike) -> Floats:
     """Scaled to about [-1, 1], so that the agent can read it too."""
     scaled: Floats = np.log2(values) / 4
     return scaled

@@ -81,7 +81,7 @@ def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> ti
         stock = np.array([isinstance(each, TraceSketch) for each in sketches])
         batch = search.propose(STOCK, among=stock)
         for _ in range(1 if stock.all() else 2):
-            chosen = search.propose(PROPOSED, among=stock.all() or ~stock)
+            chosen = search.propose(PROPOSED, among=~stock | stock.all())
             for each in (chosen * VARIED)[:VARIED]:
                 row = _varied(
                     Space(sketches[each.sketch].description), each.decisions, learners.rng

@@ -83,7 +83,7 @@ def load() -> list[Task]:
     tasks = []
     for path in sorted(timings.FOLDER.glob("*.xz")):
         for timed in timings.read(path):
-            described, measured, events, stock = [], [], [], []
+            described, measured, events, stock = [], [], [], list[tuple[float, float]]()
             for sketch, rows, latencies_s in timings.recovered(timed):
                 found = Featuriser(sketch, timed.hardware, pretrained=False)(rows)
                 if sketch.problem is None:

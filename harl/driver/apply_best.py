@@ -54,7 +54,7 @@ def apply_best(run: Run, program: Program, tasks: dict[int, Task], *, build_each
     if missed and run.request.limits.max_trials == 0 and run.request.work_dir is not None:
         warnings.append(
             f"{run.log.folder} holds no trial for {units.count(missed, 'heavy subgraph')} of this "
-            "network, target and thread count. The prior has scheduled those."
+            "network, target and thread count. The cost model has scheduled those."
         )
     for index in sorted(heavy - scheduled.keys()):
         why = tasks[index].trouble or "No sketch gives a kernel for it."

@@ -16,7 +16,7 @@ from harl.search_policies.meta_schedule.stock_builder import build_errors, haste
 from harl.targets.hardware import config_of, hardware_of
 from harl.targets.text import same_device
 from harl.tir.intrinsics import import_intrinsics
-from harl.tir.traces import ignoring_schedule_errors, to_json
+from harl.tir.traces import ignoring_schedule_errors, program_key, to_json
 
 tvm_ffi.register_error(HarlError)  # Else TVM would pass it on as a RuntimeError.
 
