@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import xgboost
 
 _BOOSTER = {
-    "eta": 0.15,
+    "eta": 0.08,
     "max_depth": 4,
     "min_child_weight": 0.5,
     "lambda": 1.0,

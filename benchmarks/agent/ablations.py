@@ -118,7 +118,7 @@ def _simulated(seeds: int) -> dict[str, list[str]]:
 
     columns = {}
     for name, changes in variants(8, AdaptiveStopping(3, 2, 12)).items():
-        with _patched({**SCALED_DOWN, **changes}):
+        with patched({**SCALED_DOWN, **changes}):
             shares = np.array([run(seed) for seed in range(seeds)])
         errors = shares.std(axis=0) / np.sqrt(seeds)
         columns[name] = [f"{m:.3f} ± {e:.3f}" for m, e in zip(shares.mean(0), errors, strict=True)]
@@ -130,7 +130,7 @@ def _on_hardware() -> dict[str, float]:
 
     traces = {}
     for name, changes in variants(SEARCH.tracks, AdaptiveStopping()).items():
-        with _patched(changes), tempfile.TemporaryDirectory() as folder:
+        with patched(changes), tempfile.TemporaryDirectory() as folder:
             options: dict[str, Any] = {"work_dir": folder, "seed": 1, "verbose": False}
             result = harl.tune(ON_HARDWARE, max_trials=CHECKPOINTS[1], **options)
         traces[name] = to_json(result.schedule.trace)
@@ -139,7 +139,7 @@ def _on_hardware() -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _patched(changes: Mapping[str, Any]) -> Iterator[None]:
+def patched(changes: Mapping[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, value in changes.items():
             stack.enter_context(mock.patch(name, value))

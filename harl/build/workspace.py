@@ -10,7 +10,7 @@ from harl.tir.blocks import constant
 from harl.tir.traces import ignoring_schedule_errors
 
 STACK_BYTES = 1024
-"""On a CPU, TVM keeps a smaller buffer on the stack, or in registers."""
+"""On a CPU, TVM keeps a smaller global buffer on the stack, or in registers."""
 _ALLOCATING_PASS = "tirx.LowerTVMBuiltin"
 
 
@@ -44,7 +44,8 @@ class Meter:
                 size = statement.buffer.dtype.itemsize
                 for extent in statement.buffer.shape:
                     size *= constant(extent)
-                held += size if size >= self._least else 0
+                on_stack = size < self._least and statement.buffer.scope() == "global"
+                held += 0 if on_stack else size
                 peak = max(peak, held)
             else:
                 peak = max(peak, held + self._peak(statement))

@@ -107,6 +107,14 @@ class Problem:
         """Across all the columns."""
         return self.columns if self.form is Form.DOT else math.ceil(self.columns / self.lanes)
 
+    @property
+    def largest_copy(self) -> int:
+        """The most elements that a copy of an operand, or of the sums, may have."""
+        rows, depth = math.prod(self.rows), math.prod(self.depth)
+        columns = self.columns + self.lanes
+        most = max(columns * depth, rows * columns, rows * depth * (self.form is Form.PACKED))
+        return self.batch * most * math.prod(3 for _ in self.windows)
+
 
 class Blocking:
     """What a batch of decision vectors comes to. A knob that asks for too much gets the most."""

@@ -10,7 +10,6 @@ from harl.core.trial import recorded_latency_s
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule.search import TraceSearch
-from harl.search_policies.meta_schedule.sketch import program_key
 from harl.search_policies.meta_schedule.spaces import sketches_of
 from harl.search_policies.meta_schedule.stock_builder import build_errors, hasten_builder
 from harl.targets.hardware import config_of, hardware_of

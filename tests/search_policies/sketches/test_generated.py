@@ -167,3 +167,10 @@ def test_a_trace_that_describes_no_right_kernel_is_refused(change):
     assert found["blocked(@1)"].recover(trace) is None
     with pytest.raises(TraceError, match="describes no kernel"):
         replay(mod, trace)
+
+
+def test_no_form_is_offered_whose_copies_would_overflow_their_indices(monkeypatch):
+    monkeypatch.setattr("harl.tir.operator.free_bytes", lambda: 2**50)
+    found = sketches("conv2d:1024x1024x64x64,kernel=7")[1]
+    assert "blocked(@3)" in found
+    assert not [name for name in found if name.startswith("im2col")]

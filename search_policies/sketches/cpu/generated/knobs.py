@@ -85,7 +85,7 @@ def _largest_tile(problem: Problem) -> list[int]:
     windows, depth = [window for _, window in problem.windows], math.prod(problem.depth)
     sizes = [GENERATED.max_span + 1 - window for window in windows]
     # Fitted: the largest error of some million outputs, over their median, in epsilons.
-    plain, allowed = 1.15 * math.sqrt(depth + 16), roundings(depth * math.prod(windows))
+    plain, allowed = 1.25 * math.sqrt(depth + 16), roundings(depth * math.prod(windows))
     while (
         sizes and 1 not in sizes and plain * math.prod(map(amplification, sizes, windows)) > allowed
     ):
@@ -105,6 +105,7 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
         depth_blocks |= {outer * count for count in _counts(most, cores)}
         outer *= extent
     sizes = [range(2, GENERATED.max_span + 2 - window) for _, window in problem.windows]
+    parts = min(cores, GENERATED.max_depth_jobs, GENERATED.max_elements // problem.largest_copy)
     widest = min(GENERATED.max_vectors, problem.vectors, (hardware.registers - 1) // 2)
     return {
         Knob.ROWS: range(1, min(MAX_ROWS, rows) + 1),
@@ -113,7 +114,7 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
         Knob.ROW_BLOCKS: _counts(rows, cores),
         Knob.COLUMN_BLOCKS: _counts(problem.vectors, cores),
         Knob.DEPTH_BLOCKS: sorted(depth_blocks),
-        Knob.DEPTH_JOBS: _counts(min(cores, GENERATED.max_depth_jobs) if direct else 1, cores),
+        Knob.DEPTH_JOBS: _counts(parts if direct else 1, cores),
         Knob.ROW_JOBS_FIRST: both,
         Knob.ROW_TILES_FIRST: both,
         Knob.PACK_COLUMNS: packs[:1] if problem.in_panels and not problem.windows else packs,

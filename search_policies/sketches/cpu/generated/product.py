@@ -60,7 +60,9 @@ class Product:
         if self.form is Form.DOT and self.problem.left.depth_step != 1:
             return False
         fits = len(self.windows) == self.transformed < len(contraction.reduced)
-        return fits and (self.form is Form.PACKED or not self.transformed)
+        if not fits or (self.transformed and self.form is not Form.PACKED):
+            return False
+        return self.problem.largest_copy <= GENERATED.max_elements
 
     def left(self, batch: Indices, rows: Indices, depth: Indices) -> Expr:
         """A row's index along a window is its input's: the output's, plus the tap's."""
