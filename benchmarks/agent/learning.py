@@ -1,4 +1,4 @@
-"""The search beside itself with learning off, on hardware: `python -m benchmarks.agent.learning`."""
+"""The search beside itself with learning off: `python -m benchmarks.agent.learning`."""
 
 import statistics
 import tempfile

@@ -68,7 +68,7 @@ class Driver:
             latencies_s, floors_s = self._latencies_s(), [t.roofline_s or 0 for t in self._tasks]
             weights = self._weights.weights(latencies_s)
             index = self._bandit.choose(weights, available, latencies_s, floors_s)
-            if index is None:
+            if index is None or self._little_is_left(available):
                 reason = self._why_none_is_left()
                 break
             if self._current is not self._tasks[index]:
@@ -85,12 +85,20 @@ class Driver:
         self._drain()
         return reason
 
+    def _little_is_left(self, available: Sequence[bool]) -> bool:
+        """Whether the tasks that are short of their roofline have had trials, and hardly count."""
+        if not any(task.at_roofline for task in self._tasks):
+            return False
+        left = list(itertools.compress(zip(self._tasks, self._stakes(), strict=True), available))
+        tried = all(task.history.trials for task, _ in left)
+        return tried and sum(stake for _, stake in left) < DRIVER.last_share
+
     def _why_none_is_left(self) -> str:
         if all(task.hopeless for task in self._tasks):
             return "because every trial failed"
         if not (count := sum(task.at_roofline for task in self._tasks)):
             return "every schedule has been tried"
-        rest = ", and the others have no schedule left to try" * (count < len(self._tasks))
+        rest = ", and the others have little or nothing to give" * (count < len(self._tasks))
         return f"early: {count} of {len(self._tasks)} subgraphs are at their roofline{rest}"
 
     def _remeasure(self) -> None:

@@ -12,6 +12,7 @@ class DriverSettings:
     patience: int = 128  # Converged: in this many trials, and in the latter half of all, no
     min_gain: float = 0.02  # gain of this share.
     roofline: float = 0.92  # Of the attainable speed. A subgraph stops there: the rest is noise.
+    last_share: float = 0.03  # Of the latency. When only this is short of it, the run ends.
     roofline_from_s: float = 2e-5  # A shorter kernel's latency is mostly its call.
     hopeless_trials: int = 48  # A task whose first trials all fail is then given up.
     straggler_slowdown: float = 5.0  # LLVM takes twenty times as long on some loops, for no gain.

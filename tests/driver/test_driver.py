@@ -14,6 +14,7 @@ from harl.core.settings import INPUT
 from harl.core.trial import Failure
 from harl.driver.events import Started, TrialEnded
 from harl.driver.settings import DRIVER
+from harl.driver.task import Task
 from harl.report.progress import Progress
 from tests.helpers import log_entries, tune
 
@@ -134,3 +135,16 @@ def test_a_network_whose_subgraphs_are_all_at_their_roofline_ends_early(simulate
     trials, stopped = run("near")
     assert len(trials) == DRIVER.first_batch
     assert stopped == "early: 1 of 1 subgraphs are at their roofline"
+
+
+def test_a_slight_subgraph_does_not_keep_a_run_going_when_the_rest_is_at_its_roofline(monkeypatch):
+    def is_light(task):
+        return task.operator.flops < 10**5
+
+    best_s = Task.best_s.fget
+    monkeypatch.setattr(Task, "best_s", property(lambda t: best_s(t) / (100 if is_light(t) else 1)))
+    monkeypatch.setattr(Task, "at_roofline", property(lambda t: bool(t.made) and not is_light(t)))
+    model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 4)).eval()
+    net = harl.tune_network(model, torch.ones(32, 64), max_trials=60, work_dir=".", verbose=False)
+    assert len(net.trials) <= 2 * DRIVER.first_batch
+    assert log_entries(".", "end")[0]["stopped"].startswith("early: 1 of 2 subgraphs")

@@ -15,7 +15,12 @@ from tvm import tirx
 from harl.core.blocking import Form, Operand, Problem
 from harl.search_policies.sketches.cpu.contraction import Use, use_of
 from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, digits
-from harl.search_policies.sketches.cpu.generated.program import Program, at, place_of
+from harl.search_policies.sketches.cpu.generated.program import (
+    Program,
+    at,
+    axes_by_dimension,
+    place_of,
+)
 from harl.search_policies.sketches.settings import GENERATED
 from harl.tir.blocks import Block, find, identity
 
@@ -71,8 +76,8 @@ class Product:
         load = at(self.program.main, self._loads[0], axes)
         if (producer := self.inlined) is None:
             return load
-        dims = use_of(producer, producer.accesses[0]).dims or ()
-        return at(producer, producer.node.body.value, dict(zip(dims, load.indices, strict=True)))
+        axes = dict(zip(axes_by_dimension(producer), load.indices, strict=True))
+        return at(producer, producer.node.body.value, axes)
 
     def left_in_line(self, batch: Indices, line: Index, row: Index, depth: Indices) -> Expr:
         """The last index may pass its dimension's end. Its address is right all the same."""
@@ -246,10 +251,5 @@ class Product:
         axes, program = dict(zip(spatial, (*batch, *rows, column), strict=True)), self.program
         if program.epilogue is None:
             return program.main, axes
-        pairs = zip(self._epilogue_dims, program.contraction.output.dims or (), strict=True)
+        pairs = zip(*map(axes_by_dimension, (program.epilogue, program.main)), strict=True)
         return program.epilogue, {theirs: axes.get(ours, 0) for theirs, ours in pairs}
-
-    @cached_property
-    def _epilogue_dims(self) -> tuple[int, ...]:
-        block = self.program.epilogue
-        return (use_of(block, block.accesses[0]).dims or ()) if block else ()

@@ -74,9 +74,15 @@ def place_of(block: Block, axes: Mapping[int, Index]) -> list[Expr]:
     return [at(block, index, axes) for index in block.node.body.indices]
 
 
+def axes_by_dimension(block: Block) -> list[int]:
+    """The axis that indexes each dimension of a stage's output."""
+    numbers = {identity(axis.var): number for number, axis in enumerate(block.axes)}
+    return [numbers[identity(index)] for index in block.node.body.indices]
+
+
 def write_stage(code: Code, block: Block, lanes: int, cores: int) -> None:
     """An element-wise stage, in its output's order."""
-    order = use_of(block, block.accesses[0]).dims or ()
+    order = axes_by_dimension(block)
     *outer, last = extents = [block.domain[axis][0] for axis in order]
     enough = (n for n in range(len(outer)) if math.prod(outer[:n]) >= 4 * cores)
     large = cores > 1 and math.prod(extents) >= RULES.parallel_from
