@@ -30,7 +30,7 @@ HELD_OUT = 12
 @click.command()
 @click.option("--workloads", default=120, show_default=True)
 @click.option("--rounds", default=3000, show_default=True)
-@click.option("--groups", default=20, show_default=True, help="Of the controller's episodes.")
+@click.option("--groups", default=10, show_default=True, help="Of the controller's episodes.")
 @click.option("--output", type=Path, default=PRETRAINED)
 def main(workloads: int, rounds: int, groups: int, output: Path) -> None:
     """Train the agent on the distorted model over random shapes, then its rate's controller."""
@@ -48,7 +48,8 @@ def main(workloads: int, rounds: int, groups: int, output: Path) -> None:
     held_out = [held_out[i] for i in rng.permutation(len(held_out))[:HELD_OUT]]
     scores = rates.compare_controllers(held_out, weights, policies, rng)
     gains = {name: each - scores["Fixed rate"] for name, each in scores.items()}
-    best = max(gains, key=lambda name: float(gains[name].mean()))
+    # A controller must gain two standard errors.
+    best = max(gains, key=lambda n: gains[n].mean() - 2 * gains[n].std() / np.sqrt(HELD_OUT))
     arrays["rate"] = policies[best]
     np.savez(output, **arrays)
     rows = [

@@ -185,6 +185,19 @@ class Counts:
         left, right = (
             self._calls * size / LINE_BYTES for size in (self.tile_bytes, self.panel_bytes)
         )
+        # What no job copies, the next job reads again.
+        by_rows = sizes.knobs[Knob.ROW_JOBS_FIRST] > 0
+        job = [
+            each * sizes.depth_blocks for each in (tile * self.job_tiles, panel * self.job_panels)
+        ]
+        later = (
+            left * (1 / self.job_panels - 1 / sizes.panels) * (self._packs[0] != Pack.PER_JOB),
+            right * (1 / self.job_tiles - 1 / sizes.tiles) * (self._packs[1] != Pack.PER_JOB),
+        )
+        between = (
+            job[0] * np.where(by_rows, 1, sizes.row_blocks),
+            job[1] * np.where(by_rows, sizes.column_blocks, 1),
+        )
         left, right = left * (1 - 1 / self.job_panels), right * (1 - 1 / self.job_tiles)
         waiting = self._products * self.rows * sizes.problem.vectors * self._waits
         waiting = waiting * 2 * sizes.depth_blocks * self._lanes * sizes.problem.item_bytes
@@ -202,11 +215,15 @@ class Counts:
             left * self._missed(tiles, level)
             + right * self._missed(panels, level)
             + kept * self._missed(self.job_bytes, level)
+            + later[0] * self._missed(between[0], level)
+            + later[1] * self._missed(between[1], level)
             for level in (0, 1)
         )
         self.near_lines, self.far_lines = near, far
         first = self._calls * self.panel_bytes / LINE_BYTES / self.job_tiles
-        self._strided_lines = self._strided * (first + right * self._missed(panels, 0))
+        # A panel that evicts itself from the second cache is fetched line by line, at every use.
+        evicted = (right + later[1]) * self._missed(panel, 1) * CPU.evicted_cost
+        self._strided_lines = self._strided * (first + right * self._missed(panels, 0) + evicted)
 
     def _missed(self, footprint: Floats, level: int) -> Floats:
         """The share that a cache misses. It sets in before the cache is full."""

@@ -4,6 +4,8 @@ import pytest
 from harl.core.hardware import Hardware
 from harl.cost_models.features import Featuriser
 from harl.cost_models.nest import Layout, Nest
+from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
+from harl.tir.operator import operator_of
 from tests.search_policies.engine.landscapes import gemm
 
 AVX2, AVX512 = Hardware(2, 32, 16), Hardware(2, 64, 32)
@@ -45,3 +47,13 @@ def test_footprints_are_counted_in_elements_and_in_cache_lines():
     assert nest.elements[below_inner_reduction, :, 0].tolist() == [4 * 8, 4 * 32, 32 * 8]
     assert nest.line_bytes[below_inner_reduction, :, 0].tolist() == [4 * 64, 4 * 128, 32 * 64]
     assert nest.line_bytes[0, :, 0].tolist() == [384 * 384 * 4] * 3
+
+
+def test_cutting_rows_into_more_jobs_does_not_hide_that_they_read_the_same_columns():
+    hardware = Hardware(2, 64, 32)
+    sketch = generated_sketches(operator_of("gemm:1024x1024x1024").mod, hardware, 0)[-1].description
+    rows = np.array(
+        [[2, 2, 1, count, 32, 1, 1, 0, 0, 0, 0, 1, 0, 0, 0, 1, 1, 1] for count in (1, 79)]
+    )
+    one, many = Featuriser(sketch, hardware, pretrained=False)(rows).prior
+    assert many >= one
