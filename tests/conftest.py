@@ -139,3 +139,11 @@ def rack(server, shared_server):
 
     with contextlib.closing(Rack(server)) as started:
         yield started
+
+
+@pytest.fixture
+def stock_only(monkeypatch):
+    """For a test of what stock TVM reads, which mustn't depend on the kind of kernel that wins."""
+    monkeypatch.setattr(
+        "harl.search_policies.meta_schedule.spaces.generated_sketches", lambda *_: []
+    )

@@ -46,6 +46,7 @@ def test_it_returns_a_right_kernel_and_says_how_to_use_it(capsys):
 
 
 @quickly
+@pytest.mark.usefixtures("stock_only")
 def test_bad_kernels_cost_a_trial_each_and_none_wins(monkeypatch):
     sabotage(monkeypatch, [bad_kernels.wrong(), bad_kernels.crashing(), bad_kernels.unbuildable()])
     result = tune(max_trials=5)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from harl.core.trial import generated_text
 from harl.workloads.catalogue import FAMILIES
 from tests.helpers import ENVIRONMENT, log_entries, tune
 
@@ -77,7 +78,10 @@ def test_ctrl_c_keeps_the_trials_and_reports_the_best_so_far():
     assert "Traceback" not in errors
     trials = log_entries("my wörk", "trial")
     assert json.loads(output)["latency_s"] in [trial["latency_s"] for trial in trials]
-    assert len(Path("my wörk/database_tuning_record.json").read_text().splitlines()) >= 3
+    stock = [trial for trial in trials if trial["latency_s"] and not generated_text(trial["trace"])]
+    assert (
+        len(Path("my wörk/database_tuning_record.json").read_text().splitlines()) == len(stock) > 0
+    )
 
 
 def test_a_terminal_gets_a_live_line(simulated, monkeypatch):

@@ -50,6 +50,7 @@ def taught(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [{"check": "wrong output"}, {"in_turn": CRASH}])
+@pytest.mark.usefixtures("stock_only")
 def test_a_kernel_that_fails_its_final_check_ships_nowhere(simulated, fault):
     bad = program(tune(max_trials=4))
     rewrite(lambda entry: None if entry["kind"] == "winner" else entry)

@@ -42,6 +42,7 @@ def fixture_with(change):
     )
 
 
+@pytest.mark.usefixtures("stock_only")
 def test_a_run_is_reported_in_words_on_a_page_and_as_a_table_and_so_is_its_stock_form(
     report, monkeypatch
 ):

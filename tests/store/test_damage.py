@@ -120,6 +120,7 @@ def test_a_folder_that_was_moved_and_is_read_only_gives_its_winner(monkeypatch):
     ],
     ids=["unknown", "malformed", "code"],
 )
+@pytest.mark.usefixtures("stock_only")
 def test_a_winner_that_cannot_be_replayed_is_passed_over(instruction):
     tune(3)
     source, lines = log_entries("work", "winner")[0]["source"], []
@@ -145,6 +146,7 @@ def test_a_winner_that_cannot_be_replayed_is_passed_over(instruction):
     ],
     ids=["bom", "blank last line", "no final newline", "crlf"],
 )
+@pytest.mark.usefixtures("stock_only")
 def test_a_stock_database_that_stock_tvm_would_lose_loads_whole(change):
     commit_stock(GEMM, 1e-3)
     for path in Path("work").glob("database*"):

@@ -70,6 +70,7 @@ def stock_winner(workload):
     return ms.tir_integration.compile_tir(stock, operator_of(workload).workload, this_machine())
 
 
+@pytest.mark.usefixtures("stock_only")
 def test_stock_tvm_finds_each_workloads_winner():
     results = {name: tune(4, name) for name in (GEMM, OTHER)}
     for name, result in results.items():
@@ -79,6 +80,7 @@ def test_stock_tvm_finds_each_workloads_winner():
     assert exported() == 8
 
 
+@pytest.mark.usefixtures("stock_only")
 def test_stock_records_are_imported_once_kept_and_cannot_win_on_their_word():
     commit_stock(GEMM, 1e-12)
     commit_stock(OTHER, 1e-3)
@@ -91,6 +93,7 @@ def test_stock_records_are_imported_once_kept_and_cannot_win_on_their_word():
     tvm.ir.assert_structural_equal(stock_winner(GEMM).mod, result.schedule.mod)
 
 
+@pytest.mark.usefixtures("stock_only")
 def test_a_stock_folder_gives_a_checked_winner_without_a_trial():
     commit_stock(GEMM, 1e-3)
     result = tune(0)
@@ -98,6 +101,7 @@ def test_a_stock_folder_gives_a_checked_winner_without_a_trial():
     assert_same_output(result.schedule.mod, operator_of(GEMM).mod)
 
 
+@pytest.mark.usefixtures("stock_only")
 def test_another_targets_records_stay_in_the_log_and_are_not_applied():
     commit_stock(GEMM, 1e-12, tvm.target.Target("nvidia/geforce-rtx-3090"))
     tune(2)
@@ -105,6 +109,7 @@ def test_another_targets_records_stay_in_the_log_and_are_not_applied():
     assert exported() == 2
 
 
+@pytest.mark.usefixtures("stock_only")
 def test_a_damaged_stock_line_is_reported_and_kept():
     commit_stock(GEMM, 1e-3)
     with Path("work", stock_files.RECORDS).open("a") as file:
