@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from harl.core.blocking import Blocking, Edges, Form, Knob, Pack
+from harl.core.blocking import Blocking, Edges, Form, Knob, Pack, ceil_div
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.nest import LINE_BYTES, WAY_BYTES
@@ -51,7 +51,7 @@ class Counts:
         self.job_bytes = sizes.positions * (
             self.panel_bytes * self.job_panels + self.tile_bytes * self.job_tiles + sums
         )
-        self._sums_bytes, self._products = sums * sizes.positions, problem.batch * sizes.positions
+        self._products = problem.batch * sizes.positions
         self._calls = self._products * sizes.tiles * sizes.panels * sizes.depth_blocks
         self._sources()
         self._streams()
@@ -122,7 +122,7 @@ class Counts:
     def _busiest(self) -> Floats:
         """TVM gives each thread one run of jobs."""
         sizes, cores, vectors = self.sizes, self._hardware.cores, self.sizes.problem.vectors
-        ends = np.minimum(np.arange(cores + 1)[:, None] * -(-sizes.jobs // cores), sizes.jobs)
+        ends = np.minimum(np.arange(cores + 1)[:, None] * ceil_div(sizes.jobs, cores), sizes.jobs)
         products, jobs = np.divmod(ends, sizes.row_blocks * sizes.column_blocks)
         by_rows = sizes.knobs[Knob.ROW_JOBS_FIRST] > 0
 

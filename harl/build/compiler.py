@@ -47,10 +47,8 @@ class Compiler:
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
         mod, meter = tvm.ir.load_json(job.module_json), Meter(target)
-        passes, root = (
-            job.passes,
-            getattr(mod["main"].body, "block", None) if "main" in mod else None,
-        )
+        root = getattr(mod["main"].body, "block", None) if "main" in mod else None
+        passes = job.passes
         if root is not None and GENERATED_KEY in root.annotations:
             # It takes a tenth of such a build, and finds no buffer to shrink.
             passes = replace(passes, disabled=[*passes.disabled, "s_tir.CompactBufferAllocation"])

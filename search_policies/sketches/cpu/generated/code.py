@@ -10,6 +10,7 @@ from tvm import tirx
 
 Expr: TypeAlias = "tvm.ir.Expr"
 Index: TypeAlias = "tvm.ir.Expr | int"
+Indices: TypeAlias = "Sequence[Index]"
 Span: TypeAlias = "tuple[Index, Index]"
 """A start and an end."""
 

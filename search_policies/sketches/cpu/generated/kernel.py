@@ -72,12 +72,12 @@ class _Jobs:
                 depth = plan.depth(code, block)
                 self.rows.start_block(job, depth)
                 self.columns.start_block(job, depth)
-                for tile in self._tiles(job, block, depth):
+                for tile in self._tiles(job):
                     self._multiply(job, block, depth, tile)
             self.output.end_job(job)
         self.output.end()
 
-    def _tiles(self, job: Job, block: Index, depth: Sequence[Span]) -> Iterator[Tile]:
+    def _tiles(self, job: Job) -> Iterator[Tile]:
         """A lower or a narrower last tile has code of its own."""
         code, plan = self.code, self.plan
         step = 1 if plan[Knob.ROW_TILES_FIRST] else -1

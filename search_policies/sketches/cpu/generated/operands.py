@@ -7,18 +7,23 @@ from functools import partial
 from tvm import tirx
 
 from harl.core.blocking import Form, Knob, Pack
-from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, Span, flat, least
+from harl.search_policies.sketches.cpu.generated.code import (
+    Code,
+    Expr,
+    Index,
+    Indices,
+    Span,
+    flat,
+    least,
+)
 from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
 from harl.search_policies.sketches.cpu.generated.transforms import (
     DATA,
     WEIGHTS,
-    matrices,
     scratch,
     transform,
     transposed,
 )
-
-Indices = Sequence[Index]
 
 
 class _Copy:
@@ -28,7 +33,6 @@ class _Copy:
         self.code, self.plan, self.product = code, plan, plan.product
         self.mode = Pack(plan[knob])
         self.lengths = plan.problem.depth if self.mode is Pack.SHARED else plan.lengths
-        self.spans = [len(matrix) for matrix in matrices(plan, DATA)]
         self.whole: list[Span] = [(0, extent) for extent in plan.problem.depth]
         self.first: Index = 0
         self.starts: Indices = [0] * len(self.lengths)
@@ -99,7 +103,7 @@ class Columns(_Copy):
 
         def write(k: Indices, vector: Index, place: Indices, lane: Index, value: Expr) -> None:
             column = vector % plan.width * plan.lanes + lane
-            index = self._place(number, flat(place, self.spans), k, vector // plan.width, column)
+            index = self._place(number, flat(place, plan.spans), k, vector // plan.width, column)
             code.store(self.buffer, index, value)
 
         def copy(k: Indices, vector: Index, width: int) -> None:
@@ -125,7 +129,7 @@ class Columns(_Copy):
                 for vector, width in code.vectors(vectors, problem.columns, plan.lanes):
                     copy(k, vector, width)
             return
-        squares = problem.right.depth_step == 1 and plan.lanes > 1 and not self.spans
+        squares = problem.right.depth_step == 1 and plan.lanes > 1 and not plan.spans
         for vector, width in code.vectors(vectors, problem.columns, plan.lanes):
             for outer in code.over(*depth[:-1]):
                 start, end = depth[-1]
@@ -191,7 +195,7 @@ class Rows(_Copy):
 
         def write(k: Indices, place: Indices, lane: Index, value: Expr) -> None:
             steps = [*k[:-1], k[-1] + lane]
-            code.store(self.buffer, self._place(number, flat(place, self.spans), steps, row), value)
+            code.store(self.buffer, self._place(number, flat(place, plan.spans), steps, row), value)
 
         start, end = depth[-1]
         for outer in code.over(*depth[:-1]):

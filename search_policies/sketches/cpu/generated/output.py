@@ -5,24 +5,26 @@ tiles overlap, two jobs may store one element: both have summed it in the same o
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 
 from tvm import tirx
 
 from harl.core.blocking import Form, Knob
-from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, digits, flat
+from harl.search_policies.sketches.cpu.generated.code import (
+    Code,
+    Expr,
+    Index,
+    Indices,
+    digits,
+    flat,
+)
 from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
 from harl.search_policies.sketches.cpu.generated.tile import Tile
 from harl.search_policies.sketches.cpu.generated.transforms import (
-    DATA,
     SUMS,
-    matrices,
     scratch,
     transform,
 )
-
-Indices = Sequence[Index]
 
 
 class Output:
@@ -80,7 +82,7 @@ class Output:
                 corner = code.split(first, plan.extents)
                 span = plan.vectors(job.panels)
                 for vector, width in code.vectors(span, plan.problem.columns, plan.lanes):
-                    self._transform_back(job, (number, row), corner, vector, width)
+                    self._transform_back(job, number, row, corner, vector, width)
 
     def end(self) -> None:
         code, plan, problem = self._code, self._plan, self._plan.problem
@@ -108,7 +110,7 @@ class Output:
                     yield vector.sums, (row, lane), vector.first + lane
 
     def _place(self, job: Job, tile: Tile, row: Index, column: Index) -> tuple[Index, ...]:
-        return tile.number - job.tiles[0], tile.panel - job.panels[0], tile.position, row, column
+        return _place(job, tile.number, tile.panel, tile.position, row, column)
 
     def _rows(self, tile: Tile, row: Index) -> list[Index]:
         return digits(tile.line * self._plan.line + tile.first + row, self._plan.extents)
@@ -156,16 +158,14 @@ class Output:
                     store(row, vector * lanes + lane, totals[row, vector * lanes + lane])
 
     def _transform_back(
-        self, job: Job, row: tuple[Index, Index], corner: Indices, vector: Index, width: int
+        self, job: Job, number: Index, row: Index, corner: Indices, vector: Index, width: int
     ) -> None:
         code, plan, problem = self._code, self._plan, self._plan.problem
-        spans = [len(matrix) for matrix in matrices(plan, DATA)]
         panel, within = code.split(vector, [plan.panels, plan.width])
-        at = partial(self._place, job)
 
         def read(place: Indices, lane: Index) -> Expr:
-            tile = Tile(flat(place, spans), row[0], panel, 0, 0, 0, ())
-            return self._waiting[at(tile, row[1], within * plan.lanes + lane)]
+            position, column = flat(place, plan.spans), within * plan.lanes + lane
+            return self._waiting[_place(job, number, panel, position, row, column)]
 
         load, keep = scratch(code, plan, plan.sizes)
         transform(code, plan, SUMS, width, read, keep)
@@ -178,6 +178,11 @@ class Output:
                 for lane in code.lanes(width):
                     column = vector * plan.lanes + lane
                     plan.product.store(code, job.batch, rows, column, load(place, lane))
+
+
+def _place(job: Job, tile: Index, panel: Index, *within: Index) -> tuple[Index, ...]:
+    """In the job's buffer of waiting sums."""
+    return tile - job.tiles[0], panel - job.panels[0], *within
 
 
 def _added_up(code: Code, sums: tirx.Buffer, row: Index) -> Expr:

@@ -40,6 +40,9 @@ class Plan:
         self.job_tiles = math.ceil(self.tiles / self[Knob.ROW_BLOCKS])
         self.job_panels = math.ceil(self.panels / self[Knob.COLUMN_BLOCKS])
         self.sizes = self.knobs[Knob.WINOGRAD_0 :][: len(product.windows)]
+        pairs = zip(self.sizes, product.windows, strict=True)
+        self.spans = [size + window.length - 1 for size, window in pairs]
+        """The inputs of Winograd's tile along each window, as `sizes` are its outputs."""
         self.lanes = 1 if self.problem.form is Form.DOT else product.lanes
         """Columns in a vector."""
 

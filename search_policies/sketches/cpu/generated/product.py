@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from tvm import tirx
 
 from harl.core.blocking import Form, Operand, Problem
 from harl.search_policies.sketches.cpu.contraction import Use, use_of
-from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, digits
+from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, Indices, digits
 from harl.search_policies.sketches.cpu.generated.program import (
     Program,
     at,
@@ -24,7 +24,6 @@ from harl.search_policies.sketches.cpu.generated.program import (
 from harl.search_policies.sketches.settings import GENERATED
 from harl.tir.blocks import Block, find, identity
 
-Indices = Sequence[Index]
 _NONLINEAR = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max, tirx.Select)
 
 
@@ -143,6 +142,8 @@ class Product:
 
     @cached_property
     def windows(self) -> list[Window]:
+        if not self.transformed:
+            return []
         found: list[Window] = []
         for tap, row in itertools.product(self.program.contraction.reduced, self._rows):
             along, across = (self._slopes(axis) for axis in (row, tap))
@@ -152,7 +153,7 @@ class Product:
             linear = self._is_linear(0, row) and self._is_linear(0, tap)
             if short and new and linear and any(along) and (along == across or backwards):
                 found.append(Window(row, tap, length, backwards))
-        return found[-self.transformed :] if self.transformed else []
+        return found[-self.transformed :]
 
     @cached_property
     def inlined(self) -> Block | None:

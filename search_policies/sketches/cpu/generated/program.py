@@ -42,10 +42,12 @@ class Program:
 
 def program_of(mod: tvm.IRModule) -> Program | None:
     """None for any other program, and for one whose stages can't each run in any order."""
-    sums = [block for block in blocks_of(mod) if any(block.reductions)]
-    if len(sums) != 1 or not _is_dataflow(mod["main"], blocks_of(mod)):
+    given = blocks_of(mod)
+    sums = [block for block in given if any(block.reductions)]
+    if len(sums) != 1 or not _is_dataflow(mod["main"], given):
         return None
-    producers = [b.name for b in blocks_of(mod) if identity(_written(b)) in _keys(sums[0])]
+    operands = set(map(identity, _read(sums[0])))
+    producers = [block.name for block in given if identity(_written(block)) in operands]
     inlined = loops.begin(mod, keep=producers).mod
     blocks = blocks_of(inlined)
     at = next(i for i, block in enumerate(blocks) if any(block.reductions))
@@ -152,7 +154,3 @@ def _written(block: Block) -> tirx.Buffer:
 
 def _read(block: Block) -> list[tirx.Buffer]:
     return [each.buffer for each in block.accesses if not each.write]
-
-
-def _keys(block: Block) -> set[int]:
-    return set(map(identity, _read(block)))
