@@ -53,7 +53,8 @@ def _built_once(pool, job, *limits, stock=BuildPool._build):
 
 
 def _described_once(mod, target, hardware):
-    key = program_key(mod), str(target), hardware
+    # `stock_only` replaces the generator, and must neither read nor fill the others' entry.
+    key = program_key(mod), str(target), hardware, spaces.generated_sketches
     if key not in _SKETCHES:
         _SKETCHES[key] = spaces.sketches_for(mod, target, hardware)
     return _SKETCHES[key]
