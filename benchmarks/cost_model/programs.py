@@ -13,7 +13,7 @@ from harl.graph.importers.model import model_of
 from harl.graph.program import lower
 from harl.tir.operator import operator_of
 
-FLOPS = (4e6, 2.5e9)
+FLOPS = (4e6, 5e9)
 """Of a contraction. A smaller one takes no longer than its call, and a larger is slow to time."""
 FAMILIES = (
     *("gemm", "conv2d", "layer:conv2d", "dense", "layer:linear", "batch_matmul", "conv1d", "gemm"),
@@ -54,9 +54,9 @@ def program(number: int, seed: int, hardware: Hardware) -> Program:
 
 
 def _size(rng: np.random.Generator, low: int, high: int) -> int:
-    """Most are round, as in real networks."""
+    """Most are round, as in real networks. Powers of two meet the caches' sets."""
     size = int(math.exp(rng.uniform(math.log(low), math.log(high))))
-    step = int(rng.choice([1, 8, 32, 64]))
+    step = int(rng.choice([1, 8, 32, 64, 2 ** int(math.log2(size))]))
     return max(round(size / step), 1) * step if 2 * size > step else size
 
 
@@ -68,6 +68,7 @@ def _name(family: str, rng: np.random.Generator) -> str:
     window = f"kernel={rng.choice([1, 3, 3, 3, 5, 7])},stride={rng.choice([1, 1, 2])}"
     window += f",batch={rng.choice([1, 1, 1, 4, 16])}"
     product = sizes((2, 4096), (8, 4096), (24, 4096))
+    product = sizes(*[(128, 2048)] * 3) if rng.integers(2) else product
     return {
         "gemm": f"gemm:{product}",
         "dense": f"dense:{product},activation={rng.choice(['relu', 'none'])}",

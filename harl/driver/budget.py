@@ -15,6 +15,7 @@ class Budget:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._spent = defaultdict[str, float](float)
+        self._rounds = 0
         self._builds_s: deque[float] = deque(maxlen=DRIVER.max_batch)
         self.trials = 0
         """Those of this run."""
@@ -31,8 +32,11 @@ class Budget:
             self._spent[name] += time.monotonic() - began
 
     def seconds(self) -> dict[str, float]:
-        """Start-up is the imports and the references."""
+        """Start-up is the imports, the sketches and the references."""
         return {"start_up": self.elapsed_s() - sum(self._spent.values()), **self._spent}
+
+    def note_round(self) -> None:
+        self._rounds += 1
 
     def note_trial(self, build_s: float) -> None:
         self.trials += 1
@@ -44,7 +48,7 @@ class Budget:
     def round_s(self, size: int) -> float:
         """What a round of this many trials is likely to take."""
         trial_s = self.per_trial_s("build") + self.per_trial_s("timing")
-        return self.per_trial_s("search") * DRIVER.batch + trial_s * size
+        return self._spent["search"] / max(self._rounds, 1) + trial_s * size
 
     def build_patience_s(self, tasks: int) -> float:
         if (limit_s := self._request.limits.time_limit_s) is None or not self._builds_s:

@@ -78,6 +78,7 @@ class Driver:
                     task.measure_roofline(self._deadline())
                 if task.at_roofline:
                     continue
+                task.prepare()
                 size, count = self._batch_size(index), len(self._tasks)
                 task.round(size, self._share_done(), self._deadline, count, self._after_trial)
             self._bandit.observe(index, task.best_s)
@@ -186,7 +187,9 @@ class Driver:
         size = int(min(size, max(left / sharers, 1), left - task.measurer.backlog))
         overdue = budget.elapsed_s() > (self._limits.time_limit_s or math.inf)
         left_s = self._deadline() - time.monotonic()
-        while size > 1 and (overdue or budget.round_s(size) * math.sqrt(sharers) > left_s):
+        # The first round has a stock trace, and beside it the cost model's first choice.
+        least = min(size, 2) if task.required and not task.made else 1
+        while size > least and (overdue or budget.round_s(size) * math.sqrt(sharers) > left_s):
             size -= 1
         return size
 

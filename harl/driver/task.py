@@ -82,11 +82,16 @@ class Task:
         self._ahead: list[Proposal[s_tir.Schedule]] = []
         """Proposed, and still to be submitted."""
 
+    def prepare(self) -> None:
+        """Describe its sketches, while a worker builds its reference."""
+        _ = self.reference, self._searching()
+
     def round(
         self, size: int, share_done: float, deadline: Deadline, tasks: int, done: Callable[[], None]
     ) -> None:
         """`done` is called after each trial. On boards, some may be left under way."""
         budget, measurer = self._run.budget, self.measurer
+        budget.note_round()
         with budget.phase("search") as began:
             if self.required and not (self.made or self._measuring or self.history.best_stock):
                 self._ahead += self._searching().propose_stock()  # For `result.database`.
