@@ -14,7 +14,6 @@ import click
 import numpy as np
 
 import harl
-from benchmarks.agent import rates
 from benchmarks.agent.subspace import timed_sketches
 from benchmarks.agent.walkers import local_search
 from benchmarks.turns import paired, table
@@ -58,16 +57,16 @@ def _without_prior(self: Featuriser, decisions: Ints) -> Described:
 
 
 def variants(tracks: int, stopping: AdaptiveStopping) -> dict[str, dict[str, Any]]:
-    """What each one replaces. Every walker gets as many evaluations of the model."""
+    """What each one replaces. A walker gets as many evaluations of the model as the agent."""
     running, steps = tracks, 0
     for step in range(1, stopping.max_steps + 1):
         steps += running
         running = len(stopping.survivors(step, np.zeros(running)))
 
-    def walker(*, greedy: bool) -> dict[str, Any]:
+    def walker(*, greedy: bool, times: int = 1) -> dict[str, Any]:
         def walk(self: Any, arm: Arm, starts: Ints) -> tuple[Ints, Floats]:
             run = partial(local_search, greedy=greedy, tracks=tracks // 4 if greedy else None)
-            return run(arm.space, starts, arm.score, tracks + steps, self._learners.rng)
+            return run(arm.space, starts, arm.score, times * (tracks + steps), self._learners.rng)
 
         return {f"{ENGINE}.search.Search._walk": walk}
 
@@ -78,11 +77,12 @@ def variants(tracks: int, stopping: AdaptiveStopping) -> dict[str, dict[str, Any
         "Sketches in turn, no bandit": {f"{ENGINE}.search.Bandit": _InTurn},
         "A random walk for PPO": walker(greedy=False),
         "Hill climbing for PPO": walker(greedy=True),
+        "That, with four times the evaluations": walker(greedy=True, times=4),
         "Tracks of one length": {f"{ENGINE}.search.AdaptiveStopping": lambda: even},
         "No prior": {"harl.cost_models.features.Featuriser.__call__": _without_prior},
-        "No XGBoost": {"harl.cost_models.xgboost.MODEL": replace(MODEL, min_rows=10**9)},
+        "No shipped trees": {"harl.cost_models.features.correction": lambda _: 0},
+        "No trees in the run": {"harl.cost_models.xgboost.MODEL": replace(MODEL, min_rows=10**9)},
         "No pretraining": {stored: lambda: {"rate": weights["rate"]}},
-        "A fixed rate": {stored: lambda: {**weights, "rate": rates.FIXED}},
     }
     usual = {f"{ENGINE}.search.AdaptiveStopping": lambda: stopping}
     return {name: {**usual, **change} for name, change in changes.items()}

@@ -1,4 +1,4 @@
-"""A part of a GEMM's stock sketches, timed exhaustively: `python -m benchmarks.agent.subspace`."""
+"""Some of a GEMM's generated kernels, all timed: `python -m benchmarks.agent.subspace`."""
 
 from __future__ import annotations
 
@@ -6,36 +6,39 @@ import contextlib
 import json
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
 import numpy as np
-import tvm
 
 from benchmarks.measuring import Measuring
 from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
+from harl.core.blocking import Knob
 from harl.core.hardware import Hardware
-from harl.core.sketch import Choice, Head, Ints, Realised, Sketch, Tiling
+from harl.core.sketch import Ints, Realised, Sketch
 from harl.measure.device_runner import Timing
 from harl.measure.settings import TIMING
 from harl.measure.timing import Noise
 from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
-from harl.search_policies.meta_schedule.sketch import TraceSketch
-from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
+from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
-from harl.targets.hardware import config_of, hardware_of
+from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of
 
-WORKLOAD = "gemm:144x192x320"
+WORKLOAD = "gemm:200x520x360"
 TIMINGS = Path(__file__).with_name("subspace.json")
-LEVELS = (((0, 3), 12), ((1, 2, 3), 64), ((0, 1), 1))
-"""For each axis, the tile levels that may exceed 1, and the most for the innermost."""
-UNROLL = 64
+_BOTH = {Knob.ROWS: (1, 2, 4), Knob.ROW_TILES_FIRST: (0, 1), Knob.COLUMN_BLOCKS: (1, 2, 4)}
+KNOBS = (
+    _BOTH | {Knob.VECTORS: (2, 3, 4), Knob.PACK_COLUMNS: (1, 2), Knob.ROW_BLOCKS: (1, 2)},
+    _BOTH
+    | {Knob.VECTORS: (1, 2, 3, 4, 5), Knob.PACK_COLUMNS: (0, 1, 2), Knob.ROW_BLOCKS: (1, 2, 8)}
+    | {Knob.DEPTH_BLOCKS: (1, 3, 8), Knob.PREFETCH_STEPS: (0, 8)},
+)
+"""For each of its two sketches. Any other knob keeps its first value."""
 BATCH = 64
 
 
@@ -57,21 +60,22 @@ def timed_sketches() -> tuple[list[Timed], Hardware, float, float]:
     stored = json.loads(TIMINGS.read_text())
     hardware, timings = Hardware(**stored["hardware"]), stored["timings"]
     sketches = [
-        Timed(_narrowed(sketch.description), {tuple(r): s for i, r, s in timings if i == index})
-        for index, sketch in enumerate(_sketches(tvm.target.Target(stored["target"]), hardware))
+        Timed(
+            _narrowed(each.description, index), {tuple(r): s for i, r, s in timings if i == index}
+        )
+        for index, each in enumerate(generated_sketches(operator_of(WORKLOAD).mod, hardware, 0))
     ]
     return sketches, hardware, min(latency_s for *_, latency_s in timings), stored["noise"]
 
 
 @click.command()
 def main() -> None:
-    """Time every program of the sub-space, and store the table. It takes about five minutes."""
+    """Time every program of the sub-space, and store the table. It takes about ten minutes."""
     mod, target = operator_of(WORKLOAD).mod, local_target({"kind": "llvm"}, claim_threads(None))
     hardware = hardware_of(target)
-    sketches, points = _sketches(target, hardware), []
+    sketches, points = generated_sketches(mod, hardware, 0), []
     for index, sketch in enumerate(sketches):
-        space = Space(_narrowed(sketch.description))
-        points += [(index, row) for row in np.unique(space.canonical(space.everything()), axis=0)]
+        points += [(index, row) for row in Space(_narrowed(sketch.description, index)).everything()]
     points = [points[i] for i in np.random.default_rng(0).permutation(len(points))]
     timings, noise = [], Noise()
     with contextlib.closing(ForkServer()) as server:
@@ -88,26 +92,14 @@ def main() -> None:
             click.echo(f"{len(timings)} of {len(points)}", err=True)
     margins = map(noise.margin, (2, TIMING.pair_rounds))
     error = statistics.mean(map(math.log, margins)) / TIMING.clear_win
-    stored = {"target": config_of(target), "hardware": asdict(hardware), "noise": round(error, 4)}
+    stored = {"hardware": asdict(hardware), "noise": round(error, 4)}
     TIMINGS.write_text(json.dumps({**stored, "timings": timings}, separators=(",", ":")) + "\n")
 
 
-def _sketches(target: tvm.target.Target, hardware: Hardware) -> Sequence[TraceSketch]:
-    (context,) = stock_contexts(operator_of(WORKLOAD).mod, target)
-    return sketches_of(context, context.generate_design_space(), hardware)
-
-
-def _narrowed(sketch: Sketch) -> Sketch:
-    tilings, choices = [], []
-    for tiling, (levels, most) in zip(sketch.tilings, LEVELS, strict=True):
-        tilings.append(Tiling(tuple(tiling.slots[level] for level in levels), tiling.extent, most))
-        choices += [Choice(s, (1,)) for s in tiling.slots if s not in tilings[-1].slots]
-    for choice in sketch.choices:
-        if choice.head is Head.UNROLL:
-            choices.append(replace(choice, values=(UNROLL,)))
-        else:
-            choices.append(replace(choice, values=choice.values[1:2], needs=()))
-    return replace(sketch, tilings=tuple(tilings), choices=tuple(choices))
+def _narrowed(sketch: Sketch, index: int) -> Sketch:
+    values = KNOBS[index]
+    choices = (replace(c, values=values.get(Knob(c.slot), c.values[:1])) for c in sketch.choices)
+    return replace(sketch, choices=tuple(choices))
 
 
 if __name__ == "__main__":

@@ -25,47 +25,45 @@ from harl.workloads import models
 
 ROUNDS = 15
 WARM_UP_S = 0.4
-RIVALS = ("PyTorch eager", "ONNX Runtime", "MetaSchedule")
 
 
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--seconds", default=600, show_default=True, help="For each tuner and network.")
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
-def main(names: tuple[str, ...], seconds: int, folder: Path | None) -> None:
+@click.option("--peer/--no-peer", default=True, help="Whether to race MetaSchedule too.")
+def main(names: tuple[str, ...], seconds: int, folder: Path | None, peer: bool) -> None:
     """MetaSchedule runs once for a CPU, and is stored. Every side is checked, and timed in turn."""
     target, folder = this_cpu(), race_folder(folder)
-    speeds, runs = [], []
+    rows = []
     for name in names or models.MODELS:
-        ours = _harl(name, seconds, folder)
-        stored = (
-            ROOT / "benchmarks" / "peer_runs" / f"{machine_name(target)}-{name}-{seconds}s.json"
-        )
-        if not (library := folder / f"{name}-peer.so").exists():
-            arguments = [name, json.dumps(target), str(seconds), str(stored), str(library)]
-            command = [sys.executable, "-m", "benchmarks.networks.metaschedule", *arguments]
-            subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
-        peer = json.loads(stored.read_text())
+        runs = [_harl(name, seconds, folder)]
+        runs += [_metaschedule(name, seconds, folder, target)] if peer else []
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             times = pool.submit(_judge, name, folder, target["num-cores"]).result()
-        cells = [f"{statistics.median(times[side]) * 1e3:.3g} ms" for side in ("HARL", *RIVALS)]
-        cells[1:] = [
-            f"{c} ({paired(times[r], times['HARL']):.2f})"
-            for c, r in zip(cells[1:], RIVALS, strict=True)
-        ]
-        speeds.append([f"`{name}`", *cells])
-        runs.append(
+        ours = times.pop("HARL")
+        rows.append(
             [
                 f"`{name}`",
-                f"{ours['wall_s']:.0f} s ({ours['trials']})",
-                f"{ours['peak_bytes'] / 1e9:.1f} GB",
-                f"{peer['wall_s']:.0f} s ({peer['trials']})",
+                f"{statistics.median(ours) * 1e3:.3g} ms",
+                *(f"{paired(theirs, ours):.2f}" for theirs in times.values()),
+                "; ".join(f"{run['wall_s']:.0f} s ({run['trials']})" for run in runs),
+                f"{runs[0]['peak_bytes'] / 1e9:.1f} GB",
             ]
         )
-        click.echo(f"{speeds[-1]} {runs[-1]}", err=True)
-    click.echo(machine_name(target))
-    click.echo("\n" + table(["Latency (HARL's speed over it)", "HARL", *RIVALS], speeds))
-    click.echo("\n" + table(["Wall time (trials)", "HARL", "Its memory", "MetaSchedule"], runs))
+        click.echo(" ".join(rows[-1]), err=True)
+    header = ["", "HARL", *(f"Over {side}" for side in times), "Wall time (trials)", "Memory"]
+    click.echo(f"{machine_name(target)}\n\n{table(header, rows)}")
+
+
+def _metaschedule(name: str, seconds: int, folder: Path, target: dict[str, Any]) -> dict[str, Any]:
+    stored = ROOT / "benchmarks" / "peer_runs" / f"{machine_name(target)}-{name}-{seconds}s.json"
+    if not (library := folder / f"{name}-peer.so").exists():
+        arguments = [name, json.dumps(target), str(seconds), str(stored), str(library)]
+        command = [sys.executable, "-m", "benchmarks.networks.metaschedule", *arguments]
+        subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
+    run: dict[str, Any] = json.loads(stored.read_text())
+    return run
 
 
 def _harl(name: str, seconds: int, folder: Path) -> dict[str, Any]:
@@ -106,15 +104,15 @@ def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
     ours = harl.load(folder / f"{name}.so")
-    library = tvm.runtime.load_module(str(folder / f"{name}-peer.so"))
-    peer = tvm.relax.VirtualMachine(library, tvm.cpu())["main"]
-    tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
     calls: dict[str, Callable[[], Any]] = {
         "HARL": lambda: ours(*inputs),
         "PyTorch eager": lambda: model(*inputs),
         "ONNX Runtime": lambda: session.run(None, feed),
-        "MetaSchedule": lambda: peer(*tensors),
     }
+    if (library := folder / f"{name}-peer.so").exists():
+        peer = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())["main"]
+        tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
+        calls["MetaSchedule"] = lambda: peer(*tensors)
     expected = list(arrays.flattened(model(*inputs)))
     for side, call in calls.items():
         for actual, wanted in zip(arrays.flattened(call()), expected, strict=True):

@@ -16,8 +16,15 @@ class Bandit:
     than a forced round over all arms would take.
     """
 
-    def __init__(self, expected: Sequence[float], *, window: int = BANDIT.window) -> None:
-        self._expected = np.array(expected)
+    def __init__(
+        self,
+        expected: Sequence[float],
+        *,
+        window: int = BANDIT.window,
+        spreads: Floats | float = 1.0,
+    ) -> None:
+        """`spreads` scale each arm's bonus: they say how much its rewards may vary."""
+        self._expected, self._exploration = np.array(expected), BANDIT.exploration * spreads
         self._pulls: deque[tuple[int, float]] = deque(maxlen=window)
 
     def choose(
@@ -30,7 +37,7 @@ class Bandit:
         pulls, means = self._window(available)
         chosen = []
         for _ in range(count):
-            bounds = means + BANDIT.exploration * np.sqrt(np.log(pulls.sum()) / pulls)
+            bounds = means + self._exploration * np.sqrt(np.log(pulls.sum()) / pulls)
             arm = int(np.argmax(bounds * np.where(np.isfinite(means), stakes, 1)))
             pulls[arm] += 1
             chosen.append(arm)

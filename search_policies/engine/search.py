@@ -17,7 +17,7 @@ from harl.search_policies.engine.arm import Arm
 from harl.search_policies.engine.bandit import Bandit
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.novelty import Novelty
-from harl.search_policies.engine.settings import SEARCH
+from harl.search_policies.engine.settings import BANDIT, SEARCH
 from harl.search_policies.engine.walk import walk
 
 Candidate = TypeVar("Candidate")
@@ -66,7 +66,9 @@ class Search(Generic[Candidate]):
                 arm.consider({arm.fresh_origin: arm.fresh(learners.rng)})
                 self._climb(arm)
         promise = np.array([arm.scores.max(initial=-1e9) for arm in self._arms])
-        self._bandit = Bandit(np.exp(promise - promise.max(initial=-1e9)).tolist())
+        shares = np.exp(promise - promise.max(initial=-1e9))
+        spreads = np.array([BANDIT.listed_spread if a.listed_whole else 1 for a in self._arms])
+        self._bandit = Bandit((shares**BANDIT.sharpness).tolist(), spreads=spreads)
         self.promise_s = float(
             np.exp(min((a.described.prior.min(initial=0) for a in self._arms), default=0))
         )
@@ -121,10 +123,10 @@ class Search(Generic[Candidate]):
             latencies_s = np.array([latency for _, latency in pairs])
             self._learners.model.add(self, arm.describe(rows), latencies_s)
             arm.note(rows, latencies_s)
-            fastest = latencies_s.min()
+            share = self._best_s / fastest if (fastest := latencies_s.min()) < np.inf else 0.0
             for row in rows:
                 arm.mark_tried(row)
-                self._bandit.reward(index, self._best_s / fastest if fastest < np.inf else 0.0)
+                self._bandit.reward(index, share**BANDIT.sharpness)
 
     def exclude(self, programs: Iterable[Hashable]) -> None:
         """Never propose these programs: an earlier run has."""

@@ -34,6 +34,8 @@ class NoveltySettings:
 class BanditSettings:
     window: int = 256  # Pulls. Older ones are forgotten, since the best arm changes.
     exploration: float = 0.25  # Low, as runs are short.
+    sharpness: int = 3  # A sketch earns this power of its share of the best speed. Most have 0.7.
+    listed_spread: float = 0.4  # The bonus of a small sketch, whose schedules are much alike.
     large_gain: float = 0.2  # Of a subgraph's latency in a round: the whole reward.
     barren_rounds: int = 3  # With no kernel by then, a subgraph goes last.
 
