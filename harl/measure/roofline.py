@@ -11,7 +11,7 @@ from tvm.script import tirx
 from harl.core.hardware import Hardware
 from harl.measure.arguments import arguments_of
 from harl.measure.check import Role
-from harl.search_policies.sketches.cpu.contraction import contraction_of
+from harl.search_policies.sketches.contraction import contraction_of
 from harl.search_policies.sketches.cpu.generated.knobs import fewest_products
 from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
 from harl.search_policies.sketches.settings import RULES

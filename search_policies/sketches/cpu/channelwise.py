@@ -12,7 +12,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
 from harl.search_policies.sketches.cpu import loops
-from harl.search_policies.sketches.cpu.contraction import use_of
+from harl.search_policies.sketches.contraction import use_of
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block, blocks_of, constant, find, identity
 

@@ -19,7 +19,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
 from harl.search_policies.sketches.cpu import loops
-from harl.search_policies.sketches.cpu.contraction import Contraction, is_plain, use_of
+from harl.search_policies.sketches.contraction import Contraction, is_plain, use_of
 from harl.search_policies.sketches.cpu.tiles import Packing, Plan
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block

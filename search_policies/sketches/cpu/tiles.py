@@ -14,7 +14,7 @@ from harl.core.hardware import Hardware
 from harl.cost_models.cpu import prior, registers
 from harl.cost_models.nest import WAY_BYTES
 from harl.cost_models.settings import CPU
-from harl.search_policies.sketches.cpu.contraction import Contraction
+from harl.search_policies.sketches.contraction import Contraction
 from harl.search_policies.sketches.settings import TILES
 
 

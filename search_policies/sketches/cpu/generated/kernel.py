@@ -23,7 +23,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from harl.core.blocking import Edges, Form, Knob, Pack
-from harl.search_policies.sketches.cpu.generated.code import (
+from harl.search_policies.sketches.code import (
     Code,
     Expr,
     Index,
@@ -36,7 +36,7 @@ from harl.search_policies.sketches.cpu.generated.code import (
 from harl.search_policies.sketches.cpu.generated.operands import Columns, Rows
 from harl.search_policies.sketches.cpu.generated.output import Output
 from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
-from harl.search_policies.sketches.cpu.generated.program import write_stage
+from harl.search_policies.sketches.program import write_stage
 from harl.search_policies.sketches.cpu.generated.tile import Tile, Vector
 
 

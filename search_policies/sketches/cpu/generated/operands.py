@@ -7,7 +7,7 @@ from functools import partial
 from tvm import tirx
 
 from harl.core.blocking import Form, Knob, Pack
-from harl.search_policies.sketches.cpu.generated.code import (
+from harl.search_policies.sketches.code import (
     Code,
     Expr,
     Index,

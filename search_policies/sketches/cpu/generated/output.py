@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from harl.core.blocking import Form, Knob
-from harl.search_policies.sketches.cpu.generated.code import (
+from harl.search_policies.sketches.code import (
     Code,
     Expr,
     Index,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harl.core.blocking import Blocking, Form, Knob
-from harl.search_policies.sketches.cpu.generated.code import Code, Index, Span, least
+from harl.search_policies.sketches.code import Code, Index, Span, least
 from harl.search_policies.sketches.cpu.generated.product import Product
 
 

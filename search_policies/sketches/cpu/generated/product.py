@@ -13,9 +13,9 @@ import tvm_ffi
 from tvm import tirx
 
 from harl.core.blocking import Form, Operand, Problem
-from harl.search_policies.sketches.cpu.contraction import Use, use_of
-from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index, Indices, digits
-from harl.search_policies.sketches.cpu.generated.program import (
+from harl.search_policies.sketches.contraction import Use, use_of
+from harl.search_policies.sketches.code import Code, Expr, Index, Indices, digits
+from harl.search_policies.sketches.program import (
     Program,
     at,
     axes_by_dimension,

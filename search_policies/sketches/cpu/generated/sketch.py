@@ -15,7 +15,7 @@ from harl.search_policies.sketches.cpu.generated import knobs
 from harl.search_policies.sketches.cpu.generated.kernel import kernel
 from harl.search_policies.sketches.cpu.generated.plan import Plan
 from harl.search_policies.sketches.cpu.generated.product import Product
-from harl.search_policies.sketches.cpu.generated.program import program_of
+from harl.search_policies.sketches.program import program_of
 from harl.tir import traces
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from harl.core.blocking import Form
-from harl.search_policies.sketches.cpu.generated.code import Code, Index
+from harl.search_policies.sketches.code import Code, Index
 from harl.search_policies.sketches.cpu.generated.plan import Plan
 
 

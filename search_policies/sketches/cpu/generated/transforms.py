@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from harl.core.dtypes import Array
-from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index
+from harl.search_policies.sketches.code import Code, Expr, Index
 from harl.search_policies.sketches.cpu.generated.plan import Plan
 from harl.tir.winograd import transforms
 

@@ -11,13 +11,13 @@ import tvm_ffi
 from tvm import tirx
 
 from harl.search_policies.sketches.cpu import loops
-from harl.search_policies.sketches.cpu.contraction import (
+from harl.search_policies.sketches.contraction import (
     Contraction,
     contraction_of,
     is_plain,
     use_of,
 )
-from harl.search_policies.sketches.cpu.generated.code import Code, Expr, Index
+from harl.search_policies.sketches.code import Code, Expr, Index
 from harl.search_policies.sketches.settings import GENERATED, RULES
 from harl.tir.blocks import Block, blocks_of, find, identity
 
