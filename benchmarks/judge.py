@@ -20,7 +20,7 @@ from benchmarks.libraries import as_array, library_calls
 from benchmarks.peak import peak_kernel
 from benchmarks.turns import PAUSE_S, ROUNDS, gflops, paired
 from harl.core.trial import TraceJson
-from harl.search_policies.sketches.cpu.generated.sketch import replay
+from harl.search_policies.sketches.generated import replay
 from harl.tir.operator import operator_of
 from harl.workloads.names import parse
 

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from harl.core.blocking import Problem
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Head, Ints, Sketch
 from harl.cost_models.cpu import blocked
 from harl.cost_models.cpu import features as cpu_features
 from harl.cost_models.estimate import Estimate, scaled_log
+from harl.cost_models.gpu import generated
 from harl.cost_models.gpu.features import GpuFeatures
 from harl.cost_models.pretrained import correction
 
@@ -52,13 +55,16 @@ class Featuriser:
     """Describes the schedules of one sketch."""
 
     def __init__(self, sketch: Sketch, hardware: Hardware, *, pretrained: bool = True) -> None:
-        self._corrects = pretrained and sketch.problem is not None
+        self._corrects = pretrained and isinstance(sketch.problem, Problem)
         self._others: list[int] = []
         self._columns = list(range(STAGES_WIDTH))
         self._estimate: Callable[[Ints], Estimate] | None = None
         if sketch.problem is not None:
             self._columns = [*range(REGISTER_TILE.stop), *range(STAGES_WIDTH, WIDTH)]
-            self._estimate = blocked.BlockedFeatures(sketch.problem, hardware)
+            if isinstance(sketch.problem, Problem):
+                self._estimate = blocked.BlockedFeatures(sketch.problem, hardware)
+            elif hardware.gpu is not None:
+                self._estimate = partial(generated.estimate, sketch.problem, hardware.gpu)
             return
         self._others = [c.slot for c in sketch.choices if c.head is Head.OTHER][:OTHER_KNOBS]
         if sketch.stages and hardware.gpu is None:

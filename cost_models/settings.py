@@ -66,12 +66,31 @@ class GpuSettings:
     schedulers: int = 4
     banks: int = 32
     sector_bytes: int = 32
-    resident_blocks: int = 16
     global_bytes_per_cycle: int = 20  # Mostly from the second-level cache.
     global_latency_cycles: int = 500
     latency_instructions: int = 64  # So many independent ones keep it busy.
     fetch_instructions: int = 6  # A load, a store, and their addresses.
     tensor_core_speedup: int = 8
+    memory_bytes_per_cycle: int = 10  # From beyond that cache.
+    second_cache_bytes: int = 2**17
+    overlap_cost: float = 0.15  # Of the work that a slower unit should hide.
+    barrier_cycles: int = 60  # From a barrier to the first operands in registers.
+    double_slowdown: int = 16  # It is 2 on some cards, and 64 on most.
+
+
+@dataclass(frozen=True)
+class RegisterCosts:
+    """The registers of a GPU's thread for each thing that it holds.
+
+    `python -m benchmarks.cuda.registers` fits them to what nvcc reports.
+    """
+
+    base: float = 42.8
+    sum: float = 0.93
+    operand: float = 0.64  # A word from shared memory.
+    staged: float = 0.58  # A word on its way there.
+    address: float = 0.84  # Of a vector that it fetches,
+    guard: float = 1.85  # and more if that takes divisions or comparisons.
 
 
 @dataclass(frozen=True)
@@ -86,4 +105,5 @@ class ModelSettings:
 CPU = CpuSettings()
 BLOCKED = BlockedCosts()
 GPU = GpuSettings()
+REGISTERS = RegisterCosts()
 MODEL = ModelSettings()

@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import functools
 import gc
 import os
@@ -139,6 +140,28 @@ def rack(server, shared_server):
 
     with contextlib.closing(Rack(server)) as started:
         yield started
+
+
+@pytest.fixture
+def emulated_gpus(tmp_path_factory, monkeypatch):
+    """Gives the processes that start from now on GPUs of these compute capabilities."""
+    from benchmarks.cuda import emulator
+    from harl.build.cuda import find_nvcc
+
+    if find_nvcc() is None:
+        pytest.skip("needs the CUDA toolkit")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "emulator"
+
+    def install(*gpus, cubins=False):
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            variables = emulator.environment(folder, *gpus, cubins=cubins)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return install
 
 
 @pytest.fixture

@@ -34,6 +34,8 @@ def library_calls(named: Named, inputs: Sequence[torch.Tensor]) -> Calls:
     x, y = inputs
     product = x @ y
     calls: Calls = {"torch": partial(torch.matmul, x, y, out=product)}
+    if x.is_cuda:
+        return calls
     if x.dtype in (torch.float32, torch.float64):
         calls["NumPy"] = partial(np.matmul, x.numpy(), y.numpy(), out=product.numpy().copy())
     has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]

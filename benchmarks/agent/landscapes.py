@@ -16,7 +16,7 @@ from harl.cost_models.features import WIDTH, Featuriser
 from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
-from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
+from harl.search_policies.sketches.generated import generated_sketches
 from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of
 

@@ -23,7 +23,7 @@ from harl.measure.settings import TIMING
 from harl.measure.timing import Noise
 from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
+from harl.search_policies.sketches.generated import generated_sketches
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
 from harl.targets.hardware import hardware_of

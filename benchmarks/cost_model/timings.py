@@ -16,7 +16,7 @@ from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Sketch
 from harl.core.trial import TraceJson
 from harl.search_policies.meta_schedule.spaces import AnySketch, sketches_for
-from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
+from harl.search_policies.sketches.generated import generated_sketches
 from harl.targets.text import TargetConfig
 
 FOLDER = Path(__file__).with_name("timings")
@@ -35,7 +35,7 @@ class Timed(msgspec.Struct):
 
     def sketches(self) -> Sequence[AnySketch]:
         mod, target = tvm.ir.load_json(self.module), tvm.target.Target(self.target)
-        generated = [] if self.with_stock else generated_sketches(mod, self.hardware, 0)
+        generated = [] if self.with_stock else list(generated_sketches(mod, self.hardware, 0))
         return generated or sketches_for(mod, target, self.hardware)
 
 

@@ -11,6 +11,7 @@ from scipy.stats import spearmanr
 
 from benchmarks.cost_model import timings
 from benchmarks.turns import table
+from harl.core.blocking import Problem
 from harl.core.sketch import Floats
 from harl.cost_models.cpu.blocked import BlockedFeatures
 from harl.cost_models.features import Described, Featuriser
@@ -86,7 +87,7 @@ def load() -> list[Task]:
             described, measured, events, stock = [], [], [], list[tuple[float, float]]()
             for sketch, rows, latencies_s in timings.recovered(timed):
                 found = Featuriser(sketch, timed.hardware, pretrained=False)(rows)
-                if sketch.problem is None:
+                if not isinstance(sketch.problem, Problem):
                     stock += zip(latencies_s, np.log(latencies_s) - found.prior, strict=True)
                     continue
                 described.append(found)

@@ -1,9 +1,11 @@
-"""Each tuner's first batch for a GPU, and its cubins. No GPU is needed."""
+"""A first batch for a GPU, and its cubins. No GPU is needed."""
 
 from __future__ import annotations
 
 import contextlib
-import time
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,18 +13,18 @@ from typing import Any
 from unittest import mock
 
 import tvm
-from tvm.s_tir import meta_schedule as ms
 
+from harl.build.cuda import Cubin, our_compiler
 from harl.build.pool import BuildPool, Built
 from harl.build.workers import ForkServer
 from harl.core.hardware import usable_cores
+from harl.runtime.cuda import toolkits
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.meta_schedule.spaces import sketches_for
 from harl.targets.device import DeviceSpec
 from harl.targets.hardware import hardware_of
-from harl.tir.intrinsics import import_intrinsics
 
 WORKLOADS = ("gemm:1024x1024x1024", "batch_matmul:12x128x128x64", "conv2d:14x14x256x256")
 BUILD_TIMEOUT_S = 300.0
@@ -31,8 +33,6 @@ BUILD_TIMEOUT_S = 300.0
 @dataclass(frozen=True)
 class Batch:
     mods: list[tvm.IRModule]
-    seconds: float
-    """From the program to the batch, sketches included and imports not."""
     refused: int = 0
     """The decision vectors that TVM's postprocessors refused on the way."""
 
@@ -46,28 +46,25 @@ def harl_batch(mod: tvm.IRModule, target: tvm.target.Target, size: int) -> Batch
         refused += realised is None
         return realised
 
-    began, hardware = time.monotonic(), hardware_of(target)
+    hardware = hardware_of(target)
     with mock.patch.object(TraceSketch, "realise", counted):
         search = TraceSearch(sketches_for(mod, target, hardware), hardware, Learners(1))
         mods = [proposal.candidate.mod for proposal in search.propose(size)]
-    return Batch(mods, time.monotonic() - began, refused)
+    return Batch(mods, refused)
 
 
-def stock_batch(mod: tvm.IRModule, target: tvm.target.Target, size: int) -> Batch:
-    """TVM's default search and cost model, on every core."""
-    import_intrinsics()
-    model, began = ms.cost_model.XGBModel(num_tuning_cores=usable_cores()), time.monotonic()
-    context = ms.TuneContext(
-        mod,
-        target=target,
-        space_generator="post-order-apply",
-        search_strategy="evolutionary",
-        rand_state=1,
-        num_threads=usable_cores(),
-    )
-    context.pre_tuning(size, size, database=ms.database.MemoryDatabase(), cost_model=model)
-    mods = [candidate.sch.mod for candidate in context.generate_measure_candidates()]
-    return Batch(mods, time.monotonic() - began)
+def source_of(mod: tvm.IRModule, target: tvm.target.Target) -> str:
+    with our_compiler(target):
+        return str(tvm.tirx.build(mod, target=target).imports[0].inspect_source("cuda"))
+
+
+def uses_tensor_cores(cubin: Cubin) -> bool:
+    """By the disassembler's word. The `test` and `bench` extras have one."""
+    places = ["nvdisasm", *(str(home / "bin" / "nvdisasm") for home in toolkits())]
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin.code)
+        command = [next(filter(None, map(shutil.which, places))), "-c", file.name]
+        return b"HMMA" in subprocess.check_output(command)
 
 
 def compile_all(

@@ -1,39 +1,41 @@
-"""How many CUDA proposals compile, and how soon they come: `python -m benchmarks.cuda.search`."""
+"""How many CUDA proposals compile: `python -m benchmarks.cuda.search`."""
 
-from __future__ import annotations
-
-import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import click
 
-from benchmarks.cuda.proposals import WORKLOADS, compile_all, harl_batch, stock_batch
+from benchmarks.cuda.proposals import WORKLOADS, harl_batch, source_of, uses_tensor_cores
+from benchmarks.cuda.samples import ARCHS
 from benchmarks.turns import table
-from harl.build.workers import ForkServer
+from harl.build.cuda import compile_cubin
+from harl.core.hardware import usable_cores
 from harl.targets.cuda import cuda_target
 from harl.tir.operator import operator_of
 
-BATCH = 64
-
 
 @click.command()
-@click.option("--arch", "archs", multiple=True, default=["sm_75", "sm_90"], show_default=True)
-def main(archs: tuple[str, ...]) -> None:
-    """Have both tuners propose a first batch, and compile HARL's. It needs nvcc, and no GPU."""
+@click.option("--batch", default=16, show_default=True, help="For each workload, dtype and GPU.")
+def main(batch: int) -> None:
+    """Compile a first batch of proposals, of all the sketches. It needs nvcc, and no GPU."""
     rows = []
-    with contextlib.closing(ForkServer()) as server:
-        for arch in archs:
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for arch in (f"sm_{each}" for each in ARCHS):
             target = cuda_target({"kind": "cuda", "arch": arch}, None)
-            for workload in WORKLOADS:
-                mod = operator_of(workload).mod
-                theirs, ours = stock_batch(mod, target, BATCH), harl_batch(mod, target, BATCH)
-                paths = [server.new_path(".so") for _ in ours.mods]
-                sound = sum(not b.failure for b in compile_all(server, ours.mods, target, paths))
-                cells = [f"{sound} of {len(ours.mods) + ours.refused}", f"{ours.seconds:.1f} s"]
-                cells += [f"{theirs.seconds:.1f} s", f"{theirs.seconds / ours.seconds:.1f}"]
-                rows.append([f"`{workload}`, {arch}", *cells])
-                click.echo(rows[-1], err=True)
-    header = ["", "Vectors that give a cubin with no spill", f"HARL's {BATCH}"]
-    click.echo(table([*header, f"MetaSchedule's {BATCH}", "Times as fast"], rows))
+            for dtype in ("float32", "float16"):
+                builds = [
+                    pool.submit(compile_cubin, source_of(mod, target), arch)
+                    for name in WORKLOADS
+                    for mod in harl_batch(
+                        operator_of(f"{name},dtype={dtype}").mod, target, batch
+                    ).mods
+                ]
+                for error in filter(None, (each.exception() for each in builds)):
+                    click.echo(error, err=True)
+                sound = [each.result() for each in builds if not each.exception()]
+                counts = len(builds), len(sound), sum(map(uses_tensor_cores, sound))
+                rows.append([f"{arch}, `{dtype}`", *map(str, counts)])
+                click.echo(" ".join(rows[-1]), err=True)
+    click.echo(table(["", "Proposals", "Compile with no spill", "Use tensor cores"], rows))
 
 
 if __name__ == "__main__":

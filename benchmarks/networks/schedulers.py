@@ -38,7 +38,7 @@ def main(names: tuple[str, ...], trials: int, seed: int) -> None:
         with patched(ROUND_ROBIN):
             calls = [_tuned(name, trials, seed)]
         calls += [_tuned(name, count, seed) for count in (trials // 2, 0)]
-        theirs, *ours = zip(*([turn_s(c) for c in calls] for _ in range(2 * ROUNDS)), strict=True)
+        theirs, *ours = np.transpose([list(map(turn_s, calls)) for _ in range(2 * ROUNDS)]).tolist()
         rows.append([f"`{name}`", *(f"{paired(theirs, each):.2f}" for each in ours)])
         click.echo(" ".join(rows[-1]), err=True)
     header = [f"Speed over round robin's {trials} trials", f"The bandit's {trials // 2}", "None"]

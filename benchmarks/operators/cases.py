@@ -76,7 +76,7 @@ def judged(case: Case) -> tuple[str, str]:
             problem = case.problem()
             network, model = network_of(problem.model, problem.inputs)
             if (fault := _fault(network._run(model.example), problem)) is None:
-                verifier = Verifier(model, None, None, gpu=False)
+                verifier = Verifier(model, None, None, None)
                 ran = run_here(network._run, [each.inputs for each in verifier.cases], 0)
                 verifier.verify(ran.outcomes, lambda _: (model.graph, {}))
     except OutsideError as error:

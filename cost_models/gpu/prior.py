@@ -173,7 +173,7 @@ class GpuPrior:
                 gpu.block_registers / (registers * warps * gpu.warp),
             ]
         )
-        resident = np.minimum(np.clip(np.floor(room), 1, GPU.resident_blocks), turns)
+        resident = np.minimum(np.clip(np.floor(room), 1, gpu.resident_blocks), turns)
         waves = np.ceil(turns / resident)
 
         arithmetic = iterations * max(stage.operations / 2 + 4 * stage.calls, 1)

@@ -31,7 +31,7 @@ from harl.tir.operator import operator_of
 def tune_model(request: Request, server: ForkServer, progress: Progress) -> TunedNetwork:
     device = _device(request, server, progress)
     model = model_of(request.workload, request.inputs)
-    verifier = Verifier(model, request.check_inputs, request.tolerance, gpu=device.gpu is not None)
+    verifier = Verifier(model, request.check_inputs, request.tolerance, device.hardware.gpu)
     program = lower(model.graph, device.hardware)
     device = device.for_network(program.weight_bytes)
     signature = Signature(model.inputs, device.config, model.outputs, model.declared_order)

@@ -21,14 +21,14 @@ from harl.results.operator import Result
 from harl.runtime.cpu import architecture
 from harl.runtime.threads import claim_threads
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
-from harl.search_policies.sketches.cpu.generated.sketch import replay
+from harl.search_policies.sketches.generated import replay
 from harl.store import database
 from harl.store.entries import TrialEntry
 from harl.store.history import History
 from harl.store.log import Log
 from harl.store.tasks import tasks_of
 from harl.targets.cpu import expanded
-from harl.targets.text import TargetConfig
+from harl.targets.text import TargetConfig, allows_tf32
 from harl.tir.operator import Operator, operator_of
 from harl.tir.traces import TraceError
 
@@ -68,6 +68,7 @@ def _from_elsewhere(
 ) -> Result | None:
     """The winner for a GPU or a board, which needn't be at hand if the target says enough."""
     is_native = architecture(config.get("mtriple")) == architecture(None)
+    tf32 = allows_tf32(config)
     if config["kind"] == "cuda":
         config = {key: config.get(key) for key in ("kind", "arch")}
     elif is_native and not {"mcpu", "num-cores"} <= config.keys():
@@ -75,6 +76,7 @@ def _from_elsewhere(
     with contextlib.closing(Log(work_folder(request.work_dir, operator.name))) as log:
         database.import_stock(log)
         tasks = [t for t in tasks_of(log, operator.workload) if config.items() <= t.target.items()]
+        tasks = [task for task in tasks if allows_tf32(task.target) == tf32]
         if not tasks or any(task.target != tasks[0].target for task in tasks):
             return None
         history = History(log.entries, tasks[-1], request.goal)

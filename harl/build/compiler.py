@@ -13,7 +13,7 @@ from pathlib import Path
 import tvm
 from tvm.support import cc, tar
 
-from harl.build.cuda import device_code
+from harl.build.cuda import device_code, our_compiler
 from harl.build.fork_server import WorkerError
 from harl.build.pass_context import Passes
 from harl.build.workspace import Meter
@@ -49,10 +49,10 @@ class Compiler:
         mod, meter = tvm.ir.load_json(job.module_json), Meter(target)
         root = getattr(mod["main"].body, "block", None) if "main" in mod else None
         passes = job.passes
-        if root is not None and GENERATED_KEY in root.annotations:
+        if root is not None and GENERATED_KEY in root.annotations and target.kind.name == "llvm":
             # It takes a tenth of such a build, and finds no buffer to shrink.
             passes = replace(passes, disabled=[*passes.disabled, "s_tir.CompactBufferAllocation"])
-        with passes.context([meter]):
+        with passes.context([meter]), our_compiler(target):
             built = tvm.tirx.build(with_vector_maths(mod) if job.vector_maths else mod, target)
         if archive:
             built.export_library(str(job.path), fcompile=tar.tar)

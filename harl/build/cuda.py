@@ -5,14 +5,15 @@ kernel that can't be compiled, or that spills, would only show there.
 """
 
 import contextlib
-import importlib.util
 import os
 import re
 import shutil
 import struct
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
@@ -20,8 +21,11 @@ from tvm.runtime import Module
 
 from harl.build.fork_server import WorkerError
 from harl.core.errors import HarlError
+from harl.core.gpu import capability
+from harl.runtime.cuda import INSTALL, load_runtime, require_driver_for, toolkits
 
 _LENGTH = struct.Struct("<Q")
+_CALLBACK, _CALLBACK_LOCK = "tvm_callback_cuda_compile", threading.RLock()
 
 
 class CubinError(WorkerError):
@@ -29,27 +33,47 @@ class CubinError(WorkerError):
 
 
 def find_nvcc() -> str | None:
-    homes = [os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
-    places = ["nvcc", *(f"{home}/bin/nvcc" for home in homes if home)]
+    places = ["nvcc", *(str(home / "bin" / "nvcc") for home in toolkits())]
     return next(filter(None, map(shutil.which, places)), None)
 
 
-def require_nvcc(arch: str) -> None:
-    if find_nvcc() is None:
+def require_nvcc(arch: str, driver: int = 0) -> None:
+    """`driver` is the version of the one that is to load its cubins, if known."""
+    if (nvcc := find_nvcc()) is None:
         raise HarlError(
-            "No nvcc was found to compile CUDA kernels with. Install the CUDA toolkit on this "
-            "machine, which needs no GPU, and put its bin folder on PATH or set CUDA_PATH."
+            f"No nvcc was found to compile CUDA kernels with. Run {INSTALL} on this machine, which "
+            "needs no GPU, or put a CUDA toolkit's bin folder on PATH."
+        )
+    release = "".join(re.findall(r"release (\d+\.\d+)", _answer(nvcc, "--version"))) or "0.0"
+    if driver:
+        require_driver_for(driver, int(release.partition(".")[0]), f"the compiler {nvcc}")
+    known = sorted(filter(None, map(capability, _answer(nvcc, "--list-gpu-code").split())))
+    if known and (wanted := capability(arch) or 0) not in known:
+        older = wanted < known[0]
+        raise HarlError(
+            f"{nvcc}, of CUDA {release}, {'no longer compiles' if older else 'does not compile'} "
+            f"for {arch}. It takes {', '.join(f'sm_{each}' for each in known)}. Put "
+            f"{'an older' if older else 'a newer'} toolkit's bin folder first on PATH."
         )
     try:
         compile_cubin('extern "C" __global__ void nothing() {}', arch)
     except CubinError as error:
-        raise HarlError(
-            f"{find_nvcc()} can't compile for {arch}: {error} Install a CUDA toolkit that can."
-        ) from None
+        raise HarlError(f"{nvcc} can't compile for {arch}: {error}") from None
 
 
-def compile_cubin(source: str, arch: str, *, may_spill: bool = False) -> bytes:
-    """With the options of TVM's own build, so that the kernel which is timed is the one shipped."""
+def _answer(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+@dataclass(frozen=True)
+class Cubin:
+    code: bytes
+    registers: int
+    """Of a thread, in the kernel that has the most."""
+
+
+def compile_cubin(source: str, arch: str, *, may_spill: bool = False) -> Cubin:
+    """Every kernel that is timed, run or exported comes from here. The options are TVM's own."""
     options = [
         f"-U__CUDA_NO_{kind}__"
         for name in ("HALF", "BFLOAT16", "BFLOAT162")
@@ -74,7 +98,8 @@ def compile_cubin(source: str, arch: str, *, may_spill: bool = False) -> bytes:
         spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stdout)))
         if spilled and not may_spill:
             raise CubinError(f"the kernel spills {spilled} bytes of registers")
-        return cubin.read_bytes()
+        used = map(int, re.findall(r"Used (\d+) registers", done.stdout))
+        return Cubin(cubin.read_bytes(), max(used, default=0))
 
 
 def holds_source(built: Module) -> bool:
@@ -94,7 +119,7 @@ def device_code(built: Module, target: tvm.target.Target, *, may_spill: bool = F
     old, code = rest[_LENGTH.size :], _sized(source.encode())
     if not (old.startswith(kind) and old.endswith(code)):
         raise CubinError("this TVM stores CUDA modules in a form that HARL doesn't know")
-    cubin = compile_cubin(source, str(target.attrs["arch"]), may_spill=may_spill)
+    cubin = compile_cubin(source, str(target.attrs["arch"]), may_spill=may_spill).code
     new = _sized(b"cubin") + old[len(kind) : -len(code)] + _sized(cubin)
     code_module = next(each for each in _tree(built) if each.kind == "llvm")
     host = code_module.get_function("_get_target_string")()
@@ -103,19 +128,24 @@ def device_code(built: Module, target: tvm.target.Target, *, may_spill: bool = F
 
 
 @contextlib.contextmanager
-def any_cuda_compiler() -> Iterator[None]:
-    """TVM compiles with NVRTC, whose Python bindings it doesn't install. A run has found nvcc."""
-    name = "TVM_CUDA_COMPILE_MODE"
-    if name in os.environ or (
-        importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
-    ):
+def our_compiler(target: tvm.target.Target) -> Iterator[None]:
+    """With a driver, TVM compiles what it builds: by default with NVRTC, whose code is other."""
+    if target.kind.name != "cuda" or find_nvcc() is None:
         yield
         return
-    os.environ[name] = "nvcc"
-    try:
-        yield
-    finally:
-        del os.environ[name]
+
+    def compiled(source: str) -> bytes:
+        return compile_cubin(str(source), str(target.attrs["arch"]), may_spill=True).code
+
+    with contextlib.suppress(HarlError):  # Without it the source is kept, for `device_code`.
+        load_runtime()
+    with _CALLBACK_LOCK:
+        stock = tvm.get_global_func(_CALLBACK)
+        tvm.register_global_func(_CALLBACK, compiled, override=True)
+        try:
+            yield
+        finally:
+            tvm.register_global_func(_CALLBACK, stock, override=True)
 
 
 def _tree(module: Module) -> list[Module]:

@@ -22,6 +22,8 @@ _SCRIPT = '''"""A kernel that HARL has tuned. It needs only TVM.
 {threads}"""
 
 import json
+import os
+import shutil
 
 import tvm
 from tvm import s_tir
@@ -43,7 +45,10 @@ def schedule():
 
 
 def build():
-    return tvm.tirx.build(schedule().mod, target=tvm.target.Target(TARGET))
+    if TARGET["kind"] == "cuda" and shutil.which("nvcc"):  # It made the kernel that was timed.
+        os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
+    with tvm.target.Target(TARGET) as target:
+        return tvm.tirx.build(schedule().mod, target=target)
 '''
 
 

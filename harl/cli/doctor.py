@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import platform
+import re
 import shutil
 import tempfile
 import time
@@ -43,6 +44,8 @@ def examine(target: str | None, rpc: Rpc | None) -> Iterator[Finding]:
     chain: dict[str, Callable[[], str]] = {}
     if rpc is not None:
         chain = {"tracker": lambda: _tracker(rpc), "key": lambda: _keys(rpc)}
+    if _is_cuda(target):
+        chain |= {} if rpc else {"driver": _driver, "CUDA runtime": _cuda_runtime}
     chain["target"] = lambda: _target(target, rpc)
     chain["round trip"] = lambda: _round_trip(target, rpc)
     blocked = next((f"needs {f.subject}" for f in findings if f.verdict != "ok"), None)
@@ -87,6 +90,25 @@ def _threads() -> str:
     source = f"from {VARIABLE}" if typed else f"set {VARIABLE}={threads} wherever a kernel runs"
     advice = f"; more than the cores makes timings noisy, so try {cores}" * (threads > cores)
     return f"{threads} on {units.count(cores, 'usable core')}; {source}{advice}"
+
+
+def _is_cuda(target: str | None) -> bool:
+    """A target that can't be read is left to its own check."""
+    return bool(re.search("cuda|nvidia/", target or "", re.IGNORECASE))
+
+
+def _driver() -> str:
+    from harl.runtime.cuda import driver_version
+
+    major, rest = divmod(driver_version(), 1000)
+    return f"for CUDA up to {major}.{rest // 10}"
+
+
+def _cuda_runtime() -> str:
+    from harl.runtime.cuda import load_runtime
+
+    load_runtime()
+    return "TVM has loaded it"
 
 
 def _tracker(rpc: Rpc) -> str:

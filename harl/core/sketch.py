@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harl.core.blocking import Problem
+from harl.core.gpu_tiles import Matmul, Reduction
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating]
@@ -170,7 +171,7 @@ class Limit:
     """What a device demands: the sum of `terms` is at most `most`."""
 
     name: str
-    terms: tuple[Term, ...]
+    terms: tuple[Callable[[Ints], Floats], ...]
     most: float
 
 
@@ -185,8 +186,8 @@ class Sketch:
     limits: tuple[Limit, ...] = ()
     buffers: int = 1
     """The copies of each shared tile that a software pipeline keeps."""
-    problem: Problem | None = None
-    """In place of the stages, for a generated kernel. Its slots are `blocking.Knob`s."""
+    problem: Problem | Matmul | Reduction | None = None
+    """In place of the stages, for a generated kernel. Its slots are that problem's knobs."""
 
     @property
     def width(self) -> int:

@@ -29,7 +29,7 @@ from harl.search_policies.meta_schedule.spaces import (
     our_sketches,
     plain_sketches,
 )
-from harl.search_policies.sketches.cpu.generated.sketch import replay
+from harl.search_policies.sketches.generated import replay
 from harl.store import entries
 from harl.store.history import History
 from harl.store.tasks import digest, task_for

@@ -4,7 +4,8 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend import cpu_generic
 
-from harl.build.cuda import any_cuda_compiler
+from harl.build.cuda import our_compiler
+from harl.graph.scratch import takes_from_the_pool
 from harl.runtime.signature import FUNCTION, Signature
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
@@ -13,6 +14,13 @@ from harl.tir.traces import reporting_schedule_errors
 _LEFT_OUT = ("KillAfterLastUse", "RewriteDataflowReshape")
 """Every buffer has its planned place, so freeing each after its use would only take time. And the
 reshapes are views already: TVM would also take some gathers for reshapes."""
+
+
+@tvm.transform.module_pass(opt_level=0)
+def _as_cuda_graphs(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    """Each run of kernels that touches no input and no output is recorded, and replayed as one."""
+    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+        return relax.transform.RewriteCUDAGraph()(mod)
 
 
 def compiled(
@@ -30,11 +38,14 @@ def compiled(
     if device.gpu is not None:
         # Inlining a stage twice defines its variables twice, which a schedule doesn't accept.
         pipeline[:0] = [tirx.transform.ConvertSSA(), s_tir.transform.DefaultGPUSchedule()]
+        if not takes_from_the_pool(mod):
+            planned = [step.info.name for step in pipeline].index("StaticPlanBlockMemory")
+            pipeline.insert(planned + 1, _as_cuda_graphs)
     mod = with_vector_maths(mod) if device.vector_maths else mod
     with reporting_schedule_errors("TVM can't compile the network"):
         with device.target:
             mod = tvm.transform.Sequential(pipeline)(mod)
-        with any_cuda_compiler():
+        with our_compiler(device.target):
             module = relax.build(mod, device.target, relax_pipeline=None).mod
         relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
         return module, relax._ffi_api.VMLink(builder, device.target, module.imports[0], [], {})

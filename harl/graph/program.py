@@ -24,6 +24,8 @@ from harl.graph.ops.primitives import Argsort, Contract, Opaque, Reshape, Scan, 
 from harl.graph.ops.tensor import Origin, Tensor, made_for, node
 from harl.graph.passes import layout, weights
 from harl.graph.passes.fusion import Kernel, kernels_of
+from harl.graph.scratch import with_scratch_as_outputs
+from harl.runtime.gpu_call import CHECK_FUNCTION
 
 MAX_NAME = 48
 _NOISE = re.compile(r".*[.:]|^_|native_|scaled_dot_product_|_legit.*|_with_indices|constant_|_nd$")
@@ -169,7 +171,7 @@ class _Main:
 
     def __init__(self, program: Program, scheduled: Mapping[int, tvm.IRModule]) -> None:
         self.builder, self._program, self._scheduled = relax.BlockBuilder(), program, scheduled
-        self._symbols: dict[int, tvm.ir.GlobalVar] = {}
+        self._kernels: dict[int, tuple[tvm.ir.GlobalVar, tirx.PrimFunc]] = {}
         self._values: dict[Tensor, relax.Expr] = {
             t: relax.Var(f"input{number}", relax.TensorType(t.shape, t.dtype))
             for number, t in enumerate(program.graph.inputs)
@@ -192,19 +194,21 @@ class _Main:
 
     def emit(self, call: Call) -> None:
         subgraph = self._program.subgraphs[call.subgraph]
-        if call.subgraph not in self._symbols:
+        if call.subgraph not in self._kernels:
             func = subgraph.func
             if call.subgraph in self._scheduled:
                 func = self._scheduled[call.subgraph]["main"].without_attr("global_symbol")
                 func = func.with_attr("tirx.is_scheduled", True)
             name = f"kernel{call.subgraph}_{subgraph.name.partition(' ')[0]}"
-            self._symbols[call.subgraph] = self.builder.add_func(func, name)
-        shapes = [tuple(map(int, each.shape)) for each in subgraph.func.params]
+            func = with_scratch_as_outputs(func) if self._program.on_gpu else func
+            self._kernels[call.subgraph] = self.builder.add_func(func, name), func
+        symbol, func = self._kernels[call.subgraph]
+        shapes = [tuple(map(int, each.shape)) for each in func.params]
         arguments = list(map(self.value, call.arguments, shapes))
-        pairs = zip(call.results, shapes[len(arguments) :], strict=True)
-        kinds = [relax.TensorType(shape, t.dtype) for t, shape in pairs]
+        dtypes = [t.dtype for t in call.results]
+        dtypes += [str(each.dtype) for each in func.params[len(subgraph.func.params) :]]
+        kinds = [relax.TensorType(*k) for k in zip(shapes[len(arguments) :], dtypes, strict=True)]
         several = len(kinds) > 1
-        symbol = self._symbols[call.subgraph]
         made = self.builder.emit(relax.call_tir(symbol, arguments, kinds if several else kinds[0]))
         for number, t in enumerate(call.results):
             self._values[t] = self.builder.emit(made[number]) if several else made
@@ -215,5 +219,5 @@ class _Main:
             where = [tirx.const(each, "int64") for each in (host.dlpack_device_type(), host.index)]
             moved = relax.call_pure_packed("vm.builtin.to_device", flags, *where, ty_args=flags.ty)
             flags = self.builder.emit(moved)
-        symbol = self.builder.add_func(serial.assertions(self._program.messages), "check")
+        symbol = self.builder.add_func(serial.assertions(self._program.messages), CHECK_FUNCTION)
         self.builder.emit(relax.Call(symbol, [flags]))

@@ -33,6 +33,7 @@ class WinogradSettings:
 @dataclass(frozen=True)
 class ToleranceSettings:
     share: float = 1e-3  # Of an element plus its output's root mean square.
+    tf32_share: float = 1e-2  # Where products keep 11 bits of their operands.
     roundings: int = 32  # The least, in epsilons, for 16-bit floats.
     noisy_runs: int = 4  # In NumPy, to find how sensitive a model is,
     noise_epsilons: int = 8  # with this much noise in each inexact step.

@@ -8,6 +8,7 @@ import numpy as np
 
 from harl.core.dtypes import Array, carried, is_float, is_narrow
 from harl.core.errors import HarlError
+from harl.core.gpu import Gpu
 from harl.graph.graph import Graph
 from harl.graph.importers.model import Model
 from harl.graph.ops.primitives import Opaque
@@ -38,10 +39,11 @@ class Case:
 
 class Verifier:
     def __init__(
-        self, model: Model, check_inputs: object, tolerance: float | None, *, gpu: bool
+        self, model: Model, check_inputs: object, tolerance: float | None, gpu: Gpu | None
     ) -> None:
         self._model = model
-        self._share = TOLERANCE.share * (1 + gpu) if tolerance is None else tolerance
+        share = TOLERANCE.tf32_share if gpu and gpu.tf32 else TOLERANCE.share * (2 if gpu else 1)
+        self._share = share if tolerance is None else tolerance
         given = enumerate(_input_sets(check_inputs, model))
         self.cases = [
             Case("the example", model.example),

@@ -56,6 +56,7 @@ class Precision:
     reduction: int = 1
     fast_math: bool = False
     """TVM compiles CUDA with approximate functions and division."""
+    tf32: bool = False
 
     @property
     def epsilon(self) -> float:
@@ -64,7 +65,7 @@ class Precision:
     @property
     def tolerance(self) -> float:
         error = self.epsilon * roundings(self.reduction) + CHECK.fast_math_error * self.fast_math
-        return min(error, CHECK.max_tolerance)
+        return min(error + CHECK.tf32_error * self.tf32, CHECK.max_tolerance)
 
 
 def digest_of_samples(arguments: Sequence[Argument]) -> str | None:

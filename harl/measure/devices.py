@@ -1,7 +1,6 @@
 """From a target as it was typed to devices that are known to run it. Nothing is searched before."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,9 +21,9 @@ from harl.targets.boards import linker_for
 from harl.targets.cpu import local_target, parsed_target, require_kind, tidied
 from harl.targets.cuda import cuda_target, gpu_unfit
 from harl.targets.device import DeviceSpec
-from harl.targets.device_info import LocalGpu
+from harl.targets.device_info import GpuInfo, LocalGpu
 from harl.targets.rpc import Rpc
-from harl.targets.text import TargetConfig
+from harl.targets.text import TargetConfig, allows_tf32
 
 
 def device_for(
@@ -43,8 +42,8 @@ def device_for(
         device = _local_gpu(config, gpu, server)
     else:
         device = DeviceSpec(local_target(config, claim_threads(config.get("num-cores"))))
-    if gpu is not None:
-        require_nvcc(str(device.target.attrs["arch"]))
+    if device.gpu_info is not None:
+        require_nvcc(str(device.target.attrs["arch"]), device.gpu_info.driver)
     return device
 
 
@@ -55,6 +54,7 @@ def absent_device(config: TargetConfig, stored: Sequence[TargetConfig]) -> Devic
     if not typed.keys() & ({"arch"} if gpu else {"mtriple", "mcpu"}):
         return None
     fitting = [each for each in stored if typed.items() <= each.items()]
+    fitting = [each for each in fitting if allows_tf32(each) == allows_tf32(config)]
     if fitting and all(each == fitting[0] for each in fitting):
         target = parsed_target(fitting[0])
     elif gpu:
@@ -85,13 +85,10 @@ def _local_gpu(config: TargetConfig, index: int, server: ForkServer) -> DeviceSp
         raise HarlError(f"CUDA doesn't start on this machine: {error}") from None
     finally:
         worker.stop()
-    if gpu is None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not isinstance(gpu, GpuInfo):
         raise HarlError(
-            f"TVM finds no CUDA GPU{f' number {index}' if index else ''} on this machine"
-            + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})")
-            + ". It needs NVIDIA's driver, and the CUDA runtime that TVM was built for. To measure "
-            "on another machine's GPU, add --rpc HOST:PORT --key KEY, or rpc=harl.Rpc(...)."
+            f"TVM finds no CUDA GPU on this machine. {gpu} To measure on another machine's GPU, "
+            "add --rpc HOST:PORT --key KEY, or rpc=harl.Rpc(...)."
         )
     target = cuda_target(config, gpu)
     if unfit := gpu_unfit(str(target.attrs["arch"]), gpu):

@@ -18,6 +18,7 @@ from harl.measure.settings import TIMEOUTS
 from harl.measure.timing_worker import Kernel, Setup
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
+from harl.targets.text import allows_tf32
 from harl.tir.blocks import blocks_of
 from harl.tir.unscheduled import reference_schedule
 
@@ -35,8 +36,9 @@ class Reference:
         self.device, self.mod, self._pool, self._arguments = device, mod, pool, arguments
         self.schedule, self.reordered = reference_schedule(mod)
         self._here, self._answers = device, pool.server.new_path(".npz")
-        self._precision = replace(precision_of(mod), fast_math=device.gpu is not None)
-        if device.gpu is not None or device.rpc:
+        on_gpu, tf32 = device.gpu is not None, allows_tf32(device.config)
+        self._precision = replace(precision_of(mod), fast_math=on_gpu, tf32=tf32)
+        if on_gpu or device.rpc:
             target = local_target({"kind": "llvm"}, usable_cores())
             self._here = DeviceSpec(target, vector_maths=device.vector_maths)
         self._build = pool.submit(self.schedule.mod, self._here, TIMEOUTS.long_build_s)

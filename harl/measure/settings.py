@@ -46,6 +46,7 @@ class TimeoutSettings:
 class CheckSettings:
     max_tolerance: float = 1 / 8  # However long a sum is.
     fast_math_error: float = 2**-10  # Of CUDA's approximate functions and division.
+    tf32_error: float = 2**-8  # Eight roundings of an operand to its 11 bits.
     safety_sigmas: float = 6.0  # A random sum stays this far within its type's exact integers.
     max_undefined: float = 1 / 4  # The share of NaNs in an output at which other data is tried.
 

@@ -19,6 +19,7 @@ from harl.core.dtypes import Array
 from harl.measure import timing
 from harl.measure.check import Argument, Domain, Precision, initial_values, mismatch
 from harl.measure.settings import CHECK, TIMING
+from harl.runtime.cuda import local_gpu
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class TimingWorker:
         """The `marker` names the kernel that is being timed, in case that ends this process."""
         os.environ["TVM_NUM_THREADS"] = str(setup.threads)
         self._setup, self._marker = setup, os.open(marker, os.O_WRONLY | os.O_CREAT)
-        self._device = tvm.device(setup.kind, setup.index)
+        self._device = self._open_device()
         self._far = setup.kind != "cpu"
         self._tensors: list[Tensor] = []
         self._expected: list[Array] = []
@@ -131,6 +132,9 @@ class TimingWorker:
         rng, setup = np.random.default_rng(0), self._setup
         self._initial = [initial_values(a, setup.precision, rng, domain) for a in setup.arguments]
         self._changed = list(range(len(setup.arguments)))
+
+    def _open_device(self) -> tvm.runtime.Device:
+        return tvm.cpu() if self._setup.kind == "cpu" else local_gpu(self._setup.index)
 
     def _open(self, library: Path) -> Module:
         return tvm_ffi.load_module(str(library), keep_module_alive=False)

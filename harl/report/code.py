@@ -8,7 +8,7 @@ class Printer:
         """The scheduled program, and the steps that make it."""
         import tvm
 
-        from harl.search_policies.sketches.cpu.generated.sketch import replay
+        from harl.search_policies.sketches.generated import replay
 
         schedule = replay(tvm.ir.load_json(module), trace)
         return str(schedule.mod.script()), str(schedule.trace)

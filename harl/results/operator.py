@@ -10,7 +10,7 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from harl.build.cuda import any_cuda_compiler
+from harl.build.cuda import our_compiler
 from harl.build.export import export_library, export_script
 from harl.core.files import PathLike, destination
 from harl.core.goal import pareto_front
@@ -110,5 +110,5 @@ class Result:
         return database
 
     def _built(self) -> tvm.runtime.Module:
-        with any_cuda_compiler():
+        with our_compiler(self.target):
             return tvm.tirx.build(self.schedule.mod, target=self.target)

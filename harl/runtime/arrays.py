@@ -55,8 +55,10 @@ def like(model: torch.Tensor | tvm.runtime.Tensor, array: Array) -> object:
     return tvm.runtime.tensor(array, model.device)
 
 
-def require_like(array: Array, name: str, shape: Sequence[int], dtype: str) -> None:
-    found = str(array.dtype)
+def require_like(
+    array: Array | tvm.runtime.Tensor, name: str, shape: Sequence[int], dtype: str
+) -> None:
+    found = str(array.dtype).removeprefix("torch.")
     if (tuple(array.shape), found) != (tuple(shape), dtype):
         raise HarlError(
             f"The input for {name} is {found} of shape {tuple(array.shape)}. "

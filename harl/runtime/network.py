@@ -1,11 +1,12 @@
 """A compiled network, and `harl.load`."""
 
+import contextlib
 import os
 import struct
 import tempfile
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,13 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from harl.core.dtypes import Array, carried, numpy_dtype, restored
+from harl.core.dtypes import Array, carried, is_narrow, numpy_dtype, restored
 from harl.core.errors import HarlError, brief
 from harl.core.files import typed_path
 from harl.runtime import arrays
 from harl.runtime.cpu import require_architecture, require_instructions
+from harl.runtime.cuda import load_runtime
+from harl.runtime.gpu_call import GpuCall, gpu_of, torchs_device_kept
 from harl.runtime.outputs import with_names
 from harl.runtime.signature import FUNCTION, Input, Signature
 from harl.runtime.threads import claim_threads, warn_of_threads
@@ -32,14 +35,25 @@ class Network:
 
     def __init__(self, module: tvm.runtime.Module, signature: Signature, gpu: int | None) -> None:
         self._module, self._signature, self._gpu = module, signature, gpu
-        self._lock = threading.Lock()
+        self._lock, self._on_gpus = threading.Lock(), dict[int, GpuCall]()
 
     def __call__(self, *inputs: object, **named: object) -> Any:
         """Torch tensors give torch tensors, TVM's give TVM's, and others give NumPy arrays.
 
         One output comes bare, and several as a tuple that also has them under their names.
         """
-        values, declared = self._in_order(inputs, named), self._signature.outputs
+        values = self._in_order(inputs, named)
+        with contextlib.nullcontext() if self._gpu is None else torchs_device_kept():
+            return self._outputs(values)
+
+    def _outputs(self, values: Sequence[object]) -> Any:
+        declared = self._signature.outputs
+        if self._is_plain and self._gpu is not None and (index := gpu_of(values)) is not None:
+            for wanted, value in zip(self._signature.inputs, values, strict=True):
+                arrays.require_like(value, wanted.name, wanted.shape, wanted.dtype)
+            call = self._on_gpu(index)
+            results = call.for_torch(values) if arrays.is_torch(values[0]) else call(*values)
+            return with_names(results, declared)
         outputs = self._run(
             [_array(*each) for each in zip(self._signature.inputs, values, strict=True)]
         )
@@ -65,6 +79,19 @@ class Network:
             return outputs
         return [restored(x, each.dtype) for x, each in zip(outputs, declared, strict=True)]
 
+    def _on_gpu(self, index: int) -> GpuCall:
+        if index not in self._on_gpus:
+            with torchs_device_kept():
+                self._on_gpus[index] = GpuCall(self._module, index)
+        return self._on_gpus[index]
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether its kernels take and give the caller's own types, and check the values."""
+        inputs, outputs = self._signature.inputs, self._signature.outputs
+        dtypes = [each.dtype for each in inputs] + [each.dtype for each in outputs or ()]
+        return outputs is not None and not any("complex" in t or is_narrow(t) for t in dtypes)
+
     @cached_property
     def _inputs(self) -> list[tvm.runtime.Tensor]:
         """Kept between calls: touching fresh pages costs a small network a tenth of its time."""
@@ -76,18 +103,25 @@ class Network:
         return tvm.cpu() if self._gpu is None else tvm.cuda(self._gpu)
 
     @cached_property
-    def _main(self) -> tvm_ffi.Function:
+    def _main(self) -> Callable[..., tvm.runtime.Object]:
         """It raises if this machine can't run it."""
-        if self._gpu is None:
-            target = tvm.target.Target(self._signature.target)
-            require_architecture(target.attrs.get("mtriple"))
-            if target.attrs.get("mcpu") != tvm.target.codegen.llvm_get_system_cpu():
-                require_instructions(target)
-            claim_threads(threads := int(target.attrs.get("num-cores", 1)))
-            warn_of_threads("network", threads)
-        elif not self._device.exist:
-            raise HarlError("This network is for a CUDA GPU, and TVM finds none here. Export it.")
-        return relax.VirtualMachine(self._module, self._device)["main"]
+        if self._gpu is not None:
+            try:
+                return self._on_gpu(self._gpu)
+            except HarlError as error:
+                raise HarlError(
+                    f"This network is for a CUDA GPU, and TVM finds none here. {error} Export it."
+                ) from None
+        target = tvm.target.Target(self._signature.target)
+        require_architecture(target.attrs.get("mtriple"))
+        if target.attrs.get("mcpu") != tvm.target.codegen.llvm_get_system_cpu():
+            require_instructions(target)
+        claim_threads(threads := int(target.attrs.get("num-cores", 1)))
+        warn_of_threads("network", threads)
+        main: Callable[..., tvm.runtime.Object] = relax.VirtualMachine(self._module, tvm.cpu())[
+            "main"
+        ]
+        return main
 
     def _in_order(self, inputs: Sequence[object], named: dict[str, object]) -> list[object]:
         names = [each.name for each in self._signature.inputs]
@@ -136,6 +170,12 @@ def _load_library(path: Path) -> tvm.runtime.Module:
         raise ValueError("its end is missing")
     with tempfile.TemporaryDirectory(prefix="harl-") as folder:
         Path(folder, "library.so").symlink_to(path.absolute())
+        try:
+            return tvm_ffi.load_module(f"{folder}/library.so")
+        except RuntimeError as error:
+            if "load_from_bytes.cuda" not in str(error):
+                raise
+        load_runtime()
         return tvm_ffi.load_module(f"{folder}/library.so")
 
 

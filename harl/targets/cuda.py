@@ -6,9 +6,9 @@ from harl.core.errors import HarlError
 from harl.core.gpu import capability
 from harl.targets.cpu import parsed_target
 from harl.targets.device_info import GpuInfo
-from harl.targets.text import TargetConfig
+from harl.targets.text import TF32, TargetConfig, allows_tf32
 
-# The same on every GPU since Fermi.
+# Logs find their tasks by these. `core.gpu.typical` lowers those that an architecture lacks.
 _LIMITS = {
     "max_threads_per_block": 1024,
     "max_shared_memory_per_block": 48 * 1024,
@@ -27,7 +27,9 @@ def cuda_target(config: TargetConfig, gpu: GpuInfo | None, triple: str | None = 
             "max_shared_memory_per_block": gpu.max_shared_bytes,
             "thread_warp_size": gpu.warp,
         }
-    typed = {key: value for key, value in config.items() if key not in ("tag", "host", "gpu")}
+    typed = {key: value for key, value in config.items() if key not in ("tag", "host", "gpu", TF32)}
+    if allows_tf32(config):
+        typed["libs"] = sorted({*typed.get("libs", ()), TF32})
     config = _LIMITS | found | typed
     if capability(str(config.get("arch"))) is None:
         raise HarlError(

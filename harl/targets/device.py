@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tvm
 
+from harl.core.gpu import typical
 from harl.core.hardware import Hardware
 from harl.targets.device_info import GpuInfo
 from harl.targets.hardware import config_of, hardware_of
@@ -49,8 +50,9 @@ class DeviceSpec:
         hardware = replace(hardware_of(self.target), vector_maths=self.vector_maths)
         if hardware.gpu is None or self.gpu_info is None:
             return hardware
-        count = self.gpu_info.multiprocessors
-        return replace(hardware, gpu=replace(hardware.gpu, multiprocessors=count))
+        # The GPU may be a later one of the target's generation.
+        gpu = replace(typical(hardware.gpu, self.gpu_info.arch), capability=hardware.gpu.capability)
+        return replace(hardware, gpu=replace(gpu, multiprocessors=self.gpu_info.multiprocessors))
 
     def for_network(self, weight_bytes: int) -> DeviceSpec:
         on_cpu = self.gpu is None

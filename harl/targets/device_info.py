@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import tvm
 
+from harl.core.errors import HarlError
+from harl.runtime.cuda import driver_version, local_gpu
+
 
 @dataclass(frozen=True)
 class GpuInfo:
@@ -14,6 +17,8 @@ class GpuInfo:
     max_shared_bytes: int
     warp: int
     multiprocessors: int
+    driver: int = 0
+    """The newest CUDA that it serves, as 13010 for 13.1. 0 if that isn't known."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class BoardInfo:
     gpu: GpuInfo | None
 
 
-def gpu_info(device: tvm.runtime.Device) -> GpuInfo | None:
+def gpu_info(device: tvm.runtime.Device, driver: int = 0) -> GpuInfo | None:
     """Of a local or a remote CUDA device; None if there is none."""
     if not device.exist:
         return None
@@ -38,6 +43,7 @@ def gpu_info(device: tvm.runtime.Device) -> GpuInfo | None:
         max_shared_bytes=int(device.max_shared_memory_per_block),
         warp=int(device.warp_size),
         multiprocessors=int(device.multi_processor_count),
+        driver=driver,
     )
 
 
@@ -49,5 +55,9 @@ def cpu_flags(cpuinfo: str) -> frozenset[str]:
 class LocalGpu:
     """Asked in a worker, so that CUDA isn't started in the user's process."""
 
-    def info(self, index: int) -> GpuInfo | None:
-        return gpu_info(tvm.cuda(index))
+    def info(self, index: int) -> GpuInfo | str | None:
+        """Or why there is none."""
+        try:
+            return gpu_info(local_gpu(index), driver_version())
+        except HarlError as error:
+            return str(error)

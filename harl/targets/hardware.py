@@ -9,7 +9,7 @@ from tvm.target import codegen
 from harl.core import hardware
 from harl.core.gpu import Gpu, typical
 from harl.core.hardware import Hardware
-from harl.targets.text import TargetConfig
+from harl.targets.text import TargetConfig, allows_tf32
 
 
 def hardware_of(target: tvm.target.Target) -> Hardware:
@@ -21,6 +21,7 @@ def hardware_of(target: tvm.target.Target) -> Hardware:
         gpu = replace(
             gpu, block_registers=int(attrs.get("registers_per_block", gpu.block_registers))
         )
+        gpu = replace(gpu, tf32=allows_tf32(config_of(target)))
         return Hardware(gpu=typical(gpu, str(attrs.get("arch"))))
     cores = max(int(attrs.get("num-cores", 1)), 1)
     if target.kind.name != "llvm":

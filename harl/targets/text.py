@@ -11,6 +11,7 @@ from harl.core.json_lines import Json
 TargetConfig = dict[str, Json]
 """A target as plain JSON."""
 HOW = "Type llvm or native for the CPU, 'llvm -mcpu=NAME', cuda, JSON, or one of TVM's tags."
+TF32 = "tf32"
 _LISTS = ("mattr", "keys", "libs", "cl-opt")
 _NUMBERS = ("num-cores", "opt-level", "vector-width")
 
@@ -33,9 +34,17 @@ def target_config(target: object) -> TargetConfig:
 
 
 def same_device(a: TargetConfig, b: TargetConfig) -> bool:
-    """Whether two targets generate code for the same kind of device."""
+    """Whether two targets generate code for the same kind of device, and as exactly."""
     keys = ("kind", "mcpu", "mattr", "mtriple", "arch")
-    return all((a.get(key) or None) == (b.get(key) or None) for key in keys)
+    alike = all((a.get(key) or None) == (b.get(key) or None) for key in keys)
+    return alike and allows_tf32(a) == allows_tf32(b)
+
+
+def allows_tf32(config: TargetConfig) -> bool:
+    """It is typed as `-tf32`. TVM takes no attribute of ours, so a `Target` has it as a library."""
+    if config.get(TF32, False) not in (True, False):
+        raise HarlError(f"{TF32} is true or false, not {config[TF32]!r}. Type cuda, or cuda -tf32.")
+    return bool(config.get(TF32)) or TF32 in config.get("libs", ())
 
 
 def _from_words(words: list[str]) -> TargetConfig:

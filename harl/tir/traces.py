@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
+import msgspec
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
 from harl.core.errors import HarlError, brief, raised_by_tvm
 from harl.core.json_lines import Json
-from harl.core.trial import TraceJson
+from harl.core.trial import GENERATED_KEY, TraceJson
 from harl.tir.blocks import find
 
 SCHEDULE_ERRORS = (RuntimeError, ValueError, LookupError, TypeError, AttributeError)
@@ -69,6 +70,13 @@ def program_key(mod: tvm.IRModule) -> str:
 def mark_unscheduled(schedule: s_tir.Schedule) -> s_tir.Schedule:
     """A database ignores an empty trace."""
     schedule.annotate(schedule.get_sblock("root"), "harl.unscheduled", 1)
+    return schedule
+
+
+def generated(kernel: tvm.IRModule, description: msgspec.Struct) -> s_tir.Schedule:
+    """A kernel that HARL has written, as a schedule whose trace holds what it was written from."""
+    schedule, text = s_tir.Schedule(kernel), msgspec.json.encode(description).decode()
+    schedule.annotate(schedule.get_sblock("root"), GENERATED_KEY, text)
     return schedule
 
 

@@ -50,7 +50,7 @@ class Observer:
         slots = np.zeros((*rows.shape, SLOT_WIDTH), np.float32)
         slots[..., :_ROLES] = self._roles
         if self._space.sketch.problem is not None:
-            slots[..., _STATE.stop :] = np.eye(len(Knob))
+            slots[..., _STATE.stop :] = np.eye(rows.shape[-1], len(Knob))
         state = slots[..., _STATE]
         state[..., 0] = np.log2(np.maximum(rows, 1)) / 4
         state[..., 1] = np.log2(self._space.smallest_primes(rows)) / 2

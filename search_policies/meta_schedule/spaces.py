@@ -10,14 +10,14 @@ from harl.core.gpu import capability
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
-from harl.search_policies.sketches.cpu.generated.sketch import GeneratedSketch, generated_sketches
+from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
+from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
 from harl.tir.blocks import blocks_of
 from harl.tir.intrinsics import import_intrinsics
 from harl.tir.traces import ignoring_schedule_errors, mark_unscheduled
 
 AnySketch = TraceSketch | GeneratedSketch
 SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], Sequence[AnySketch]]
-TENSOR_CORES_FROM = 75
 
 
 def sketches_of(

@@ -16,6 +16,9 @@ Span: TypeAlias = "tuple[Index, Index]"
 
 
 class Code:
+    scope = ""
+    """Of a thread's own buffers."""
+
     def __init__(self) -> None:
         self._open: list[list[tirx.Stmt]] = [[]]
 
@@ -26,7 +29,12 @@ class Code:
         statements += [tirx.Evaluate(view.data) for view in views]
         return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
 
-    def loop(self, extent: Index, kind: int = tirx.ForKind.SERIAL) -> Iterator[Index]:
+    def loop(
+        self,
+        extent: Index,
+        kind: int = tirx.ForKind.SERIAL,
+        annotations: dict[str, bool] | None = None,
+    ) -> Iterator[Index]:
         if isinstance(extent, int) and extent <= 1:
             yield from range(extent)
             return
@@ -34,7 +42,9 @@ class Code:
         self._open.append([])
         yield var
         body = self.body()
-        self._open[-1].append(tirx.For(var, tirx.const(0), _expr(extent), kind, body))
+        self._open[-1].append(
+            tirx.For(var, tirx.const(0), _expr(extent), kind, body, None, annotations)
+        )
 
     def parallel(self, extent: int) -> Iterator[Index]:
         return self.loop(extent, tirx.ForKind.PARALLEL)
@@ -97,7 +107,7 @@ class Code:
     def buffer(self, name: str, shape: Sequence[int], dtype: str, scope: str = "") -> tirx.Buffer:
         """Under 1 KiB it lies on the stack, where LLVM can keep it in registers, and may share its
         place with others. One of the scope `local` does neither."""
-        return self.allocate(tirx.decl_buffer(shape, dtype, name, scope=scope))
+        return self.allocate(tirx.decl_buffer(shape, dtype, name, scope=scope or self.scope))
 
     def store(self, buffer: tirx.Buffer, index: Sequence[Index], value: Index) -> None:
         self._open[-1].append(tirx.BufferStore(buffer, _expr(value), list(map(_expr, index))))
@@ -110,7 +120,7 @@ class Code:
         """TVM's simplifier is slow on nested divisions, and wrong on some. This hides one."""
         if isinstance(value, int | tirx.Var):
             return value
-        cell = tirx.decl_buffer([1], "int32", "index")
+        cell = tirx.decl_buffer([1], "int32", "index", scope=self.scope)
         self._open[-1].append(tirx.AllocBuffer(cell))
         self.store(cell, [0], value)
         return self.bind(cell[0])

@@ -58,8 +58,11 @@ class Contraction:
         return max(options, key=len, default=[])
 
 
-def contraction_of(block: Block) -> Contraction | None:
-    """None for a gathered operand, mixed dtypes, or a division, which padding could break."""
+def contraction_of(block: Block, *, mixed: bool = False) -> Contraction | None:
+    """None for a gathered operand, or a division, which padding could break.
+
+    Unless they may be `mixed`, its buffers have one dtype.
+    """
     node, accesses = block.node, block.accesses
     reads = [identity(region.source) for region in node.reads]
     loads = {identity(access.buffer): access for access in accesses[1:]}
@@ -67,7 +70,8 @@ def contraction_of(block: Block) -> Contraction | None:
         return None
     if sorted(reads) != sorted(loads):
         return None
-    if len({str(access.buffer.dtype) for access in accesses}) > 1 or _divides(node.body.value):
+    dtypes = {str(access.buffer.dtype) for access in accesses}
+    if (len(dtypes) > 1 and not mixed) or _divides(node.body.value):
         return None
     if any(find(index, tvm.ir.TensorLoad) for access in accesses for index in access.indices):
         return None

@@ -10,15 +10,16 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from harl.search_policies.sketches.cpu import loops
+from harl.core.dtypes import is_float
+from harl.search_policies.sketches.code import Expr, Index
 from harl.search_policies.sketches.contraction import (
     Contraction,
     contraction_of,
     is_plain,
     use_of,
 )
-from harl.search_policies.sketches.code import Code, Expr, Index
-from harl.search_policies.sketches.settings import GENERATED, RULES
+from harl.search_policies.sketches.inlining import begin
+from harl.search_policies.sketches.settings import GENERATED
 from harl.tir.blocks import Block, blocks_of, find, identity
 
 
@@ -32,6 +33,11 @@ class Program:
     """It maps each sum to the same place in its own output, which may be smaller."""
     after: tuple[Block, ...]
 
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Of the sums, then of the two operands."""
+        return tuple(str(access.buffer.dtype) for access in self.main.accesses)
+
     def only_for(self, reader: Block, buffer: tirx.Buffer) -> bool:
         """Whether nothing else needs a buffer's values."""
         blocks = (*self.before, self.main, self.epilogue, *self.after)
@@ -44,15 +50,15 @@ def program_of(mod: tvm.IRModule) -> Program | None:
     """None for any other program, and for one whose stages can't each run in any order."""
     given = blocks_of(mod)
     sums = [block for block in given if any(block.reductions)]
-    if len(sums) != 1 or not _is_dataflow(mod["main"], given):
+    if len(sums) != 1 or not is_dataflow(mod["main"], given):
         return None
     operands = set(map(identity, _read(sums[0])))
     producers = [block.name for block in given if identity(_written(block)) in operands]
-    inlined = loops.begin(mod, keep=producers).mod
+    inlined = begin(mod, keep=producers).mod
     blocks = blocks_of(inlined)
     at = next(i for i, block in enumerate(blocks) if any(block.reductions))
     before, main, after = tuple(blocks[:at]), blocks[at], tuple(blocks[at + 1 :])
-    if (contraction := contraction_of(main)) is None or not _sums_products(main):
+    if (contraction := contraction_of(main, mixed=True)) is None or not _sums_products(main):
         return None
     apart = Program(inlined["main"], before, main, contraction, None, after)
     if after and apart.only_for(after[0], _written(main)) and _keeps_places(after[0], main):
@@ -82,24 +88,13 @@ def axes_by_dimension(block: Block) -> list[int]:
     return [numbers[identity(index)] for index in block.node.body.indices]
 
 
-def write_stage(code: Code, block: Block, lanes: int, cores: int) -> None:
-    """An element-wise stage, in its output's order."""
-    order = axes_by_dimension(block)
-    *outer, last = extents = [block.domain[axis][0] for axis in order]
-    enough = (n for n in range(len(outer)) if math.prod(outer[:n]) >= 4 * cores)
-    large = cores > 1 and math.prod(extents) >= RULES.parallel_from
-    shared = next(enough, len(outer)) if large else 0
-    for job in code.parallel(math.prod(outer[:shared])):
-        first = code.split(job, outer[:shared])
-        for rest in code.grid(outer[shared:]):
-            for vector, width in code.vectors((0, math.ceil(last / lanes)), last, lanes):
-                for lane in code.lanes(width):
-                    axes = dict(zip(order, (*first, *rest, vector * lanes + lane), strict=True))
-                    value = at(block, block.node.body.value, axes)
-                    code.store(_written(block), place_of(block, axes), value)
+def loads_of(block: Block) -> list[Expr]:
+    """The two factors of a sum's term, as they are stored."""
+    term = block.node.body.value.b
+    return [side.value if isinstance(side, tirx.Cast) else side for side in (term.a, term.b)]
 
 
-def _is_dataflow(func: tirx.PrimFunc, blocks: list[Block]) -> bool:
+def is_dataflow(func: tirx.PrimFunc, blocks: list[Block]) -> bool:
     """Each buffer is written whole by one block, before any reads it."""
     root, untouchable = func.body.block, set[int]()
     buffers = [*func.params, *root.alloc_buffers]
@@ -133,12 +128,12 @@ def _sums_products(block: Block) -> bool:
         return False
     total, term = store.value.a, store.value.b
     return (
-        str(store.buffer.dtype) in ("float32", "float64")
+        is_float(str(store.buffer.dtype))
         and isinstance(start.value, tirx.FloatImm)
         and start.value.value == 0
         and tvm_ffi.structural_equal(total, store.buffer[tuple(store.indices)])
         and isinstance(term, tirx.Mul)
-        and all(isinstance(side, tvm.ir.TensorLoad) for side in (term.a, term.b))
+        and all(isinstance(side, tvm.ir.TensorLoad) for side in loads_of(block))
     )
 
 

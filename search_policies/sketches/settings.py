@@ -40,6 +40,28 @@ class GeneratedSettings:
     max_elements: int = 2**29  # Of a buffer or a copy, which padded keeps to indices of 32 bits.
 
 
+@dataclass(frozen=True)
+class GpuKnobSettings:
+    """The values of a GPU's knobs. Stored kernels are held to them, so none may go."""
+
+    threads: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)  # Along one side.
+    warps: tuple[int, ...] = (1, 2, 3, 4, 8)
+    elements: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a thread, along one side.
+    fragments: tuple[int, ...] = (1, 2, 3, 4, 6, 8)  # Of a warp.
+    depth_bytes: tuple[int, ...] = (16, 32, 64, 128, 256)
+    stages: tuple[int, ...] = (2, 3, 4, 5)
+    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+    max_partial_sums: int = 2**24
+    groups: tuple[int, ...] = (1, 4, 8)
+    resident: tuple[int, ...] = (1, 2, 3, 4)
+    unroll: tuple[int, ...] = (1, 4, 12, 32)  # Of a reduction.
+    spare_registers: int = 12  # For the error of their estimate, since a spill fails a trial.
+    max_passes: int = 32  # The vectors that a thread fetches in one turn.
+    max_products: int = 2048  # A thread's in one turn. More would not fit the instruction cache.
+    max_loads: int = 64  # In one expression, once its stages are inlined.
+
+
+GPU_KNOBS = GpuKnobSettings()
 GENERATED = GeneratedSettings()
 RULES = RuleSettings()
 TILES = TileSettings()

@@ -77,7 +77,7 @@ def test_with_no_trial_and_no_gpu_every_kernel_compiles_to_a_cubin(tune):
     (kernels,) = net._module._collect_from_import_tree(lambda module: module.kind == "cuda")
     source = kernels.inspect_source("cuda")
     assert source.count("__global__") > 4
-    assert compile_cubin(source, "sm_90", may_spill=True).startswith(b"\x7fELF")
+    assert compile_cubin(source, "sm_90", may_spill=True).code.startswith(b"\x7fELF")
     assert net.latency_s is None
     assert b"__global__" not in net.export("net.so").read_bytes()
 

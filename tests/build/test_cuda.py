@@ -1,7 +1,7 @@
-"""CUDA without a GPU: real cubins, and TVM's real CUDA runtime on a mock of NVIDIA's driver."""
+"""CUDA without a GPU: real cubins, and TVM's real CUDA runtime on the emulator."""
 
 import contextlib
-import re
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,22 +11,23 @@ import tvm
 from tvm import s_tir
 
 import harl
-from benchmarks.cuda.bundle import write_bundle
-from benchmarks.cuda.proposals import compile_all, harl_batch
+from benchmarks.cuda.proposals import compile_all, harl_batch, source_of, uses_tensor_cores
 from benchmarks.rack import Rack
 from harl.build import cuda as cubin
 from harl.build.workers import ForkServer
+from harl.cli.doctor import examine
 from harl.measure.devices import device_for
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
+from harl.search_policies.sketches.gpu.code import GpuCode
 from harl.targets.cpu import expanded
 from harl.targets.cuda import cuda_target, gpu_unfit
+from harl.targets.device import DeviceSpec
 from harl.targets.device_info import GpuInfo
 from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of
-from tests.helpers import log_entries, proposed
+from tests.helpers import ENVIRONMENT, log_entries, proposed, sabotage
 
 GEMM = "gemm:32x32x32"
-RUNTIME = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"
 needs_nvcc = pytest.mark.skipif(not cubin.find_nvcc(), reason="needs nvcc")
 
 
@@ -41,25 +42,6 @@ def errors(server, mods, target):
     ]
 
 
-@pytest.fixture
-def mock_gpu(tmp_path_factory, monkeypatch):
-    """For the processes that start from now on. What the mock leaves out does nothing."""
-    if not RUNTIME.exists():
-        pytest.skip("this TVM has no CUDA runtime")
-    folder, source = tmp_path_factory.mktemp("cuda"), Path(__file__).with_name("mock_cuda.c")
-    needed = subprocess.check_output(["nm", "-Du", RUNTIME], text=True)
-    cudart = re.search(r"libcudart\.so\.\d+", needed)[0]
-    rest = [n for n in re.findall(r" (cu\w+)", needed) if f"{n}(" not in source.read_text()]
-    (folder / "rest.c").write_text("".join(f"int {name}() {{ return 0; }}\n" for name in rest))
-    (folder / "versions").write_text(f"{cudart} {{ global: *; }};")
-    options = ["-shared", "-fPIC", "-w", f"-Wl,--version-script=versions,-soname={cudart}"]
-    subprocess.run(["gcc", *options, source, "rest.c", "-o", cudart], cwd=folder, check=True)
-    (folder / "libcuda.so.1").symlink_to(cudart)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder))
-    monkeypatch.setenv("MOCK_FAULT", str(Path("fault").absolute()))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-
 @needs_nvcc
 @pytest.mark.parametrize(
     ("workload", "typed"),
@@ -69,6 +51,7 @@ def mock_gpu(tmp_path_factory, monkeypatch):
         ("softmax:96x384", "cuda -arch=sm_90"),
     ],
 )
+@pytest.mark.usefixtures("stock_only")
 def test_the_engines_vectors_stay_within_the_limits_and_give_cubins(server, workload, typed):
     batch = harl_batch(operator_of(workload).mod, target := target_of(typed), 10)
     assert batch.refused <= 1
@@ -79,6 +62,7 @@ def test_the_engines_vectors_stay_within_the_limits_and_give_cubins(server, work
 
 
 @needs_nvcc
+@pytest.mark.usefixtures("stock_only")
 def test_float16_gets_tensor_cores_and_a_rule_that_raises_costs_only_its_sketches(server):
     target = target_of("cuda -arch=sm_80")
     square, row = (operator_of(f"dense:{m}x256x256,dtype=float16").mod for m in (256, 1))
@@ -89,6 +73,7 @@ def test_float16_gets_tensor_cores_and_a_rule_that_raises_costs_only_its_sketche
 
 
 @needs_nvcc
+@pytest.mark.usefixtures("stock_only")
 def test_sizes_that_no_block_of_threads_divides_still_get_a_kernel(server):
     mod, target = operator_of("gemm:1031x1033x8").mod, target_of("cuda -arch=sm_86")
     assert proposed(mod, target, 1) == []
@@ -112,71 +97,141 @@ def test_a_kernel_that_spills_fails_to_build(server):
 
 
 @needs_nvcc
-def test_a_local_gpu_is_chosen_detected_and_outlives_a_fault(mock_gpu):
-    Path("fault").touch()
+@pytest.mark.parametrize(
+    ("workload", "typed"),
+    [
+        ("gemm:509x521x523,dtype=float16", "cuda -arch=sm_75"),
+        ("conv2d:14x14x64x64,dtype=bfloat16", "cuda -arch=sm_87"),
+        ("dense:512x512x512", "cuda -arch=sm_90 -tf32"),
+    ],
+)
+def test_the_first_choice_uses_tensor_cores_and_does_not_spill(workload, typed):
+    (mod,) = proposed(operator_of(workload).mod, target := target_of(typed), 1)
+    assert uses_tensor_cores(cubin.compile_cubin(source_of(mod, target), target.attrs["arch"]))
+
+
+def faulting():
+    code, func = GpuCode(), operator_of(GEMM).mod["main"]
+    for _, thread in code.launch(1, 64):
+        code.store(func.params[-1], [thread, 0], tvm.tirx.const(0.0))
+    return code.module(func)
+
+
+def test_a_local_gpu_is_chosen_detected_and_outlives_a_fault(emulated_gpus, monkeypatch):
+    emulated_gpus(86, 90)
+    sabotage(monkeypatch, [faulting()])
     result = harl.tune(GEMM, "cuda:1", max_trials=2, work_dir="work", verbose=False)
     assert result.target.attrs["arch"] == "sm_90"
-    assert "ILLEGAL_ADDRESS" in result.trials[0].error
+    assert "a write past the edge" in result.trials[0].error
     assert log_entries("work", "task")[0]["conditions"]["gpu"]
     assert [trial["check"] for trial in log_entries("work", "trial")] == [None, "right"]
     assert "__global__" in result.build().imports[0].inspect_source("cuda")
 
 
-@needs_nvcc
-def test_a_remote_gpu_is_detected_and_outlives_a_fault(mock_gpu, monkeypatch):
+def test_a_remote_gpu_is_detected_and_outlives_a_fault(emulated_gpus, monkeypatch):
+    emulated_gpus(86)
+    sabotage(monkeypatch, [faulting()])
     with contextlib.closing(ForkServer()) as server:
         rack = Rack(server)
         board = rack.add()
         monkeypatch.delenv("LD_LIBRARY_PATH")
-        Path("fault").touch()
-        result = harl.tune(GEMM, "cuda", rpc=rack.rpc, max_trials=2, work_dir="work", verbose=False)
-    assert [(t.device, t.error is None) for t in result.trials] == [
-        (board.name, right) for right in (False, True)
-    ]
-    stored = harl.tune(GEMM, "cuda -arch=sm_86", max_trials=0, work_dir="work", verbose=False)
-    assert stored.latency_s == result.latency_s
+        options = {"work_dir": "work", "verbose": False}
+        result = harl.tune(GEMM, "cuda -tf32", rpc=rack.rpc, max_trials=2, **options)
+        with pytest.raises(harl.HarlError, match="is sm_86 and can't run code for sm_90"):
+            device_for(expanded("cuda -arch=sm_90"), rack.rpc, server, print)
+        assert device_for(expanded("cuda"), rack.rpc, server, print).gpu_info.driver == 99000
+        assert {(t.device, t.error is None) for t in result.trials} == {
+            (board.name, right) for right in (False, True)
+        }
+        stored = harl.tune(GEMM, "cuda -arch=sm_86 -tf32", max_trials=0, **options)
+        assert stored.latency_s == result.latency_s
+        # A winner that may round to TF32 serves no target that doesn't allow that.
+        with pytest.raises(harl.HarlError, match="no CUDA GPU"):
+            harl.tune(GEMM, "cuda -arch=sm_86", max_trials=0, **options)
 
 
-@needs_nvcc
-def test_visible_devices_hold_and_what_is_missing_is_named(mock_gpu, monkeypatch):
+def test_a_network_is_tuned_exported_and_replayed_as_a_graph_on_any_stream(emulated_gpus):
+    emulated_gpus(87)
+    script = "from benchmarks.cuda import checks; checks.network(0)"
+    environment = {**os.environ, "PYTHONPATH": ENVIRONMENT["PYTHONPATH"]}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_visible_devices_hold_and_what_is_missing_is_named(emulated_gpus, monkeypatch):
+    emulated_gpus(86, 90)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with contextlib.closing(ForkServer()) as server:
 
         def device(typed):
             return device_for(expanded(typed), None, server, print)
 
-        assert device("cuda").target.attrs["arch"] == "sm_90"
-        assert device("cuda").hardware.gpu.multiprocessors == 20
+        found = device("cuda")
+        assert (found.target.attrs["arch"], found.hardware.gpu.multiprocessors) == ("sm_90", 20)
         for typed, message in [
-            ("cuda:1", "no CUDA GPU number 1 .*CUDA_VISIBLE_DEVICES is '1'.*--rpc"),
+            ("cuda:1", "no GPU number 1 .*CUDA_VISIBLE_DEVICES is '1'.*--rpc"),
             ("nvidia/nvidia-t4", "is sm_90 and can't run code for sm_75"),
+            ("cuda -tf32=no", "tf32 is true or false, not 'no'"),
             ("cuda -arch=86", "Type it as 'cuda -arch=sm_86'"),
         ]:
             with pytest.raises(harl.HarlError, match=message):
                 device(typed)
-        with pytest.raises(harl.HarlError, match="can't compile for sm_20"):
-            cubin.require_nvcc("sm_20")
         monkeypatch.setattr(cubin, "find_nvcc", lambda: None)
-        with pytest.raises(harl.HarlError, match="No nvcc was found"):
+        with pytest.raises(harl.HarlError, match=r"No nvcc was found.*harl\[cuda\]"):
             device("cuda")
 
 
+def test_a_driver_that_is_too_old_is_named(emulated_gpus, monkeypatch):
+    emulated_gpus(90)
+    monkeypatch.setenv("EMULATED_DRIVER", "12040")
+    with pytest.raises(harl.HarlError, match=r"serves CUDA up to 12\.4, and this TVM needs 13"):
+        harl.tune(GEMM, "cuda")
+    with pytest.raises(harl.HarlError, match=r"up to 10\.2, and the compiler .*nvcc needs"):
+        cubin.require_nvcc("sm_90", 10020)
+
+
 @needs_nvcc
-def test_a_bundle_checks_and_times_itself_without_tvm(server, mock_gpu):
-    write_bundle(server, Path("bundle"), "sm_86", {GEMM: {"HARL": harl_batch}}, 2)
-    assert sum(path.stat().st_size for path in Path("bundle").iterdir()) < 50e6
-    for name in ("tvm", "tvm_ffi", "torch", "harl"):
-        Path("bundle", f"{name}.py").write_text("raise ImportError")
-    Path("fault").touch()
-    done = subprocess.run([sys.executable, "bundle/run.py"], capture_output=True, text=True)
-    assert re.search(r"FAILED: .*ILLEGAL_ADDRESS.*1 of 2 right, best", done.stdout, re.DOTALL), done
-    assert done.returncode == 1
+def test_an_architecture_that_nvcc_does_not_take_is_named():
+    with pytest.raises(harl.HarlError, match=r"no longer compiles for sm_20.*sm_80.*an older"):
+        cubin.require_nvcc("sm_20")
+    with pytest.raises(harl.HarlError, match=r"does not compile for sm_990.*a newer"):
+        cubin.require_nvcc("sm_990")
+
+
+@needs_nvcc
+def test_a_build_with_a_driver_gets_the_code_that_was_timed():
+    source, name = 'extern "C" __global__ void f(float* x) { *x /= x[1]; }', cubin._CALLBACK
+    stock = tvm.get_global_func(name)
+    with cubin.our_compiler(target_of("cuda -arch=sm_86")):
+        built = bytes(tvm.get_global_func(name)(source))
+    assert built == cubin.compile_cubin(source, "sm_86").code
+    assert tvm.get_global_func(name).same_as(stock)
+
+
+@pytest.mark.parametrize(
+    ("arch", "registers", "resident_kib", "dynamic_kib", "blocks"),
+    [
+        ("sm_52", 65536, 96, 48, 32),
+        ("sm_53", 32768, 64, 48, 32),
+        ("sm_62", 32768, 64, 48, 32),
+        ("sm_72", 65536, 96, 96, 32),
+        ("sm_75", 65536, 64, 64, 16),
+        ("sm_87", 65536, 164, 163, 16),
+        ("sm_90a", 65536, 228, 227, 32),
+        ("sm_121", 65536, 100, 99, 24),
+    ],
+)
+def test_the_limits_are_nvidias(arch, registers, resident_kib, dynamic_kib, blocks):
+    gpu = hardware_of(target_of(f"cuda -arch={arch}")).gpu
+    assert gpu.block_registers == registers
+    shared = gpu.resident_shared_bytes / 1024, gpu.dynamic_shared_bytes / 1024
+    assert (*shared, gpu.resident_blocks) == (resident_kib, dynamic_kib, blocks)
 
 
 @pytest.mark.skipif(tvm.cuda().exist, reason="needs a machine with no GPU")
 def test_cuda_with_no_gpu_and_no_rpc_is_refused(shared_server):
-    with pytest.raises(harl.HarlError, match=r"no CUDA GPU on this machine.*--rpc"):
+    with pytest.raises(harl.HarlError, match=r"no CUDA GPU on this machine.*driver.*--rpc"):
         harl.tune(GEMM, "cuda")
+    assert [f.subject for f in examine("cuda", None) if f.verdict == "FAILED"] == ["driver"]
     assert list(Path().iterdir()) == []
 
 
@@ -191,3 +246,9 @@ def test_cuda_with_no_gpu_and_no_rpc_is_refused(shared_server):
 )
 def test_a_cubin_runs_on_later_gpus_of_its_generation(arch, found, runs):
     assert (gpu_unfit(arch, GpuInfo("", found, 1024, 49152, 32, 1)) is None) == runs
+
+
+def test_a_target_for_an_earlier_gpu_gets_the_shared_memory_of_the_one_that_measures():
+    info = GpuInfo("", "sm_86", 1024, 49152, 32, 68)
+    device = DeviceSpec(target_of("cuda -arch=sm_80"), gpu=0, gpu_info=info)
+    assert device.hardware.gpu.dynamic_shared_bytes == 99 * 1024

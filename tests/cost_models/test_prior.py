@@ -4,7 +4,7 @@ import pytest
 from harl.core.hardware import Hardware
 from harl.cost_models.features import Featuriser
 from harl.cost_models.nest import Layout, Nest
-from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches
+from harl.search_policies.sketches.generated import generated_sketches
 from harl.tir.operator import operator_of
 from tests.search_policies.engine.landscapes import gemm
 

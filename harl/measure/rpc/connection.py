@@ -39,11 +39,12 @@ class Connection:
         cpu = None
         with contextlib.suppress(AttributeError, RuntimeError):
             cpu = str(self.remote.get_function("tvm.codegen.llvm.GetHostCPUName")())
+        driver = 0 if gpu is None else int(self._guard["cuda_driver"]())
         return BoardInfo(
             threads=int(self.remote.get_function("runtime.NumThreads")()),
             cpu=cpu,
             flags=cpu_flags(text.numpy().tobytes()[:size].decode(errors="replace")),
-            gpu=None if gpu is None else gpu_info(self.remote.cuda(gpu)),
+            gpu=None if gpu is None else gpu_info(self.remote.cuda(gpu), driver),
         )
 
     def use_threads(self, count: int) -> None:

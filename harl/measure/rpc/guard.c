@@ -4,6 +4,7 @@
  * kernel holds its board until the session expires. With this loaded, both end the session cleanly,
  * so the server deletes its files and offers the board again. It also compares outputs where they are.
  */
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -41,6 +42,14 @@ FUNCTION(cpuinfo) {
   size_t size = file ? fread(data(args[0]), 1, (size_t)args[1].number, file) : 0;
   if (file) fclose(file);
   return give(result, (int64_t)size);
+}
+
+/* The newest CUDA that NVIDIA's driver serves, which TVM doesn't tell. 0 if there is none. */
+FUNCTION(cuda_driver) {
+  void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  int version = 0, (*ask)(int *) = driver ? dlsym(driver, "cuDriverGetVersion") : NULL;
+  if (ask) ask(&version);
+  return give(result, version);
 }
 
 /* Floats of any format are in the order of their bits, once the negative ones are reversed. */

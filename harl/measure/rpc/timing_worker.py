@@ -14,9 +14,8 @@ from harl.targets.device_info import BoardInfo
 
 class RemoteTimingWorker(TimingWorker):
     def __init__(self, setup: Setup, marker: Path, grant: Grant, expiry_s: float) -> None:
-        super().__init__(setup, marker)
         self._board = Connection(grant, expiry_s)
-        self._device = self._board.remote.device(setup.kind, setup.index)
+        super().__init__(setup, marker)
         self._far = True
         # `copyto` refuses to copy between a board's main memory and its GPU.
         self._copy = self._board.remote.get_function("runtime.TVMTensorCopyFromTo")
@@ -61,6 +60,9 @@ class RemoteTimingWorker(TimingWorker):
         argument = self._setup.arguments[index]
         tensor = tvm.runtime.empty(argument.shape, argument.dtype, self._board.remote.cpu())
         return tensor if values is None else tensor.copyfrom(values)
+
+    def _open_device(self) -> tvm.runtime.Device:
+        return self._board.remote.device(self._setup.kind, self._setup.index)
 
     def _open(self, library: Path) -> tvm.runtime.Module:
         return self._board.load(library)

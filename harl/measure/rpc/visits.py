@@ -113,7 +113,8 @@ def _detected(
     if gpu is not None and info.gpu is None:
         raise HarlError(
             f"The board {grant.name} has no CUDA GPU{f' number {gpu}' if gpu else ''} that its TVM "
-            "finds. It needs NVIDIA's driver, and a TVM runtime that was built with CUDA."
+            "finds. Run `harl doctor --target cuda` there: it needs NVIDIA's driver, a TVM that "
+            "was built with CUDA, and that CUDA's libcudart on the server's LD_LIBRARY_PATH."
         )
     target = (
         cuda_target(config, info.gpu, triple) if info.gpu else board_target(config, triple, info)

@@ -8,8 +8,8 @@ import tvm
 from tvm import s_tir
 
 from harl.core.hardware import Hardware
-from harl.search_policies.sketches.cpu import channelwise
 from harl.search_policies.sketches.contraction import contraction_of, fuses_safely, is_plain
+from harl.search_policies.sketches.cpu import channelwise
 from harl.search_policies.sketches.cpu.lanewise import lanewise, widths_for
 from harl.search_policies.sketches.cpu.register_tiled import register_tiled
 from harl.search_policies.sketches.cpu.tiles import plans_for

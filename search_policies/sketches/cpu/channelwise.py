@@ -11,8 +11,9 @@ from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
-from harl.search_policies.sketches.cpu import loops
 from harl.search_policies.sketches.contraction import use_of
+from harl.search_policies.sketches.cpu import loops
+from harl.search_policies.sketches.inlining import begin
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block, blocks_of, constant, find, identity
 
@@ -24,7 +25,7 @@ def applies(blocks: list[Block]) -> bool:
 def channelwise(mod: tvm.IRModule, hardware: Hardware) -> s_tir.Schedule | None:
     """None if the stages don't all lead to one output."""
     tables = [block.name for block in blocks_of(mod) if _table_axes(block)]
-    schedule = loops.begin(mod, keep=tables)
+    schedule = begin(mod, keep=tables)
     for block in blocks_of(schedule.mod)[:-1] if not tables else ():
         if not any(block.reductions) and not block.operations()["call"]:
             # Such as a border, which TVM's rule leaves. Its test is the same for a whole vector.

@@ -11,8 +11,9 @@ from tvm import s_tir
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
-from harl.search_policies.sketches.cpu import loops
 from harl.search_policies.sketches.contraction import is_plain, use_of
+from harl.search_policies.sketches.cpu import loops
+from harl.search_policies.sketches.inlining import begin
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block, blocks_of, identity
 
@@ -38,7 +39,7 @@ def widths_for(mod: tvm.IRModule, hardware: Hardware) -> list[int]:
 
 def lanewise(mod: tvm.IRModule, width: int, hardware: Hardware) -> s_tir.Schedule | None:
     """None if the program's stages have no rows in common."""
-    schedule = loops.begin(mod)
+    schedule = begin(mod)
     blocks = blocks_of(schedule.mod)
     row_axes = _row_axes(blocks)
     if not row_axes:

@@ -1,11 +1,9 @@
 """Steps that all our sketches take."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-import tvm
 from tvm import s_tir, tirx
-from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
@@ -16,17 +14,6 @@ LABEL = "harl.sketch"
 """The root's annotation that names one of our sketches."""
 PEEL = "pragma_loop_partition_hint"
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
-
-
-def begin(mod: tvm.IRModule, *, keep: Collection[str] = ()) -> s_tir.Schedule:
-    """A schedule in which TVM's own rule has inlined what it may, but for `keep`."""
-    schedule = s_tir.Schedule(mod, seed=1, error_render_level="none")
-    rules = ms.schedule_rule.ScheduleRule.create("llvm")
-    (inline,) = (rule for rule in rules if isinstance(rule, ms.schedule_rule.AutoInline))
-    for block in reversed(blocks_of(mod)):
-        if block.name not in keep:
-            inline.apply(schedule, schedule.get_sblock(block.name))
-    return schedule
 
 
 def named(schedule: s_tir.Schedule, name: str) -> s_tir.Schedule:

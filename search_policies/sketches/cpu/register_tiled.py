@@ -18,9 +18,10 @@ from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from harl.core.hardware import Hardware
-from harl.search_policies.sketches.cpu import loops
 from harl.search_policies.sketches.contraction import Contraction, is_plain, use_of
+from harl.search_policies.sketches.cpu import loops
 from harl.search_policies.sketches.cpu.tiles import Packing, Plan
+from harl.search_policies.sketches.inlining import begin
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import Block
 
@@ -39,7 +40,7 @@ class _Builder:
         plain = s_tir.Schedule(mod)
         producers = plain.get_producers(plain.get_sblock(block.name))
         keep = [str(plain.get(each).name_hint) for each in producers]
-        self.schedule = loops.begin(mod, keep=keep)
+        self.schedule = begin(mod, keep=keep)
         self.main = self.schedule.get_sblock(block.name)
         self.borders = list(self.schedule.get_producers(self.main)) if plan.own_border else []
         self.padded = contraction.extents[plan.axis] % plan.columns != 0

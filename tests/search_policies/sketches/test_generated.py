@@ -15,7 +15,7 @@ from harl.cost_models.features import Featuriser
 from harl.graph.importers.model import model_of
 from harl.graph.program import lower
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.cpu.generated.sketch import generated_sketches, replay
+from harl.search_policies.sketches.generated import generated_sketches, replay
 from harl.tir.operator import operator_of
 from harl.tir.traces import TraceError, to_json
 from tests.helpers import FIXTURES, random_inputs, this_machine

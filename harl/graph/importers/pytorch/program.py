@@ -21,6 +21,7 @@ from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.model import Examples, Intermediate, Model
 from harl.graph.importers.pytorch.layers import TRAINING
 from harl.graph.importers.pytorch.packed import kept_padded
+from harl.graph.importers.pytorch.precision import exactly
 from harl.graph.importers.pytorch.registry import dtype_name, traced
 from harl.graph.importers.pytorch.translator import Translator, decompositions, origin_of, value_of
 from harl.graph.ops import checks
@@ -79,7 +80,7 @@ class _Original:
             torch.Tensor, lambda like: _laid_out(like, next(given)), self.arguments
         )
         try:
-            with _for_inference():
+            with _for_inference(), exactly():
                 return self.module(*args, **kwargs)
         except Exception as error:
             raise HarlError(f"The model fails on these inputs: {brief(error)}") from error
@@ -204,7 +205,7 @@ def _intermediates(
     pairs = zip(nodes, _placeholders(program, inputs, lambda each: each), strict=True)
     given = [_laid_out(traced(node), x) if isinstance(x, np.ndarray) else x for node, x in pairs]
     interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
-    with _for_inference():
+    with _for_inference(), exactly():
         interpreter.run(*given, enable_io_processing=False)
     for node, value in interpreter.env.items():
         if node.op == "call_function" and isinstance(ours := translator.values[node], Tensor):

@@ -36,8 +36,10 @@ from harl.search_policies.sketches.code import (
 from harl.search_policies.sketches.cpu.generated.operands import Columns, Rows
 from harl.search_policies.sketches.cpu.generated.output import Output
 from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
-from harl.search_policies.sketches.program import write_stage
 from harl.search_policies.sketches.cpu.generated.tile import Tile, Vector
+from harl.search_policies.sketches.program import at, axes_by_dimension, place_of
+from harl.search_policies.sketches.settings import RULES
+from harl.tir.blocks import Block
 
 
 def kernel(plan: Plan) -> tvm.IRModule:
@@ -48,12 +50,29 @@ def kernel(plan: Plan) -> tvm.IRModule:
             code.allocate(buffer)
     for block in program.before:
         if block is not product.inlined:
-            write_stage(code, block, product.lanes, plan.cores)
+            _write_stage(code, block, product.lanes, plan.cores)
     _Jobs(code, plan).write()
     for block in program.after:
-        write_stage(code, block, product.lanes, plan.cores)
+        _write_stage(code, block, product.lanes, plan.cores)
     root = s_tir.SBlock([], [], [], "root", code.body())
     return tvm.IRModule({"main": program.func.with_body(s_tir.SBlockRealize([], True, root))})
+
+
+def _write_stage(code: Code, block: Block, lanes: int, cores: int) -> None:
+    """An element-wise stage, in its output's order."""
+    order = axes_by_dimension(block)
+    *outer, last = extents = [block.domain[axis][0] for axis in order]
+    enough = (n for n in range(len(outer)) if math.prod(outer[:n]) >= 4 * cores)
+    large = cores > 1 and math.prod(extents) >= RULES.parallel_from
+    shared = next(enough, len(outer)) if large else 0
+    for job in code.parallel(math.prod(outer[:shared])):
+        first = code.split(job, outer[:shared])
+        for rest in code.grid(outer[shared:]):
+            for vector, width in code.vectors((0, math.ceil(last / lanes)), last, lanes):
+                for lane in code.lanes(width):
+                    axes = dict(zip(order, (*first, *rest, vector * lanes + lane), strict=True))
+                    value = at(block, block.node.body.value, axes)
+                    code.store(block.node.body.buffer, place_of(block, axes), value)
 
 
 class _Jobs:

@@ -8,8 +8,8 @@ from harl.core.dtypes import roundings
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Limit, Sketch, Term
 from harl.search_policies.sketches.cpu.generated.product import Product
-from harl.search_policies.sketches.program import Program
 from harl.search_policies.sketches.cpu.generated.transforms import amplification
+from harl.search_policies.sketches.program import Program
 from harl.search_policies.sketches.settings import GENERATED
 
 _HEADS = {

@@ -13,12 +13,13 @@ import tvm_ffi
 from tvm import tirx
 
 from harl.core.blocking import Form, Operand, Problem
-from harl.search_policies.sketches.contraction import Use, use_of
 from harl.search_policies.sketches.code import Code, Expr, Index, Indices, digits
+from harl.search_policies.sketches.contraction import Use, use_of
 from harl.search_policies.sketches.program import (
     Program,
     at,
     axes_by_dimension,
+    loads_of,
     place_of,
 )
 from harl.search_policies.sketches.settings import GENERATED
@@ -59,6 +60,8 @@ class Product:
     @property
     def applies(self) -> bool:
         contraction = self.program.contraction
+        if set(self.program.dtypes) not in ({"float32"}, {"float64"}):
+            return False
         if self.column not in contraction.spatial or len(contraction.wide(self.column)) != 1:
             return False
         if self.form is Form.DOT and self.problem.left.depth_step != 1:
@@ -166,9 +169,7 @@ class Product:
 
     @cached_property
     def _loads(self) -> list[Expr]:
-        term, main = self.program.main.node.body.value.b, self.program.main
-        var = main.axes[self.column].var
-        loads = term.a, term.b
+        loads, var = loads_of(self.program.main), self.program.main.axes[self.column].var
         return sorted(loads, key=lambda x: any(var.same_as(v) for v in find(x.indices, tirx.Var)))
 
     @cached_property

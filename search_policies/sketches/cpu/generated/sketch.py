@@ -10,7 +10,7 @@ from tvm import s_tir
 from harl.core.blocking import Form, Knob, with_rows_flipped
 from harl.core.hardware import Hardware
 from harl.core.sketch import Ints, Realised
-from harl.core.trial import GENERATED_KEY, TraceJson, generated_text
+from harl.core.trial import TraceJson, generated_text
 from harl.search_policies.sketches.cpu.generated import knobs
 from harl.search_policies.sketches.cpu.generated.kernel import kernel
 from harl.search_policies.sketches.cpu.generated.plan import Plan
@@ -34,11 +34,11 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
         return [self.knobs.get(knob.name.lower(), -1) for knob in Knob]
 
 
-class GeneratedSketch:
+class CpuSketch:
     """Implements `HostSketch`."""
 
     def __init__(self, number: int, product: Product, hardware: Hardware) -> None:
-        self._product, self._hardware = product, hardware
+        self._product, self._hardware, self.problem = product, hardware, product.problem
         self.description = knobs.describe(f"{number}:{product.name}", product.problem, hardware)
 
     def realise(self, decisions: Ints) -> Realised[s_tir.Schedule] | None:
@@ -67,33 +67,26 @@ class GeneratedSketch:
         return flipped
 
 
-def generated_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[GeneratedSketch]:
-    """Numbered from `first`."""
+def cpu_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[CpuSketch]:
     with traces.ignoring_schedule_errors():
-        program = program_of(mod) if hardware.gpu is None else None
-        products = knobs.products_of(program, hardware) if program else ()
-        return [GeneratedSketch(n, each, hardware) for n, each in enumerate(products, first)]
+        products = knobs.products_of(program, hardware) if (program := program_of(mod)) else ()
+        return [CpuSketch(n, each, hardware) for n, each in enumerate(products, first)]
     return []
 
 
-def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
-    """The schedule that any stored trace makes."""
-    if generated_text(trace) is None:
-        return traces.replay(mod, trace)
+def cpu_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
+    """None unless the trace describes one of this program's."""
     if (stored := _stored(trace)) and (program := program_of(mod)):
         product = Product(program, stored.form, stored.column, stored.windows, stored.lanes)
         if product.applies and knobs.allows(product.problem, stored.vector()):
             return _schedule(Plan(product, stored.vector(), stored.cores))
-    raise traces.TraceError("Its trace describes no kernel that this HARL can write.")
+    return None
 
 
 def _schedule(plan: Plan) -> s_tir.Schedule:
     product, values = plan.product, {knob.name.lower(): plan[knob] for knob in Knob}
     known = product.form, product.column, product.transformed, product.lanes, plan.cores
-    text = msgspec.json.encode(_Stored(1, *known, values)).decode()  # type: ignore[arg-type]
-    schedule = s_tir.Schedule(kernel(plan))
-    schedule.annotate(schedule.get_sblock("root"), GENERATED_KEY, text)
-    return schedule
+    return traces.generated(kernel(plan), _Stored(1, *known, values))  # type: ignore[arg-type]
 
 
 def _stored(trace: TraceJson) -> _Stored | None:

@@ -1,0 +1,139 @@
+"""The product's ways to a GPU, each from the call to a right result. Any of them may raise."""
+
+import contextlib
+import runpy
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import tvm
+import tvm_ffi
+from torch import nn
+
+import harl
+from benchmarks.cuda import samples
+from benchmarks.rack import Rack
+from harl.build.workers import ForkServer
+from harl.graph.importers.model import made_up
+from harl.measure.measurer import MeasureCandidate
+from harl.runtime import arrays
+from harl.runtime.cuda import local_gpu
+from harl.search_policies.sketches.gpu.code import GpuCode
+from harl.tir.operator import operator_of
+from harl.torch_backend import backend
+
+GEMM = "gemm:40x56x72"
+TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@contextlib.contextmanager
+def options(trials: int) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield {"max_trials": trials, "work_dir": folder, "seed": 1, "verbose": False}
+
+
+def kernels(trials: int) -> str:
+    """Random generated kernels, as the emulator checks them."""
+    ((_, made, right),) = samples.check(["cuda -tf32"], samples.WORKLOADS, trials // 2, 0)
+    assert made == right, f"{right} of {made} are right"
+    return f"{made} are right"
+
+
+def operator(trials: int) -> str:
+    """Tuned here, then built, and exported in both forms."""
+    with options(trials) as given:
+        result, folder = harl.tune(GEMM, "cuda", **given), Path(given["work_dir"])
+        assert not (errors := [t.error for t in result.trials if t.error and "run" in t.error]), (
+            errors
+        )
+        a, b, c = (made_up(shape, "float32") for shape in ((40, 72), (72, 56), (40, 56)))
+        for module in (
+            result.build(),
+            tvm.runtime.load_module(str(result.export(folder / "kernel.so"))),
+            runpy.run_path(str(result.export(folder / "kernel.py")))["build"](),
+        ):
+            tensors = [tvm.runtime.tensor(each, local_gpu(0)) for each in (a, b, c)]
+            module["main"](*tensors)
+            np.testing.assert_allclose(tensors[-1].numpy(), a @ b, atol=1e-4)
+    return f"{sum(not trial.error for trial in result.trials)} of {trials} trials are right"
+
+
+def faults(trials: int) -> str:
+    """A kernel that writes far past its buffer, and one that never ends, cost a trial each."""
+    bad, func = [], operator_of(GEMM).mod["main"]
+    for hangs in (False, True):
+        code, (a, _, c) = GpuCode(), func.params
+        for _ in code.launch(1, 32):
+            for _ in code.rolled(2**30 if hangs else 1):
+                for step in code.rolled(2**30 if hangs else 1):
+                    row = code.opaque(step % 2 if hangs else tvm.tirx.const(2**24))
+                    code.store(c, [row, 0], c[0, 0] * a[0, 0] + 1)
+        bad.append(code.module(func))
+
+    def candidate(name: str, mod: tvm.IRModule, *limits: float) -> MeasureCandidate:
+        return MeasureCandidate(name, bad.pop(0) if bad else mod, *limits)
+
+    with options(trials + 2) as given, mock.patch("harl.driver.task.MeasureCandidate", candidate):
+        errors = [trial.error for trial in harl.tune(GEMM, "cuda", **given).trials]
+    failed = [each for each in errors if each and each.startswith("run")]
+    assert len(failed) == 2, errors
+    return " | ".join(each[-80:] for each in failed)
+
+
+def rpc(trials: int) -> str:
+    """Through a tracker and a server on this machine."""
+    with contextlib.closing(ForkServer()) as server, options(trials) as given:
+        board = (rack := Rack(server)).add()
+        result = harl.tune(GEMM, "cuda", rpc=rack.rpc, **given)
+    assert {trial.device for trial in result.trials if trial.latency_s} == {board.name}
+    return f"{sum(not trial.error for trial in result.trials)} of {trials} trials are right"
+
+
+def network(trials: int) -> str:
+    """Tuned, exported and loaded; then called from the host, and on two streams of the GPU."""
+    torch.manual_seed(0)
+    layers = nn.Linear(24, 300), nn.GELU(), nn.Linear(300, 20), nn.LayerNorm(20), nn.Softmax(-1)
+    image = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.AdaptiveAvgPool2d(1)
+    cases: list[tuple[nn.Module, Callable[[], torch.Tensor]]] = [
+        (nn.Sequential(nn.Embedding(50, 24), *layers), lambda: torch.randint(50, (2, 9))),
+        (nn.Sequential(*image), lambda: torch.randn(1, 3, 9, 9)),
+    ]
+    for model, example in cases:
+        model = model.eval().to(TORCH_DEVICE).requires_grad_(False)
+        with options(trials) as given:
+            tuned = harl.tune_network(model, example().to(TORCH_DEVICE), "cuda", **given)
+            loaded = harl.load(tuned.export(Path(given["work_dir"], "net.so")))
+        assert "cuda_graph.run_or_capture" in tuned._module["as_text"]()
+        device, exact = local_gpu(0), model.cpu()
+        for net, stream in ((tuned, 0), (loaded, 0), (loaded, device.create_raw_stream())):
+            expected = exact(x := example())
+            on_gpu = tvm.runtime.tensor(x.numpy(), device)
+            with tvm_ffi.use_raw_stream(device, stream):
+                outputs = [net(on_gpu), net(x.numpy())]
+            assert outputs[0].device == device
+            if TORCH_DEVICE == "cuda":
+                with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+                    output = net(x.cuda())
+                    assert output.is_cuda
+                    outputs.append(output.cpu())
+            for output in outputs:
+                torch.testing.assert_close(arrays.to_torch(output), expected, atol=1e-4, rtol=1e-3)
+    return f"with PyTorch on the {TORCH_DEVICE}"
+
+
+def torch_compile(trials: int) -> str:
+    model = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 8)).eval().to(TORCH_DEVICE)
+    x = torch.randn(5, 24, device=TORCH_DEVICE)
+    with options(trials) as given, torch.no_grad(), mock.patch("warnings.warn") as warn:
+        compiled = torch.compile(model, backend=backend, options={**given, "target": "cuda"})
+        for each in (x, -x):
+            torch.testing.assert_close(compiled(each), model(each), atol=1e-4, rtol=1e-3)
+    assert "eagerly" not in str(warn.call_args_list), warn.call_args_list
+    return f"with PyTorch on the {TORCH_DEVICE}"
+
+
+CHECKS = kernels, operator, faults, rpc, network, torch_compile

@@ -1,0 +1,32 @@
+"""Kernels that HARL writes itself, for either kind of device."""
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import s_tir
+
+from harl.core.hardware import Hardware
+from harl.core.trial import TraceJson, generated_text
+from harl.search_policies.sketches.cpu.generated.sketch import CpuSketch, cpu_kernel, cpu_sketches
+from harl.search_policies.sketches.gpu.sketch import GpuSketch, gpu_kernel, gpu_sketches
+from harl.tir import traces
+
+GeneratedSketch = CpuSketch | GpuSketch
+
+
+def generated_sketches(
+    mod: tvm.IRModule, hardware: Hardware, first: int
+) -> Sequence[GeneratedSketch]:
+    """Numbered from `first`."""
+    if hardware.gpu is None:
+        return cpu_sketches(mod, hardware, first)
+    return gpu_sketches(mod, hardware.gpu, first)
+
+
+def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
+    """The schedule that any stored trace makes."""
+    if generated_text(trace) is None:
+        return traces.replay(mod, trace)
+    if schedule := cpu_kernel(mod, trace) or gpu_kernel(mod, trace):
+        return schedule
+    raise traces.TraceError("Its trace describes no kernel that this HARL can write.")

@@ -1,0 +1,1 @@
+"""Kernels that HARL writes for NVIDIA's GPUs."""

@@ -1,0 +1,168 @@
+"""The kernels of a batch of matrix products.
+
+[a kernel for each stage before]
+blocks: batch, parts of the sum, groups of rows, columns, rows
+  start the first tiles on their way to shared memory
+  turns
+    wait for this turn's tiles; barrier
+    start a later turn's, into the stage that the last turn has read
+    multiply
+  write back, through the epilogue
+[a kernel that adds up the parts, and has the epilogue]
+[a kernel for each stage after]
+"""
+
+import math
+from collections.abc import Sequence
+from typing import SupportsInt
+
+import tvm
+from tvm import tirx
+
+from harl.core.gpu import VECTOR_BYTES
+from harl.core.gpu_tiles import MatmulKnob, Tiles
+from harl.search_policies.sketches.code import Index
+from harl.search_policies.sketches.gpu import instructions
+from harl.search_policies.sketches.gpu.code import GpuCode, address
+from harl.search_policies.sketches.gpu.cores import ScalarCores, Sums, TensorCores
+from harl.search_policies.sketches.gpu.product import Product, joined
+from harl.search_policies.sketches.gpu.tiles import SharedTile, Work
+from harl.search_policies.sketches.program import at, axes_by_dimension, place_of
+from harl.tir.blocks import Block
+
+
+def kernel(product: Product, tiles: Tiles) -> tvm.IRModule:
+    """`tiles` are those of one decision vector."""
+    program, problem, code, parts = product.program, product.problem, GpuCode(), None
+    stages = *product.before, product.last, *program.after
+    written = [block.node.body.buffer for block in stages]
+    scratch = [b for b in program.func.body.block.alloc_buffers if any(map(b.same_as, written))]
+    if tiles.split > 1:
+        shape = [int(tiles.split), problem.batch, problem.rows, problem.columns]
+        scratch.append(parts := tirx.decl_buffer(shape, f"float{8 * problem.sum_bytes}", "parts"))
+    for block in product.before:
+        _write_stage(code, block)
+    _write_product(code, product, tiles, parts)
+    if parts is not None:
+        _add_up(code, product, parts)
+    for block in program.after:
+        _write_stage(code, block)
+    return code.module(program.func, scratch)
+
+
+def _write_product(code: GpuCode, product: Product, tiles: Tiles, parts: tirx.Buffer) -> None:
+    problem, resident, height = (
+        product.problem,
+        int(tiles.knobs[MatmulKnob.RESIDENT]),
+        int(tiles.group),
+    )
+    grid: list[SupportsInt] = [
+        problem.batch,
+        tiles.split,
+        tiles.row_blocks // height,
+        tiles.column_blocks,
+        height,
+    ]
+    for block, thread in code.launch(int(tiles.blocks), int(tiles.threads), resident):
+        number, part, group, column, row = code.split(block, [int(each) for each in grid])
+        corner = (group * height + row) * int(tiles.rows), column * int(tiles.columns)
+        shared, batch = (
+            code.shared(int(tiles.shared_bytes)),
+            code.split(number, product.sizes(product.batch)),
+        )
+        work = Work(code, product, tiles, thread, shared, batch, part * int(tiles.turns))
+        operands = [SharedTile(work, right=bool(i), first=corner[i]) for i in range(2)]
+        cores = (TensorCores if problem.tensor_cores else ScalarCores)(work, operands)
+        _pipeline(code, tiles, operands, cores)
+        for row, column, width, total in cores.results():
+            sums = code.opaque(corner[0] + row), code.opaque(corner[1] + column), width, total
+            _write_back(work, sums, None if parts is None else (parts, part, number))
+
+
+def _pipeline(
+    code: GpuCode, tiles: Tiles, operands: Sequence[SharedTile], cores: ScalarCores | TensorCores
+) -> None:
+    """The one barrier of a turn also ends the turn before, so that its stage may be written."""
+    turns, buffers, direct = int(tiles.turns), int(tiles.buffers), any(x.direct for x in operands)
+    ahead = int(tiles.knobs[MatmulKnob.STAGES]) - 1
+    for turn in code.unrolled(ahead):
+        for operand in operands:
+            operand.fetch(turn, turn)
+        for operand in operands:
+            operand.put(turn)
+        if direct:
+            code.call(instructions.commit())
+    for turn in code.rolled(turns):
+        if direct:
+            code.call(instructions.wait(ahead - 1))
+        code.barrier()
+        now, later = (code.split(each, [turns, buffers])[1] for each in (turn, turn + ahead))
+        fetching = operands if ahead < turns else ()
+        for operand in fetching:
+            with code.only_if([turn < turns - ahead]):
+                operand.fetch(turn + ahead, later)
+        if direct:
+            code.call(instructions.commit())
+        cores.multiply(now)
+        for operand in fetching:
+            with code.only_if([turn < turns - ahead]):
+                operand.put(later)
+
+
+def _write_back(work: Work, sums: Sums, part: "tuple[tirx.Buffer, Index, Index] | None") -> None:
+    code, product, problem = work.code, work.product, work.product.problem
+    row, first, width, total = sums
+    most = (
+        math.gcd(problem.columns, VECTOR_BYTES // problem.sum_bytes)
+        if part
+        else problem.output_vector
+    )
+    vector = math.gcd(width, most)
+    for number in code.unrolled(width // vector):
+        column = first + number * vector
+        inside = [row < problem.rows] * bool(problem.rows % work.tiles.rows)
+        inside += [column < problem.columns] * bool(problem.columns % work.tiles.columns)
+        with code.only_if(inside):
+            places = [
+                code.split(i, product.sizes(a))
+                for i, a in ((row, product.rows), (column, product.columns))
+            ]
+            axes = joined(
+                (product.batch, work.batch),
+                *zip((product.rows, product.columns), places, strict=True),
+            )
+            values = []
+            for lane in range(vector):
+                value = total(number * vector + lane)
+                moved = {axis: axes[axis] + lane for axis in product.columns[-1:]}
+                values.append(
+                    (part[0][part[1], part[2], row, column], value)
+                    if part
+                    else product.output(axes | moved, value)
+                )
+            place = values[0][0]
+            if vector == 1:
+                code.store(place.source, place.indices, values[0][1])
+                continue
+            held = code.buffer("outputs", [vector], str(place.source.dtype))
+            for lane, (_, value) in enumerate(values):
+                code.store(held, [lane], value)
+            code.call(instructions.store(vector), tirx.address_of(place), address(held, 0))
+
+
+def _add_up(code: GpuCode, product: Product, parts: tirx.Buffer) -> None:
+    """Always in one order, so that a kernel gives the same bits at each call."""
+    count, *extents = map(int, parts.shape)
+    for index in code.elements(extents):
+        first, *rest = (parts[(part, *index)] for part in range(count))
+        groups = zip((product.batch, product.rows, product.columns), index, strict=True)
+        axes = joined(*((a, code.split(i, product.sizes(a))) for a, i in groups))
+        place, value = product.output(axes, code.bind(sum(rest, first)))
+        code.store(place.source, place.indices, value)
+
+
+def _write_stage(code: GpuCode, block: Block) -> None:
+    for index in code.elements(block.accesses[0].shape):
+        axes = dict(zip(axes_by_dimension(block), index, strict=True))
+        value = at(block, block.node.body.value, axes)
+        code.store(block.node.body.buffer, place_of(block, axes), value)

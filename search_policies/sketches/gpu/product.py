@@ -1,0 +1,169 @@
+"""A sum of products as a batch of matrix products. A convolution's matrices are never stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.sym import Analyzer
+
+from harl.core.dtypes import HALVES, bits
+from harl.core.gpu import VECTOR_BYTES
+from harl.core.gpu_tiles import ASYNC_FROM, Matmul, Source
+from harl.search_policies.sketches.code import Expr, Index, Indices, flat
+from harl.search_policies.sketches.program import Program, at, axes_by_dimension, loads_of
+from harl.tir.blocks import Block, find
+
+Axes = Mapping[int, Index]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A load, in the axes of the sum's block. It is zero where its `guard` doesn't hold."""
+
+    main: Block
+    load: Expr
+    guard: Expr | None = None
+    border: Block | None = None
+    """The stage that the guard stands for."""
+
+    def place(self, axes: Axes) -> tuple[Expr, list[Expr]]:
+        guards = [] if self.guard is None else [at(self.main, self.guard, axes)]
+        return at(self.main, self.load, axes), guards
+
+    def uses(self, axis: int) -> bool:
+        return _mentions([self.load, self.guard], self.main.axes[axis].var)
+
+    def run(self, axis: int, extent: int) -> tuple[int, int]:
+        """The neighbours in memory along an axis, and how many of them one load may take."""
+        follows, vector = _alignment(self.load, self.main.axes[axis].var, extent)
+        guarded = _mentions([self.guard], self.main.axes[axis].var)
+        return extent if follows else 1, 1 if guarded else vector
+
+
+class Product:
+    """The columns are on the side that has the output's last axis."""
+
+    def __init__(self, program: Program, *, tensor_cores: bool, capability: int) -> None:
+        self.program, self._tensor_cores, self.capability = program, tensor_cores, capability
+        main, contraction = program.main, program.contraction
+        self.dtype, self.extents = program.dtypes[1], list(contraction.extents)
+        self.last = program.epilogue or main
+        for axis, size in zip(axes_by_dimension(main), self.last.accesses[0].shape, strict=True):
+            self.extents[axis] = size
+        spatial = [axis for axis in axes_by_dimension(main) if axis in contraction.spatial]
+        operands = [_operand(program, load) for load in loads_of(main)]
+        own = [[a for a in spatial if each.uses(a)] for each in operands]
+        single = [a for a in spatial if (a in own[0]) != (a in own[1])]
+        step = -1 if single and single[-1] in own[0] else 1
+        (self.left, self.right), own = operands[::step], own[::step]
+        self.batch = [axis for axis in spatial if axis in own[0] and axis in own[1]]
+        self.columns = [axis for axis in own[1] if axis not in self.batch]
+        rows = [axis for axis in spatial if axis not in own[1]]
+        self.rows = sorted(rows, key=lambda axis: self._run(self.left, [axis]))
+        self.depth = sorted(
+            contraction.reduced, key=lambda a: [self._run(x, [a]) for x in (self.left, self.right)]
+        )
+
+    def sizes(self, axes: Sequence[int]) -> list[int]:
+        return [self.extents[axis] for axis in axes]
+
+    def output(self, axes: Axes, total: Expr) -> tuple[Expr, Expr]:
+        """Where a sum goes, and what the epilogue makes of it."""
+        main, store = self.program.main, self.last.node.body
+        total = total.astype(self.program.dtypes[0])
+        pairs = zip(*map(axes_by_dimension, (self.last, main)), strict=True)
+        axes = {theirs: axes.get(ours, 0) for theirs, ours in pairs}
+        place = at(self.last, store.buffer[tuple(store.indices)], axes)
+        if self.last is main:
+            return place, total
+        sums = main.node.body.buffer
+        swap = tvm.ir.TensorLoad, lambda load: total if load.source.same_as(sums) else load
+        return place, tvm_ffi.structural_map(at(self.last, store.value, axes), swap)
+
+    @cached_property
+    def before(self) -> list[Block]:
+        borders = self.left.border, self.right.border
+        return [b for b in self.program.before if all(b is not each for each in borders)]
+
+    @cached_property
+    def problem(self) -> Matmul:
+        counts = self.program.epilogue.operations() if self.program.epilogue else {}
+        sides = self.batch, self.rows, self.columns, self.depth
+        batch, rows, columns, depth = (math.prod(self.sizes(each)) for each in sides)
+        return Matmul(
+            self._tensor_cores,
+            *(batch, rows, columns, depth),
+            item_bytes=bits(self.dtype) // 8,
+            left=self._source(self.left, self.rows),
+            right=self._source(self.right, self.columns),
+            output_vector=self._output_vector(),
+            epilogue=counts.get("arithmetic", 0) + 8 * counts.get("call", 0),
+            other_stages=tuple(
+                2 * block.iterations * block.operands[0].item_bytes
+                for block in (*self.before, *self.program.after)
+            ),
+        )
+
+    def _run(self, operand: Operand, axes: Sequence[int]) -> tuple[int, int]:
+        return operand.run(axes[-1], self.extents[axes[-1]]) if axes else (1, 1)
+
+    def _source(self, operand: Operand, free: Sequence[int]) -> Source:
+        along, across = self._run(operand, self.depth), self._run(operand, free)
+        indices = (
+            len(self.depth)
+            - 1
+            + len(find(operand.guard, tirx.And) if operand.guard is not None else ())
+        )
+        size = math.prod(map(int, operand.load.source.shape))
+        return Source(size, along >= across, *max(along, across), indices)
+
+    def _output_vector(self) -> int:
+        """Without bfloat16 in hardware, TVM would widen the registers that hold a vector of it."""
+        dtype = str(self.last.node.body.buffer.dtype)
+        plain = dtype in ("float16", "float32", "float64")
+        if not self.columns or not (plain or (dtype in HALVES and self.capability >= ASYNC_FROM)):
+            return 1
+        axes = {number: axis.var for number, axis in enumerate(self.program.main.axes)}
+        place, column = self.output(axes, tirx.const(0, "float32"))[0], self.columns[-1]
+        return _alignment(place, axes[column], self.extents[column])[1]
+
+
+def joined(*groups: tuple[Sequence[int], Indices]) -> dict[int, Index]:
+    return {a: i for axes, index in groups for a, i in zip(axes, index, strict=True)}
+
+
+def _operand(program: Program, load: Expr) -> Operand:
+    """A border of zeros costs no stage of its own: the copy to shared memory makes it."""
+    main = program.main
+    for block in program.before if program.only_for(main, load.source) else ():
+        if not block.node.body.buffer.same_as(load.source):
+            continue
+        axes = dict(zip(axes_by_dimension(block), load.indices, strict=True))
+        value = at(block, block.node.body.value, axes)
+        if isinstance(value, tvm.ir.Call) and value.op.name.endswith("if_then_else"):
+            guard, inner, filler = value.args
+            zero = isinstance(filler, tirx.FloatImm) and filler.value == 0
+            if zero and isinstance(inner, tvm.ir.TensorLoad) and len(find(value, type(inner))) == 1:
+                return Operand(main, inner, guard, block)
+    return Operand(main, load)
+
+
+def _alignment(load: Expr, var: tirx.Var, extent: int) -> tuple[bool, int]:
+    """Whether a step of `var` is one of an element, and the widest vector that is then aligned."""
+    offset = tirx.convert(flat(load.indices, [int(size) for size in load.source.shape]))
+    rest = (analyzer := Analyzer()).simplify(offset - var)
+    if _mentions([rest], var):
+        return False, 1
+    starts = analyzer.modular_set(rest)
+    most = VECTOR_BYTES // load.source.dtype.itemsize
+    return True, math.gcd(most, extent, int(starts.coeff), int(starts.base))
+
+
+def _mentions(exprs: Sequence[Expr | None], var: tirx.Var) -> bool:
+    return any(var.same_as(v) for each in exprs if each is not None for v in find(each, tirx.Var))
