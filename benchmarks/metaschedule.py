@@ -9,6 +9,7 @@ build ever ends.
 from __future__ import annotations
 
 import json
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -58,8 +59,8 @@ class WarmBuilder(ms.builder.PyBuilder):
 class Clock(ms.measure_callback.PyMeasureCallback):
     """Keeps the best trace and the wall time after each batch that reaches a checkpoint."""
 
-    def __init__(self, checkpoints: list[dict[str, Any]]) -> None:
-        self.checkpoints = checkpoints
+    def __init__(self, checkpoints: list[dict[str, Any]], ends_at: float) -> None:
+        self.checkpoints, self.ends_at = checkpoints, ends_at
         self.seen: list[tuple[float, Any]] = []
 
     def apply(self, _: Any, task: int, candidates: Any, builds: Any, results: Any) -> None:
@@ -69,6 +70,8 @@ class Clock(ms.measure_callback.PyMeasureCallback):
             wall_s = round(time.time() - psutil.Process().create_time(), 1)
             trace = min(self.seen, key=lambda each: each[0])[1].as_json()
             self.checkpoints.append({"trials": len(self.seen), "wall_s": wall_s, "trace": trace})
+        if time.time() >= self.ends_at:
+            raise TimeoutError
 
 
 @click.command()
@@ -77,7 +80,10 @@ class Clock(ms.measure_callback.PyMeasureCallback):
 @click.argument("variant", type=click.Choice(["warm", "stock", "droplet"]))
 @click.argument("trials", type=int)
 @click.argument("output", type=Path)
-def main(workload: str, target: str, variant: str, trials: int, output: Path) -> None:
+@click.option("--seconds", default=math.inf, help="Stop after the batch that ends past this.")
+def main(
+    workload: str, target: str, variant: str, trials: int, output: Path, seconds: float
+) -> None:
     """Tune WORKLOAD for TARGET (JSON), and write the winning trace to OUTPUT."""
     func = tvm.te.create_prim_func(parse(workload).tensors())
     config = json.loads(target)
@@ -85,20 +91,28 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
     if variant != "stock":
         import_intrinsics()
     checkpoints: list[dict[str, Any]] = []
+    ends_at = psutil.Process().create_time() + seconds
     with tempfile.TemporaryDirectory() as folder:
-        ms.tune_tir(
-            func,
-            tvm.target.Target(config),
-            folder,
-            max_trials_global=trials,
-            builder=ms.builder.LocalBuilder(max_workers=cores, timeout_sec=COLD_BUILD_TIMEOUT_S)
-            if variant == "stock"
-            else WarmBuilder(cores),
-            measure_callbacks=[*ms.MeasureCallback.create("default"), Clock(checkpoints)],
-            num_tuning_cores=cores,
-            seed=1,
-            post_optimization=variant == "droplet",
-        )
+        try:
+            ms.tune_tir(
+                func,
+                tvm.target.Target(config),
+                folder,
+                max_trials_global=trials,
+                builder=ms.builder.LocalBuilder(max_workers=cores, timeout_sec=COLD_BUILD_TIMEOUT_S)
+                if variant == "stock"
+                else WarmBuilder(cores),
+                measure_callbacks=[
+                    *ms.MeasureCallback.create("default"),
+                    Clock(checkpoints, ends_at),
+                ],
+                num_tuning_cores=cores,
+                seed=1,
+                post_optimization=variant == "droplet",
+            )
+        except RuntimeError:  # As the clock's error comes back.
+            if time.time() < ends_at:
+                raise
         # Droplet writes to the folder, not to the database that `tune_tir` returns.
         database = ms.database.JSONDatabase(work_dir=folder)
         winner = ms.tir_integration.compile_tir(database, func, tvm.target.Target(config))

@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import math
 import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import click
 import numpy as np
@@ -30,6 +32,7 @@ from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.targets.cpu import expanded
 from harl.targets.device import DeviceSpec
+from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
 
 STOCK, PROPOSED, VARIED = 6, 16, 20
@@ -43,17 +46,29 @@ BUILD_S = 1.5
 @click.option("--target", help="Such as 'llvm -mcpu=haswell', for other instructions.")
 def main(minutes: float, target: str | None) -> None:
     """Leave the machine to it. It adds to this CPU's file, and may be stopped at any time."""
-    ends_at = time.monotonic() + 60 * minutes
+    collect(minutes, target, timings.FOLDER)
+
+
+def collect(minutes: float, target: str | None, folder: Path, names: Sequence[str] = ()) -> int:
+    """Gives the count of new timings. With `names`, it times those programs and no random ones."""
+    ends_at, count = time.monotonic() + 60 * minutes, 0
     with contextlib.closing(ForkServer("harl.measure.timing_worker")) as server:
         device, pool = device_for(expanded(target), None, server, print), BuildPool(server)
-        path = timings.FOLDER / f"{machine_name(device.config).partition('-tvm-')[0]}.jsonl.xz"
+        gpu = device.gpu_info
+        name = f"gpu-{gpu.name}" if gpu else machine_name(device.config).partition("-tvm-")[0]
+        path = folder / f"{name.lower().replace(' ', '-')}.jsonl.xz"
         done = sum(1 for _ in timings.read(path)) if path.exists() else 0
-        for number in itertools.takewhile(
-            lambda _: time.monotonic() < ends_at, itertools.count(done)
-        ):
-            found = program(number, zlib.crc32(path.name.encode()), device.hardware)
+        for number in range(len(names)) if names else itertools.count(done):
+            if names:
+                found = Program(names[number], operator_of(names[number]).mod)
+            else:
+                found = program(number, zlib.crc32(path.name.encode()), device.hardware)
             timings.append(path, timed := _timed(found, device, pool, number))
             click.echo(f"{number}: {len(timed.trials)} timings of {timed.name}", err=True)
+            count += len(timed.trials)
+            if time.monotonic() >= ends_at:
+                break
+    return count
 
 
 def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> timings.Timed:
@@ -61,13 +76,17 @@ def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> ti
         device = device.for_network(2**40)
     hardware = replace(device.hardware, cache_bytes=cpu((), 1, local=True).cache_bytes)
     timed = timings.Timed(found.name, tvm.ir.save_json(found.mod), device.config, hardware, [])
+    patience_s = BUILD_S if device.gpu is None else math.inf
     timed.with_stock = seed % 3 == 0
     with contextlib.closing(Measuring(pool, device, found.mod, found.weights or ())) as measurer:
 
         def measure(proposals: Sequence[Proposal[s_tir.Schedule]]) -> None:
             batch = {f"{len(timed.trials)}.{i}": each for i, each in enumerate(proposals)}
             measurer.submit(
-                [MeasureCandidate(k, p.candidate.mod, patience_s=BUILD_S) for k, p in batch.items()]
+                [
+                    MeasureCandidate(k, p.candidate.mod, patience_s=patience_s)
+                    for k, p in batch.items()
+                ]
             )
             for key, outcome in measurer.outcomes().items():
                 if isinstance(outcome, Timing):

@@ -15,6 +15,7 @@ from harl.tir.operator import operator_of
 
 FLOPS = (4e6, 5e9)
 """Of a contraction. A smaller one takes no longer than its call, and a larger is slow to time."""
+GPU_SCALE = 4
 FAMILIES = (
     *("gemm", "conv2d", "layer:conv2d", "dense", "layer:linear", "batch_matmul", "conv1d", "gemm"),
     *("layer:linear", "conv3d", "layer:conv2d", "conv2d_transpose", "conv2d", "gemm", "dense"),
@@ -31,23 +32,28 @@ class Program:
 
 
 def program(number: int, seed: int, hardware: Hardware) -> Program:
-    """The families take turns."""
+    """The families take turns. A GPU gets larger programs, and some in float16."""
+    scale = 1 if hardware.gpu is None else GPU_SCALE
     family, rng = FAMILIES[number % len(FAMILIES)], np.random.default_rng([seed, number])
     while True:
         if family.startswith("layer:"):
             name, model, x = _layer(family, rng)
             subgraphs = lower(model_of(model.eval(), x).graph, hardware).subgraphs
             found = [(operator_of(each.func), tuple(each.weights)) for each in subgraphs]
-            found = [each for each in found if each[1] and FLOPS[0] < each[0].flops < FLOPS[1]]
+            found = [
+                each for each in found if each[1] and FLOPS[0] < each[0].flops / scale < FLOPS[1]
+            ]
             if found:
                 operator, weights = found[rng.integers(len(found))]
                 return Program(name, operator.mod, weights)
         else:
-            operator = operator_of(_name(family, rng))
+            operator = operator_of(
+                _name(family, rng) + ",dtype=float16" * (scale > 1 and number % 3 == 1)
+            )
             light = family in ("rows", "depthwise_conv2d")
             if (
                 (FLOPS[0] / 20 if light else FLOPS[0])
-                < operator.flops
+                < operator.flops / scale
                 < FLOPS[1] / (1 + 30 * light)
             ):
                 return Program(operator.name, operator.mod)

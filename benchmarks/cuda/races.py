@@ -1,0 +1,117 @@
+"""HARL beside cuBLAS, cuDNN, MetaSchedule and eager PyTorch, timed in turn on one GPU."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+
+import harl
+from benchmarks.cuda.checks import TORCH_DEVICE
+from benchmarks.harl_run import harl_run
+from benchmarks.peers import ROOT
+from benchmarks.turns import ROUNDS, paired
+from harl.build.cuda import our_compiler
+from harl.graph.importers.model import made_up
+from harl.graph.importers.pytorch.precision import exactly
+from harl.runtime import arrays
+from harl.runtime.cuda import local_gpu
+from harl.search_policies.sketches.generated import replay
+from harl.targets.cuda import cuda_target
+from harl.targets.device_info import gpu_info
+from harl.targets.hardware import config_of
+from harl.tir.operator import operator_of
+from harl.workloads import models, names
+from harl.workloads.libraries import library_calls
+
+SAMPLE_S = 0.02
+Figures = dict[str, Any]
+
+
+def operator(workload: str, seconds: float, *, peer: bool) -> Figures:
+    """No side may use TF32. In float16, HARL and the library sum in float32."""
+    device, op, named = local_gpu(0), operator_of(workload), names.parse(workload)
+    target, dtype = cuda_target({"kind": "cuda"}, gpu_info(device)), named.options["dtype"]
+    run = harl_run(workload, seconds, 1, "cuda")
+    traces = {"HARL": run.trace}
+    figures: Figures = {"trials": run.trials, "precision": f"{dtype}, float32 sums, no TF32"}
+    if peer:
+        with tempfile.TemporaryDirectory() as folder:
+            winner, began = Path(folder, "winner.json"), time.time()
+            arguments = [workload, json.dumps(config_of(target)), "warm", "10000", str(winner)]
+            command = [sys.executable, "-m", "benchmarks.metaschedule", *arguments]
+            subprocess.run([*command, f"--seconds={seconds}"], cwd=ROOT, check=True)
+            traces["MetaSchedule"] = json.loads(winner.read_text())["trace"]
+            figures["MetaSchedule's seconds"] = round(time.time() - began)
+    *inputs, output = (made_up(tuple(map(int, p.shape)), dtype) for p in op.mod["main"].params)
+    wide = [arrays.to_torch(each).double() for each in inputs]
+    expected = arrays.to_numpy(library_calls(named, wide)["torch"](), "The output")
+
+    def error(result: Any) -> float:
+        """The largest, over the output's deviation."""
+        array = arrays.to_numpy(result.to_dense() if arrays.is_torch(result) else result, "Output")
+        return float(f"{abs(array - expected).max() / expected.std():.2g}")
+
+    torch.backends.cudnn.benchmark = True
+    found = library_calls(named, [arrays.to_torch(each).to(TORCH_DEVICE) for each in inputs])
+    calls = {f"the library, {number}": call for number, call in enumerate(found.values())}
+    with exactly():
+        figures["the library's error"] = max(error(call()) for call in calls.values())
+        for name, trace in traces.items():
+            with our_compiler(target):
+                main = tvm.tirx.build(replay(op.mod, trace).mod, target=target)["main"]
+            tensors = [tvm.runtime.tensor(each, device) for each in (*inputs, output)]
+            calls[name] = partial(main, *tensors)
+            calls[name]()
+            figures[f"{name}'s error"] = error(tensors[-1])
+        assert figures["HARL's error"] < (1e-4 if dtype == "float32" else 1e-2), figures
+        times = _in_turn(calls)
+    ours, peers = times.pop("HARL"), {"MetaSchedule": times.pop("MetaSchedule", [])}
+    peers["the library"] = min(times.values(), key=statistics.median)
+    figures["GFLOPS"] = round(op.flops / statistics.median(ours) / 1e9, 1)
+    return figures | {f"over {n}": round(paired(t, ours), 2) for n, t in peers.items() if t}
+
+
+def network(name: str | None, seconds: float) -> Figures:
+    """With no name, a model that the emulator can run."""
+    small = torch.nn.Linear(16, 8).eval(), [torch.randn(4, 16)]
+    model, inputs = models.parse(name).build() if name else small
+    model, inputs = model.to(TORCH_DEVICE), [each.to(TORCH_DEVICE) for each in inputs]
+    with tempfile.TemporaryDirectory() as folder:
+        net = harl.tune_network(
+            model, inputs, "cuda", time_limit_s=seconds, work_dir=folder, seed=1
+        )
+    with torch.no_grad(), exactly():
+        times = _in_turn({"HARL": partial(net, *inputs), "eager": partial(model, *inputs)})
+    return {
+        "trials": len(net.trials),
+        "precision": "float32, no TF32",
+        "milliseconds": round(1e3 * statistics.median(times["HARL"]), 3),
+        "over PyTorch eager": round(paired(times["eager"], times["HARL"]), 2),
+    }
+
+
+def _in_turn(calls: dict[str, Callable[[], object]]) -> dict[str, list[float]]:
+    """Both TVM and PyTorch launch on the default stream."""
+
+    def sample(call: Callable[[], object], count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            call()
+        tvm.cuda().sync()
+        return (time.perf_counter() - began) / count
+
+    counts = {
+        n: int(np.ceil(SAMPLE_S / min(sample(c, 3) for _ in range(3)))) for n, c in calls.items()
+    }
+    rounds = [[sample(call, counts[name]) for name, call in calls.items()] for _ in range(ROUNDS)]
+    return dict(zip(calls, map(list, zip(*rounds, strict=True)), strict=True))
