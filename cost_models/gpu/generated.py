@@ -117,10 +117,8 @@ def _turn(problem: Matmul, tiles: Tiles, rate: float) -> Floats:
         count, size = tiles.knobs[knob], tile.side * tiles.depth * item
         if problem.tensor_cores:
             fragments = count * tiles.depth * item / STEP_BYTES
-            reads, shared = (
-                reads + fragments * np.where(tile.swizzled, 1, 4),
-                shared + 4 * fragments,
-            )
+            reads = reads + fragments * np.where(tile.swizzled, 1, 4)
+            shared = shared + 4 * fragments
         else:
             width = np.where(tile.along_depth, VECTOR_BYTES, np.gcd(count * item, VECTOR_BYTES))
             loads = count * tiles.depth * item / width

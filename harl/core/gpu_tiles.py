@@ -113,13 +113,10 @@ class Tile:
     def __init__(self, tiles: Tiles, source: Source, side: Ints) -> None:
         problem, knobs, item = tiles.problem, tiles.knobs, tiles.problem.item_bytes
         self.side, self.turned = side, (knobs[MatmulKnob.TRANSPOSE] > 0) & source.along_depth
-        run = tiles.depth if source.along_depth else side
-        """Of the copy from global memory, in which each thread takes `passes` vectors."""
-        vector = np.gcd(np.gcd(source.vector, run), knobs[MatmulKnob.FETCH_BYTES] // item)
-        self.run, self.vector = (
-            run,
-            np.where(self.turned & (knobs[MatmulKnob.ASYNC] > 0), 1, vector),
-        )
+        self.run = tiles.depth if source.along_depth else side
+        """A line of the source. Each thread copies `passes` vectors."""
+        vector = np.gcd(np.gcd(source.vector, self.run), knobs[MatmulKnob.FETCH_BYTES] // item)
+        self.vector = np.where(self.turned & (knobs[MatmulKnob.ASYNC] > 0), 1, vector)
         self.passes = ceil_div(side * tiles.depth // self.vector, tiles.threads)
         self.direct = (knobs[MatmulKnob.ASYNC] > 0) & (self.vector * item >= REGISTER_BYTES)
         """Whether the copy needs no register."""

@@ -87,7 +87,7 @@ class Network:
 
     @cached_property
     def _is_plain(self) -> bool:
-        """Whether its kernels take and give the caller's own types, and check the values."""
+        """Whether its kernels take and give the caller's own types."""
         inputs, outputs = self._signature.inputs, self._signature.outputs
         dtypes = [each.dtype for each in inputs] + [each.dtype for each in outputs or ()]
         return outputs is not None and not any("complex" in t or is_narrow(t) for t in dtypes)
@@ -118,9 +118,8 @@ class Network:
             require_instructions(target)
         claim_threads(threads := int(target.attrs.get("num-cores", 1)))
         warn_of_threads("network", threads)
-        main: Callable[..., tvm.runtime.Object] = relax.VirtualMachine(self._module, tvm.cpu())[
-            "main"
-        ]
+        machine = relax.VirtualMachine(self._module, tvm.cpu())
+        main: Callable[..., tvm.runtime.Object] = machine["main"]
         return main
 
     def _in_order(self, inputs: Sequence[object], named: dict[str, object]) -> list[object]:
@@ -175,7 +174,7 @@ def _load_library(path: Path) -> tvm.runtime.Module:
         except RuntimeError as error:
             if "load_from_bytes.cuda" not in str(error):
                 raise
-        load_runtime()
+        load_runtime()  # It holds CUDA kernels, and TVM has not found what they need.
         return tvm_ffi.load_module(f"{folder}/library.so")
 
 

@@ -80,6 +80,9 @@ def test_with_no_trial_and_no_gpu_every_kernel_compiles_to_a_cubin(tune):
     assert compile_cubin(source, "sm_90", may_spill=True).code.startswith(b"\x7fELF")
     assert net.latency_s is None
     assert b"__global__" not in net.export("net.so").read_bytes()
+    if not tvm.cuda().exist:
+        with pytest.raises(harl.HarlError, match="NVIDIA's driver"):
+            harl.load("net.so")
 
 
 PLAIN_TVM = """

@@ -41,9 +41,8 @@ class ScalarCores:
     def __init__(self, work: Work, tiles: list[SharedTile]) -> None:
         self._code, self._dtype, self._depth = work.code, work.product.dtype, int(work.tiles.depth)
         self._item = work.product.problem.item_bytes
-        down, across = (
-            int(work.tiles.knobs[k]) for k in (MatmulKnob.ROW_THREADS, MatmulKnob.COLUMN_THREADS)
-        )
+        down = int(work.tiles.knobs[MatmulKnob.ROW_THREADS])
+        across = int(work.tiles.knobs[MatmulKnob.COLUMN_THREADS])
         wide = max(min(across, 8), WARP // down)
         high = WARP // wide
         a, b, c, d = work.code.split(work.thread, [down // high, across // wide, high, wide])
@@ -173,10 +172,8 @@ class TensorCores:
             load = instructions.load_fragment(transposed=not tile.along_depth)
             code.call(load, address(held, 4 * i), source)
         for number in () if tile.swizzled else range(4):  # No instruction turns 32-bit elements.
-            (half, eight), (free, depth) = (
-                divmod(number, 2)[::order],
-                code.split(self._lane, [8, 4]),
-            )
+            half, eight = divmod(number, 2)[::order]
+            free, depth = code.split(self._lane, [8, 4])
             source = tile.at(
                 stage, (2 * step + half) * lanes + depth, (first + 8 * eight + free) * self._item
             )

@@ -14,18 +14,17 @@ blocks: batch, parts of the sum, groups of rows, columns, rows
 
 import math
 from collections.abc import Sequence
-from typing import SupportsInt
 
 import tvm
 from tvm import tirx
 
 from harl.core.gpu import VECTOR_BYTES
 from harl.core.gpu_tiles import MatmulKnob, Tiles
-from harl.search_policies.sketches.code import Index
+from harl.search_policies.sketches.code import Expr, Index
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
 from harl.search_policies.sketches.gpu.cores import ScalarCores, Sums, TensorCores
-from harl.search_policies.sketches.gpu.product import Product, joined
+from harl.search_policies.sketches.gpu.product import Product
 from harl.search_policies.sketches.gpu.tiles import SharedTile, Work
 from harl.search_policies.sketches.program import at, axes_by_dimension, place_of
 from harl.tir.blocks import Block
@@ -51,25 +50,14 @@ def kernel(product: Product, tiles: Tiles) -> tvm.IRModule:
 
 
 def _write_product(code: GpuCode, product: Product, tiles: Tiles, parts: tirx.Buffer) -> None:
-    problem, resident, height = (
-        product.problem,
-        int(tiles.knobs[MatmulKnob.RESIDENT]),
-        int(tiles.group),
-    )
-    grid: list[SupportsInt] = [
-        problem.batch,
-        tiles.split,
-        tiles.row_blocks // height,
-        tiles.column_blocks,
-        height,
-    ]
+    problem, height = product.problem, int(tiles.group)
+    groups, resident = int(tiles.row_blocks) // height, int(tiles.knobs[MatmulKnob.RESIDENT])
+    grid = [problem.batch, int(tiles.split), groups, int(tiles.column_blocks), height]
     for block, thread in code.launch(int(tiles.blocks), int(tiles.threads), resident):
-        number, part, group, column, row = code.split(block, [int(each) for each in grid])
+        number, part, group, column, row = code.split(block, grid)
         corner = (group * height + row) * int(tiles.rows), column * int(tiles.columns)
-        shared, batch = (
-            code.shared(int(tiles.shared_bytes)),
-            code.split(number, product.sizes(product.batch)),
-        )
+        shared = code.shared(int(tiles.shared_bytes))
+        batch = code.split(number, product.sizes(product.batch))
         work = Work(code, product, tiles, thread, shared, batch, part * int(tiles.turns))
         operands = [SharedTile(work, right=bool(i), first=corner[i]) for i in range(2)]
         cores = (TensorCores if problem.tensor_cores else ScalarCores)(work, operands)
@@ -110,44 +98,39 @@ def _pipeline(
 
 
 def _write_back(work: Work, sums: Sums, part: "tuple[tirx.Buffer, Index, Index] | None") -> None:
+    """To the output, or where blocks share a sum to this block's `part`."""
     code, product, problem = work.code, work.product, work.product.problem
     row, first, width, total = sums
-    most = (
-        math.gcd(problem.columns, VECTOR_BYTES // problem.sum_bytes)
-        if part
-        else problem.output_vector
-    )
-    vector = math.gcd(width, most)
+    plain = math.gcd(problem.columns, VECTOR_BYTES // problem.sum_bytes)
+    vector = math.gcd(width, plain if part else problem.output_vector)
     for number in code.unrolled(width // vector):
         column = first + number * vector
         inside = [row < problem.rows] * bool(problem.rows % work.tiles.rows)
         inside += [column < problem.columns] * bool(problem.columns % work.tiles.columns)
         with code.only_if(inside):
-            places = [
-                code.split(i, product.sizes(a))
-                for i, a in ((row, product.rows), (column, product.columns))
-            ]
-            axes = joined(
-                (product.batch, work.batch),
-                *zip((product.rows, product.columns), places, strict=True),
-            )
-            values = []
-            for lane in range(vector):
-                value = total(number * vector + lane)
-                moved = {axis: axes[axis] + lane for axis in product.columns[-1:]}
-                values.append(
-                    (part[0][part[1], part[2], row, column], value)
-                    if part
-                    else product.output(axes | moved, value)
-                )
-            place = values[0][0]
-            if vector == 1:
-                code.store(place.source, place.indices, values[0][1])
+            values = [total(number * vector + lane) for lane in range(vector)]
+            if part:
+                _store(code, part[0][part[1], part[2], row, column], values)
                 continue
-            held = code.buffer("outputs", [vector], str(place.source.dtype))
-            for lane, (_, value) in enumerate(values):
-                code.store(held, [lane], value)
-            code.call(instructions.store(vector), tirx.address_of(place), address(held, 0))
+            axes = dict(zip(product.batch, work.batch, strict=True))
+            axes |= product.axes(code, product.rows, row)
+            axes |= product.axes(code, product.columns, column)
+            outputs = [
+                product.output(axes | {a: axes[a] + lane for a in product.columns[-1:]}, value)
+                for lane, value in enumerate(values)
+            ]
+            _store(code, outputs[0][0], [value for _, value in outputs])
+
+
+def _store(code: GpuCode, place: Expr, values: Sequence[Expr]) -> None:
+    """From that place on, as one vector."""
+    if len(values) == 1:
+        code.store(place.source, place.indices, values[0])
+        return
+    held = code.buffer("outputs", [len(values)], str(place.source.dtype))
+    for lane, value in enumerate(values):
+        code.store(held, [lane], value)
+    code.call(instructions.store(len(values)), tirx.address_of(place), address(held, 0))
 
 
 def _add_up(code: GpuCode, product: Product, parts: tirx.Buffer) -> None:
@@ -155,8 +138,11 @@ def _add_up(code: GpuCode, product: Product, parts: tirx.Buffer) -> None:
     count, *extents = map(int, parts.shape)
     for index in code.elements(extents):
         first, *rest = (parts[(part, *index)] for part in range(count))
-        groups = zip((product.batch, product.rows, product.columns), index, strict=True)
-        axes = joined(*((a, code.split(i, product.sizes(a))) for a, i in groups))
+        axes: dict[int, Index] = {}
+        for group, number in zip(
+            (product.batch, product.rows, product.columns), index, strict=True
+        ):
+            axes |= product.axes(code, group, number)
         place, value = product.output(axes, code.bind(sum(rest, first)))
         code.store(place.source, place.indices, value)
 

@@ -15,7 +15,7 @@ from tvm.sym import Analyzer
 from harl.core.dtypes import HALVES, bits
 from harl.core.gpu import VECTOR_BYTES
 from harl.core.gpu_tiles import ASYNC_FROM, Matmul, Source
-from harl.search_policies.sketches.code import Expr, Index, Indices, flat
+from harl.search_policies.sketches.code import Code, Expr, Index, flat
 from harl.search_policies.sketches.program import Program, at, axes_by_dimension, loads_of
 from harl.tir.blocks import Block, find
 
@@ -73,6 +73,10 @@ class Product:
     def sizes(self, axes: Sequence[int]) -> list[int]:
         return [self.extents[axis] for axis in axes]
 
+    def axes(self, code: Code, group: Sequence[int], number: Index) -> dict[int, Index]:
+        """The values of a group's axes, at one of its places."""
+        return dict(zip(group, code.split(number, self.sizes(group)), strict=True))
+
     def output(self, axes: Axes, total: Expr) -> tuple[Expr, Expr]:
         """Where a sum goes, and what the epilogue makes of it."""
         main, store = self.program.main, self.last.node.body
@@ -115,13 +119,9 @@ class Product:
 
     def _source(self, operand: Operand, free: Sequence[int]) -> Source:
         along, across = self._run(operand, self.depth), self._run(operand, free)
-        indices = (
-            len(self.depth)
-            - 1
-            + len(find(operand.guard, tirx.And) if operand.guard is not None else ())
-        )
+        tests = 0 if operand.guard is None else len(find(operand.guard, tirx.And))
         size = math.prod(map(int, operand.load.source.shape))
-        return Source(size, along >= across, *max(along, across), indices)
+        return Source(size, along >= across, *max(along, across), len(self.depth) - 1 + tests)
 
     def _output_vector(self) -> int:
         """Without bfloat16 in hardware, TVM would widen the registers that hold a vector of it."""
@@ -132,10 +132,6 @@ class Product:
         axes = {number: axis.var for number, axis in enumerate(self.program.main.axes)}
         place, column = self.output(axes, tirx.const(0, "float32"))[0], self.columns[-1]
         return _alignment(place, axes[column], self.extents[column])[1]
-
-
-def joined(*groups: tuple[Sequence[int], Indices]) -> dict[int, Index]:
-    return {a: i for axes, index in groups for a, i in zip(axes, index, strict=True)}
 
 
 def _operand(program: Program, load: Expr) -> Operand:

@@ -11,7 +11,7 @@ from harl.core.gpu_tiles import Source, Tile, Tiles
 from harl.search_policies.sketches.code import Expr, Index, Indices, least
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
-from harl.search_policies.sketches.gpu.product import Operand, Product, joined
+from harl.search_policies.sketches.gpu.product import Operand, Product
 
 CHUNKS = 8
 """Of 16 bytes, in one pass over the banks."""
@@ -36,10 +36,8 @@ class SharedTile:
         product, tiles, self._work, self._first = work.product, work.tiles, work, first
         self._operand: Operand = product.right if right else product.left
         self._source: Source = product.problem.right if right else product.problem.left
-        self._free, self._item = (
-            product.columns if right else product.rows,
-            product.problem.item_bytes,
-        )
+        self._free = product.columns if right else product.rows
+        self._item = product.problem.item_bytes
         tile: Tile = tiles.right if right else tiles.left
         self.along_depth, self.swizzled = bool(tile.along_depth), bool(tile.swizzled)
         self.direct, self._turned = bool(tile.direct), bool(tile.turned)
@@ -47,10 +45,8 @@ class SharedTile:
         self._vector, self._passes, self._pitch = map(
             int, (tile.vector, tile.passes, tile.pitch_bytes)
         )
-        self._start, self._stride = (
-            int(tiles.left.bytes) * right,
-            int(tiles.left.bytes + tiles.right.bytes),
-        )
+        self._start = int(tiles.left.bytes) * right
+        self._stride = int(tiles.left.bytes + tiles.right.bytes)
         # Pairs of 16-bit floats wait in one register.
         size = self._vector * self._item
         wide = self._item >= REGISTER_BYTES
@@ -65,9 +61,8 @@ class SharedTile:
         `key` is any number that equals the line but for a multiple of 8.
         """
         if self.swizzled and (count := math.gcd(self._pitch // VECTOR_BYTES, CHUNKS)) > 1:
-            chunk = (
-                tirx.convert(line if key is None else key) >> int(math.log2(CHUNKS // count))
-            ) & (count - 1)
+            key = tirx.convert(line if key is None else key)
+            chunk = (key >> int(math.log2(CHUNKS // count))) & (count - 1)
             byte = tirx.convert(byte) ^ (chunk * VECTOR_BYTES)
         return address(
             self._work.shared, self._start + stage * self._stride + line * self._pitch + byte
@@ -82,11 +77,9 @@ class SharedTile:
             free = self._first + free
             if count % self._side:
                 free = least(free, count - (1 if self._source.along_depth else self._vector))
-            axes = joined(
-                (product.batch, work.batch),
-                (self._free, code.split(code.opaque(free), product.sizes(self._free))),
-                (product.depth, self._steps(turn, step)),
-            )
+            axes = dict(zip(product.batch, work.batch, strict=True))
+            axes |= product.axes(code, self._free, code.opaque(free))
+            axes |= zip(product.depth, self._steps(turn, step), strict=True)
             load, guards = self._operand.place(axes)
             if product.problem.depth != work.tiles.split * work.tiles.turns * self._depth:
                 guards.append(turn * self._depth + step < product.problem.depth)
