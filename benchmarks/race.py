@@ -25,19 +25,27 @@ Budgets = dict[str, tuple[float, int]]
 
 
 @click.command()
+@click.argument("workloads", nargs=-1)
 @click.option("--suite", type=click.Choice(list(SUITES)), default="core", show_default=True)
 @click.option("--minute", is_flag=True, help="Add a run of a minute for each operator.")
 @click.option("--full", is_flag=True, help="Add that, the long peers, and more seeds.")
 @click.option("--others", is_flag=True, help="Add stock MetaSchedule and Droplet, on one GEMM.")
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
-def main(suite: str, minute: bool, full: bool, others: bool, folder: Path | None) -> None:
+def main(
+    workloads: tuple[str, ...],
+    suite: str,
+    minute: bool,
+    full: bool,
+    others: bool,
+    folder: Path | None,
+) -> None:
     """Give HARL a fifth of the time that warm MetaSchedule takes for 256 trials.
 
     Leave the machine to it. On a new CPU the peers' runs come first: half an hour, and as much
     again with --full.
     """
     target, folder, heats = this_cpu(), race_folder(folder), []
-    for workload in SUITES[suite]:
+    for workload in workloads or SUITES[suite]:
         peers = {}
         if full and workload in LONG:
             peers["long"] = peer_run(workload, target, trials=LONG_TRIALS)
