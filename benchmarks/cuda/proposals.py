@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -14,11 +13,10 @@ from unittest import mock
 
 import tvm
 
-from harl.build.cuda import Cubin, our_compiler
+from harl.build.cuda import Cubin, find_tool, our_compiler
 from harl.build.pool import BuildPool, Built
 from harl.build.workers import ForkServer
 from harl.core.hardware import usable_cores
-from harl.runtime.cuda import toolkits
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.sketch import TraceSketch
@@ -60,10 +58,9 @@ def source_of(mod: tvm.IRModule, target: tvm.target.Target) -> str:
 
 def uses_tensor_cores(cubin: Cubin) -> bool:
     """By the disassembler's word. The `test` and `bench` extras have one."""
-    places = ["nvdisasm", *(str(home / "bin" / "nvdisasm") for home in toolkits())]
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin.code)
-        command = [next(filter(None, map(shutil.which, places))), "-c", file.name]
+        command = [find_tool("nvdisasm") or "nvdisasm", "-c", file.name]
         return b"HMMA" in subprocess.check_output(command)
 
 

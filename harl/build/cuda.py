@@ -32,9 +32,14 @@ class CubinError(WorkerError):
     """nvcc refused a kernel, or the kernel spills registers."""
 
 
-def find_nvcc() -> str | None:
-    places = ["nvcc", *(str(home / "bin" / "nvcc") for home in toolkits())]
+def find_tool(name: str) -> str | None:
+    """A program of the CUDA toolkit."""
+    places = [name, *(str(home / "bin" / name) for home in toolkits())]
     return next(filter(None, map(shutil.which, places)), None)
+
+
+def find_nvcc() -> str | None:
+    return find_tool("nvcc")
 
 
 def require_nvcc(arch: str, driver: int = 0) -> None:

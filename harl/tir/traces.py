@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TypeVar
 
 import msgspec
 import tvm
@@ -10,9 +11,10 @@ from tvm import s_tir, tirx
 
 from harl.core.errors import HarlError, brief, raised_by_tvm
 from harl.core.json_lines import Json
-from harl.core.trial import GENERATED_KEY, TraceJson
+from harl.core.trial import GENERATED_KEY, TraceJson, generated_text
 from harl.tir.blocks import find
 
+Description = TypeVar("Description", bound=msgspec.Struct)
 SCHEDULE_ERRORS = (RuntimeError, ValueError, LookupError, TypeError, AttributeError)
 """The kinds that TVM raises for a bad schedule. A bug raises them too, so ask `raised_by_tvm`."""
 
@@ -73,11 +75,19 @@ def mark_unscheduled(schedule: s_tir.Schedule) -> s_tir.Schedule:
     return schedule
 
 
-def generated(kernel: tvm.IRModule, description: msgspec.Struct) -> s_tir.Schedule:
+def generated(kernel: tvm.IRModule, stored: msgspec.Struct) -> s_tir.Schedule:
     """A kernel that HARL has written, as a schedule whose trace holds what it was written from."""
-    schedule, text = s_tir.Schedule(kernel), msgspec.json.encode(description).decode()
+    schedule, text = s_tir.Schedule(kernel), msgspec.json.encode(stored).decode()
     schedule.annotate(schedule.get_sblock("root"), GENERATED_KEY, text)
     return schedule
+
+
+def description(trace: TraceJson, kind: type[Description]) -> Description | None:
+    """What `generated` has put in a trace. None if it holds no description of that kind."""
+    try:
+        return msgspec.json.decode(generated_text(trace) or "", type=kind)
+    except msgspec.DecodeError:
+        return None
 
 
 def pins(mod: tvm.IRModule) -> list[tirx.For]:

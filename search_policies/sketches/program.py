@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import tvm
 import tvm_ffi
@@ -37,6 +38,36 @@ class Program:
     def dtypes(self) -> tuple[str, ...]:
         """Of the sums, then of the two operands."""
         return tuple(str(access.buffer.dtype) for access in self.main.accesses)
+
+    @property
+    def last(self) -> Block:
+        """The block that stores what becomes of the sums."""
+        return self.epilogue or self.main
+
+    @cached_property
+    def extents(self) -> list[int]:
+        """Of the sum's axes, as far as the epilogue uses them."""
+        extents, shape = list(self.contraction.extents), self.last.accesses[0].shape
+        for axis, size in zip(axes_by_dimension(self.main), shape, strict=True):
+            extents[axis] = size
+        return extents
+
+    def place(self, axes: Mapping[int, Index]) -> Expr:
+        """Where the sum at these values of its axes goes."""
+        return _written(self.last)[tuple(place_of(self.last, self._axes_of_last(axes)))]
+
+    def result(self, axes: Mapping[int, Index], total: Expr) -> Expr:
+        """What the epilogue makes of that sum."""
+        total, sums = total.astype(self.dtypes[0]), _written(self.main)
+        if self.epilogue is None:
+            return total
+        value = at(self.epilogue, self.epilogue.node.body.value, self._axes_of_last(axes))
+        swap = tvm.ir.TensorLoad, lambda load: total if load.source.same_as(sums) else load
+        return tvm_ffi.structural_map(value, swap)
+
+    def _axes_of_last(self, axes: Mapping[int, Index]) -> dict[int, Index]:
+        pairs = zip(*map(axes_by_dimension, (self.last, self.main)), strict=True)
+        return {theirs: axes.get(ours, 0) for theirs, ours in pairs}
 
     def only_for(self, reader: Block, buffer: tirx.Buffer) -> bool:
         """Whether nothing else needs a buffer's values."""

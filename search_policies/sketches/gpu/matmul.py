@@ -33,7 +33,7 @@ from harl.tir.blocks import Block
 def kernel(product: Product, tiles: Tiles) -> tvm.IRModule:
     """`tiles` are those of one decision vector."""
     program, problem, code, parts = product.program, product.problem, GpuCode(), None
-    stages = *product.before, product.last, *program.after
+    stages = *product.before, program.last, *program.after
     written = [block.node.body.buffer for block in stages]
     scratch = [b for b in program.func.body.block.alloc_buffers if any(map(b.same_as, written))]
     if tiles.split > 1:
@@ -115,11 +115,9 @@ def _write_back(work: Work, sums: Sums, part: "tuple[tirx.Buffer, Index, Index] 
             axes = dict(zip(product.batch, work.batch, strict=True))
             axes |= product.axes(code, product.rows, row)
             axes |= product.axes(code, product.columns, column)
-            outputs = [
-                product.output(axes | {a: axes[a] + lane for a in product.columns[-1:]}, value)
-                for lane, value in enumerate(values)
-            ]
-            _store(code, outputs[0][0], [value for _, value in outputs])
+            lanes = [axes | {a: axes[a] + i for a in product.columns[-1:]} for i in range(vector)]
+            results = list(map(product.program.result, lanes, values))
+            _store(code, product.program.place(lanes[0]), results)
 
 
 def _store(code: GpuCode, place: Expr, values: Sequence[Expr]) -> None:
@@ -143,8 +141,8 @@ def _add_up(code: GpuCode, product: Product, parts: tirx.Buffer) -> None:
             (product.batch, product.rows, product.columns), index, strict=True
         ):
             axes |= product.axes(code, group, number)
-        place, value = product.output(axes, code.bind(sum(rest, first)))
-        code.store(place.source, place.indices, value)
+        value = product.program.result(axes, code.bind(sum(rest, first)))
+        _store(code, product.program.place(axes), [value])
 
 
 def _write_stage(code: GpuCode, block: Block) -> None:

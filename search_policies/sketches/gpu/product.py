@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.sym import Analyzer
 
@@ -52,10 +51,7 @@ class Product:
     def __init__(self, program: Program, *, tensor_cores: bool, capability: int) -> None:
         self.program, self._tensor_cores, self.capability = program, tensor_cores, capability
         main, contraction = program.main, program.contraction
-        self.dtype, self.extents = program.dtypes[1], list(contraction.extents)
-        self.last = program.epilogue or main
-        for axis, size in zip(axes_by_dimension(main), self.last.accesses[0].shape, strict=True):
-            self.extents[axis] = size
+        self.dtype, self.extents = program.dtypes[1], program.extents
         spatial = [axis for axis in axes_by_dimension(main) if axis in contraction.spatial]
         operands = [_operand(program, load) for load in loads_of(main)]
         own = [[a for a in spatial if each.uses(a)] for each in operands]
@@ -76,19 +72,6 @@ class Product:
     def axes(self, code: Code, group: Sequence[int], number: Index) -> dict[int, Index]:
         """The values of a group's axes, at one of its places."""
         return dict(zip(group, code.split(number, self.sizes(group)), strict=True))
-
-    def output(self, axes: Axes, total: Expr) -> tuple[Expr, Expr]:
-        """Where a sum goes, and what the epilogue makes of it."""
-        main, store = self.program.main, self.last.node.body
-        total = total.astype(self.program.dtypes[0])
-        pairs = zip(*map(axes_by_dimension, (self.last, main)), strict=True)
-        axes = {theirs: axes.get(ours, 0) for theirs, ours in pairs}
-        place = at(self.last, store.buffer[tuple(store.indices)], axes)
-        if self.last is main:
-            return place, total
-        sums = main.node.body.buffer
-        swap = tvm.ir.TensorLoad, lambda load: total if load.source.same_as(sums) else load
-        return place, tvm_ffi.structural_map(at(self.last, store.value, axes), swap)
 
     @cached_property
     def before(self) -> list[Block]:
@@ -125,12 +108,12 @@ class Product:
 
     def _output_vector(self) -> int:
         """Without bfloat16 in hardware, TVM would widen the registers that hold a vector of it."""
-        dtype = str(self.last.node.body.buffer.dtype)
+        dtype = str(self.program.last.node.body.buffer.dtype)
         plain = dtype in ("float16", "float32", "float64")
         if not self.columns or not (plain or (dtype in HALVES and self.capability >= ASYNC_FROM)):
             return 1
         axes = {number: axis.var for number, axis in enumerate(self.program.main.axes)}
-        place, column = self.output(axes, tirx.const(0, "float32"))[0], self.columns[-1]
+        place, column = self.program.place(axes), self.columns[-1]
         return _alignment(place, axes[column], self.extents[column])[1]
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from harl.core.blocking import Form, Operand, Problem
@@ -20,7 +19,6 @@ from harl.search_policies.sketches.program import (
     at,
     axes_by_dimension,
     loads_of,
-    place_of,
 )
 from harl.search_policies.sketches.settings import GENERATED
 from harl.tir.blocks import Block, find, identity
@@ -95,17 +93,12 @@ class Product:
         return at(self.program.main, self._loads[1], axes)
 
     def output(self, batch: Indices, rows: Indices, column: Index) -> Expr:
-        block, axes = self._output_axes(batch, rows, column)
-        return block.node.body.buffer[tuple(place_of(block, axes))]
+        return self.program.place(self._output_axes(batch, rows, column))
 
     def store(self, code: Code, batch: Indices, rows: Indices, column: Index, total: Expr) -> None:
         """Through the epilogue."""
-        block, axes = self._output_axes(batch, rows, column)
-        if self.program.epilogue is not None:
-            sums = self.program.main.node.body.buffer
-            swap = tvm.ir.TensorLoad, lambda load: total if load.source.same_as(sums) else load
-            total = tvm_ffi.structural_map(at(block, block.node.body.value, axes), swap)
-        code.store(block.node.body.buffer, place_of(block, axes), total)
+        place = self.program.place(axes := self._output_axes(batch, rows, column))
+        code.store(place.source, place.indices, self.program.result(axes, total))
 
     @cached_property
     def problem(self) -> Problem:
@@ -114,22 +107,22 @@ class Product:
         counts = program.epilogue.operations() if program.epilogue else {}
         sizes = [math.prod(map(int, load.source.shape)) for load in self._loads]
         others = [b for b in (*program.before, *program.after) if b is not self.inlined]
-        extents = tuple(self._extents[axis] for axis in rows)
+        extents = tuple(self.program.extents[axis] for axis in rows)
         across = 1 if right.contiguous == self.column else int(right.strides[self.column])
         return Problem(
             form=self.form,
             batch=math.prod(self.batch),
             rows=extents,
             line=math.prod(extents[len(rows) - self._line_axes :]),
-            columns=self._extents[self.column],
-            depth=tuple(math.prod(self._extents[a] for a in loop) for loop in self._depth),
+            columns=self.program.extents[self.column],
+            depth=tuple(math.prod(self.program.extents[a] for a in loop) for loop in self._depth),
             windows=tuple((rows.index(each.row), each.length) for each in self.windows),
             lanes=self.lanes,
             item_bytes=program.contraction.item_bytes,
             left=Operand(sizes[0], int(left.strides[rows[-1]]) if rows else 0, self._step(0, last)),
             right=Operand(sizes[1], across, self._step(1, last)),
             output=Operand(
-                math.prod(self._extents[axis] for axis in program.contraction.spatial),
+                math.prod(self.program.extents[axis] for axis in program.contraction.spatial),
                 int(output.strides[self.column]),
             ),
             in_panels=right.panel is not None,
@@ -141,7 +134,7 @@ class Product:
 
     @cached_property
     def batch(self) -> list[int]:
-        return [self._extents[axis] for axis in self._batch]
+        return [self.program.extents[axis] for axis in self._batch]
 
     @cached_property
     def windows(self) -> list[Window]:
@@ -150,7 +143,7 @@ class Product:
         found: list[Window] = []
         for tap, row in itertools.product(self.program.contraction.reduced, self._rows):
             along, across = (self._slopes(axis) for axis in (row, tap))
-            length, backwards = self._extents[tap], along == tuple(-each for each in across)
+            length, backwards = self.program.extents[tap], along == tuple(-each for each in across)
             short = length < GENERATED.max_span and tap in self._uses[1].axes
             new = all(row != each.row and tap != each.tap for each in found)
             linear = self._is_linear(0, row) and self._is_linear(0, tap)
@@ -183,16 +176,6 @@ class Product:
         return [use_of(self.program.main, self.program.main.accesses[i]) for i in self._places]
 
     @cached_property
-    def _extents(self) -> list[int]:
-        extents, contraction = list(self.program.contraction.extents), self.program.contraction
-        if (epilogue := self.program.epilogue) is not None:
-            for axis, size in zip(
-                contraction.output.dims or (), epilogue.accesses[0].shape, strict=True
-            ):
-                extents[axis] = size
-        return extents
-
-    @cached_property
     def _rows(self) -> list[int]:
         return self.program.contraction.row_axes(self.column)
 
@@ -212,7 +195,10 @@ class Product:
         axes = [axis for axis in self.program.contraction.reduced if axis not in taps]
         if self.form is Form.PACKED:  # Its longest run in memory goes last.
             axes.sort(
-                key=lambda axis: (self._extents[axis] >= self.lanes, self._step(0, axis) == 1)
+                key=lambda axis: (
+                    self.program.extents[axis] >= self.lanes,
+                    self._step(0, axis) == 1,
+                )
             )
         return list(self._runs(axes, [0, 1]))
 
@@ -220,7 +206,7 @@ class Product:
         run = axes[:1]
         for outer, inner in itertools.pairwise(axes):
             joins = self.inlined is None and all(
-                self._step(i, outer) == self._step(i, inner) * self._extents[inner]
+                self._step(i, outer) == self._step(i, inner) * self.program.extents[inner]
                 and self._is_linear(i, outer)
                 and self._is_linear(i, inner)
                 for i in operands
@@ -246,12 +232,6 @@ class Product:
         axes = [*self._batch, *(loop[-1] for loop in self._depth)]
         return dict(zip(axes, (*batch, *depth), strict=True))
 
-    def _output_axes(
-        self, batch: Indices, rows: Indices, column: Index
-    ) -> tuple[Block, dict[int, Index]]:
+    def _output_axes(self, batch: Indices, rows: Indices, column: Index) -> dict[int, Index]:
         spatial = *self._batch, *self._rows, self.column
-        axes, program = dict(zip(spatial, (*batch, *rows, column), strict=True)), self.program
-        if program.epilogue is None:
-            return program.main, axes
-        pairs = zip(*map(axes_by_dimension, (program.epilogue, program.main)), strict=True)
-        return program.epilogue, {theirs: axes.get(ours, 0) for theirs, ours in pairs}
+        return dict(zip(spatial, (*batch, *rows, column), strict=True))

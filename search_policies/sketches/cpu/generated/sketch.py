@@ -10,7 +10,7 @@ from tvm import s_tir
 from harl.core.blocking import Form, Knob, with_rows_flipped
 from harl.core.hardware import Hardware
 from harl.core.sketch import Ints, Realised
-from harl.core.trial import TraceJson, generated_text
+from harl.core.trial import TraceJson
 from harl.search_policies.sketches.cpu.generated import knobs
 from harl.search_policies.sketches.cpu.generated.kernel import kernel
 from harl.search_policies.sketches.cpu.generated.plan import Plan
@@ -50,7 +50,7 @@ class CpuSketch:
 
     def recover(self, trace: TraceJson, parts: object = None) -> Ints | None:
         """The decision vector of a stored trace, or None if another sketch made it."""
-        stored, product = _stored(trace), self._product
+        stored, product = traces.description(trace, _Stored), self._product
         ours = product.form, product.column, product.transformed, product.lanes
         if stored is None or (stored.form, stored.column, stored.windows, stored.lanes) != ours:
             return None
@@ -76,7 +76,7 @@ def cpu_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[CpuS
 
 def cpu_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
     """None unless the trace describes one of this program's."""
-    if (stored := _stored(trace)) and (program := program_of(mod)):
+    if (stored := traces.description(trace, _Stored)) and (program := program_of(mod)):
         product = Product(program, stored.form, stored.column, stored.windows, stored.lanes)
         if product.applies and knobs.allows(product.problem, stored.vector()):
             return _schedule(Plan(product, stored.vector(), stored.cores))
@@ -87,10 +87,3 @@ def _schedule(plan: Plan) -> s_tir.Schedule:
     product, values = plan.product, {knob.name.lower(): plan[knob] for knob in Knob}
     known = product.form, product.column, product.transformed, product.lanes, plan.cores
     return traces.generated(kernel(plan), _Stored(1, *known, values))  # type: ignore[arg-type]
-
-
-def _stored(trace: TraceJson) -> _Stored | None:
-    try:
-        return msgspec.json.decode(generated_text(trace) or "", type=_Stored)
-    except msgspec.DecodeError:
-        return None
