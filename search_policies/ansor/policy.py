@@ -25,7 +25,7 @@ from harl.search_policies.ansor.measuring import measure
 from harl.search_policies.ansor.sketch import Options, StateSketch, program_key
 from harl.search_policies.ansor.steps import state_of
 from harl.search_policies.ansor.targets import hardware_of
-from harl.search_policies.ansor.templates import templates_of
+from harl.search_policies.ansor.templates import templates_of, with_packs
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Point, Search
 
@@ -174,7 +174,10 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         if self._search is None:
             hardware = hardware_of(self._task)
             self._sketches: list[StateSketch] = []
-            for number, template in enumerate(templates_of(self)):
+            templates = templates_of(self)
+            if not hardware.gpu and self._options.moves_stages:
+                templates += filter(None, [with_packs(self._task, each) for each in templates])
+            for number, template in enumerate(templates):
                 with contextlib.suppress(tvm.TVMError):
                     self._sketches.append(
                         StateSketch(number, self._task, template, self._options, hardware)

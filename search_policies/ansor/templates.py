@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tvm
-from tvm import auto_scheduler
+from tvm import auto_scheduler, te
 from tvm.auto_scheduler.cost_model.cost_model import PythonBasedModel
 from tvm.auto_scheduler.loop_state import StateObject
 
-from harl.search_policies.ansor.steps import Step, steps_of
+from harl.search_policies.ansor.statements import computes
+from harl.search_policies.ansor.steps import Step, Steps, state_of, steps_of
 
 _FILL_ONLY = {
     "sample_init_min_population": 1,
@@ -66,6 +67,32 @@ def templates_of(policy: auto_scheduler.SketchPolicy) -> list[Template]:
         changed = [index for index, (before, after) in pairs if not before.same_as(after)]
         templates.append(Template(steps_of(task, filled), changed))
     return templates
+
+
+def with_packs(task: auto_scheduler.SearchTask, template: Template) -> Template | None:
+    """The sketch with a copy of each input of its tiled products. None if it has no such input.
+
+    Inside a product's loops, TVM shrinks the copy to the tile that they read, so a panel whose rows
+    lay far apart becomes contiguous. Ansor does this only for a GPU, but its logs can hold the step.
+    """
+    stages = list(state_of(task, template.steps).stages)
+    outlines = Steps(len(task.compute_dag.ops), template.steps).stages
+    readers: dict[int, list[int]] = {}
+    for index, (stage, outline) in enumerate(zip(stages, outlines, strict=True)):
+        if not (computes(stage) and stage.op.reduce_axis and len(outline.splits) > 2):
+            continue
+        free = stage.op.attrs.get("layout_free_placeholders", [])
+        rewritten = {tensor.op.name for tensor in free if task.layout_rewrite_option}
+        read = {tensor.op.name for tensor in stage.op.input_tensors} - rewritten
+        for source, each in enumerate(stages):
+            if isinstance(each.op, te.PlaceholderOp) and each.op.name in read:
+                readers.setdefault(source, []).append(index)
+    # A copy goes right after its input, so the last comes first, and each moves the products on.
+    copies = [
+        ["CHR", source, "local", [index + earlier for index in readers[source]]]
+        for earlier, source in enumerate(sorted(readers, reverse=True))
+    ]
+    return Template([*template.steps, *copies], template.open_splits) if copies else None
 
 
 def _fill(task: auto_scheduler.SearchTask, sketch: StateObject) -> StateObject:
