@@ -97,7 +97,7 @@ def conv2d_transpose(
     """
     h, w, c_in, c_out = sizes
     image = [(extent - 1) * stride + kernel - 2 * padding for extent in (h, w)]
-    if min(image) < 1:
+    if _below(image, 1):
         raise HarlError(f"A padding of {padding} leaves no output. Type a smaller padding.")
     taps = math.ceil(kernel / stride)
     data = te.placeholder((batch, h, w, c_in), dtype, "data")
@@ -125,7 +125,7 @@ def conv2d_transpose(
         (row, ky), (column, kx) = place(y, py, ry), place(x, px, rx)
         return _dot(padded[n, row, column, rc], whole[ky, kx, rc, co], [ry, rx, rc])
 
-    steps = [math.ceil(extent / stride) for extent in image]
+    steps = [(extent + stride - 1) // stride for extent in image]
     phases = te.compute((batch, stride, stride, *steps, c_out), element, "conv")
     output = te.compute(
         (batch, *image, c_out),
@@ -150,7 +150,8 @@ def layer_norm(rows: int, columns: int, *, dtype: str) -> Tensors:
     j, k = te.reduce_axis((0, columns), "j"), te.reduce_axis((0, columns), "k")
     total = te.compute((rows,), lambda i: te.sum(_wide(x[i, j]), axis=j), "total")
     wide = str(total.dtype)
-    share = te.const(1 / columns, wide)
+    fixed = isinstance(columns, int)
+    share = te.const(1 / columns, wide) if fixed else te.const(1, wide) / x.shape[1].astype(wide)
 
     def centred(i: Expr, c: Expr) -> Expr:
         return _wide(x[i, c]) - total[i] * share
@@ -193,8 +194,12 @@ def _pad(data: te.Tensor, padding: int) -> te.Tensor:
     return te.compute((batch, *[e + 2 * padding for e in image], channels), element, "padded")
 
 
+def _below(extents: Sequence[int], least: int) -> bool:
+    return any(isinstance(extent, int) and extent < least for extent in extents)
+
+
 def _windows(image: Sequence[int], kernel: int, stride: int, padding: int) -> list[int]:
-    if min(image) + 2 * padding < kernel:
+    if _below(image, kernel - 2 * padding):
         raise HarlError(
             f"A kernel of {kernel} doesn't fit in an image of {min(image)} with a padding of "
             f"{padding}. Type a smaller kernel or a larger padding."

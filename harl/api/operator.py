@@ -1,7 +1,8 @@
-"""An operator as a run of one task."""
+"""An operator as a run of one task, or of one for each cell of its ranges."""
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
 
 from harl.build.workers import ForkServer
 from harl.core import units
@@ -17,10 +18,10 @@ from harl.measure.check import digest_of_samples
 from harl.measure.devices import device_for
 from harl.report.progress import Progress
 from harl.results import Interrupted
-from harl.results.operator import Result
+from harl.results.operator import Result, Variant
 from harl.runtime.cpu import architecture
 from harl.runtime.threads import claim_threads
-from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
+from harl.search_policies.meta_schedule.spaces import SketchFinder, plain_sketches, sketches_for
 from harl.search_policies.sketches.generated import replay
 from harl.store import database
 from harl.store.entries import TrialEntry
@@ -34,33 +35,50 @@ from harl.tir.traces import TraceError
 
 
 def tune_operator(request: Request, server: ForkServer, progress: Progress) -> Result:
-    operator = operator_of(request.workload)
-    arguments, config = arguments_of(operator.mod, request.inputs), expanded(request.target)
+    operator = operator_of(request.workload, request.ranges)
+    variants, config = operator.variants(), expanded(request.target)
+    arguments = [arguments_of(each.mod, request.inputs) for each in variants]
     recalls = request.limits.max_trials == 0 and request.work_dir is not None
     if recalls and (
-        stored := _from_elsewhere(request, operator, config, digest_of_samples(arguments))
+        stored := _from_elsewhere(request, operator, config, digest_of_samples(arguments[0]))
     ):
         return stored
 
     device = device_for(config, request.rpc, server, progress.say, request.ends_at)
     with contextlib.closing(Run(request, operator.name, device, server, progress)) as run:
-        task = Task(run, operator, arguments, [sketches_for, plain_sketches], required=True)
-        task.best()  # A stored winner that this TVM can't replay settles nothing.
-        if recalls and not task.ranking.finalists() and run.log.entries.of(TrialEntry):
+        finders: list[SketchFinder] = [sketches_for, plain_sketches]
+        pairs = zip(variants, arguments, strict=True)
+        tasks = [Task(run, *each, finders, required=True) for each in pairs]
+        _winners(tasks)  # A stored winner that this TVM can't replay settles nothing.
+        unknown = not all(task.ranking.finalists() for task in tasks)
+        if recalls and unknown and run.log.entries.of(TrialEntry):
             run.say(
                 f"{run.log.folder} holds no kernel for this workload, target and thread count, so "
                 "the cost model's first choice is taken."
             )
         try:
-            run.end(stopped := Driver(run, [task], TaskWeights(1, {0: 1})).tune())
+            run.end(stopped := Driver(run, tasks, _weights(operator, variants)).tune())
         except KeyboardInterrupt:
-            if not task.is_checked or (best := task.best()) is None:
+            winners = _winners(tasks)
+            if not all(task.is_checked for task in tasks) or len(winners) < len(tasks):
                 raise
-            result = Result._of(request, operator, task.history, best, run.log.folder, "by Ctrl-C")
+            result = Result._of(request, operator, winners, run.log.folder, "by Ctrl-C")
             raise Interrupted(result) from None
-        if not task.settled or (best := task.best()) is None:
-            raise HarlError(_why_none(run, task))
-        return Result._of(request, operator, task.history, best, run.log.folder, stopped)
+        for task in tasks:
+            if not task.settled or task.best() is None:
+                raise HarlError(_why_none(run, task))
+        return Result._of(request, operator, _winners(tasks), run.log.folder, stopped)
+
+
+def _winners(tasks: Sequence[Task]) -> list[Variant]:
+    return [Variant(task.operator, task.history, best) for task in tasks if (best := task.best())]
+
+
+def _weights(operator: Operator, variants: Sequence[Operator]) -> TaskWeights:
+    """A gain of a tenth is worth as much in any cell, however small its sizes are."""
+    volumes = [max(each.flops, 1) for each in variants]
+    usual = max(operator.flops, 1) / len(variants)
+    return TaskWeights(len(variants), {n: usual / each for n, each in enumerate(volumes)})
 
 
 def _from_elsewhere(
@@ -75,20 +93,24 @@ def _from_elsewhere(
         return None
     with contextlib.closing(Log(work_folder(request.work_dir, operator.name))) as log:
         database.import_stock(log)
-        tasks = [t for t in tasks_of(log, operator.workload) if config.items() <= t.target.items()]
-        tasks = [task for task in tasks if allows_tf32(task.target) == tf32]
-        if not tasks or any(task.target != tasks[0].target for task in tasks):
-            return None
-        history = History(log.entries, tasks[-1], request.goal)
-        best = history.ranking.incumbent
-        if not (best and history.ranking.settled and history.is_checked_on(inputs)):
-            return None
-        try:
-            schedule = replay(operator.mod, best.trace)
-        except TraceError:
-            return None
+        winners = []
+        for variant in operator.variants():
+            tasks = [
+                t for t in tasks_of(log, variant.workload) if config.items() <= t.target.items()
+            ]
+            tasks = [task for task in tasks if allows_tf32(task.target) == tf32]
+            if not tasks or any(task.target != tasks[0].target for task in tasks):
+                return None
+            history = History(log.entries, tasks[-1], request.goal)
+            best = history.ranking.incumbent
+            if not (best and history.ranking.settled and history.is_checked_on(inputs)):
+                return None
+            try:
+                winners.append(Variant(variant, history, replay(variant.mod, best.trace)))
+            except TraceError:
+                return None
         database.export(log, history.task.target, request.goal)
-        result = Result._of(request, operator, history, schedule, log.folder, "no new trial")
+        result = Result._of(request, operator, winners, log.folder, "no new trial")
         if not result._remote and config["kind"] == "llvm":
             claim_threads(result.threads)
         return result

@@ -16,6 +16,7 @@ from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.limits import Limits
+from harl.core.ranges import checked
 from harl.driver.request import Request
 from harl.report.progress import Progress
 from harl.report.summary import network_summary, summary
@@ -43,6 +44,7 @@ def tune(
     warm_start: PathLike | None = None,
     objectives: Mapping[str, float] | None = None,
     max_workspace_bytes: int | None = None,
+    ranges: Mapping[str, tuple[int, int]] | None = None,
 ) -> Result:
     """Tune one operator, and return the fastest kernel whose output is right.
 
@@ -66,6 +68,8 @@ def tune(
             run starts from.
         objectives: Weights for `latency`, `workspace` and `traffic`. None is latency alone.
         max_workspace_bytes: The most scratch memory that the kernel may ask for.
+        ranges: The two ends of each symbolic extent, by its name, as in `{"m": (1, 512)}`. A name
+            can hold its own, as `"gemm:1..512x768x768"` does. The kernel then takes any such size.
 
     Raises:
         HarlError: On bad input, before any search; or if every trial fails.
@@ -83,6 +87,7 @@ def tune(
         max_workers=max_workers,
         warm_start=warm_start,
         goal=goal_of(objectives, max_workspace_bytes),
+        ranges=checked(ranges),
     )
     try:
         result = run_operator(request)
@@ -110,6 +115,8 @@ def tune_network(
     warm_start: PathLike | None = None,
     check_inputs: Sequence[object] | None = None,
     tolerance: float | None = None,
+    dynamic_shapes: object = None,
+    ranges: Mapping[str, tuple[int, int]] | None = None,
 ) -> TunedNetwork:
     """Tune a whole network for inference, compile it, and check it against the original.
 
@@ -117,13 +124,16 @@ def tune_network(
         model: A `torch.nn.Module` in eval mode, an `ExportedProgram`, an ONNX file or model, a
             Relax module, or a name such as `"bert:batch=1,sequence=128"`.
         example_inputs: An array, a tuple of them, or a dict of keyword arguments. They fix the
-            shapes, and the outputs are checked on them. Only a `torch.nn.Module` needs them.
+            sizes that don't vary, and the outputs are checked on them. Only a `torch.nn.Module`
+            needs them.
         time_limit_s: For the whole call, import and compilation included.
         max_trials: The total over the network's subgraphs in the work folder. With 0, the network
             is compiled from the stored winners, and the prior schedules any other subgraph.
-        check_inputs: A list of further examples, of the same shapes, to check the outputs on.
+        check_inputs: A list of further examples to check the outputs on.
         tolerance: How far an output's element may differ, as a share of itself plus the output's
             root mean square. None is a thousandth.
+        dynamic_shapes: For a `torch.nn.Module`, as `torch.export` takes it. Each `Dim` needs a `max`.
+        ranges: The two ends of an ONNX file's symbolic dimensions, by their names.
 
     The other arguments are those of `harl.tune`.
 
@@ -144,6 +154,8 @@ def tune_network(
         warm_start=warm_start,
         check_inputs=check_inputs,
         tolerance=tolerance,
+        dynamic_shapes=dynamic_shapes,
+        ranges=checked(ranges),
     )
     network = run_network(request)
     if verbose:
@@ -156,7 +168,7 @@ def run_operator(request: Request) -> Result:
     if isinstance(workload := request.workload, str) and not user_file.split_reference(workload):
         if is_network(workload):
             raise HarlError(f"{workload} is a network. Tune it with harl.tune_network.")
-        names.parse(workload)
+        names.parse(workload, request.ranges)
     with _started(request) as (server, progress):
         with collector_paused():
             from harl.api.operator import tune_operator

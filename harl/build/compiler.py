@@ -46,8 +46,9 @@ class Compiler:
         target, archive = tvm.target.Target(job.target_json), job.path.suffix == ".tar"
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
-        mod, meter = tvm.ir.load_json(job.module_json), Meter(target)
-        root = getattr(mod["main"].body, "block", None) if "main" in mod else None
+        mod = tvm.ir.load_json(job.module_json)
+        func = mod["main"] if "main" in mod else None
+        meter, root = Meter(target, func), getattr(func and func.body, "block", None)
         passes = job.passes
         if root is not None and GENERATED_KEY in root.annotations and target.kind.name == "llvm":
             # It takes a tenth of such a build, and finds no buffer to shrink.

@@ -6,8 +6,9 @@ import tvm
 from tvm import s_tir, tirx
 
 from harl.core.goal import Goal
-from harl.tir.blocks import constant
+from harl.search_policies.describe.slopes import evaluate
 from harl.tir.traces import ignoring_schedule_errors
+from harl.tir.variables import Variables
 
 STACK_BYTES = 1024
 """On a CPU, TVM keeps a smaller global buffer on the stack, or in registers."""
@@ -18,10 +19,12 @@ _ALLOCATING_PASS = "tirx.LowerTVMBuiltin"
 class Meter:
     """Among a build's instruments, it finds the most that the kernel holds at once."""
 
-    def __init__(self, target: tvm.target.Target) -> None:
+    def __init__(self, target: tvm.target.Target, func: tirx.PrimFunc | None) -> None:
+        """Where the function's sizes vary, that is at the end of its cell."""
         self._threads = int(target.attrs.get("num-cores", 1))
         self._least = STACK_BYTES if target.kind.name == "llvm" else 0
         self.found: list[int] = []
+        self._largest = Variables.of(func).largest if func else {}
 
     def run_before_pass(self, mod: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
         if info.name == _ALLOCATING_PASS:
@@ -32,7 +35,7 @@ class Meter:
         if isinstance(node, tirx.For):
             shared = node.kind == tirx.ForKind.PARALLEL
             return self._peak(node.body) * (
-                min(self._threads, constant(node.extent)) if shared else 1
+                min(self._threads, self._count(node.extent)) if shared else 1
             )
         if isinstance(node, tirx.IfThenElse):
             return max(self._peak(node.then_case), self._peak(node.else_case))
@@ -43,13 +46,17 @@ class Meter:
             if isinstance(statement, tirx.AllocBuffer):
                 size = statement.buffer.dtype.itemsize
                 for extent in statement.buffer.shape:
-                    size *= constant(extent)
+                    size *= self._count(extent)
                 on_stack = size < self._least and statement.buffer.scope() == "global"
                 held += 0 if on_stack else size
                 peak = max(peak, held)
             else:
                 peak = max(peak, held + self._peak(statement))
         return peak
+
+    def _count(self, extent: tvm.ir.Expr) -> int:
+        """Lowering makes the variables anew, so they are known by their names."""
+        return evaluate(extent, lambda var: self._largest.get(str(var.name))) or 1
 
 
 class Cap:
@@ -73,7 +80,7 @@ class Cap:
 
 def workspace_bytes(mod: tvm.IRModule, target: tvm.target.Target) -> int:
     bound = tirx.transform.BindTarget(target.with_host(target.host or target))(mod)
-    lowered, meter = tirx.get_default_tir_pipeline(target)[0](bound), Meter(target)
+    lowered, meter = tirx.get_default_tir_pipeline(target)[0](bound), Meter(target, mod["main"])
     hosts = [f for f in lowered.functions.values() if f.attrs["target"].kind.name == "llvm"]
     return max((int(meter._peak(func.body)) for func in hosts), default=0)
 

@@ -20,6 +20,7 @@ from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
 from harl.core.limits import Limits, parse_duration
+from harl.core.ranges import parse_ranges
 from harl.driver.request import Request
 from harl.graph.importers.input_shapes import InputShapes
 from harl.report import compare as comparison
@@ -47,6 +48,7 @@ def _workloads_help() -> str:
         "\b\nfile.py:function\n    your own: it returns TE tensors, a PrimFunc or an IRModule",
         f"Each operator also takes dtype= ({', '.join(catalogue.DTYPES)}; by default the first), "
         "as in gemm:512x512x512,dtype=float16. "
+        "A size or the batch may be a range, as in gemm:1..512x768x768. "
         f"The activations are {', '.join(catalogue.ACTIVATIONS)}.",
     ]
     return "\n\n".join(paragraphs)
@@ -84,6 +86,7 @@ def _device_options(command: Command) -> Command:
 @click.option("--objectives", metavar="WEIGHTS", help="Such as latency=1,workspace=0.2,traffic=0.")
 @click.option("--max-workspace", metavar="SIZE", help="A cap on scratch memory, such as 256KiB.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1x128", help="Of an ONNX input.")
+@click.option("--range", "ranges", multiple=True, metavar="NAME=1..512", help="A size that varies.")
 @click.option("--tolerance", type=float, help="Of a network's check. Default: 0.001.")
 @click.option("--export", metavar="FILE", help="Write a .so; or for an operator, a .py for TVM.")
 @click.option("--compare", is_flag=True, help="Time a named operator beside the libraries.")
@@ -132,6 +135,7 @@ def _request(
     objectives: str | None,
     max_workspace: str | None,
     shapes: tuple[str, ...],
+    ranges: tuple[str, ...],
     **options: Any,
 ) -> Request:
     began = time.monotonic()
@@ -150,6 +154,7 @@ def _request(
         goal=goals.goal_of(
             weights, None if max_workspace is None else goals.parse_size(max_workspace)
         ),
+        ranges=parse_ranges(ranges),
         began=began,
         **options,
     )

@@ -79,7 +79,20 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Varying:
+    """The least of each size that varies. None for one that is fixed."""
+
+    rows: int | None = None
+    line: int | None = None
+    columns: int | None = None
+    depth: int | None = None
+    """Of the sum's last loop."""
+
+
+@dataclass(frozen=True)
 class Problem:
+    """Sizes that vary are those in the middle of their cell."""
+
     form: Form
     batch: int
     rows: tuple[int, ...]
@@ -101,6 +114,7 @@ class Problem:
     """Its arithmetic operations, and its calls."""
     other_vectors: int
     """That the stages before and after write."""
+    varying: Varying = Varying()
 
     @property
     def vectors(self) -> int:
@@ -155,9 +169,12 @@ class Blocking:
     def _lines(self) -> tuple[Ints, Ints]:
         """The rows that no tile leaves, and the count of all the tiles."""
         edges, line = self.knobs[Knob.EDGES], self.problem.line
-        in_lines = ((edges == Edges.LINES) & (self.height <= line)) | (line % self.height == 0)
+        varying = self.problem.varying
+        shortest = line if varying.line is None else varying.line
+        in_lines = (edges == Edges.LINES) & (self.height <= shortest)
+        in_lines |= (line % self.height == 0) & (varying.line is None)
         in_lines &= (self.problem.form is not Form.PACKED) & (line < self.rows)
-        peels = (edges == Edges.PEEL) & (self.rows % self.height > 0)
+        peels = (edges == Edges.PEEL) & (self.rows % self.height > 0) | (varying.rows is not None)
         self.knobs[Knob.EDGES] = np.where(in_lines, Edges.LINES, Edges.OVERLAP + peels)
         lines = np.where(in_lines, line, self.rows)
         return lines, self.rows // lines * ceil_div(lines, self.height)

@@ -22,4 +22,15 @@ class InputLimits:
     memory_copies: int = 4  # Of the arguments: themselves, their first values, answers, a copy.
 
 
-RANKING, INPUT = RankingSettings(), InputLimits()
+@dataclass(frozen=True)
+class RangeSettings:
+    widest_ratio: float = 3.0  # Of a cell's ends. One blocking serves so wide a range.
+    operator_cells: int = 9  # Each takes its share of the trials.
+    product_cells: int = 5  # Of a network's kernel, each of whose variants is compiled,
+    other_cells: int = 2  # and of one with no product: it runs on one thread, or on all.
+    draws: int = 512  # Of sizes, to find each cell's share of a range.
+    least_horizon: int = 64  # A range with no end is tuned up to here, or to twice the size seen,
+    near: int = 4  # and has trials from this part of that size on.
+
+
+RANKING, INPUT, RANGES = RankingSettings(), InputLimits(), RangeSettings()

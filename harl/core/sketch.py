@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from harl.core.blocking import Problem
 from harl.core.gpu_tiles import Matmul, Reduction
+from harl.core.stagewise import Stagewise
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating]
@@ -186,7 +187,7 @@ class Sketch:
     limits: tuple[Limit, ...] = ()
     buffers: int = 1
     """The copies of each shared tile that a software pipeline keeps."""
-    problem: Problem | Matmul | Reduction | None = None
+    problem: Problem | Stagewise | Matmul | Reduction | None = None
     """In place of the stages, for a generated kernel. Its slots are that problem's knobs."""
 
     @property

@@ -13,8 +13,8 @@ class TaskWeights:
     """Tasks are numbered. `latencies_s` has an entry for each."""
 
     size: int
-    calls: Mapping[int, int]
-    """How often each is called, outside of the choices."""
+    calls: Mapping[int, float]
+    """How often each is called, outside of the choices. A variant has its share of the calls."""
     choices: Sequence[Sequence[Sequence[int]]] = ()
     """For each step that can be computed in several ways, the tasks of each way."""
 
@@ -29,7 +29,7 @@ class TaskWeights:
         """At each choice, the way that seems the fastest. If none is known, the first."""
         return [costs.index(min(costs)) for costs in self._costs(latencies_s)]
 
-    def counts(self, picks: Sequence[int]) -> list[int]:
+    def counts(self, picks: Sequence[int]) -> list[float]:
         counts = [self.calls.get(task, 0) for task in range(self.size)]
         for ways, pick in zip(self.choices, picks, strict=True):
             for task in ways[pick]:

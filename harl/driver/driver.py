@@ -1,6 +1,6 @@
 """The loop of a run: which task has the next round, how large that is, and when they stop.
 
-An operator is a network of one task.
+An operator is a network of one task, or of one for each cell of its ranges.
 """
 
 import contextlib
@@ -45,11 +45,13 @@ class Driver:
         idle = not any(map(_unsettled, self._tasks)) or not (required or self._run.log.writable)
         if not self._tasks or not self._run.device.at_hand or (met and idle):
             return "no new trial"
-        self._run.announce(self._tasks[0].operator.flops if required else 0)
+        flops = [task.operator.flops * task.required for task in self._tasks]
+        self._run.announce(self._weights.total_s(flops))
         try:
             stopped = self._search()
-            for task in self._tasks if self._limits.max_trials == 0 else ():
-                if task.required and not task.ranking.finalists():
+            for task in self._tasks if self._trials_left() <= 0 else ():
+                untried = self._limits.max_trials == 0 or not task.history.trials
+                if task.required and untried and not task.ranking.finalists():
                     with self._working_on(task):
                         task.predict()
             self._remeasure()
@@ -151,7 +153,7 @@ class Driver:
         """Each task's share of the whole. One that is not in use counts as if called once."""
         latencies_s = [each if each < math.inf else 0.0 for each in self._latencies_s()]
         counts = self._weights.counts(self._weights.picks(latencies_s))
-        parts = [max(count, 1) * each for count, each in zip(counts, latencies_s, strict=True)]
+        parts = [(count or 1) * each for count, each in zip(counts, latencies_s, strict=True)]
         return [part / (sum(parts) or 1) for part in parts]
 
     def _reason_to_stop(self) -> str | None:

@@ -9,6 +9,7 @@ from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.goal import Goal
 from harl.core.limits import Limits, require_count
+from harl.core.ranges import Ranges
 from harl.targets.rpc import Rpc
 from harl.targets.text import target_config
 
@@ -28,6 +29,8 @@ class Request:
     warm_start: PathLike | None = None
     check_inputs: object = None
     tolerance: float | None = None
+    ranges: Ranges = field(default_factory=dict)
+    dynamic_shapes: object = None
     goal: Goal = field(default_factory=Goal)
     began: float = field(default_factory=time.monotonic)
     """The moment from which the time limit counts."""

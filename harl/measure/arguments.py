@@ -1,6 +1,7 @@
 """What a program's arguments are to it, and how it rounds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,20 +9,30 @@ import tvm
 from tvm import tirx
 
 from harl.core.errors import HarlError
+from harl.core.ranges import Sizes, measured_in, resized
 from harl.measure.check import Argument, Precision, Role
 from harl.runtime import arrays
 from harl.tir.blocks import blocks_of, find, identity
+from harl.tir.variables import Variables
 
 
 def precision_of(mod: tvm.IRModule) -> Precision:
+    blocks = [block.at(block.variables.largest) for block in blocks_of(mod)]
     stored = {str(store.buffer.dtype) for store in find(mod["main"].body, tirx.BufferStore)}
     floats = [Precision(dtype) for dtype in stored if "float" in dtype] or [Precision()]
-    lengths = [math.prod(e for e, reduces in b.domain if reduces) for b in blocks_of(mod)]
+    lengths = [math.prod(e for e, reduces in b.domain if reduces) for b in blocks]
     return Precision(max(floats, key=lambda p: p.epsilon).dtype, max(lengths, default=1))
 
 
-def arguments_of(mod: tvm.IRModule, inputs: object = None) -> list[Argument]:
-    """What each parameter is to the program. `inputs` are samples for those that it reads."""
+def arguments_of(
+    mod: tvm.IRModule, inputs: object = None, sizes: Sizes | None = None
+) -> list[Argument]:
+    """What each parameter is to the program. `inputs` are samples for those that it reads.
+
+    Where its sizes vary and none are given, they are those in the middle of its cell.
+    """
+    variables = Variables.of(mod["main"])
+    sizes = sizes or variables.typical
     outputs: set[int] = set()
     read: set[int] = set()
     for block in blocks_of(mod):
@@ -30,17 +41,38 @@ def arguments_of(mod: tvm.IRModule, inputs: object = None) -> list[Argument]:
         read |= loads - stores if block.node.init is not None else loads
         outputs |= stores - read
 
-    arguments, bounds = [], _index_bounds(mod)
+    arguments, bounds = [], _index_bounds(mod, sizes)
     for buffer in mod["main"].params:
         key, dtype = identity(buffer), str(buffer.dtype)
         indexes = key in bounds and "int" in dtype
         role = Role.OUTPUT if key in outputs else Role.INDEX if indexes else Role.INPUT
-        shape = tuple(int(size) for size in buffer.shape)
+        shape = tuple(variables.value(size, sizes) for size in buffer.shape)
         arguments.append(Argument(str(buffer.name), shape, dtype, role, bounds.get(key, 1)))
-    return arguments if inputs is None else _with_samples(arguments, inputs)
+    return arguments if inputs is None else _with_samples(mod, arguments, inputs)
 
 
-def _index_bounds(mod: tvm.IRModule) -> dict[int, int]:
+def calls_of(
+    mod: tvm.IRModule, arguments: Sequence[Argument]
+) -> tuple[list[Argument], list[list[int]]]:
+    """The data of the calls that check and time a kernel, and each call's places in that."""
+    data, calls = list[Argument](), list[list[int]]()
+    if not (cell := Variables.of(mod["main"]).cell):
+        return list(arguments), [list(range(len(arguments)))]
+    places: dict[tuple[object, ...], int] = {}
+    for sizes in measured_in(cell):
+        calls.append([])
+        for number, sized in enumerate(arguments_of(mod, sizes=sizes)):
+            key = number, sized.shape, sized.bound, len(calls) * (sized.role is Role.OUTPUT)
+            if places.setdefault(key, len(data)) == len(data):
+                given = arguments[number]
+                sample = None if given.sample is None else resized(given.sample, sized.shape)
+                name = f"{sized.name} of shape {sized.shape}"
+                data.append(replace(sized, name=name, sample=sample, weight=given.weight))
+            calls[-1].append(places[key])
+    return data, calls
+
+
+def _index_bounds(mod: tvm.IRModule, sizes: Sizes) -> dict[int, int]:
     """For each buffer whose values end up in an index, what they must be less than."""
     bounds: dict[int, int] = {}
 
@@ -55,7 +87,7 @@ def _index_bounds(mod: tvm.IRModule) -> dict[int, int]:
             key = identity(load.source)
             bounds[key] = min(size, bounds.get(key, size))
 
-    for block in reversed(blocks_of(mod)):
+    for block in (each.at(sizes) for each in reversed(blocks_of(mod))):
         for access in block.accesses:
             for index, size in zip(access.indices, access.shape, strict=True):
                 bind(index, size)
@@ -65,7 +97,7 @@ def _index_bounds(mod: tvm.IRModule) -> dict[int, int]:
     return bounds
 
 
-def _with_samples(arguments: list[Argument], inputs: object) -> list[Argument]:
+def _with_samples(mod: tvm.IRModule, arguments: list[Argument], inputs: object) -> list[Argument]:
     wanted = [i for i, argument in enumerate(arguments) if argument.role is not Role.OUTPUT]
     if not isinstance(inputs, list | tuple) or len(inputs) not in (len(wanted), len(arguments)):
         names = ", ".join(arguments[i].name for i in wanted)
@@ -76,6 +108,9 @@ def _with_samples(arguments: list[Argument], inputs: object) -> list[Argument]:
         argument = arguments[index]
         given = np.asarray(given) if isinstance(given, list | tuple | int | float) else given
         sample = arrays.to_numpy(given, f"The input for {argument.name}")
-        arrays.require_like(sample, argument.name, argument.shape, argument.dtype)
+        extents = zip(mod["main"].params[index].shape, argument.shape, sample.shape, strict=False)
+        shape = [size if isinstance(e, tirx.IntImm) else seen or size for e, size, seen in extents]
+        shape += argument.shape[len(shape) :]
+        arrays.require_like(sample, argument.name, shape, argument.dtype)
         arguments[index] = replace(argument, sample=sample)
     return arguments

@@ -11,7 +11,7 @@ from harl.build.pool import BuildPool, Built
 from harl.build.workers import WorkerError
 from harl.core.errors import HarlError
 from harl.core.hardware import usable_cores
-from harl.measure.arguments import precision_of
+from harl.measure.arguments import calls_of, precision_of
 from harl.measure.check import Argument
 from harl.measure.device_runner import DeviceRunner
 from harl.measure.settings import TIMEOUTS
@@ -33,7 +33,8 @@ class Reference:
     def __init__(
         self, pool: BuildPool, device: DeviceSpec, mod: tvm.IRModule, arguments: Sequence[Argument]
     ) -> None:
-        self.device, self.mod, self._pool, self._arguments = device, mod, pool, arguments
+        self.device, self.mod, self._pool = device, mod, pool
+        self._arguments, self._calls = calls_of(mod, arguments)
         self.schedule, self.reordered = reference_schedule(mod)
         self._here, self._answers = device, pool.server.new_path(".npz")
         on_gpu, tf32 = device.gpu is not None, allows_tf32(device.config)
@@ -51,15 +52,15 @@ class Reference:
     def setup(self) -> Setup:
         timeout_s = TIMEOUTS.run_s + TIMEOUTS.run_slowdown * self.latency_s
         known = self._arguments, self.device.threads, self._precision, self._answers
-        return Setup(*known, first_timeout_s=timeout_s)
+        return Setup(*known, first_timeout_s=timeout_s, calls=self._calls)
 
     @cached_property
     def latency_s(self) -> float:
-        """Of the one run that gives the answers."""
+        """Of the one run that gives the answers. Over several calls, the geometric mean."""
         kernel, server = Kernel("reference", self._built.path), self._pool.server
-        iterations = sum(block.iterations for block in blocks_of(self.mod))
-        timeout_s = 30 + iterations / TIMEOUTS.iterations_per_s
-        setup = Setup(self._arguments, self._here.threads, self._precision)
+        iterations = sum(b.at(b.variables.largest).iterations for b in blocks_of(self.mod))
+        timeout_s = 30 + len(self._calls) * iterations / TIMEOUTS.iterations_per_s
+        setup = Setup(self._arguments, self._here.threads, self._precision, calls=self._calls)
         try:
             with contextlib.closing(DeviceRunner(server, setup)) as runner:
                 return runner.write_answers(kernel, self._answers, timeout_s)

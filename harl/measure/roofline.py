@@ -16,6 +16,7 @@ from harl.search_policies.sketches.cpu.generated.knobs import fewest_products
 from harl.search_policies.sketches.cpu.generated.sketch import cpu_sketches
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import blocks_of
+from harl.tir.variables import is_varying
 
 _KERNEL = """
 @T.prim_func(s_tir=True)
@@ -43,7 +44,9 @@ _LOOP = """
 
 
 def roofline_kernels(mod: tvm.IRModule, hardware: Hardware) -> list[tvm.IRModule]:
-    """None unless all arguments are float32, and the last is an output."""
+    """None unless all arguments are float32 of fixed shapes, and the last is an output."""
+    if is_varying(mod["main"]):
+        return []
     arguments, cores, lanes = arguments_of(mod), hardware.cores, hardware.lanes(4)
     sizes = [math.prod(each.shape) for each in arguments]
     if {each.dtype for each in arguments} != {"float32"} or arguments[-1].role is not Role.OUTPUT:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,9 +32,6 @@ class Kernel:
     arguments: range | None = None
     """Which are its own, where the data is that of several operators."""
 
-    def own(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return tensors if self.arguments is None else [tensors[i] for i in self.arguments]
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -47,6 +45,12 @@ class Setup:
     cold_bytes: int = 0
     first_timeout_s: float | None = None
     """For a run, while no kernel's latency is known."""
+    calls: Sequence[Sequence[int]] = ()
+    """Each call's arguments, if there are several. A latency is then their geometric mean."""
+
+
+Call = tuple[Kernel, tuple[int, ...]]
+"""A kernel, and which of the arguments it is given."""
 
 
 class TimingWorker:
@@ -59,7 +63,7 @@ class TimingWorker:
         self._tensors: list[Tensor] = []
         self._expected: list[Array] = []
         self._modules: dict[Kernel, Module] = {}
-        self._last_s: dict[Kernel, float] = {}
+        self._last_s: dict[Call, float] = {}
         weight_bytes = sum(each.bytes for each in setup.arguments if each.weight) or math.inf
         self._copies = int(min(setup.cold_bytes // weight_bytes, TIMING.weight_copies))
 
@@ -98,7 +102,8 @@ class TimingWorker:
         """Have a kernel ready to run, and forget all others but those to `keep`."""
         for other in self._modules.keys() - {kernel, *keep}:
             del self._modules[other]
-            self._last_s.pop(other, None)
+            for call in self._calls(other):
+                self._last_s.pop(call, None)
         self._module(kernel)
 
     def check(self, kernel: Kernel) -> float | str:
@@ -111,7 +116,6 @@ class TimingWorker:
             i for i, after in enumerate(self._expected) if after is not self._initial[i]
         ]
         if self._far and seconds < TIMING.far_sample_s:
-            self._last_s[kernel] = seconds
             return self._sample(kernel)
         return seconds
 
@@ -155,41 +159,50 @@ class TimingWorker:
         for index in self._changed:
             self._reset(index)
         self._changed = list(range(len(self._tensors)))
-        return self._run(kernel)
+        runs_s = {call: self._run(call) for call in self._calls(kernel)}
+        self._last_s |= runs_s if self._far else {}
+        return _mean(list(runs_s.values()))
 
-    def _run(self, kernel: Kernel) -> float:
-        function, tensors = self._module(kernel).main, kernel.own(self._tensors)
+    def _calls(self, kernel: Kernel) -> list[Call]:
+        every = self._setup.calls or [kernel.arguments or range(len(self._setup.arguments))]
+        return [(kernel, tuple(places)) for places in every]
+
+    def _run(self, call: Call) -> float:
+        function, tensors = self._module(call[0]).main, [self._tensors[i] for i in call[1]]
         began = time.perf_counter()
         function(*tensors)
         self._device.sync()
         return time.perf_counter() - began
 
     def _sample(self, kernel: Kernel) -> float:
-        """A clock can stand still or jump. No kernel takes no time."""
         os.pwrite(self._marker, f"{kernel.id}\n".encode(), 0)
+        return _mean(list(map(self._timed, self._calls(kernel))))
+
+    def _timed(self, call: Call) -> float:
+        """A clock can stand still or jump. No kernel takes no time."""
         for _ in range(TIMING.retakes):
-            seconds = self._cold(kernel) if self._copies > 1 else self._warm(kernel)
+            seconds = self._cold(call) if self._copies > 1 else self._warm(call)
             if 0 < seconds < math.inf:
-                self._last_s[kernel] = seconds
+                self._last_s[call] = seconds
                 return seconds
         raise WorkerError(f"the device's clock gave {seconds} s, {TIMING.retakes} times in a row")
 
-    def _warm(self, kernel: Kernel) -> float:
+    def _warm(self, call: Call) -> float:
         """TVM's evaluator adds a call to each sample, so only quick kernels are timed with it."""
         quick_s = TIMING.far_sample_s if self._far else TIMING.sample_s / 3
-        if (last_s := self._last_s.get(kernel)) is None or last_s >= quick_s:
-            self._last_s[kernel] = self._run(kernel)
-            if last_s is not None or self._last_s[kernel] >= quick_s:
-                return self._last_s[kernel]
-        return self._evaluated(kernel, number=self._calls(kernel))
+        if (last_s := self._last_s.get(call)) is None or last_s >= quick_s:
+            self._last_s[call] = self._run(call)
+            if last_s is not None or self._last_s[call] >= quick_s:
+                return self._last_s[call]
+        return self._evaluated(call, number=self._repeats(call))
 
-    def _cold(self, kernel: Kernel) -> float:
+    def _cold(self, call: Call) -> float:
         """With weights that the caches no longer hold. Here, copies of them take turns."""
         if self._far:
             flushed = self._setup.cold_bytes // 2
-            return self._evaluated(kernel, number=1, repeat=3, cache_flush_bytes=flushed)
-        function, count = self._module(kernel).main, self._calls(kernel)
-        calls = [kernel.own(each) for each in itertools.islice(self._turns, count)]
+            return self._evaluated(call, number=1, repeat=3, cache_flush_bytes=flushed)
+        function, count = self._module(call[0]).main, self._repeats(call)
+        calls = [[each[i] for i in call[1]] for each in itertools.islice(self._turns, count)]
         began = time.perf_counter()
         for tensors in calls:
             function(*tensors)
@@ -204,11 +217,20 @@ class TimingWorker:
         ]
         return itertools.cycle(copies)
 
-    def _calls(self, kernel: Kernel) -> int:
-        last_s = self._last_s.get(kernel) or self._run(kernel)
-        return min(math.ceil(TIMING.sample_s / max(last_s, 1e-9)), TIMING.max_calls)
+    def _repeats(self, call: Call) -> int:
+        last_s = self._last_s.get(call) or self._run(call)
+        sample_s = TIMING.sample_s / max(len(self._setup.calls), 1)
+        return min(math.ceil(sample_s / max(last_s, 1e-9)), TIMING.max_calls)
 
-    def _evaluated(self, kernel: Kernel, **options: int) -> float:
-        module = self._module(kernel)
+    def _evaluated(self, call: Call, **options: int) -> float:
+        module = self._module(call[0])
         evaluator = module.time_evaluator(module.entry_name, self._device, **options)
-        return float(evaluator(*kernel.own(self._tensors)).median)
+        return float(evaluator(*(self._tensors[i] for i in call[1])).median)
+
+
+def _mean(seconds: Sequence[float]) -> float:
+    return (
+        statistics.geometric_mean(seconds)
+        if len(seconds) > 1 and min(seconds) > 0
+        else min(seconds)
+    )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from harl.core import units
 from harl.core.goal import OBJECTIVES
+from harl.core.ranges import text_of
 from harl.core.trial import Trial
 from harl.report.settings import REPORT
 
@@ -27,18 +29,30 @@ def summary(result: Result) -> str:
         options += f", objectives={ {name: getattr(goal, name) for name in OBJECTIVES} }"
     if goal.max_workspace_bytes is not None:
         options += f", max_workspace_bytes={goal.max_workspace_bytes}"
+    outcome = units.speed(result.latency_s, operator.flops)
+    winners = [f"  winner   {result._origin}"]
+    if operator.ranges:
+        outcome = units.count(len(result._variants), "variant")
+        winners = [
+            f"  variant  {text_of(each.ranges)}: {units.speed(seconds, each.flops)}, "
+            + units.count(count, "trial")
+            for each, seconds, count in result._variants
+        ]
+    options += f", ranges={result._request.ranges}" * bool(result._request.ranges)
     lines = [
-        f"{operator.name}: {units.speed(result.latency_s, operator.flops)}, output checked",
+        f"{operator.name}: {outcome}, output checked",
         f"  trials   {_counted(result.trials)}",
-        f"  winner   {result._origin}",
+        *winners,
         f"  stopped  {result._stopped}",
         f"  target   {units.device(result._config)}",
         f"  folder   {folder}",
         f"To use the kernel{threads}:",
         f"  result = harl.tune({_spelling(result)}, max_trials=0, work_dir={folder!r}{options})",
         f"  result.{use}",
-        "Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).",
     ]
+    if operator.ranges:
+        return "\n".join(lines)
+    lines.append("Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).")
     if (share := result._stock_share) is not None:
         found = f"Its best there has {share:.0%} of the speed" if share else "It finds no record"
         lines.append(f"  {found}: it can't replay the winner, which HARL wrote itself.")
@@ -89,15 +103,21 @@ def _counted(trials: Sequence[Trial]) -> str:
 
 
 def as_json(result: Result) -> dict[str, object]:
+    speeds = [each.flops / seconds / 1e9 for each, seconds, _ in result._variants]
+    variants = [
+        {"ranges": each.ranges, "latency_s": seconds, "trials": count}
+        for each, seconds, count in result._variants
+    ]
     return {
         "workload": result._operator.name,
         "latency_s": result.latency_s,
-        "gflops": result._operator.flops / result.latency_s / 1e9,
+        "gflops": math.prod(speeds) ** (1 / len(speeds)),
         "trials": len(result.trials),
         "failed_trials": sum(trial.error is not None for trial in result.trials),
         "target": result._config,
         "threads": result.threads,
         "work_dir": str(result.work_dir),
+        **({"variants": variants} if result._operator.ranges else {}),
     }
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import tvm
+from msgspec import Struct
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
@@ -14,6 +17,7 @@ from harl.build.cuda import our_compiler
 from harl.build.export import export_library, export_script
 from harl.core.files import PathLike, destination
 from harl.core.goal import pareto_front
+from harl.core.ranges import Ranges
 from harl.core.trial import Trial
 from harl.driver.request import Request
 from harl.measure.device_runner import DeviceRunner
@@ -25,8 +29,24 @@ from harl.targets.boards import linker_for
 from harl.targets.device import DeviceSpec
 from harl.targets.hardware import config_of
 from harl.targets.text import TargetConfig
+from harl.tir.dispatch import dispatching
 from harl.tir.operator import Operator
-from harl.tir.traces import ignoring_schedule_errors
+from harl.tir.traces import generated, ignoring_schedule_errors
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The winner in one cell of an operator's ranges. Fixed sizes are one cell."""
+
+    operator: Operator
+    history: History
+    schedule: s_tir.Schedule
+
+
+class _Dispatch(Struct):
+    """In place of a trace: the variants' own are in the log."""
+
+    ranges: Ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +54,10 @@ class Result:
     """The checked winner of a task, and all its trials in the work folder."""
 
     latency_s: float
-    """Seconds for one call of the winner, timed again after the search."""
+    """Seconds for one call of the winner, timed again after the search.
+
+    Over a range, it is the geometric mean of the sizes that were measured.
+    """
     schedule: s_tir.Schedule = field(repr=False)
     """`schedule.mod` builds with plain TVM."""
     target: tvm.target.Target
@@ -43,6 +66,8 @@ class Result:
     trials: list[Trial] = field(repr=False)
     _request: Request = field(repr=False)
     _operator: Operator = field(repr=False)
+    _variants: list[tuple[Operator, float, int]] = field(repr=False)
+    """Each with its latency and its count of trials."""
     _records: list[StockRecord] = field(repr=False)
     _stopped: str = field(repr=False)
     _origin: str = field(repr=False)
@@ -55,23 +80,36 @@ class Result:
         cls,
         request: Request,
         operator: Operator,
-        history: History,
-        best: s_tir.Schedule,
+        winners: Sequence[Variant],
         folder: Path,
         stopped: str,
     ) -> Result:
-        task, devices = history.task, {trial.device for trial in history.trials.values()}
-        incumbent = history.ranking.incumbent
+        history, best = winners[0].history, winners[0].schedule
+        trials = [trial for each in winners for trial in each.history.public_trials()]
+        task, incumbent, devices = (
+            history.task,
+            history.ranking.incumbent,
+            {t.device for t in trials},
+        )
+        variants = [
+            (w.operator, w.history.ranking.latency_s, len(w.history.trials)) for w in winners
+        ]
+        latency_s = history.ranking.latency_s
+        if operator.ranges:
+            func = dispatching([each.schedule.mod["main"] for each in winners], operator.ranges)
+            best = generated(tvm.IRModule({"main": func}), _Dispatch(operator.ranges))
+            latency_s = statistics.geometric_mean(seconds for _, seconds, _ in variants)
         return cls(
-            latency_s=history.ranking.latency_s,
+            latency_s=latency_s,
             schedule=best,
             target=tvm.target.Target(task.target),
             threads=task.threads,
             work_dir=folder,
-            trials=history.public_trials(),
+            trials=trials,
             _request=replace(request, inputs=None),
             _operator=operator,
-            _records=ranked_records(history),
+            _variants=variants,
+            _records=[] if operator.ranges else ranked_records(history),
             _stopped=stopped,
             _origin=history.origin(incumbent.id) if incumbent else "",
             _stock_share=history.stock_share,

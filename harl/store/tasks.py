@@ -7,12 +7,13 @@ import json
 import msgspec
 import tvm
 import tvm_ffi
-from tvm.s_tir import meta_schedule as ms
 
+from harl.core.json_lines import Json
 from harl.store.entries import Conditions, TaskEntry, WorkloadEntry
 from harl.store.log import Log
 from harl.targets.text import TargetConfig
 from harl.tir.traces import ignoring_schedule_errors
+from harl.tir.variables import Variables
 
 
 def task_for(
@@ -30,10 +31,19 @@ def task_for(
         workload=workload,
         target=target,
         threads=target.get("num-cores", 1),
-        arguments=[info.as_json() for info in ms.arg_info.ArgInfo.from_prim_func(mod["main"])],
+        arguments=_arguments(mod["main"]),
         conditions=conditions,
     )
     return log.append(entry)
+
+
+def _arguments(func: tvm.tirx.PrimFunc) -> list[Json]:
+    """As MetaSchedule's `ArgInfo` writes them. Sizes that vary are the usual ones."""
+    variables = Variables.of(func)
+    return [
+        ["TENSOR", str(each.dtype), [variables.value(e, variables.typical) for e in each.shape]]
+        for each in func.params
+    ]
 
 
 def tasks_of(log: Log, mod: tvm.IRModule) -> list[TaskEntry]:

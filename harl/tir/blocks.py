@@ -1,9 +1,10 @@
 """Reading a PrimFunc: its innermost blocks, the loops around each, and what each accesses."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import tvm
@@ -11,8 +12,10 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Expr, Node
 
+from harl.core.ranges import Sizes
 from harl.search_policies.describe.slopes import evaluate, slope
 from harl.search_policies.describe.statement import Operand, Slopes, operation_kind
+from harl.tir.variables import Variables
 
 _TENSORIZE = "meta_schedule.auto_tensorize"
 
@@ -22,10 +25,7 @@ class BufferAccess:
     buffer: tirx.Buffer
     indices: list[Expr]
     write: bool
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(constant(size) for size in self.buffer.shape)
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,25 @@ class Block:
     loops: tuple[tirx.For, ...]
     realizes: tuple[s_tir.SBlockRealize, ...]
     packed: frozenset[int] = frozenset()
+    variables: Variables = field(default_factory=Variables)
+    sizes: Sizes = field(default_factory=dict)
+    """The variables' values, at which it gives its extents and its shapes."""
+
+    def at(self, sizes: Sizes) -> "Block":
+        return self if sizes == self.sizes else replace(self, sizes=sizes)
+
+    def count(self, extent: Expr) -> int:
+        """At the generic sizes, none that varies is taken for a dimension of one."""
+        if self.sizes and not isinstance(extent, tirx.IntImm):
+            with contextlib.suppress(LookupError):
+                found = self.variables.value(extent, self.sizes)
+                return found if found > 1 or self.sizes != self.variables.generic else 3 - found
+        return constant(extent)
+
+    @cached_property
+    def limits(self) -> list["Expr | int"]:
+        """Each axis's extent as a kernel computes it, in 32 bits."""
+        return [limit(axis.dom.extent) for axis in self.axes]
 
     @cached_property
     def node(self) -> s_tir.SBlock:
@@ -46,7 +65,7 @@ class Block:
 
     @cached_property
     def extents(self) -> list[int]:
-        return [constant(loop.extent) for loop in self.loops]
+        return [self.count(loop.extent) for loop in self.loops]
 
     @cached_property
     def axes(self) -> list[tirx.IterVar]:
@@ -57,7 +76,7 @@ class Block:
     @cached_property
     def domain(self) -> list[tuple[int, bool]]:
         return [
-            (constant(axis.dom.extent), axis.iter_type == tirx.IterVar.CommReduce)
+            (self.count(axis.dom.extent), axis.iter_type == tirx.IterVar.CommReduce)
             for axis in self.axes
         ]
 
@@ -78,16 +97,11 @@ class Block:
     @cached_property
     def accesses(self) -> list[BufferAccess]:
         """Its stores, then its loads; the load of an accumulator is left out."""
-        stores = [
-            BufferAccess(s.buffer, s.indices, True) for s in find(self.node.body, tirx.BufferStore)
-        ]
-        written = {identity(store.buffer) for store in stores}
+        found = [(s.buffer, s.indices, True) for s in find(self.node.body, tirx.BufferStore)]
+        written = {identity(buffer) for buffer, *_ in found}
         loads = find(self.node.body, tvm.ir.TensorLoad)
-        return stores + [
-            BufferAccess(load.source, load.indices, False)
-            for load in loads
-            if identity(load.source) not in written
-        ]
+        found += [(x.source, x.indices, False) for x in loads if identity(x.source) not in written]
+        return [BufferAccess(*each, tuple(map(self.count, each[0].shape))) for each in found]
 
     @cached_property
     def thread_axes(self) -> list[str]:
@@ -144,6 +158,7 @@ class Block:
 
     def _indices_at(self, var: tirx.Var, step: int) -> list[list[int | None]]:
         values: dict[int, int | None] = {identity(var): step}
+        values |= {identity(self.variables.by_name[name]): n for name, n in self.sizes.items()}
 
         def lookup(variable: tirx.Var) -> int | None:
             return values.get(identity(variable), 0)
@@ -155,11 +170,15 @@ class Block:
 
 
 def blocks_of(mod: tvm.IRModule, *, packs_weights: bool = False) -> list[Block]:
-    """The blocks of a module's one function that store something, in program order."""
+    """The blocks of a module's one function that store something, in program order.
+
+    Where its sizes vary, they are those in the middle of its cell.
+    """
     (func,) = mod.functions.values()
     free = func.attrs.get("layout_free_buffers", []) if packs_weights and func.attrs else []
     packed = frozenset(identity(func.params[int(index)]) for index in free)
-    blocks = [replace(block, packed=packed) for block in _leaves(func.body, (), ())]
+    known = packed, (variables := Variables.of(func)), variables.typical
+    blocks = [Block(each.loops, each.realizes, *known) for each in _leaves(func.body, (), ())]
     return [block for block in blocks if find(block.node.body, tirx.BufferStore)]
 
 
@@ -202,3 +221,7 @@ def identity(node: Node) -> int:
 def constant(extent: Expr) -> int:
     """An extent that isn't a constant is described as 1."""
     return int(extent.value) if isinstance(extent, tirx.IntImm) else 1
+
+
+def limit(extent: "Expr | int") -> "Expr | int":
+    return int(extent) if isinstance(extent, int | tirx.IntImm) else extent.astype("int32")

@@ -1,7 +1,9 @@
 """An operator, from any of the forms that it may be given in."""
 
+from __future__ import annotations
+
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tvm
 from tvm import s_tir, te, tirx
@@ -9,9 +11,11 @@ from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
 from harl.core.errors import HarlError, brief
 from harl.core.hardware import free_bytes
-from harl.core.settings import INPUT
+from harl.core.ranges import Ranges, Sizes, cells_of, measured_in, require_known, text_of
+from harl.core.settings import INPUT, RANGES
 from harl.tir.blocks import blocks_of, find
 from harl.tir.traces import ignoring_schedule_errors
+from harl.tir.variables import MOST_VARIABLES, Variables, in_cell, is_varying, variables_in
 from harl.workloads import names, user_file
 
 _FORMS = (
@@ -26,6 +30,18 @@ class Operator:
     workload: tvm.IRModule
     """As MetaSchedule normalises it, which is how a database is searched."""
     flops: float
+    """Over the sizes that are measured, the geometric mean, as its latency is."""
+    ranges: Ranges = field(default_factory=dict)
+
+    def variants(self) -> list[Operator]:
+        """One for each cell of its ranges."""
+        if not self.ranges:
+            return [self]
+        cells = cells_of(self.ranges, RANGES.operator_cells)
+        return [
+            _operator(in_cell(self.workload["main"], cell), f"{self.name} at {text_of(cell)}")
+            for cell in cells
+        ]
 
     @property
     def mod(self) -> tvm.IRModule:
@@ -33,14 +49,24 @@ class Operator:
         return tvm.IRModule({"main": self.workload["main"].with_attr("global_symbol", "main")})
 
 
-def operator_of(workload: object) -> Operator:
+def operator_of(workload: object, ranges: Ranges | None = None) -> Operator:
     name = None
     if isinstance(workload, str):
         name, reference = workload.strip(), user_file.split_reference(workload)
-        workload = user_file.load(*reference) if reference else names.parse(workload).tensors()
+        if reference:
+            workload = user_file.load(*reference)
+        else:
+            named = names.parse(workload, ranges)
+            name, workload, ranges = str(named) if ranges else name, named.tensors(), named.ranges
     func = _function(workload)
-    _require_static(func)
+    _require_buffers(func)
+    func = func if is_varying(func) else _over(func, ranges or {})
+    _require_known_extents(func)
     _require_room(func)
+    return _operator(func, name)
+
+
+def _operator(func: tirx.PrimFunc, name: str | None) -> Operator:
     mod = _normalize_mod(func)
     if not isinstance(func.body, s_tir.SBlockRealize) or not (blocks := blocks_of(mod)):
         raise HarlError(
@@ -55,10 +81,12 @@ def operator_of(workload: object) -> Operator:
         )
     symbol = str(mod["main"].attrs["global_symbol"])
     name = name or (max(blocks, key=lambda b: b.iterations).name if symbol == "main" else symbol)
-    flops = 0.0
+    flops, variables = 0.0, Variables.of(func)
     with ignoring_schedule_errors():
-        flops = float(s_tir.analysis.estimate_tir_flops(mod))
-    return Operator(name, mod, flops)
+        mods = [mod.from_expr(_fixed(func, sizes)) for sizes in measured_in(variables.cell)]
+        counts = [float(s_tir.analysis.estimate_tir_flops(each)) for each in mods]
+        flops = math.prod(counts) ** (1 / len(counts))
+    return Operator(name, mod, flops, variables.cell)
 
 
 def _function(workload: object) -> tirx.PrimFunc:
@@ -84,35 +112,73 @@ def _function(workload: object) -> tirx.PrimFunc:
     return workload
 
 
-def _require_static(func: tirx.PrimFunc) -> None:
+def _require_buffers(func: tirx.PrimFunc) -> None:
     for param in func.params:
         if not isinstance(param.ty, tirx.BufferType):
             raise HarlError(
                 f"The parameter {param.name} is not a buffer. Fix its value first, with "
                 "func.specialize(...), or pass it as a buffer of one element."
             )
-        for size in param.shape:
-            if not isinstance(size, tirx.IntImm):
-                raise HarlError(
-                    f"{param.name} has the symbolic extent {size}. A schedule is tuned for fixed "
-                    "sizes: give a number instead, or use func.specialize(...)."
-                )
-            if size.value < 1:
-                raise HarlError(f"{param.name} has the extent {size.value}. It must be at least 1.")
+
+
+def _over(func: tirx.PrimFunc, ranges: Ranges) -> tirx.PrimFunc:
+    """With all of its ranges as its cell. A range of one size is a fixed size."""
+    found = [str(var.name) for var in variables_in(func)]
+    require_known(ranges, found)
+    if missing := [name for name in found if name not in ranges]:
+        raise HarlError(
+            f"The function has the symbolic extent {missing[0]}. Give its range, as in "
+            f"ranges={dict.fromkeys(missing, (1, 512))}, or --range {missing[0]}=1..512."
+        )
+    bare = {str(e.name) for p in func.params for e in p.shape if isinstance(e, tirx.Var)}
+    if len(found) > min(len(bare), MOST_VARIABLES):
+        raise HarlError(
+            f"The function's symbolic extents are {', '.join(found)}. There may be "
+            f"{MOST_VARIABLES}, each with a name of its own, and each alone as some argument's extent."
+        )
+    func = _fixed(func, {name: low for name, (low, high) in ranges.items() if low == high})
+    cell = {name: ranges[name] for name in found if ranges[name][0] < ranges[name][1]}
+    return in_cell(func, cell) if cell else func
+
+
+def _fixed(func: tirx.PrimFunc, sizes: Sizes) -> tirx.PrimFunc:
+    def extent(node: tvm.ir.Expr) -> tvm.ir.Expr:
+        known = isinstance(node, tirx.Var) and str(node.name) in sizes
+        return tirx.IntImm(str(node.ty.dtype), sizes[str(node.name)]) if known else node
+
+    for number in range(len(func.params)):
+        param = func.params[number]
+        shape = list(map(extent, param.shape))
+        if not all(map(tvm.ir.Expr.same_as, shape, param.shape)):
+            like = tirx.decl_buffer(shape, param.dtype, str(param.name), strides=param.strides)
+            func = func.specialize({param: like})
+    return func
+
+
+def _require_known_extents(func: tirx.PrimFunc) -> None:
+    variables = Variables.of(func)
+    lowest = {name: low for name, (low, _) in variables.cell.items()}
     for block in find(func.body, s_tir.SBlock):
         for axis in block.iter_vars:
-            if not isinstance(axis.dom.extent, tirx.IntImm):
+            if not variables.knows(axis.dom.extent):
                 raise HarlError(
-                    f"{block.name_hint} has the symbolic extent {axis.dom.extent}. A schedule is "
-                    "tuned for fixed sizes: give a number instead."
+                    f"{block.name_hint} has the symbolic extent {axis.dom.extent}, which doesn't "
+                    "follow from the arguments' shapes. Give a number instead."
                 )
+    for param, extent in ((param, extent) for param in func.params for extent in param.shape):
+        size = variables.value(extent, lowest) if variables.knows(extent) else 0
+        if size < isinstance(extent, tirx.IntImm) or not variables.knows(extent):
+            raise HarlError(f"{param.name} has the extent {size}. It must be at least 1.")
 
 
 def _require_room(func: tirx.PrimFunc) -> None:
     def size(buffer: tirx.Buffer) -> int:
-        extents = [e.value for e in buffer.shape if isinstance(e, tirx.IntImm)]
+        extents = [
+            variables.value(e, variables.largest) for e in buffer.shape if variables.knows(e)
+        ]
         return int(math.prod(extents) * buffer.dtype.itemsize)
 
+    variables = Variables.of(func)
     scratch = [buffer for block in find(func.body, s_tir.SBlock) for buffer in block.alloc_buffers]
     needed = INPUT.memory_copies * sum(map(size, func.params)) + sum(map(size, scratch))
     if needed > (free := free_bytes()):

@@ -5,6 +5,7 @@ import json
 import tvm
 from tvm import auto_scheduler
 
+from harl.core.errors import HarlError
 from harl.workloads import names
 from harl.workloads.networks import NETWORKS
 
@@ -23,6 +24,8 @@ def ansor_tasks(
     subgraphs = NETWORKS.get(name.strip().lower(), {name: 1})
     tasks = []
     for named in map(names.parse, subgraphs):
+        if named.ranges:
+            raise HarlError(f"Ansor takes no range, as in {named}. Tune it with harl.tune.")
         # Registered as tensors, so that Ansor's workers need not import this package.
         key = json.dumps([str(named)])
         auto_scheduler.workload_registry.register_workload_tensors(key, named.tensors())

@@ -15,6 +15,7 @@ from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
 from harl.tir.blocks import blocks_of
 from harl.tir.intrinsics import import_intrinsics
 from harl.tir.traces import ignoring_schedule_errors, mark_unscheduled
+from harl.tir.variables import is_varying
 
 AnySketch = TraceSketch | GeneratedSketch
 SketchFinder = Callable[[tvm.IRModule, tvm.target.Target, Hardware], Sequence[AnySketch]]
@@ -38,6 +39,8 @@ def sketches_for(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> list[AnySketch]:
     """Those that `harl.tune` searches. A rule of TVM's that raises costs only its own sketches."""
+    if is_varying(mod["main"]):  # A trace tiles only fixed extents.
+        return list(generated_sketches(mod, hardware, 0))
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
     contexts = stock_contexts(mod, target)
@@ -70,7 +73,8 @@ def all_our_sketches(
 def added_spaces(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> list[s_tir.Schedule]:
-    return our_spaces(mod, hardware) if target.kind.name == "llvm" else []
+    applies = target.kind.name == "llvm" and not is_varying(mod["main"])
+    return our_spaces(mod, hardware) if applies else []
 
 
 def plain_sketches(

@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 
 Expr: TypeAlias = "tvm.ir.Expr"
 Index: TypeAlias = "tvm.ir.Expr | int"
@@ -29,6 +29,10 @@ class Code:
         statements += [tirx.Evaluate(view.data) for view in views]
         return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
 
+    def module(self, func: tirx.PrimFunc, scratch: Sequence[tirx.Buffer] = ()) -> tvm.IRModule:
+        root = s_tir.SBlock([], [], [], "root", self.body(), None, list(scratch))
+        return tvm.IRModule({"main": func.with_body(s_tir.SBlockRealize([], True, root))})
+
     def loop(
         self,
         extent: Index,
@@ -46,7 +50,7 @@ class Code:
             tirx.For(var, tirx.const(0), _expr(extent), kind, body, None, annotations)
         )
 
-    def parallel(self, extent: int) -> Iterator[Index]:
+    def parallel(self, extent: Index) -> Iterator[Index]:
         return self.loop(extent, tirx.ForKind.PARALLEL)
 
     def unrolled(self, extent: int) -> Iterator[Index]:
@@ -65,7 +69,7 @@ class Code:
             for rest in self.over(*inner):
                 yield start + step, *rest
 
-    def grid(self, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:
+    def grid(self, extents: Indices) -> Iterator[tuple[Index, ...]]:
         return self.over(*((0, extent) for extent in extents))
 
     def either(self, condition: "Expr | bool") -> Iterator[bool]:
@@ -79,6 +83,15 @@ class Code:
             yield holds
             branches.append(self.body())
         self._open[-1].append(tirx.IfThenElse(condition, *branches))
+
+    def covering(self, count: Index, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """A branch for each of these falling sizes, for the counts down to the next, with that."""
+        size, *smaller = sizes
+        for above in self.either(tirx.convert(count) > smaller[0] if smaller else True):
+            if above:
+                yield size, smaller[0] if smaller else 0
+            else:
+                yield from self.covering(count, smaller)
 
     @contextlib.contextmanager
     def only_if(self, conditions: Sequence[Expr]) -> Iterator[None]:
@@ -104,7 +117,7 @@ class Code:
         self._open[-1] += [tirx.AllocBuffer(memory), tirx.DeclBuffer(buffer, data=memory.data)]
         return buffer
 
-    def buffer(self, name: str, shape: Sequence[int], dtype: str, scope: str = "") -> tirx.Buffer:
+    def buffer(self, name: str, shape: Indices, dtype: str, scope: str = "") -> tirx.Buffer:
         """Under 1 KiB it lies on the stack, where LLVM can keep it in registers, and may share its
         place with others. One of the scope `local` does neither."""
         return self.allocate(tirx.decl_buffer(shape, dtype, name, scope=scope or self.scope))
@@ -125,18 +138,25 @@ class Code:
         self.store(cell, [0], value)
         return self.bind(cell[0])
 
-    def split(self, number: Index, extents: Sequence[int]) -> list[Index]:
-        if sum(extent > 1 for extent in extents) <= 1:
+    def split(self, number: Index, extents: Indices) -> list[Index]:
+        if sum(not is_one(extent) for extent in extents) <= 1:
             return digits(number, extents)
         return [self.opaque(each) for each in digits(self.opaque(number), extents)]
 
-    def share(self, part: Index, parts: int, total: int) -> Span:
+    def share(self, part: Index, parts: int, total: Index) -> Span:
         """One of so many even shares."""
-        if total % parts == 0:
+        if not uneven(total, parts):
             return part * (total // parts), part * (total // parts) + total // parts
-        whole, rest = divmod(total, parts)
+        whole, rest = self.opaque(total // parts), self.opaque(total % parts)
         start, end = (self.opaque(n * whole + n * rest // parts) for n in (part, part + 1))
         return start, end
+
+    def folded(self, vector: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Its lanes combined into one, half by half."""
+        while lanes := lanes // 2:
+            low, high = (tirx.Shuffle([vector], list(range(n, n + lanes))) for n in (0, lanes))
+            vector = self.bind(combine(low, high))
+        return vector
 
     def prefetch(self, load: Expr, *, level: int, write: bool = False) -> None:
         """Into the cache of that level. No address faults."""
@@ -145,18 +165,22 @@ class Code:
         self._open[-1].append(tirx.Evaluate(call))
 
 
-def digits(number: Index, extents: Sequence[int]) -> list[Index]:
+def digits(number: Index, extents: Indices) -> list[Index]:
     """The indices of a grid's place."""
     found: list[Index] = []
     for axis, extent in enumerate(extents):
-        digit = number // math.prod(extents[axis + 1 :])
-        found.append(
-            0 if extent == 1 else digit % extent if math.prod(extents[:axis]) > 1 else digit
-        )
+        pitch = math.prod(extents[axis + 1 :])
+        digit = number // pitch if isinstance(pitch, int) else tirx.truncdiv(number, pitch)
+        if is_one(extent) or all(map(is_one, extents[:axis])):
+            found.append(0 if is_one(extent) else digit)
+        else:
+            found.append(
+                digit % extent if isinstance(extent, int) else tirx.truncmod(digit, extent)
+            )
     return found
 
 
-def flat(index: Sequence[Index], extents: Sequence[int]) -> Index:
+def flat(index: Indices, extents: Indices) -> Index:
     number: Index = 0
     for each, extent in zip(index, extents, strict=True):
         number = number * extent + each
@@ -165,6 +189,23 @@ def flat(index: Sequence[Index], extents: Sequence[int]) -> Index:
 
 def least(a: Index, b: Index) -> Index:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+
+
+def most(a: Index, b: Index) -> Index:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
+
+
+def ceil(a: Index, b: int) -> Index:
+    return a if b == 1 else (a + (b - 1)) // b
+
+
+def uneven(a: Index, b: int) -> bool:
+    """Whether dividing may leave a rest."""
+    return a % b != 0 if isinstance(a, int) else b != 1
+
+
+def is_one(extent: Index) -> bool:
+    return isinstance(extent, int) and extent == 1
 
 
 def chosen(condition: "Expr | bool", a: Index, b: Index) -> Index:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from harl.core.dtypes import is_float
+from harl.core.dtypes import HALVES, bits, is_float
+from harl.core.ranges import Sizes
 from harl.search_policies.sketches.code import Expr, Index
 from harl.search_policies.sketches.contraction import (
     Contraction,
@@ -21,7 +22,9 @@ from harl.search_policies.sketches.contraction import (
 )
 from harl.search_policies.sketches.inlining import begin
 from harl.search_policies.sketches.settings import GENERATED
-from harl.tir.blocks import Block, blocks_of, find, identity
+from harl.tir.blocks import Block, blocks_of, find, identity, limit
+
+_REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,32 @@ class Program:
     @cached_property
     def extents(self) -> list[int]:
         """Of the sum's axes, as far as the epilogue uses them."""
-        extents, shape = list(self.contraction.extents), self.last.accesses[0].shape
-        for axis, size in zip(axes_by_dimension(self.main), shape, strict=True):
+        return [self.main.count(each) for each in self._extents]
+
+    @cached_property
+    def limits(self) -> list[Index]:
+        """The same, as a kernel computes them."""
+        return list(map(limit, self._extents))
+
+    @cached_property
+    def _extents(self) -> list[Expr]:
+        extents = [axis.dom.extent for axis in self.main.axes]
+        for axis, size in zip(axes_by_dimension(self.main), _written(self.last).shape, strict=True):
             extents[axis] = size
         return extents
+
+    def varies(self, axis: int) -> bool:
+        return not isinstance(self.limits[axis], int)
+
+    def at(self, sizes: Sizes) -> Program:
+        """The same structure, with its extents and its shapes at these sizes."""
+        if not sizes:
+            return self
+        before, after = (tuple(b.at(sizes) for b in each) for each in (self.before, self.after))
+        epilogue = self.epilogue and self.epilogue.at(sizes)
+        return replace(
+            self, before=before, main=self.main.at(sizes), epilogue=epilogue, after=after
+        )
 
     def place(self, axes: Mapping[int, Index]) -> Expr:
         """Where the sum at these values of its axes goes."""
@@ -77,16 +102,21 @@ class Program:
         return private and len(readers) == 1 and readers[0] is reader
 
 
+def structure_of(mod: tvm.IRModule) -> list[Block]:
+    """Its blocks, at sizes where what holds of their shapes and strides holds at any size."""
+    return [block.at(block.variables.generic) for block in blocks_of(mod)]
+
+
 def program_of(mod: tvm.IRModule) -> Program | None:
     """None for any other program, and for one whose stages can't each run in any order."""
-    given = blocks_of(mod)
+    given = structure_of(mod)
     sums = [block for block in given if any(block.reductions)]
     if len(sums) != 1 or not is_dataflow(mod["main"], given):
         return None
     operands = set(map(identity, _read(sums[0])))
     producers = [block.name for block in given if identity(_written(block)) in operands]
     inlined = begin(mod, keep=producers).mod
-    blocks = blocks_of(inlined)
+    blocks = structure_of(inlined)
     at = next(i for i, block in enumerate(blocks) if any(block.reductions))
     before, main, after = tuple(blocks[:at]), blocks[at], tuple(blocks[at + 1 :])
     if (contraction := contraction_of(main, mixed=True)) is None or not _sums_products(main):
@@ -130,7 +160,9 @@ def is_dataflow(func: tirx.PrimFunc, blocks: list[Block]) -> bool:
     root, untouchable = func.body.block, set[int]()
     buffers = [*func.params, *root.alloc_buffers]
     statements = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
-    if root.match_buffers or len(statements) != len(blocks) or not all(map(_is_dense, buffers)):
+    if root.match_buffers or len(statements) != len(blocks):
+        return False
+    if not all(_is_dense(each, blocks[0].at(blocks[0].variables.largest)) for each in buffers):
         return False
     for block in blocks:
         if not is_plain(block) or block.node.match_buffers or block.node.alloc_buffers:
@@ -148,9 +180,23 @@ def is_dataflow(func: tirx.PrimFunc, blocks: list[Block]) -> bool:
     return True
 
 
-def _is_dense(buffer: tirx.Buffer) -> bool:
-    """And small enough for indices of 32 bits."""
-    return not buffer.strides and math.prod(map(int, buffer.shape)) <= GENERATED.max_elements
+def is_exchangeable(block: Block) -> bool:
+    """Each part of a reduction starts from its first value, so that must change nothing."""
+    store, start = block.node.body, block.node.init
+    dtype, kind = str(store.buffer.dtype), type(store.value)
+    if kind not in _REDUCERS or not isinstance(start, tirx.BufferStore):
+        return False
+    if not isinstance(start.value, tirx.FloatImm | tirx.IntImm):
+        return False
+    neutral = {tirx.Add: 0, tirx.Mul: 1}.get(kind, start.value.value) == start.value.value
+    first = tvm_ffi.structural_equal(store.value.a, store.buffer[tuple(store.indices)])
+    return neutral and first and (dtype in HALVES or bits(dtype) >= 32)
+
+
+def _is_dense(buffer: tirx.Buffer, block: Block) -> bool:
+    """And small enough for indices of 32 bits, at the block's sizes."""
+    size = math.prod(map(block.count, buffer.shape))
+    return not buffer.strides and size <= GENERATED.max_elements
 
 
 def _sums_products(block: Block) -> bool:

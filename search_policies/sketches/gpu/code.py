@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from harl.search_policies.sketches.code import Code, Expr, Index
@@ -16,10 +15,6 @@ BLOCK_THREADS = 256
 
 class GpuCode(Code):
     scope = "local"
-
-    def module(self, func: tirx.PrimFunc, scratch: Sequence[tirx.Buffer] = ()) -> tvm.IRModule:
-        root = s_tir.SBlock([], [], [], "root", self.body(), None, list(scratch))
-        return tvm.IRModule({"main": func.with_body(s_tir.SBlockRealize([], True, root))})
 
     def launch(self, blocks: int, threads: int, resident: int = 1) -> Iterator[tuple[Expr, Expr]]:
         """A block's number and a thread's. nvcc unrolls the loops: TVM would take far longer."""

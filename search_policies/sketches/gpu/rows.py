@@ -15,17 +15,22 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from harl.core.dtypes import HALVES, bits, computed_as
+from harl.core.dtypes import computed_as
 from harl.core.gpu_tiles import WARP, Reduction, ReductionKnob
 from harl.search_policies.sketches.code import Expr, Index, flat, least
 from harl.search_policies.sketches.contraction import use_of
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
-from harl.search_policies.sketches.program import at, axes_by_dimension, is_dataflow, place_of
+from harl.search_policies.sketches.program import (
+    at,
+    axes_by_dimension,
+    is_dataflow,
+    is_exchangeable,
+    place_of,
+)
 from harl.search_policies.sketches.settings import GPU_KNOBS
 from harl.tir.blocks import Block, blocks_of, find, identity
 
-_REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
 _SLOT_BYTES = 8
 
 
@@ -94,7 +99,7 @@ def rows_of(mod: tvm.IRModule) -> Rows | None:
 
     for block in blocks:
         store, reduces = block.node.body, any(block.reductions)
-        if reduces and not _is_exchangeable(block):
+        if reduces and not is_exchangeable(block):
             return None
         term = store.value.b if reduces else store.value
         value = tvm_ffi.structural_map(term, (tvm.ir.TensorLoad, expanded))
@@ -195,19 +200,6 @@ class _Team:
 
     def _slot(self, number: int, warp: Index) -> Expr:
         return address(self._shared, flat([number, warp, self.row], self._slots) * _SLOT_BYTES)
-
-
-def _is_exchangeable(block: Block) -> bool:
-    """Each thread starts from the first value, so that must change nothing when it is repeated."""
-    store, start = block.node.body, block.node.init
-    dtype, kind = str(store.buffer.dtype), type(store.value)
-    if kind not in _REDUCERS or not isinstance(start, tirx.BufferStore):
-        return False
-    if not isinstance(start.value, tirx.FloatImm | tirx.IntImm):
-        return False
-    neutral = {tirx.Add: 0, tirx.Mul: 1}.get(kind, start.value.value) == start.value.value
-    first = tvm_ffi.structural_equal(store.value.a, store.buffer[tuple(store.indices)])
-    return neutral and first and (dtype in HALVES or bits(dtype) >= 32)
 
 
 def _row_axes(block: Block, place: Expr) -> tuple[int, ...]:

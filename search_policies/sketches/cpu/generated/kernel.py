@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from harl.core.blocking import Edges, Form, Knob, Pack
 from harl.search_policies.sketches.code import (
@@ -28,18 +28,18 @@ from harl.search_policies.sketches.code import (
     Expr,
     Index,
     Span,
+    ceil,
     chosen,
     digits,
     flat,
     least,
+    uneven,
 )
 from harl.search_policies.sketches.cpu.generated.operands import Columns, Rows
 from harl.search_policies.sketches.cpu.generated.output import Output
-from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
+from harl.search_policies.sketches.cpu.generated.plan import Job, Plan, ladder
 from harl.search_policies.sketches.cpu.generated.tile import Tile, Vector
-from harl.search_policies.sketches.program import at, axes_by_dimension, place_of
-from harl.search_policies.sketches.settings import RULES
-from harl.tir.blocks import Block
+from harl.search_policies.sketches.cpu.stages import write_stage
 
 
 def kernel(plan: Plan) -> tvm.IRModule:
@@ -50,29 +50,11 @@ def kernel(plan: Plan) -> tvm.IRModule:
             code.allocate(buffer)
     for block in program.before:
         if block is not product.inlined:
-            _write_stage(code, block, product.lanes, plan.cores)
+            write_stage(code, block, product.lanes, plan.cores)
     _Jobs(code, plan).write()
     for block in program.after:
-        _write_stage(code, block, product.lanes, plan.cores)
-    root = s_tir.SBlock([], [], [], "root", code.body())
-    return tvm.IRModule({"main": program.func.with_body(s_tir.SBlockRealize([], True, root))})
-
-
-def _write_stage(code: Code, block: Block, lanes: int, cores: int) -> None:
-    """An element-wise stage, in its output's order."""
-    order = axes_by_dimension(block)
-    *outer, last = extents = [block.domain[axis][0] for axis in order]
-    enough = (n for n in range(len(outer)) if math.prod(outer[:n]) >= 4 * cores)
-    large = cores > 1 and math.prod(extents) >= RULES.parallel_from
-    shared = next(enough, len(outer)) if large else 0
-    for job in code.parallel(math.prod(outer[:shared])):
-        first = code.split(job, outer[:shared])
-        for rest in code.grid(outer[shared:]):
-            for vector, width in code.vectors((0, math.ceil(last / lanes)), last, lanes):
-                for lane in code.lanes(width):
-                    axes = dict(zip(order, (*first, *rest, vector * lanes + lane), strict=True))
-                    value = at(block, block.node.body.value, axes)
-                    code.store(block.node.body.buffer, place_of(block, axes), value)
+        write_stage(code, block, product.lanes, plan.cores)
+    return code.module(program.func)
 
 
 class _Jobs:
@@ -85,37 +67,70 @@ class _Jobs:
         code, plan = self.code, self.plan
         for number in code.parallel(plan.jobs):
             job = plan.job(code, number)
-            for part in (self.columns, self.rows, self.output):
-                part.start_job(job)
-            for (block,) in code.over(job.blocks):
-                depth = plan.depth(code, block)
-                self.rows.start_block(job, depth)
-                self.columns.start_block(job, depth)
-                for tile in self._tiles(job):
-                    self._multiply(job, block, depth, tile)
-            self.output.end_job(job)
+            pairs = (job.tiles, plan.tiles), (job.panels, plan.panels)
+            some = [tirx.convert(a) < b for (a, b), count in pairs if not isinstance(count, int)]
+            with code.only_if(some):
+                self._job(job)
         self.output.end()
+
+    def _job(self, job: Job) -> None:
+        for part in (self.columns, self.rows, self.output):
+            part.start_job(job)
+        for (block,) in self.code.over(job.blocks):
+            depth = self.plan.depth(self.code, block)
+            self.rows.start_block(job, depth)
+            self.columns.start_block(job, depth)
+            for tile in self._tiles(job):
+                self._multiply(job, block, depth, tile)
+        self.output.end_job(job)
 
     def _tiles(self, job: Job) -> Iterator[Tile]:
         """A lower or a narrower last tile has code of its own."""
         code, plan = self.code, self.plan
         step = 1 if plan[Knob.ROW_TILES_FIRST] else -1
-        rest = plan.rows % plan.height * (plan[Knob.EDGES] == Edges.PEEL)
-        whole = plan.width * plan.lanes
-        last = plan.problem.columns - (plan.panels - 1) * whole
         for position, *places in code.over((0, plan.positions), *[job.tiles, job.panels][::step]):
             number, panel = places[::step]
-            line, within = code.split(
-                number, [plan.rows // plan.line, math.ceil(plan.line / plan.height)]
-            )
-            first = within * plan.height
-            if plan.line % plan.height and not rest and plan.problem.form is not Form.PACKED:
-                first = code.opaque(least(first, plan.line - plan.height))
-            for high in code.either(number < plan.tiles - 1 if rest else True):
-                for wide in code.either(panel < plan.panels - 1 if last < whole else True):
-                    height, columns = plan.height if high else rest, whole if wide else last
-                    vectors = Vector.all_of(code, plan, height, columns)
-                    yield Tile(position, number, panel, line, first, height, vectors)
+            line, within = code.split(number, [plan.lines, ceil(plan.line, plan.height)])
+            for first, height, last in self._heights(number, within * plan.height):
+                for columns in self._widths(panel):
+                    vectors = Vector.all_of(code, plan, panel, height, columns)
+                    yield Tile(position, number, panel, line, first, height, last, vectors)
+
+    def _heights(self, number: Index, first: Index) -> Iterator[tuple[Index, int, "Index | None"]]:
+        """A tile's `first`, `height` and `last`, in each case."""
+        code, plan, copied = self.code, self.plan, self.plan.problem.form is Form.PACKED
+        if plan[Knob.EDGES] != Edges.PEEL:
+            overlaps = uneven(plan.line, plan.height) and not copied
+            first = code.opaque(least(first, plan.line - plan.height)) if overlaps else first
+            yield first, plan.height, None
+        elif isinstance(plan.rows, int):
+            for high in code.either(number < plan.tiles - 1):
+                yield first, plan.height if high else plan.rows % plan.height, None
+        else:
+            fewest = plan.product.fewest(plan.rows)
+            heights = ladder(plan.height, fewest)
+            if plan.height > fewest and plan.height - 1 not in (0, *heights) and not copied:
+                heights.insert(1, plan.height - 1)  # So that a whole tile repeats no row.
+            for height, below in code.covering(code.opaque(plan.rows - first), heights):
+                if copied or height == below + 1:
+                    yield first, height, None
+                elif height <= fewest:
+                    yield code.opaque(least(first, plan.rows - height)), height, None
+                else:
+                    yield first, height, code.opaque(plan.rows - 1)
+
+    def _widths(self, panel: Index) -> Iterator[int]:
+        """A tile's columns, in each case."""
+        code, plan, whole = self.code, self.plan, self.plan.width * self.plan.lanes
+        if plan.columns_vary:
+            vectors = ceil(plan.product.columns, plan.lanes)
+            widths = ladder(plan.width, plan.product.fewest(vectors))
+            left = code.opaque(vectors - panel * plan.width)
+            yield from (width * plan.lanes for width, _ in code.covering(left, widths))
+            return
+        last = plan.problem.columns - (plan.panels - 1) * whole
+        for wide in code.either(panel < plan.panels - 1 if last < whole else True):
+            yield whole if wide else last
 
     def _multiply(self, job: Job, block: Index, depth: Sequence[Span], tile: Tile) -> None:
         code, plan = self.code, self.plan
@@ -142,30 +157,30 @@ class _Jobs:
         right = partial(self.columns.read, job, tile.position)
         for vector in tile.vectors if plan[Knob.PREFETCH_STEPS] else ():
             later = [*k[:-1], k[-1] + plan[Knob.PREFETCH_STEPS] * steps]
-            code.prefetch(right(later, tile.panel, vector.first), level=1)
+            code.prefetch(right(later, tile.panel, vector, 0), level=1)
         for row in code.unrolled(tile.height):
             for vector in tile.vectors:
                 for lane in code.lanes(steps if along else vector.width):
                     at = [*k[:-1], k[-1] + lane] if along else k
-                    column = vector.first if along else vector.first + lane
-                    term = self._left(job, tile, rows, row, at) * right(at, tile.panel, column)
+                    column = right(at, tile.panel, vector, 0 if along else lane)
+                    term = self._left(job, tile, rows, row, at) * column
                     code.store(vector.sums, [row, lane], vector.sums[row, lane] + term)
 
     def _rows(self, tile: Tile) -> "tirx.Buffer | None":
         """Each row's line and its place there, for a tile that may run over a line's end."""
-        code, line = self.code, self.plan.problem.line
-        if self.rows.mode is not Pack.NONE or self.plan.line == line:
+        code, line = self.code, self.plan.product.line
+        if self.rows.mode is not Pack.NONE or self.plan.in_lines or not self.plan.product.lines:
             return None
         places = code.buffer("places", [tile.height, 2], "int32")
         for row in code.unrolled(tile.height):
-            code.store(places, [row, 0], tirx.truncdiv(tile.first + row, line))
-            code.store(places, [row, 1], tirx.truncmod(tile.first + row, line))
+            code.store(places, [row, 0], tirx.truncdiv(tile.row(row), line))
+            code.store(places, [row, 1], tirx.truncmod(tile.row(row), line))
         return places
 
     def _left(self, job: Job, tile: Tile, rows: tirx.Buffer, row: Index, k: list[Index]) -> Expr:
         if self.rows.mode is not Pack.NONE:
             return self.rows.read(job, tile.position, k, tile.first + row)
-        place = (tile.line, tile.first + row) if rows is None else (rows[row, 0], rows[row, 1])
+        place = (tile.line, tile.row(row)) if rows is None else (rows[row, 0], rows[row, 1])
         return self.plan.product.left_in_line(job.batch, *place, k)
 
     def _next_block(self, job: Job, block: Index, tile: Tile) -> "_Ahead":
@@ -181,7 +196,7 @@ class _Jobs:
         turn = flat([tile.position, *index], [plan.positions, *counts])
         streams = [*(each.length for each in plan.product.windows), plan.job_panels * plan.width]
         *taps, vector = code.split(code.opaque(turn % math.prod(streams)), streams)
-        vector = least(chosen(goes_on, *job.panels) * plan.width + vector, plan.problem.vectors - 1)
+        vector = least(chosen(goes_on, *job.panels) * plan.width + vector, plan.vector_count - 1)
         return _Ahead([start for start, _ in depth], taps, code.opaque(vector))
 
     def _in_next(self, job: Job, ahead: "_Ahead", k: list[Index], depth: Sequence[Span]) -> Expr:
@@ -189,7 +204,7 @@ class _Jobs:
         k = [at - start + new for at, (start, _), new in zip(k, depth, ahead.starts, strict=True)]
         if self.columns.mode is Pack.SHARED:
             panel, vector = digits(ahead.vector, [plan.panels, plan.width])
-            return self.columns.read(job, 0, k, panel, vector * plan.lanes)
+            return self.columns.copied(job, 0, k, panel, vector * plan.lanes)
         # Where the source runs along the sum, each step fetches for another column.
         lane = 0 if plan.problem.right.free_step == 1 else k[-1] % plan.lanes
         return plan.product.right(job.batch, ahead.taps, k, ahead.vector * plan.lanes + lane)

@@ -98,6 +98,9 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
     rows, both, cores = math.prod(problem.rows), (0, 1), hardware.cores
     steps = problem.depth[-1] // (problem.lanes if dot else 1)
     in_place = (problem.right.depth_step if dot else problem.right.free_step) == 1
+    # Fewer columns than a vector has are read one by one, which only a copy may do.
+    in_place &= dot or problem.varying.columns is None or problem.varying.columns >= problem.lanes
+    steps = steps if problem.varying.depth is None else 1
     packs = [Pack.NONE] * (in_place and not problem.windows) + [Pack.PER_JOB, Pack.SHARED]
     depth_blocks, outer = {1}, 1
     for extent in () if dot else problem.depth:
@@ -106,6 +109,7 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
         outer *= extent
     sizes = [range(2, GENERATED.max_span + 2 - window) for _, window in problem.windows]
     parts = min(cores, GENERATED.max_depth_jobs, GENERATED.max_elements // problem.largest_copy)
+    parts = parts if direct and problem.varying.columns is None else 1
     widest = min(GENERATED.max_vectors, problem.vectors, (hardware.registers - 1) // 2)
     return {
         Knob.ROWS: range(1, min(MAX_ROWS, rows) + 1),
@@ -114,7 +118,7 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
         Knob.ROW_BLOCKS: _counts(rows, cores),
         Knob.COLUMN_BLOCKS: _counts(problem.vectors, cores),
         Knob.DEPTH_BLOCKS: sorted(depth_blocks),
-        Knob.DEPTH_JOBS: _counts(parts if direct else 1, cores),
+        Knob.DEPTH_JOBS: _counts(parts, cores),
         Knob.ROW_JOBS_FIRST: both,
         Knob.ROW_TILES_FIRST: both,
         Knob.PACK_COLUMNS: packs[:1] if problem.in_panels and not problem.windows else packs,

@@ -15,8 +15,10 @@ from harl.search_policies.sketches.code import (
     Span,
     flat,
     least,
+    uneven,
 )
 from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
+from harl.search_policies.sketches.cpu.generated.tile import Vector
 from harl.search_policies.sketches.cpu.generated.transforms import (
     DATA,
     WEIGHTS,
@@ -32,8 +34,8 @@ class _Copy:
     def __init__(self, code: Code, plan: Plan, knob: Knob) -> None:
         self.code, self.plan, self.product = code, plan, plan.product
         self.mode = Pack(plan[knob])
-        self.lengths = plan.problem.depth if self.mode is Pack.SHARED else plan.lengths
-        self.whole: list[Span] = [(0, extent) for extent in plan.problem.depth]
+        self.lengths = self.product.depth if self.mode is Pack.SHARED else plan.lengths
+        self.whole: list[Span] = [(0, extent) for extent in self.product.depth]
         self.first: Index = 0
         self.starts: Indices = [0] * len(self.lengths)
         self.buffer: tirx.Buffer = None
@@ -44,8 +46,8 @@ class _Copy:
     def product_in(self, number: Index) -> Index:
         return number if self.mode is Pack.SHARED else 0
 
-    def allocate(self, name: str, shape: Sequence[int]) -> None:
-        products = self.plan.problem.batch if self.mode is Pack.SHARED else 1
+    def allocate(self, name: str, shape: Indices) -> None:
+        products = self.plan.batch if self.mode is Pack.SHARED else 1
         self.buffer = self.code.buffer(name, [products, *shape], self.product.dtype)
 
 
@@ -56,10 +58,10 @@ class Columns(_Copy):
         super().__init__(code, plan, Knob.PACK_COLUMNS)
         if self.mode is Pack.SHARED:
             self._allocate(plan.panels)
-            problem, parts = plan.problem, min(plan.cores, plan.problem.vectors)
-            for job in code.parallel(problem.batch * parts):
-                number, part = code.split(job, [problem.batch, parts])
-                vectors = code.share(part, parts, problem.vectors)
+            parts = min(plan.cores, plan.problem.vectors)
+            for job in code.parallel(plan.batch * parts):
+                number, part = code.split(job, [plan.batch, parts])
+                vectors = code.share(part, parts, plan.vector_count)
                 self._pack(number, code.split(number, self.product.batch), vectors, self.whole)
 
     def start_job(self, job: Job) -> None:
@@ -72,13 +74,17 @@ class Columns(_Copy):
             self.starts = [start for start, _ in depth]
             self._pack(job.number, job.batch, self.plan.vectors(job.panels), depth)
 
-    def read(self, job: Job, position: Index, depth: Indices, panel: Index, column: Index) -> Expr:
+    def read(
+        self, job: Job, position: Index, k: Indices, panel: Index, vector: Vector, lane: Index
+    ) -> Expr:
         if self.mode is Pack.NONE:
-            first = panel * self.plan.width * self.plan.lanes
-            return self.product.right(job.batch, (), depth, first + column)
-        return self.buffer[self._place(job.number, position, depth, panel, column)]
+            return self.product.right(job.batch, (), k, vector.start + lane)
+        return self.copied(job, position, k, panel, vector.first + lane)
 
-    def _allocate(self, panels: int) -> None:
+    def copied(self, job: Job, position: Index, k: Indices, panel: Index, column: Index) -> Expr:
+        return self.buffer[self._place(job.number, position, k, panel, column)]
+
+    def _allocate(self, panels: Index) -> None:
         """A vector's gap keeps a tile's positions out of one set of the cache."""
         plan = self.plan
         size = math.prod(self.lengths) * plan.width * plan.lanes + self.product.lanes
@@ -95,11 +101,19 @@ class Columns(_Copy):
         return self.product_in(number), panel - self.first, position, within
 
     def _pack(self, number: Index, batch: Indices, vectors: Span, depth: Sequence[Span]) -> None:
-        """The source is read in its own order."""
+        for fills in self.code.either(self.plan.fills_a_vector):
+            last = None if fills else self.product.columns - 1
+            self._copy(number, batch, vectors, depth, last)
+
+    def _copy(
+        self, number: Index, batch: Indices, span: Span, depth: Sequence[Span], last: "Index | None"
+    ) -> None:
+        """The source is read in its own order. The `last` column is repeated, to fill a vector."""
         code, plan, problem = self.code, self.plan, self.plan.problem
 
-        def read(k: Indices, vector: Index, taps: Indices, lane: Index) -> Expr:
-            return self.product.right(batch, taps, k, vector * plan.lanes + lane)
+        def read(k: Indices, first: Index, taps: Indices, lane: Index) -> Expr:
+            column = first + lane if last is None else least(lane, last)
+            return self.product.right(batch, taps, k, column)
 
         def write(k: Indices, vector: Index, place: Indices, lane: Index, value: Expr) -> None:
             column = vector % plan.width * plan.lanes + lane
@@ -107,17 +121,16 @@ class Columns(_Copy):
             code.store(self.buffer, index, value)
 
         def copy(k: Indices, vector: Index, width: int) -> None:
-            transform(
-                code, plan, WEIGHTS, width, partial(read, k, vector), partial(write, k, vector)
-            )
+            source = partial(read, k, plan.first_column(code, vector))
+            transform(code, plan, WEIGHTS, width, source, partial(write, k, vector))
 
         def transpose(k: Indices, vector: Index, width: int) -> None:
             """A square of steps by columns."""
-            load, keep = scratch(code, plan, [plan.lanes])
+            (load, keep), first = scratch(code, plan, [plan.lanes]), plan.first_column(code, vector)
             for row in code.unrolled(plan.lanes):
                 for lane in code.lanes(plan.lanes):
                     column = row if width == plan.lanes else least(row, width - 1)
-                    keep([row], lane, read([*k[:-1], k[-1] + lane], vector, (), column))
+                    keep([row], lane, read([*k[:-1], k[-1] + lane], first, (), column))
             lanes = tirx.Ramp(0, 1, plan.lanes)
             for row, value in enumerate(
                 transposed(code, [load([row], lanes) for row in range(plan.lanes)])
@@ -126,18 +139,19 @@ class Columns(_Copy):
 
         if problem.right.free_step == 1:
             for k in code.over(*depth):
-                for vector, width in code.vectors(vectors, problem.columns, plan.lanes):
+                for vector, width in plan.each_vector(code, span):
                     copy(k, vector, width)
             return
         squares = problem.right.depth_step == 1 and plan.lanes > 1 and not plan.spans
-        for vector, width in code.vectors(vectors, problem.columns, plan.lanes):
+        for vector, width in plan.each_vector(code, span):
             for outer in code.over(*depth[:-1]):
                 start, end = depth[-1]
                 if squares and problem.depth[-1] >= plan.lanes:
                     count = code.opaque((end - start) // plan.lanes)
                     for square in code.loop(count):
                         transpose([*outer, start + square * plan.lanes], vector, width)
-                    start = start + count * plan.lanes if problem.depth[-1] % plan.lanes else None
+                    rest = uneven(self.product.depth[-1], plan.lanes)
+                    start = start + count * plan.lanes if rest else None
                 for (step,) in () if start is None else code.over((start, end)):
                     copy([*outer, step], vector, width)
 
@@ -149,7 +163,7 @@ class Rows(_Copy):
         super().__init__(code, plan, Knob.PACK_ROWS)
         if self.mode is Pack.SHARED:
             self._allocate(plan.tiles)
-            counts = [plan.problem.batch, plan.tiles * plan.height]
+            counts = [plan.batch, plan.tiles * plan.height]
             for job in code.parallel(math.prod(counts)):
                 number, row = code.split(job, counts)
                 self._pack(number, code.split(number, self.product.batch), row, self.whole)
@@ -168,7 +182,7 @@ class Rows(_Copy):
     def read(self, job: Job, position: Index, depth: Indices, row: Index) -> Expr:
         return self.buffer[self._place(job.number, position, depth, row)]
 
-    def _allocate(self, tiles: int) -> None:
+    def _allocate(self, tiles: Index) -> None:
         """The last vector of a block may start before it, in a gap that is left for that."""
         plan = self.plan
         size = (math.ceil(math.prod(self.lengths) / plan.lanes) + 1) * plan.lanes
@@ -189,8 +203,8 @@ class Rows(_Copy):
                 problem.windows, plan.sizes, place, strict=True
             ):
                 rows[axis] = corner[axis] * size + offset
-                if problem.rows[axis] % size:
-                    rows[axis] = least(rows[axis], problem.rows[axis] + window - 2)
+                if uneven(image := self.product.rows[axis], size):
+                    rows[axis] = least(rows[axis], image + window - 2)
             return self.product.left(batch, rows, [*k[:-1], k[-1] + lane])
 
         def write(k: Indices, place: Indices, lane: Index, value: Expr) -> None:

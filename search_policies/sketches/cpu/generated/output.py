@@ -5,6 +5,7 @@ tiles overlap, two jobs may store one element: both have summed it in the same o
 """
 
 import math
+import operator
 from collections.abc import Iterator
 
 from tvm import tirx
@@ -17,6 +18,7 @@ from harl.search_policies.sketches.code import (
     Indices,
     digits,
     flat,
+    uneven,
 )
 from harl.search_policies.sketches.cpu.generated.plan import Job, Plan
 from harl.search_policies.sketches.cpu.generated.tile import Tile
@@ -35,7 +37,7 @@ class Output:
         self._waiting: tirx.Buffer = None
         self._parts: tirx.Buffer = None
         if plan[Knob.DEPTH_JOBS] > 1:
-            shape = [plan[Knob.DEPTH_JOBS], problem.batch, plan.rows, problem.vectors * plan.lanes]
+            shape = [plan[Knob.DEPTH_JOBS], plan.batch, plan.rows, problem.vectors * plan.lanes]
             self._parts = code.buffer("parts", shape, plan.product.dtype)
 
     def start_job(self, _: Job) -> None:
@@ -61,13 +63,13 @@ class Output:
         for last in code.either(self._is_last(job, block)) if plan[Knob.PREFETCH_OUTPUT] else ():
             for row in code.unrolled(tile.height) if last else ():
                 for vector in tile.vectors:
-                    place = self._rows(tile, row), self._column(tile, vector.first)
+                    place = self._rows(tile, row), vector.start
                     code.prefetch(plan.product.output(job.batch, *place), level=1, write=True)
 
     def end_tile(self, job: Job, block: Index, tile: Tile) -> None:
         for last in self._code.either(self._is_last(job, block)):
-            if last:
-                self._write_back(job, tile)
+            for fills in self._code.either(self._plan.fills_a_vector) if last else ():
+                self._write_back(job, tile, fills=fills)
             for sums, index, column in () if last else self._sums(tile):
                 place = self._place(job, tile, index[0], column)
                 self._code.store(self._waiting, place, sums[index])
@@ -78,7 +80,7 @@ class Output:
             return
         for number, row in code.over(job.tiles, (0, plan.height)):
             first = code.opaque(number * plan.height + row)
-            with code.only_if([first < plan.rows] * bool(plan.rows % plan.height)):
+            with code.only_if([first < plan.rows] * uneven(plan.rows, plan.height)):
                 corner = code.split(first, plan.extents)
                 span = plan.vectors(job.panels)
                 for vector, width in code.vectors(span, plan.problem.columns, plan.lanes):
@@ -88,8 +90,8 @@ class Output:
         code, plan, problem = self._code, self._plan, self._plan.problem
         if self._parts is None:
             return
-        for job in code.parallel(problem.batch * plan.rows):
-            number, row = code.split(job, [problem.batch, plan.rows])
+        for job in code.parallel(plan.batch * plan.rows):
+            number, row = code.split(job, [plan.batch, plan.rows])
             place = code.split(number, plan.product.batch), code.split(row, plan.extents)
             for vector, width in code.vectors((0, problem.vectors), problem.columns, plan.lanes):
                 for lane in code.lanes(width):
@@ -113,49 +115,60 @@ class Output:
         return _place(job, tile.number, tile.panel, tile.position, row, column)
 
     def _rows(self, tile: Tile, row: Index) -> list[Index]:
-        return digits(tile.line * self._plan.line + tile.first + row, self._plan.extents)
+        return digits(tile.line * self._plan.line + tile.row(row), self._plan.extents)
 
-    def _column(self, tile: Tile, column: Index) -> Index:
-        return tile.panel * self._plan.width * self._plan.lanes + column
-
-    def _write_back(self, job: Job, tile: Tile) -> None:
+    def _write_back(self, job: Job, tile: Tile, *, fills: bool) -> None:
         """Only a plain store of whole vectors is unrolled. Anything else would be slow to build."""
         code, plan, problem = self._code, self._plan, self._plan.problem
 
         def store(row: Index, column: Index, total: Expr) -> None:
-            column = self._column(tile, column)
             if self._parts is None:
                 plan.product.store(code, job.batch, self._rows(tile, row), column, total)
             else:
-                row = tile.line * plan.line + tile.first + row
+                row = tile.line * plan.line + tile.row(row)
                 code.store(self._parts, [job.part, job.number, row, column], total)
 
         along = problem.output.free_step == 1 or self._parts is not None
         whole = tile.vectors[-1].width == plan.product.lanes
-        if along and whole and not problem.epilogue[1]:
-            for sums, index, column in self._sums(tile):
-                store(index[0], column, sums[index])
+        if along and whole and fills and not problem.epilogue[1]:
+            for row in code.unrolled(tile.height):
+                for each in tile.vectors:
+                    for lane in code.lanes(each.width):
+                        store(row, each.start + lane, each.sums[row, lane])
             return
         shape = [tile.height, plan.width * plan.lanes]
         totals = code.buffer("totals", shape, plan.product.dtype, "local")
         if problem.form is Form.DOT:
             for row in code.unrolled(tile.height):
                 for each in tile.vectors:
-                    total = _added_up(code, each.sums, row)
+                    parts = each.sums[row, tirx.Ramp(0, 1, plan.product.lanes)]
+                    total = code.folded(parts, plan.product.lanes, operator.add)
                     code.store(totals, [row, each.first], total)
         else:
             for sums, index, column in self._sums(tile):
                 code.store(totals, [index[0], column], sums[index])
         columns = sum(vector.width for vector in tile.vectors)
-        if not along:
-            for column, row in code.grid([columns, tile.height]):
+        if not fills:
+            for row, column in code.grid([tile.height, plan.product.columns]):
                 store(row, column, totals[row, column])
             return
-        lanes, span = plan.product.lanes, (0, math.ceil(columns / plan.product.lanes))
+        lanes = plan.lanes if plan.columns_vary or not along else plan.product.lanes
+        span = 0, math.ceil(columns / lanes)
+
+        def start(vector: Index) -> Index:
+            return plan.first_column(code, tile.panel * plan.width + vector * (lanes // plan.lanes))
+
+        if not along:
+            for vector, width in code.vectors(span, columns, lanes):
+                first = start(vector)
+                for lane, row in code.grid([width, tile.height]):
+                    store(row, first + lane, totals[row, vector * lanes + lane])
+            return
         for row in code.loop(tile.height):
             for vector, width in code.vectors(span, columns, lanes):
+                first = start(vector)
                 for lane in code.lanes(width):
-                    store(row, vector * lanes + lane, totals[row, vector * lanes + lane])
+                    store(row, first + lane, totals[row, vector * lanes + lane])
 
     def _transform_back(
         self, job: Job, number: Index, row: Index, corner: Indices, vector: Index, width: int
@@ -173,7 +186,9 @@ class Output:
             rows, inside = list(corner), []
             for (axis, _), size, offset in zip(problem.windows, plan.sizes, place, strict=True):
                 rows[axis] = corner[axis] * size + offset
-                inside += [rows[axis] < problem.rows[axis]] * bool(problem.rows[axis] % size)
+                inside += [rows[axis] < plan.product.rows[axis]] * uneven(
+                    plan.product.rows[axis], size
+                )
             with code.only_if(inside):
                 for lane in code.lanes(width):
                     column = vector * plan.lanes + lane
@@ -183,11 +198,3 @@ class Output:
 def _place(job: Job, tile: Index, panel: Index, *within: Index) -> tuple[Index, ...]:
     """In the job's buffer of waiting sums."""
     return tile - job.tiles[0], panel - job.panels[0], *within
-
-
-def _added_up(code: Code, sums: tirx.Buffer, row: Index) -> Expr:
-    vector = sums[row, tirx.Ramp(0, 1, lanes := int(sums.shape[-1]))]
-    while lanes := lanes // 2:
-        low, high = (tirx.Shuffle([vector], list(range(n, n + lanes))) for n in (0, lanes))
-        vector = code.bind(low + high)
-    return vector

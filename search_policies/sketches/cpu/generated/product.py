@@ -11,7 +11,8 @@ from functools import cached_property
 import tvm
 from tvm import tirx
 
-from harl.core.blocking import Form, Operand, Problem
+from harl.core.blocking import Form, Operand, Problem, Varying
+from harl.core.ranges import Sizes
 from harl.search_policies.sketches.code import Code, Expr, Index, Indices, digits
 from harl.search_policies.sketches.contraction import Use, use_of
 from harl.search_policies.sketches.program import (
@@ -67,7 +68,13 @@ class Product:
         fits = len(self.windows) == self.transformed < len(contraction.reduced)
         if not fits or (self.transformed and self.form is not Form.PACKED):
             return False
-        return self.problem.largest_copy <= GENERATED.max_elements
+        if self.form is Form.DOT and self.problem.varying.depth is not None:
+            return False
+        fixed = [self.column, *contraction.reduced] if self.form is Form.PACKED else []
+        if any(map(self.program.varies, fixed)):
+            return False
+        largest = self._problem_at(self.program.main.variables.largest)
+        return largest.largest_copy <= GENERATED.max_elements
 
     def left(self, batch: Indices, rows: Indices, depth: Indices) -> Expr:
         """A row's index along a window is its input's: the output's, plus the tap's."""
@@ -81,7 +88,7 @@ class Product:
 
     def left_in_line(self, batch: Indices, line: Index, row: Index, depth: Indices) -> Expr:
         """The last index may pass its dimension's end. Its address is right all the same."""
-        outer = digits(line, self.problem.rows[: len(self._rows) - self._line_axes])
+        outer = digits(line, self.lines)
         return self.left(
             batch, [*outer, *[0] * (self._line_axes - 1), row][: len(self._rows)], depth
         )
@@ -102,39 +109,73 @@ class Product:
 
     @cached_property
     def problem(self) -> Problem:
-        program, (left, right), rows = self.program, self._uses, self._rows
-        last, output = self._depth[-1][-1], program.contraction.output
+        return self._problem_at(self.program.main.variables.typical)
+
+    @cached_property
+    def batch(self) -> list[Index]:
+        return [self.program.limits[axis] for axis in self._batch]
+
+    @cached_property
+    def rows(self) -> list[Index]:
+        return [self.program.limits[axis] for axis in self._rows]
+
+    @cached_property
+    def line(self) -> Index:
+        """So many rows lie evenly apart."""
+        return math.prod(self.rows[len(self.lines) :])
+
+    @property
+    def lines(self) -> list[Index]:
+        """The extents of the other axes of the rows."""
+        return self.rows[: len(self.rows) - self._line_axes]
+
+    @property
+    def columns(self) -> Index:
+        return self.program.limits[self.column]
+
+    @cached_property
+    def depth(self) -> list[Index]:
+        return [math.prod(self.program.limits[axis] for axis in loop) for loop in self._depth]
+
+    def fewest(self, extent: Index) -> int:
+        return self.program.main.variables.fewest(extent)
+
+    def _problem_at(self, sizes: Sizes) -> Problem:
+        program, rows, last = self.program.at(sizes), self._rows, self._depth[-1][-1]
+        accesses = [program.main.accesses[i] for i in (0, *self._places)]
+        output, left, right = (use_of(program.main, each).strides for each in accesses)
         counts = program.epilogue.operations() if program.epilogue else {}
-        sizes = [math.prod(map(int, load.source.shape)) for load in self._loads]
-        others = [b for b in (*program.before, *program.after) if b is not self.inlined]
-        extents = tuple(self.program.extents[axis] for axis in rows)
-        across = 1 if right.contiguous == self.column else int(right.strides[self.column])
+        pairs = zip(self.program.before, program.before, strict=True)
+        others = [*(block for own, block in pairs if own is not self.inlined), *program.after]
+        extents = [max(extent, 1) for extent in program.extents]
+        across = 1 if self._uses[1].contiguous == self.column else int(right[self.column])
+        ends = math.prod(self.rows), self.line, self.columns, self.depth[-1]
         return Problem(
             form=self.form,
-            batch=math.prod(self.batch),
-            rows=extents,
-            line=math.prod(extents[len(rows) - self._line_axes :]),
-            columns=self.program.extents[self.column],
-            depth=tuple(math.prod(self.program.extents[a] for a in loop) for loop in self._depth),
+            batch=math.prod(extents[axis] for axis in self._batch),
+            rows=tuple(extents[axis] for axis in rows),
+            line=math.prod(extents[axis] for axis in rows[len(rows) - self._line_axes :]),
+            columns=extents[self.column],
+            depth=tuple(math.prod(extents[axis] for axis in loop) for loop in self._depth),
             windows=tuple((rows.index(each.row), each.length) for each in self.windows),
             lanes=self.lanes,
             item_bytes=program.contraction.item_bytes,
-            left=Operand(sizes[0], int(left.strides[rows[-1]]) if rows else 0, self._step(0, last)),
-            right=Operand(sizes[1], across, self._step(1, last)),
-            output=Operand(
-                math.prod(self.program.extents[axis] for axis in program.contraction.spatial),
-                int(output.strides[self.column]),
+            left=Operand(
+                math.prod(accesses[1].shape), int(left[rows[-1]]) if rows else 0, int(left[last])
             ),
-            in_panels=right.panel is not None,
+            right=Operand(math.prod(accesses[2].shape), across, int(right[last])),
+            output=Operand(
+                math.prod(extents[axis] for axis in program.contraction.spatial),
+                int(output[self.column]),
+            ),
+            in_panels=self._uses[1].panel is not None,
             epilogue=(counts.get("arithmetic", 0), counts.get("call", 0)),
             other_vectors=sum(
-                block.iterations // min(block.accesses[0].shape[-1], self.lanes) for block in others
+                block.iterations // min(block.accesses[0].shape[-1] or 1, self.lanes)
+                for block in others
             ),
+            varying=Varying(*(None if isinstance(n, int) else self.fewest(n) for n in ends)),
         )
-
-    @cached_property
-    def batch(self) -> list[int]:
-        return [self.program.extents[axis] for axis in self._batch]
 
     @cached_property
     def windows(self) -> list[Window]:
@@ -145,6 +186,7 @@ class Product:
             along, across = (self._slopes(axis) for axis in (row, tap))
             length, backwards = self.program.extents[tap], along == tuple(-each for each in across)
             short = length < GENERATED.max_span and tap in self._uses[1].axes
+            short &= not self.program.varies(tap)
             new = all(row != each.row and tap != each.tap for each in found)
             linear = self._is_linear(0, row) and self._is_linear(0, tap)
             if short and new and linear and any(along) and (along == across or backwards):
@@ -205,7 +247,8 @@ class Product:
     def _runs(self, axes: list[int], operands: list[int]) -> Iterator[list[int]]:
         run = axes[:1]
         for outer, inner in itertools.pairwise(axes):
-            joins = self.inlined is None and all(
+            plain = self.inlined is None and not self.program.varies(inner)
+            joins = plain and all(
                 self._step(i, outer) == self._step(i, inner) * self.program.extents[inner]
                 and self._is_linear(i, outer)
                 and self._is_linear(i, inner)
