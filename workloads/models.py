@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError, extra, suggestion
+from harl.core.ranges import Ranges, parse_range, require_known, text_of
 
 if TYPE_CHECKING:
     import torch
@@ -25,9 +26,23 @@ CLASSES = 1000
 class NamedModel:
     family: str
     options: dict[str, int]
+    """For one that varies, the example's size."""
+    ranges: Ranges = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"{self.family}:{','.join(f'{k}={v}' for k, v in self.options.items())}"
+        typed = (
+            text_of({k: self.ranges[k]}) if k in self.ranges else f"{k}={v}"
+            for k, v in self.options.items()
+        )
+        return f"{self.family}:{','.join(typed)}"
+
+    def dynamic_shapes(self, inputs: int) -> object:
+        """The options are each input's first axes."""
+        from torch.export import Dim
+
+        dims = {name: Dim(name, min=low, max=high) for name, (low, high) in self.ranges.items()}
+        axes = {axis: dims[name] for axis, name in enumerate(self.options) if name in dims}
+        return (axes,) * inputs if axes else None
 
     def build(self) -> tuple[torch.nn.Module, list[torch.Tensor]]:
         """The PyTorch module, and inputs for it."""
@@ -54,22 +69,27 @@ def is_name(text: str) -> bool:
     return _family(text) is not None
 
 
-def parse(text: str) -> NamedModel:
+def parse(text: str, ranges: Ranges | None = None) -> NamedModel:
     if (family := _family(text)) is None:
         raise HarlError(f"Unknown network {text!r}.{suggestion(text.lower(), MODELS)}")
-    options = dict(MODELS[family])
-    rest = re.sub(r"\s*=\s*", "=", "".join(re.split(r"[:,]", text.lower(), maxsplit=1)[1:]))
+    options, typed = dict(MODELS[family]), Ranges()
+    rest = re.sub(
+        r"\s*(=|\.\.)\s*", r"\1", "".join(re.split(r"[:,]", text.lower(), maxsplit=1)[1:])
+    )
     for option in rest.replace(",", " ").split():
         key, _, value = option.partition("=")
-        if key not in options or not re.fullmatch(r"[0-9]{1,4}", value):
+        if key not in options or not re.fullmatch(r"[0-9]{1,4}(\.\.[0-9]{1,4})?", value):
             raise HarlError(
                 f"Can't read {option!r} in {text!r}.{suggestion(key, options.keys() - {key})} "
                 f"Type it as {NamedModel(family, MODELS[family])}."
             )
-        if not 1 <= int(value) <= MOST[key]:
-            raise HarlError(f"The {key} of {family} is from 1 to {MOST[key]}, not {value}.")
-        options[key] = int(value)
-    return NamedModel(family, options)
+        typed[key] = parse_range(key, value) if ".." in value else (int(value), int(value))
+    require_known(ranges or {}, list(options))
+    for key, (low, high) in (typed := typed | (ranges or {})).items():
+        if not 1 <= low <= high <= MOST[key]:
+            raise HarlError(f"The {key} of {family} is from 1 to {MOST[key]}, not {low and high}.")
+        options[key] = min(max(options[key], low), high)
+    return NamedModel(family, options, {k: ends for k, ends in typed.items() if ends[0] < ends[1]})
 
 
 def _family(text: str) -> str | None:

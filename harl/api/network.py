@@ -12,8 +12,9 @@ from harl.driver.request import Request
 from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.driver.task import Task
+from harl.graph.catalogue import Subgraph
 from harl.graph.importers.model import model_of
-from harl.graph.program import Subgraph, lower
+from harl.graph.program import lower
 from harl.graph.verifier import Verifier
 from harl.measure.arguments import arguments_of
 from harl.measure.devices import absent_device, device_for
@@ -30,9 +31,10 @@ from harl.tir.operator import operator_of
 
 def tune_model(request: Request, server: ForkServer, progress: Progress) -> TunedNetwork:
     device = _device(request, server, progress)
-    model = model_of(request.workload, request.inputs)
+    model = model_of(request.workload, request.inputs, request.dynamic_shapes, request.ranges)
     verifier = Verifier(model, request.check_inputs, request.tolerance, device.hardware.gpu)
-    program = lower(model.graph, device.hardware)
+    program = lower(model.graph, device.hardware, model.coverage)
+    verifier.add_sizes(program.covering_sizes)
     device = device.for_network(program.weight_bytes)
     signature = Signature(model.inputs, device.config, model.outputs, model.declared_order)
 
@@ -64,7 +66,7 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
                 f"time limit of {request.limits.time_limit_s:g} s left none for a trial. Give more."
             )
         trials = [trial for task in tasks.values() for trial in task.history.public_trials()]
-        return TunedNetwork(build, run, trials, stopped)
+        return TunedNetwork(build, run, trials, stopped, list(program.constants.values()))
 
 
 def _device(request: Request, server: ForkServer, progress: Progress) -> DeviceSpec:

@@ -1,6 +1,8 @@
 """An operator as a run of one task, or of one for each cell of its ranges."""
 
 import contextlib
+import math
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 
@@ -57,7 +59,7 @@ def tune_operator(request: Request, server: ForkServer, progress: Progress) -> R
                 "the cost model's first choice is taken."
             )
         try:
-            run.end(stopped := Driver(run, tasks, _weights(operator, variants)).tune())
+            run.end(stopped := Driver(run, tasks, _weights(tasks)).tune())
         except KeyboardInterrupt:
             winners = _winners(tasks)
             if not all(task.is_checked for task in tasks) or len(winners) < len(tasks):
@@ -74,11 +76,14 @@ def _winners(tasks: Sequence[Task]) -> list[Variant]:
     return [Variant(task.operator, task.history, best) for task in tasks if (best := task.best())]
 
 
-def _weights(operator: Operator, variants: Sequence[Operator]) -> TaskWeights:
+def _weights(tasks: Sequence[Task]) -> TaskWeights:
     """A gain of a tenth is worth as much in any cell, however small its sizes are."""
-    volumes = [max(each.flops, 1) for each in variants]
-    usual = max(operator.flops, 1) / len(variants)
-    return TaskWeights(len(variants), {n: usual / each for n, each in enumerate(volumes)})
+    if len(tasks) == 1:
+        return TaskWeights(1, {0: 1})
+    latencies_s = [task.best_s if task.best_s < math.inf else task.estimate_s for task in tasks]
+    latencies_s = [each if 0 < each < math.inf else 1 for each in latencies_s]
+    part_s = statistics.geometric_mean(latencies_s) / len(tasks)
+    return TaskWeights(len(tasks), {n: part_s / each for n, each in enumerate(latencies_s)})
 
 
 def _from_elsewhere(

@@ -132,8 +132,8 @@ def tune_network(
         check_inputs: A list of further examples to check the outputs on.
         tolerance: How far an output's element may differ, as a share of itself plus the output's
             root mean square. None is a thousandth.
-        dynamic_shapes: For a `torch.nn.Module`, as `torch.export` takes it. Each `Dim` needs a `max`.
-        ranges: The two ends of an ONNX file's symbolic dimensions, by their names.
+        dynamic_shapes: For a `torch.nn.Module`, as `torch.export` takes it. A `Dim` needs a `max`.
+        ranges: The two ends of each dimension that varies, by its name: an ONNX file's, say.
 
     The other arguments are those of `harl.tune`.
 
@@ -177,7 +177,7 @@ def run_operator(request: Request) -> Result:
 
 def run_network(request: Request) -> TunedNetwork:
     if isinstance(request.workload, str) and models.is_name(request.workload):
-        models.parse(request.workload)
+        models.parse(request.workload, request.ranges)
     with _started(request) as (server, progress):
         with collector_paused():
             from harl.api.network import tune_model

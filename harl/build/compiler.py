@@ -47,7 +47,7 @@ class Compiler:
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
         mod = tvm.ir.load_json(job.module_json)
-        func = mod["main"] if "main" in mod else None
+        func = {name.name_hint: each for name, each in mod.functions_items()}.get("main")
         meter, root = Meter(target, func), getattr(func and func.body, "block", None)
         passes = job.passes
         if root is not None and GENERATED_KEY in root.annotations and target.kind.name == "llvm":

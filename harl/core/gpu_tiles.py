@@ -86,6 +86,8 @@ class Matmul:
     """Its instructions."""
     other_stages: tuple[int, ...]
     """The bytes that each moves."""
+    depth_varies: bool = False
+    """Sizes that vary are those in the middle of their cell."""
 
     @property
     def sum_bytes(self) -> int:
@@ -149,8 +151,9 @@ class Tiles:
         self.turns = ceil_div(whole := ceil_div(problem.depth, self.depth), knobs[MatmulKnob.SPLIT])
         """The tiles that a block multiplies."""
         self.split = knobs[MatmulKnob.SPLIT] = ceil_div(whole, self.turns)
-        knobs[MatmulKnob.STAGES] = np.clip(self.turns + 1, 2, knobs[MatmulKnob.STAGES])
-        self.buffers = np.minimum(knobs[MatmulKnob.STAGES], self.turns)
+        most_turns = knobs[MatmulKnob.STAGES].copy() if problem.depth_varies else self.turns
+        knobs[MatmulKnob.STAGES] = np.clip(most_turns + 1, 2, knobs[MatmulKnob.STAGES])
+        self.buffers = np.minimum(knobs[MatmulKnob.STAGES], most_turns)
         self.group = np.gcd(knobs[MatmulKnob.GROUP], self.row_blocks)
         self.blocks = problem.batch * self.split * self.row_blocks * self.column_blocks
         self.left = Tile(self, problem.left, self.rows)

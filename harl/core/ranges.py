@@ -6,8 +6,11 @@ Each cell gets a kernel of its own, a variant, which is right at any size from t
 import itertools
 import math
 import numbers
+import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +26,18 @@ Sizes = dict[str, int]
 _TYPED = re.compile(r"([+-]?[0-9]{1,18})(?:\s*(?:\.\.\.?|\u2026|-|\u2013|:)\s*([+-]?[0-9]{1,18}))?")
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """How far a network's ranges are tuned for, where they have no end, and their usual sizes."""
+
+    tuned: Ranges
+    usual: Ranges
+
+    @classmethod
+    def of(cls, ranges: Ranges) -> "Coverage":
+        return cls(ranges, ranges)
+
+
 def checked(given: object) -> Ranges:
     """From what `ranges=` may be. One number is a range of one size."""
     if given is None:
@@ -35,11 +50,11 @@ def checked(given: object) -> Ranges:
 def checked_range(name: str, given: object) -> tuple[int, int]:
     if isinstance(given, range) and given.step == 1:
         given = given.start, given.stop - 1
-    ends = given if isinstance(given, list | tuple) else [given] * 2
+    ends: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * 2
     whole = all(isinstance(end, numbers.Integral) and not isinstance(end, bool) for end in ends)
     if len(ends) != 2 or not whole:
         raise HarlError(f"The range of {name} is {given!r}. Give its two ends, as in (1, 512).")
-    low, high = map(int, ends)
+    low, high = (operator.index(end) for end in ends)
     if low > high:
         raise HarlError(f"The range of {name}, {low}..{high}, is empty: its lower end goes first.")
     if low < 1 or high >= UNBOUNDED:
@@ -101,6 +116,14 @@ def measured_in(cell: Ranges) -> list[Sizes]:
     odd = {n: min(math.isqrt(low * high) + 1 | 1, high) for n, (low, high) in cell.items()}
     low, high = ({name: max(ends[side], 1) for name, ends in cell.items()} for side in (0, 1))
     return list({str(each): each for each in (low, odd, high)}.values())
+
+
+def corners_of(ranges: Ranges) -> list[Sizes]:
+    """Those that are measured, then each name's two ends beside the others' opposite ones."""
+    found = measured_in(ranges)
+    for name, side in itertools.product(ranges, (0, 1)):
+        found.append({each: ends[side ^ (each != name)] for each, ends in ranges.items()})
+    return list({str(each): each for each in found}.values())
 
 
 def drawn_from(ranges: Ranges, count: int = RANGES.draws) -> list[Sizes]:

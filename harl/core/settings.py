@@ -29,8 +29,9 @@ class RangeSettings:
     product_cells: int = 5  # Of a network's kernel, each of whose variants is compiled,
     other_cells: int = 2  # and of one with no product: it runs on one thread, or on all.
     draws: int = 512  # Of sizes, to find each cell's share of a range.
-    least_horizon: int = 64  # A range with no end is tuned up to here, or to twice the size seen,
-    near: int = 4  # and has trials from this part of that size on.
+    horizon: int = 128  # A range with no end is tuned up to twice the size seen, or up to here
+    horizon_elements: int = 2**27  # while the network's tensors have no more than this together.
+    near: int = 4  # Sizes within this factor of the one seen get the trials.
 
 
 RANKING, INPUT, RANGES = RankingSettings(), InputLimits(), RangeSettings()

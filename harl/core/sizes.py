@@ -7,6 +7,7 @@ equal if they are the same expression. An order is given only where it holds ove
 from __future__ import annotations
 
 import math
+import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ class Symbol:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def size(self) -> int:
+        return _of(self)
 
 
 @dataclass(frozen=True)
@@ -179,7 +184,7 @@ def highest(size: int) -> int:
 
 def symbols_of(*sizes: int) -> dict[str, Symbol]:
     found: dict[str, Symbol] = {}
-    for atom in (atom for size in sizes for product in _terms(size) for atom in product):
+    for atom in (a for size in sizes if varies(size) for product in _terms(size) for a in product):
         found |= {atom.name: atom} if isinstance(atom, Symbol) else symbols_of(atom.a, atom.b)
     return found
 
@@ -232,7 +237,7 @@ def from_json(stored: Json, symbols: Mapping[str, int]) -> int:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, Size | int) or getattr(value, "dtype", None) in ("int32", "int64")
+    return isinstance(value, Size | int | numbers.Integral)
 
 
 def _terms(size: int) -> Terms:

@@ -32,3 +32,8 @@ def size(amount: float) -> str:
         if amount >= 2**bits:
             return f"{amount / 2**bits:.4g} {unit}"
     return f"{amount:.0f} B"
+
+
+def calls(number: float) -> str:
+    """A variant has its share of its kernel's calls."""
+    return str(number) if isinstance(number, int) else f"{number:.2f}"

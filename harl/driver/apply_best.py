@@ -44,7 +44,11 @@ def apply_best(run: Run, program: Program, tasks: dict[int, Task], *, build_each
         for subgraph in program.subgraphs
     ]
     least = DRIVER.tiny_iterations if run.device.gpu is None else 0
-    used = {i: task for i, task in tasks.items() if counts[i] and sizes[i] >= least}
+    used = {
+        i: task
+        for i, task in tasks.items()
+        if counts[i] and (sizes[i] >= least or task.operator.ranges)
+    }
     waiting = {i: task for i, task in used.items() if i not in scheduled and task.trouble is None}
     scheduled |= _untimed(run, waiting, build_each=build_each)
 

@@ -31,9 +31,8 @@ class Driver:
         self._last_gain, self._to_beat_s = 0, math.inf
         self._round_s = [_round_s(task) for task in tasks]
         """What one run of each task's finalists takes, if it is to be re-measured."""
-        self._bandit = SubgraphBandit(
-            [task.operator.flops for task in tasks], [kind_of(task.operator.mod) for task in tasks]
-        )
+        kinds = [(kind_of(task.operator.mod), str(task.operator.ranges)) for task in tasks]
+        self._bandit = SubgraphBandit([task.operator.flops for task in tasks], kinds)
         for index, task in enumerate(tasks):
             gains_s = (task.history.gains.get(key, math.inf) for key in task.history.trials)
             for best_s in list(itertools.accumulate(gains_s, min))[:: -DRIVER.batch][::-1]:

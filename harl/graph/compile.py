@@ -12,8 +12,8 @@ from harl.tir.maths import with_vector_maths
 from harl.tir.traces import reporting_schedule_errors
 
 _LEFT_OUT = ("KillAfterLastUse", "RewriteDataflowReshape")
-"""Every buffer has its planned place, so freeing each after its use would only take time. And the
-reshapes are views already: TVM would also take some gathers for reshapes."""
+"""Unless a range has no end, every buffer has its planned place, so freeing each after its use
+would only take time. And the reshapes are views already: TVM would take some gathers for them."""
 
 
 @tvm.transform.module_pass(opt_level=0)
@@ -34,11 +34,12 @@ def compiled(
         blocks.emit_func_output(tvm.ir.StringImm(signature.to_json()))
     mod, passes = blocks.get(), cpu_generic.pipeline
     pipeline = passes.dataflow_lower_passes(device.target) + passes.finalize_passes(device.target)
-    pipeline = [step for step in pipeline if step.info.name not in _LEFT_OUT]
+    left_out = _LEFT_OUT[not signature.is_bounded :]
+    pipeline = [step for step in pipeline if step.info.name not in left_out]
     if device.gpu is not None:
         # Inlining a stage twice defines its variables twice, which a schedule doesn't accept.
         pipeline[:0] = [tirx.transform.ConvertSSA(), s_tir.transform.DefaultGPUSchedule()]
-        if not takes_from_the_pool(mod):
+        if not takes_from_the_pool(mod) and not signature.ranges:
             planned = [step.info.name for step in pipeline].index("StaticPlanBlockMemory")
             pipeline.insert(planned + 1, _as_cuda_graphs)
     mod = with_vector_maths(mod) if device.vector_maths else mod

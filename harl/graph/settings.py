@@ -15,6 +15,8 @@ class GraphSettings:
     sweeps: int = 10  # Jacobi's method converges quadratically, so this is ample.
     longest_transform: int = 1024  # A longer one is split, to keep its matrix small.
     small_bytes: int = 64  # Larger constants aren't compared, to be merged.
+    most_sizes: int = 64  # In a tensor whose arithmetic on sizes is done while importing.
+    shared_from_bytes: int = 2**16  # Networks of one process share an equal weight this large.
     most_members: int = 96  # LLVM's time grows faster than a kernel's length.
     most_paths: int = 128  # TVM's analyses visit a member once for each path to it.
     max_waste: float = 1.1  # Of padded columns. Beyond it, panels are half a vector.

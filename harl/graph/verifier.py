@@ -9,6 +9,8 @@ import numpy as np
 from harl.core.dtypes import Array, carried, is_float, is_narrow
 from harl.core.errors import HarlError
 from harl.core.gpu import Gpu
+from harl.core.ranges import Sizes, corners_of, resized
+from harl.core.shapes import ranges_of, shape_at
 from harl.graph.graph import Graph
 from harl.graph.importers.model import Model
 from harl.graph.ops.primitives import Opaque
@@ -16,6 +18,7 @@ from harl.graph.ops.tensor import Origin, Tensor, evaluate
 from harl.graph.settings import TOLERANCE
 from harl.graph.tolerance import mismatch, spreads
 from harl.runtime import arrays
+from harl.runtime.signature import sizes_of
 
 Outcome = list[Array] | str
 """A call's outputs, or the error that it raised."""
@@ -33,6 +36,8 @@ class Case:
     inputs: Sequence[Array]
     derived: bool = False
     """It only counts if the original and the network both accept it."""
+    resized: bool = False
+    """It only counts if the original accepts it."""
     expected: list[Array] | None = None
     spreads: Sequence[Array] | None = None
 
@@ -51,11 +56,24 @@ class Verifier:
             *(Case(f"the example, {how}", inputs, True) for how, inputs in _derived(model)),
         ]
 
+    def add_sizes(self, covering: Sequence[Sizes]) -> None:
+        """The example, cut or repeated: at the ends of its ranges, at odd sizes, and at these."""
+        model = self._model
+        ranges = ranges_of([each.shape for each in model.inputs])
+        tuned = model.coverage.tuned if model.coverage else ranges
+        beyond = {name: min(tuned[name][1] + 3, high) for name, (_, high) in ranges.items()}
+        wanted = [*corners_of(tuned), *covering, beyond] if ranges else []
+        for sizes in {str(sorted(each.items())): each for each in wanted}.values():
+            pairs = zip(model.example, model.inputs, strict=True)
+            inputs = [resized(array, shape_at(each.shape, sizes)) for array, each in pairs]
+            label = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            self.cases.append(Case(f"the example at {label}", inputs, resized=True))
+
     def verify(self, outcomes: Sequence[Outcome], kernels: Kernels) -> None:
         """The network runs first, so that the original is spared what would crash it."""
         for case, outcome in zip(self.cases, outcomes, strict=True):
             if isinstance(outcome, str):
-                if not case.derived:
+                if not case.derived and (not case.resized or self._is_accepted(case)):
                     raise HarlError(f"The network fails on {case.label}: {outcome}")
             elif self._is_accepted(case) and (fault := self._fault(case, outcome)):
                 if self._is_as_specified(case, outcome):
@@ -77,8 +95,10 @@ class Verifier:
         try:
             case.expected = case.expected or self._model.original(case.inputs)
         except HarlError as error:
-            if not case.derived:
+            if not case.derived and not case.resized:
                 raise HarlError(f"Can't check on {case.label}. {error}") from error
+            if case.resized and self._model.coverage is None:
+                warnings.warn(f"Can't check on {case.label}. {error}", stacklevel=2)
             return False
         return not case.derived or _not_finite(case.expected) <= _not_finite(self.cases[0].expected)
 
@@ -124,8 +144,9 @@ class Verifier:
         for (origin, t, seen), spread in zip(
             steps, spreads(tensors, inputs, ties=case.derived), strict=True
         ):
-            if seen.size != t.size or mismatch(
-                seen.reshape(t.shape), values[t], self._share, spread
+            ours = values[t]
+            if seen.size != ours.size or mismatch(
+                seen.reshape(ours.shape), ours, self._share, spread
             ):
                 return origin
         return None
@@ -192,9 +213,7 @@ def _input_sets(given: object, model: Model) -> Iterator[list[Array]]:
                 f"{', '.join(names)}. Give a list of what the example is."
             )
         inputs = [arrays.to_numpy(value, "An input").copy() for value in values]
-        for wanted, array in zip(model.inputs, inputs, strict=True):
-            label = f"{wanted.name} in check_inputs[{number}]"
-            arrays.require_like(array, label, wanted.shape, wanted.dtype)
+        sizes_of(model.inputs, inputs, f" in check_inputs[{number}]")
         yield inputs
 
 

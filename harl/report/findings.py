@@ -111,7 +111,7 @@ def _tasks(view: FolderView) -> Table:
     rows = [
         [
             *(
-                [f"{task.calls * (task.latency_s or 0) / total_s:.1%}", str(task.calls)]
+                [f"{task.calls * (task.latency_s or 0) / total_s:.1%}", units.calls(task.calls)]
                 * bool(view.network)
             ),
             units.latency(task.latency_s) if task.latency_s else "none",

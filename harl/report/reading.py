@@ -30,7 +30,7 @@ class TaskView:
     name: str
     module: str | None
     history: History
-    calls: int
+    calls: float
 
     @property
     def latency_s(self) -> float | None:

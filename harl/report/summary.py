@@ -90,7 +90,9 @@ def network_summary(network: TunedNetwork) -> str:
     ]
     for part, each in timed[: REPORT.rows]:
         one = units.latency(part / each.calls)
-        lines.append(f"  {part / total_s:6.1%}  {each.calls:5}  {one:>10}  {each.name}")
+        lines.append(
+            f"  {part / total_s:6.1%}  {units.calls(each.calls):>5}  {one:>10}  {each.name}"
+        )
     if rest := timed[REPORT.rows :]:
         share = sum(part for part, _ in rest) / total_s
         lines.append(f"  {share:6.1%}{'':21}{len(rest)} more, which `harl report` lists")

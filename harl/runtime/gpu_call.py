@@ -20,7 +20,7 @@ from harl.runtime.cuda import local_gpu
 
 CHECK_FUNCTION = "check"
 """A network's kernel that reads flags on the host, and raises for them."""
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def gpu_of(values: Sequence[Any]) -> int | None:
@@ -81,7 +81,7 @@ class GpuCall:
         torch = sys.modules["torch"]
         with self._turns.lock, torch.cuda.device(self._device.index):
             dense = [each.detach().resolve_neg().contiguous() for each in values]
-            dense = [each.clone() if each.data_ptr() % _ALIGNMENT else each for each in dense]
+            dense = [each.clone() if each.data_ptr() % ALIGNMENT else each for each in dense]
             stream = torch.cuda.current_stream()
             if self._turns.unfinished is not None:
                 stream.wait_event(self._turns.unfinished)

@@ -11,20 +11,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
 
-from harl.core.dtypes import Array, carried, is_narrow, numpy_dtype, restored
+from harl.core.dtypes import Array, carried, is_narrow, restored
 from harl.core.errors import HarlError, brief
 from harl.core.files import typed_path
 from harl.runtime import arrays
 from harl.runtime.cpu import require_architecture, require_instructions
 from harl.runtime.cuda import load_runtime
-from harl.runtime.gpu_call import GpuCall, gpu_of, torchs_device_kept
+from harl.runtime.gpu_call import ALIGNMENT, GpuCall, gpu_of, torchs_device_kept
 from harl.runtime.outputs import with_names
-from harl.runtime.signature import FUNCTION, Input, Signature
+from harl.runtime.signature import FUNCTION, Input, Signature, sizes_of
 from harl.runtime.threads import claim_threads, warn_of_threads
 
 _ELF_HEADER = struct.Struct("<5s35xQ10xHH")
@@ -36,6 +35,8 @@ class Network:
     def __init__(self, module: tvm.runtime.Module, signature: Signature, gpu: int | None) -> None:
         self._module, self._signature, self._gpu = module, signature, gpu
         self._lock, self._on_gpus = threading.Lock(), dict[int, GpuCall]()
+        self._last_kinds: object = None
+        self._inputs: dict[int, tvm.runtime.Tensor] = {}
 
     def __call__(self, *inputs: object, **named: object) -> Any:
         """Torch tensors give torch tensors, TVM's give TVM's, and others give NumPy arrays.
@@ -49,28 +50,33 @@ class Network:
     def _outputs(self, values: Sequence[object]) -> Any:
         declared = self._signature.outputs
         if self._is_plain and self._gpu is not None and (index := gpu_of(values)) is not None:
-            for wanted, value in zip(self._signature.inputs, values, strict=True):
-                arrays.require_like(value, wanted.name, wanted.shape, wanted.dtype)
+            self._require_fit(values)
             call = self._on_gpu(index)
             results = call.for_torch(values) if arrays.is_torch(values[0]) else call(*values)
             return with_names(results, declared)
-        outputs = self._run(
-            [_array(*each) for each in zip(self._signature.inputs, values, strict=True)]
-        )
+        pairs = zip(self._signature.inputs, values, strict=True)
+        given = [arrays.to_numpy(value, f"The input for {each.name}") for each, value in pairs]
+        self._require_fit(given)
+        for wanted, array in zip(self._signature.inputs, given, strict=True):
+            _require_rows(wanted, array)
+        outputs = self._run(given)
         for like in values:
             if arrays.is_torch(like) or isinstance(like, tvm.runtime.Tensor):
                 return with_names([arrays.like(like, each) for each in outputs], declared)
         return with_names(outputs, declared)
 
+    def _require_fit(self, values: Sequence[Any]) -> None:
+        if (kinds := [(each.shape, each.dtype) for each in values]) != self._last_kinds:
+            sizes_of(self._signature.inputs, values)
+            self._last_kinds = kinds
+
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
         main = self._main
         with self._lock:
-            # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
-            for tensor, array in zip(self._inputs, inputs, strict=True):
-                tensor.copyfrom(carried(array))
+            tensors = [self._tensor(number, carried(x)) for number, x in enumerate(inputs)]
             try:
-                results = main(*self._inputs)
-            except IndexError as error:
+                results = main(*tensors)
+            except (IndexError, ValueError) as error:
                 raise HarlError(str(error)) from None
             return self._restored([each.numpy() for each in arrays.flattened(results)])
 
@@ -92,11 +98,17 @@ class Network:
         dtypes = [each.dtype for each in inputs] + [each.dtype for each in outputs or ()]
         return outputs is not None and not any("complex" in t or is_narrow(t) for t in dtypes)
 
-    @cached_property
-    def _inputs(self) -> list[tvm.runtime.Tensor]:
-        """Kept between calls: touching fresh pages costs a small network a tenth of its time."""
-        likes = [carried(np.empty(i.shape, numpy_dtype(i.dtype))) for i in self._signature.inputs]
-        return [tvm.runtime.empty(each.shape, each.dtype.name, self._device) for each in likes]
+    def _tensor(self, number: int, array: Array) -> tvm.runtime.Tensor:
+        """A copy is kept between calls: fresh pages cost a small network a tenth of its time."""
+        plain = array.dtype.kind in "iuf" and array.flags.c_contiguous and array.flags.writeable
+        if plain and self._gpu is None and array.size and not array.ctypes.data % ALIGNMENT:
+            return tvm.runtime.from_dlpack(array)
+        if (kept := self._inputs.get(number)) is None or tuple(kept.shape) != array.shape:
+            kept = self._inputs[number] = tvm.runtime.empty(
+                array.shape, array.dtype.name, self._device
+            )
+        # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
+        return kept.copyfrom(array)
 
     @cached_property
     def _device(self) -> tvm.runtime.Device:
@@ -118,7 +130,9 @@ class Network:
             require_instructions(target)
         claim_threads(threads := int(target.attrs.get("num-cores", 1)))
         warn_of_threads("network", threads)
-        machine = relax.VirtualMachine(self._module, tvm.cpu())
+        # TVM's pool would keep a buffer of each size that there has been.
+        allocator = "pooled" if self._signature.is_bounded else "naive"
+        machine = relax.VirtualMachine(self._module, tvm.cpu(), allocator)
         main: Callable[..., tvm.runtime.Object] = machine["main"]
         return main
 
@@ -188,12 +202,9 @@ def _as_declared(name: str, declared: Sequence[str]) -> str:
     return name if name in declared else next((d for d in declared if identifier(d) == name), name)
 
 
-def _array(wanted: Input, value: object) -> Array:
-    array = arrays.to_numpy(value, f"The input for {wanted.name}")
-    arrays.require_like(array, wanted.name, wanted.shape, wanted.dtype)
+def _require_rows(wanted: Input, array: Array) -> None:
     if wanted.rows is not None and not 0 <= array.min() <= array.max() < wanted.rows:
         raise HarlError(
             f"{wanted.name} holds values from {array.min()} to {array.max()}, and looks up a "
             f"table of {wanted.rows} rows."
         )
-    return array

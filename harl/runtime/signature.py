@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError
 from harl.core.json_lines import Json
+from harl.core.ranges import Ranges, Sizes
+from harl.core.shapes import ranges_of, shape_at, sizes_in, sources_of
+from harl.core.sizes import UNBOUNDED, from_json, name_of, symbol, to_json, varies
 
 FUNCTION = "harl_signature"
-VERSION = 2
+VERSION = 3
+FIXED_VERSION = 2
+"""A network whose sizes are fixed needs no later one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
     name: str
     shape: list[int]
+    """Any of its sizes may be a `Size`."""
     dtype: str
     rows: int | None = None
     """In version 1, the rows of an embedding that it looks up. Its kernel takes the nearest."""
@@ -43,8 +52,20 @@ class Signature:
     declared_order: list[str] | None = None
     """The inputs in the order of the model's `forward`, if that is another."""
 
+    @cached_property
+    def ranges(self) -> Ranges:
+        return ranges_of([each.shape for each in self.inputs])
+
+    @property
+    def is_bounded(self) -> bool:
+        return all(high < UNBOUNDED for _, high in self.ranges.values())
+
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **dataclasses.asdict(self)})
+        inputs = [{**vars(each), "shape": list(map(to_json, each.shape))} for each in self.inputs]
+        fields = dataclasses.asdict(dataclasses.replace(self, inputs=[])) | {"inputs": inputs}
+        if not self.ranges:
+            return json.dumps({"version": FIXED_VERSION, **fields})
+        return json.dumps({"version": VERSION, **fields, "ranges": self.ranges})
 
     @classmethod
     def parse(cls, text: str, origin: object) -> Signature:
@@ -54,6 +75,41 @@ class Signature:
                 f"{origin} has format version {stored['version']}, and this HARL reads up to "
                 f"{VERSION}. Upgrade HARL."
             )
-        inputs = [Input(**each) for each in stored["inputs"]]
+        symbols = {name: symbol(name, *ends) for name, ends in stored.get("ranges", {}).items()}
+        inputs = [
+            Input(**each | {"shape": [from_json(size, symbols) for size in each["shape"]]})
+            for each in stored["inputs"]
+        ]
         outputs = [Output(**each) for each in stored.get("outputs", ())]
         return cls(inputs, stored["target"], outputs or None, stored.get("declared_order"))
+
+
+def sizes_of(inputs: Sequence[Input], arrays: Sequence[Any], where: str = "") -> Sizes:
+    """The symbols' values in these arrays, of any library. It raises if they don't fit."""
+    for wanted, array in zip(inputs, arrays, strict=True):
+        dtype, shape = str(array.dtype).removeprefix("torch."), tuple(array.shape)
+        fits = all(varies(a) or a == b for a, b in zip(wanted.shape, shape, strict=False))
+        if not fits or (dtype, len(shape)) != (wanted.dtype, len(wanted.shape)):
+            raise HarlError(
+                f"The input for {wanted.name}{where} is {dtype} of shape {shape}. "
+                f"Give {wanted.dtype} of shape {tuple(wanted.shape)}."
+            )
+    sources = sources_of(declared := [each.shape for each in inputs])
+    sizes = sizes_in(sources, [tuple(each.shape) for each in arrays])
+    for name, (low, high) in ranges_of(declared).items():
+        if not low <= sizes[name] <= high:
+            raise HarlError(
+                f"The input for {inputs[sources[name].number].name}{where} has {name}="
+                f"{sizes[name]}, outside of the network's range, {name}={low}..{high}."
+            )
+    for wanted, array in zip(inputs, arrays, strict=True):
+        expected = zip(wanted.shape, shape_at(wanted.shape, sizes), array.shape, strict=True)
+        for size, value, seen in expected:
+            if value != seen:
+                name = name_of(size)
+                other = f"{inputs[sources[name].number].name} has" if name else "it should be"
+                raise HarlError(
+                    f"The inputs{where} disagree on {size}: {wanted.name} has {seen}, and "
+                    f"{other} {value}."
+                )
+    return sizes

@@ -123,7 +123,8 @@ class Share(Struct):
 
     name: str
     task: str | None
-    calls: Bytes
+    calls: Bytes | Annotated[float, Meta(ge=0, lt=1e18)]
+    """A variant has its share of its kernel's."""
     latency_s: Seconds | None
 
 

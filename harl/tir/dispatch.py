@@ -9,7 +9,7 @@ from tvm import s_tir, tirx
 
 from harl.core import sizes
 from harl.core.ranges import Ranges, text_of
-from harl.tir.blocks import find, identity
+from harl.tir.blocks import find
 from harl.tir.variables import CELL_KEY, Variables, expression
 
 ERROR_KIND = "ValueError"
@@ -24,9 +24,9 @@ def dispatching(variants: Sequence[tirx.PrimFunc], ranges: Ranges) -> tirx.PrimF
         for name, (low, high) in ranges.items()
     ]
     check = tirx.AssertStmt(tirx.all(*tests), kind, [tvm.ir.StringImm(message)])
-    scratch = {identity(b): b for each in variants for b in each.body.block.alloc_buffers}
-    body = tirx.SeqStmt([check, _chosen(variants, list(ranges), ranges)])
-    root = s_tir.SBlock([], [], [], "root", body, None, list(scratch.values()))
+    is_open = Variables.of(variants[-1]).largest != {n: high for n, (_, high) in ranges.items()}
+    body = tirx.SeqStmt([check, _chosen(variants, list(ranges), ranges if is_open else {})])
+    root = s_tir.SBlock([], [], [], "root", body)
     func = first.with_body(s_tir.SBlockRealize([], True, root)).without_attr(CELL_KEY)
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]
 
@@ -34,10 +34,9 @@ def dispatching(variants: Sequence[tirx.PrimFunc], ranges: Ranges) -> tirx.PrimF
 def _chosen(variants: Sequence[tirx.PrimFunc], names: Sequence[str], ranges: Ranges) -> tirx.Stmt:
     if not names:
         (variant,) = variants
-        guards = _guards(variant, ranges)
-        return (
-            tirx.SeqStmt([*guards, variant.body.block.body]) if guards else variant.body.block.body
-        )
+        root, guards = variant.body.block, _guards(variant, ranges) if ranges else []
+        steps = [*guards, *map(tirx.AllocBuffer, root.alloc_buffers), root.body]
+        return tirx.SeqStmt(steps) if len(steps) > 1 else root.body
     var = Variables.of(variants[0]).by_name[names[0]]
     parts = itertools.groupby(variants, lambda each: Variables.of(each).cell[names[0]][1])
     *earlier, (_, body) = [(end, _chosen(list(part), names[1:], ranges)) for end, part in parts]
@@ -47,7 +46,7 @@ def _chosen(variants: Sequence[tirx.PrimFunc], names: Sequence[str], ranges: Ran
 
 
 def _guards(variant: tirx.PrimFunc, ranges: Ranges) -> list[tirx.Stmt]:
-    """Where a range has no end, a buffer may outgrow its indices of 32 bits."""
+    """Past the sizes that it is tuned for, a buffer may outgrow its indices of 32 bits."""
     variables, root = Variables.of(variant), variant.body.block
     symbols = {name: sizes.symbol(name, *ends) for name, ends in ranges.items()}
     wide = {name: var.astype("int64") for name, var in variables.by_name.items()}
@@ -62,5 +61,5 @@ def _guards(variant: tirx.PrimFunc, ranges: Ranges) -> list[tirx.Stmt]:
             [text],
         )
         for count in dict.fromkeys(counts)
-        if any(each.high == sizes.UNBOUNDED for each in sizes.symbols_of(count).values())
+        if sizes.varies(count) and sizes.highest(count) >= sizes.UNBOUNDED // 2
     ]

@@ -134,7 +134,7 @@ def _over(func: tirx.PrimFunc, ranges: Ranges) -> tirx.PrimFunc:
     if len(found) > min(len(bare), MOST_VARIABLES):
         raise HarlError(
             f"The function's symbolic extents are {', '.join(found)}. There may be "
-            f"{MOST_VARIABLES}, each with a name of its own, and each alone as some argument's extent."
+            f"{MOST_VARIABLES}, each with a name of its own, and each alone as an argument's size."
         )
     func = _fixed(func, {name: low for name, (low, high) in ranges.items() if low == high})
     cell = {name: ranges[name] for name in found if ranges[name][0] < ranges[name][1]}
@@ -165,7 +165,7 @@ def _require_known_extents(func: tirx.PrimFunc) -> None:
                     f"{block.name_hint} has the symbolic extent {axis.dom.extent}, which doesn't "
                     "follow from the arguments' shapes. Give a number instead."
                 )
-    for param, extent in ((param, extent) for param in func.params for extent in param.shape):
+    for param, extent in ((each, e) for each in func.params for e in each.shape):
         size = variables.value(extent, lowest) if variables.knows(extent) else 0
         if size < isinstance(extent, tirx.IntImm) or not variables.knows(extent):
             raise HarlError(f"{param.name} has the extent {size}. It must be at least 1.")

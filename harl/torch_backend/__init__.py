@@ -58,14 +58,11 @@ class _Compiled:
         self._parts: list[Part] = []
         self._run: Callable[..., object] | None = None
         self._eager = False
-        if not all(isinstance(each, torch.Tensor) for each in examples):
-            self._leave("It has a dynamic dimension. Pass dynamic=False to torch.compile.")
-            return
         mode: Any = torch._guards.TracingContext.get().fake_mode
-        inputs = [
-            mode.from_tensor(each.detach(), static_shapes=True) if self._trains else each
-            for each in examples
-        ]
+        inputs = list(examples)
+        for number, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+            if self._trains and isinstance(inputs[number], torch.Tensor):
+                inputs[number] = mode.from_tensor(node.meta["example_value"].detach())
         table = decompositions().materialize()
         run = aot_module_simplified(graph, inputs, self._compile, decompositions=table)
         self._run = run if self._parts and not self._eager else None
@@ -87,6 +84,7 @@ class _Compiled:
 
     def _compile(self, gm: torch.fx.GraphModule, example_inputs: Sequence[object]) -> object:
         from harl.torch_backend import splitting
+        from harl.torch_backend.dimensions import Dimensions
 
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
         changed = set(metadata.mutated_inp_runtime_indices)
@@ -95,13 +93,15 @@ class _Compiled:
                 "It tracks gradients, and changes a tensor in place, returns views or draws random "
                 "numbers. Call it under torch.no_grad()."
             )
-        whole, names, refusals = splitting.split(gm)
+        dimensions = Dimensions(gm)
+        whole, names, refusals = splitting.split(gm, dimensions.symbols)
         if refusals and not self._eager:
             reasons = " ".join(dict.fromkeys(f"{r.origin.operator} {r.reason}." for r in refusals))
             self._warning = f"HARL leaves some operators of this graph to run eagerly. {reasons}"
         for name in names:
-            self._parts.append(part := Part(getattr(whole, name), self._options))
+            self._parts.append(part := Part(getattr(whole, name), self._options, dimensions))
             setattr(whole, name, part)
+        dimensions.pass_to(whole, names)
 
         def run(arguments: list[torch.Tensor]) -> object:
             """A buffer that the graph changes is data, and not a weight."""
@@ -117,7 +117,8 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, run: Any, graph: Any, *arguments: torch.Tensor) -> tuple[object, ...]:
         context.graph = graph
-        context.save_for_backward(*arguments)
+        context.numbers = [None if isinstance(each, torch.Tensor) else each for each in arguments]
+        context.save_for_backward(*(a if isinstance(a, torch.Tensor) else None for a in arguments))
         outputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in run(*arguments))
         traced = [
             getattr(each, "meta", {}).get("example_value")
@@ -131,9 +132,12 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[object, ...]:
-        arguments = [a.detach().requires_grad_(a.requires_grad) for a in context.saved_tensors]
+        arguments = [
+            number if each is None else each.detach().requires_grad_(each.requires_grad)
+            for each, number in zip(context.saved_tensors, context.numbers, strict=True)
+        ]
         with torch.enable_grad():
             pairs = zip(context.graph(*arguments), gradients, strict=True)
             live = [pair for pair in pairs if getattr(pair[0], "requires_grad", False)]
             torch.autograd.backward([pair[0] for pair in live], [pair[1] for pair in live])
-        return None, None, *(each.grad for each in arguments)
+        return None, None, *(getattr(each, "grad", None) for each in arguments)

@@ -11,23 +11,27 @@ from torch.fx.passes.split_module import split_module
 from harl.graph.importers.converters import Refusal
 from harl.graph.importers.pytorch.registry import traced
 from harl.graph.importers.pytorch.shapes import is_view
-from harl.graph.importers.pytorch.translator import Translator, is_symbolic, stand_in
+from harl.graph.importers.pytorch.symbols import NUMBERS, Symbols
+from harl.graph.importers.pytorch.translator import Translator, stand_in
 from harl.graph.ops import checks
 
 
-def split(module: GraphModule) -> tuple[GraphModule, list[str], list[Refusal]]:
+def split(module: GraphModule, symbols: Symbols) -> tuple[GraphModule, list[str], list[Refusal]]:
     """The whole, the names of its submodules that HARL takes, and why it takes no more.
 
     A view that leaves a part is made eagerly, so that it is a view.
     """
-    graph, translator = module.graph, Translator()
-    inputs = [stand_in(node.name, traced(node)) for node in graph.find_nodes(op="placeholder")]
+    graph, translator = module.graph, Translator(symbols)
+    inputs = [
+        stand_in(node.name, traced(node), symbols) if symbols.knows(node) else None
+        for node in graph.find_nodes(op="placeholder")
+    ]
     with checks.collected(), unset_fake_temporarily():
         translator.translate(module, inputs)
     effects = graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
     eager = {*translator.refusals, *effects}
     for node in graph.nodes:
-        if any(map(is_symbolic, [node, *node.all_input_nodes])) or (
+        if not all(map(symbols.knows, [node, *node.all_input_nodes])) or (
             node.target is operator.getitem and node.args[0] in eager
         ):
             eager.add(node)
@@ -36,7 +40,8 @@ def split(module: GraphModule) -> tuple[GraphModule, list[str], list[Refusal]]:
     graph.eliminate_dead_code(lambda node: node in eager or node.is_impure() or not _is_view(node))
     stages, stage = {}, 0
     for node in graph.nodes:
-        stage += node.op == "call_function" and (node in eager) != stage % 2
+        anywhere = isinstance(traced(node), NUMBERS) and node not in eager
+        stage += node.op == "call_function" and not anywhere and (node in eager) != stage % 2
         stages[node] = stage
     module.recompile()
     whole = split_module(module, module, stages.__getitem__, keep_original_order=True)

@@ -73,7 +73,7 @@ def with_packs(task: auto_scheduler.SearchTask, template: Template) -> Template 
     """The sketch with a copy of each input of its tiled products. None if it has no such input.
 
     Inside a product's loops, TVM shrinks the copy to the tile that they read, so a panel whose rows
-    lay far apart becomes contiguous. Ansor does this only for a GPU, but its logs can hold the step.
+    lay far apart becomes contiguous. Ansor does so only for a GPU, but its logs can hold the step.
     """
     stages = list(state_of(task, template.steps).stages)
     outlines = Steps(len(task.compute_dag.ops), template.steps).stages

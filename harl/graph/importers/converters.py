@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from harl.core.errors import HarlError, brief
+from harl.core.sizes import VaryingError
 from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError
 
 Value = Any
@@ -23,11 +24,11 @@ Preparation = Callable[[list[Value], Any], list[Value]]
 """From the operands and the call, what the converter is given: promoted operands, for example."""
 CALL = "call"
 """The parameter that is given what the importer knows about the call."""
-MISUSES = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+MISUSES = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, VaryingError)
 """What a converter raises on operands that its operator's specification rules out."""
 MOST_PLACES = 3
 OUT_OF_SCOPE = "is outside our scope"
-DATA_DEPENDENT = "gives a shape that depends on the data, and kernels are tuned for fixed shapes"
+DATA_DEPENDENT = "gives a shape that depends on the data"
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Refusal:
 
     @classmethod
     def of(cls, origin: Origin, error: Exception) -> Refusal:
-        planned = isinstance(error, UnsupportedError)
+        planned = isinstance(error, UnsupportedError | VaryingError)
         return cls(origin, str(error) if planned else f"is malformed ({brief(error)})")
 
 

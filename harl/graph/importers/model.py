@@ -8,11 +8,12 @@ import numpy as np
 import torch
 import tvm
 
-from harl.core.dtypes import Array, is_float, numpy_dtype
+from harl.core.dtypes import Array, carried, is_float, numpy_dtype
 from harl.core.errors import HarlError, extra
+from harl.core.ranges import Coverage, Ranges, require_known
 from harl.graph.graph import Graph
 from harl.graph.importers.input_shapes import InputShapes
-from harl.graph.ops.tensor import Origin, Tensor
+from harl.graph.ops.tensor import Origin, Tensor, placeholder
 from harl.runtime import arrays
 from harl.runtime.signature import Input, Output
 from harl.workloads import models
@@ -42,18 +43,31 @@ class Model:
     """What the format's own reference gives, where the original is another program."""
     fixed: frozenset[str] = frozenset()
     """The inputs that decide a shape, and so must keep the example's values."""
+    coverage: Coverage | None = None
+    """None unless its ranges are PyTorch's guess at what it will be given."""
 
 
-def model_of(model: object, example_inputs: object) -> Model:
-    examples, name = _examples(example_inputs), None
+def model_of(
+    model: object,
+    example_inputs: object,
+    dynamic_shapes: object = None,
+    ranges: Ranges | None = None,
+) -> Model:
+    if isinstance(model, Model):
+        return model
+    examples, name, ranges = _examples(example_inputs), None, ranges or {}
+    if dynamic_shapes is not None and not isinstance(model, torch.nn.Module):
+        raise HarlError("dynamic_shapes is for a torch.nn.Module. Give any other model ranges=.")
     if isinstance(model, str) and models.is_name(model):
-        named = models.parse(model)
+        named, ranges = models.parse(model, ranges), {}
         name, (model, made_up) = str(named), named.build()
+        dynamic_shapes = named.dynamic_shapes(len(made_up))
         examples = list(made_up) if examples is None else examples
     # Each importer's library takes seconds to load, and may not be installed.
     if isinstance(model, tvm.IRModule):
         from harl.graph.importers.relax.module import imported as from_relax
 
+        require_known(ranges, [])
         found = from_relax(model, examples)
     elif isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
         for module in ("onnx", "onnxruntime"):
@@ -61,12 +75,12 @@ def model_of(model: object, example_inputs: object) -> Model:
         from harl.graph.importers.onnx.file import imported as from_onnx
 
         found = from_onnx(
-            model, example_inputs if isinstance(example_inputs, InputShapes) else examples
+            model, example_inputs if isinstance(example_inputs, InputShapes) else examples, ranges
         )
     elif isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         from harl.graph.importers.pytorch.program import imported as from_torch
 
-        found = from_torch(model, examples)
+        found = from_torch(model, examples, dynamic_shapes, ranges)
     else:
         raise HarlError(f"A {type(model).__name__} is not a model that can be tuned. {_FORMS}")
     if not found.outputs:
@@ -84,6 +98,12 @@ def in_order(examples: Examples, names: Sequence[str]) -> list[Array] | None:
         raise HarlError(f"The model's inputs are {', '.join(names)}. The examples are {given}.")
     values = [examples[name] for name in names] if isinstance(examples, dict) else examples
     return [arrays.to_numpy(value, name) for name, value in zip(names, values, strict=True)]
+
+
+def placeholder_for(wanted: Input, example: Array) -> Tensor:
+    """In the type that carries it."""
+    like = carried(example)
+    return placeholder(wanted.name, [*wanted.shape, *like.shape[example.ndim :]], like.dtype.name)
 
 
 def made_up(shape: Sequence[int], dtype: str) -> Array:

@@ -9,17 +9,21 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from harl.core.dtypes import computed_as
+from harl.core.sizes import varies
 from harl.graph.kernels import scalars
+from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.scalars import Expr, Scope
 from harl.graph.ops.primitives import (
     Concat,
     Contract,
     Gather,
+    Iota,
     Map,
     Pad,
     Permute,
     Reduce,
     Shape,
+    SizeValues,
     View,
 )
 from harl.graph.ops.scalars import APPROXIMATE
@@ -28,8 +32,6 @@ from harl.graph.passes.fusion import Kernel
 
 Index = Sequence[Expr | int]
 Reader = Callable[[Index], Expr]
-NARROW_INDICES_UP_TO = 2**30
-"""TVM peels no tail off a 64-bit loop. Half of the 32-bit range is left for padding."""
 _REDUCERS = {
     "add": te.sum,
     "maximum": te.max,
@@ -38,18 +40,15 @@ _REDUCERS = {
 }
 
 
-def fused(kernel: Kernel, *, on_gpu: bool = False) -> tirx.PrimFunc:
-    func = Writer(kernel).function(kernel.parameters)
+def fused(kernel: Kernel, extents: Extents | None = None, *, on_gpu: bool = False) -> tirx.PrimFunc:
+    func = Writer(kernel, extents).function(kernel.parameters)
     return scalars.for_gpu(func) if on_gpu else func
 
 
 class Writer:
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, extents: Extents | None = None) -> None:
+        self._kernel, self._sizes = kernel, extents or Extents(kernel, {})
         self._uses = Counter(each for t in kernel.members for each in t.operands)
-        staged = [t for t in kernel.members if not isinstance(t.op, View)]
-        largest = max(t.size for t in (*kernel.parameters, *staged, kernel.result))
-        self._index_type = "int32" if largest < NARROW_INDICES_UP_TO else "int64"
         self._buffers: dict[Tensor, te.Tensor] = {}
         self._readers: dict[Tensor, Reader] = {}
 
@@ -61,13 +60,13 @@ class Writer:
             output = self._buffers[result]
         else:
             output = self._stage(result, result.dtype, "result")
-        return te.create_prim_func([*arguments, output])
+        return te.create_prim_func([*arguments, output, *map(self.buffer, self._sizes.carriers)])
 
     def buffer(self, t: Tensor) -> te.Tensor:
         """Of a parameter."""
         if t not in self._buffers:
             name = f"p{len(self._buffers)}"
-            self.provide(t, te.placeholder(self._extents(t.shape), t.dtype, name))
+            self.provide(t, te.placeholder(self._sizes.of(t.shape), t.dtype, name))
         return self._buffers[t]
 
     def provide(self, t: Tensor, buffer: te.Tensor) -> None:
@@ -75,12 +74,8 @@ class Writer:
         self._buffers[t] = buffer
         self._readers[t] = lambda index: tirx.convert(buffer(*(index or [0])))
 
-    def _extents(self, shape: Shape) -> list[Expr]:
-        return [tirx.IntImm(self._index_type, size) for size in shape or (1,)]
-
     def _terms(self, sizes: Sequence[int]) -> list[tirx.IterVar]:
-        zero = tirx.IntImm(self._index_type, 0)
-        extents = self._extents(tuple(sizes))[: len(sizes)]
+        zero, extents = self._sizes(0), map(self._sizes, sizes)
         return [te.reduce_axis((zero, size), f"r{n}") for n, size in enumerate(extents)]
 
     def _stage(self, t: Tensor, dtype: str, name: str) -> te.Tensor:
@@ -88,7 +83,7 @@ class Writer:
             scope = Scope()
             return scalars.stored(scope.closed(self._computed(t, index[: t.rank], scope)), dtype)
 
-        return te.compute(self._extents(t.shape), element, name)
+        return te.compute(self._sizes.of(t.shape), element, name)
 
     def _reader(self, t: Tensor) -> Reader | None:
         """For a tensor that lies in a buffer. A stage is made when it is first read."""
@@ -119,6 +114,8 @@ class Writer:
         return scope.known[key]
 
     def _computed(self, t: Tensor, index: Index, scope: Scope) -> Expr:
+        if not t.operands:
+            return scalars.cast(self._numbered(t, index), t.dtype, scope)
         source = t.operands[0]
         match t.op:
             case Map(function):
@@ -143,7 +140,35 @@ class Writer:
                 return self._element(source, places, scope)
             case Reduce() | Contract():
                 return self._element(t, index, scope)
-        return self._element(source, _moved(t, index), scope)
+        return self._element(source, self._moved(t, index), scope)
+
+    def _numbered(self, t: Tensor, index: Index) -> Expr:
+        """An element of `Iota`, or of `SizeValues`."""
+        place = self._sizes(0)
+        for each, size in zip(index, t.shape, strict=True):
+            place = place * self._sizes(size) + each
+        if isinstance(t.op, Iota):
+            return place
+        assert isinstance(t.op, SizeValues)
+        *earlier, value = (
+            self._sizes(n).astype("int64") if varies(n) else tirx.const(n, "int64")
+            for n in t.op.values
+        )
+        for number, size in enumerate(earlier):
+            value = tirx.Select(tirx.EQ(place, tirx.const(number, place.ty.dtype)), size, value)
+        return value
+
+    def _moved(self, t: Tensor, index: Index) -> Index:
+        """The index into the operand of a permutation, a view or a copy."""
+        if isinstance(t.op, Permute):
+            return [index[t.op.order.index(axis)] for axis in range(t.rank)]
+        if not isinstance(t.op, View):
+            return index
+        places = list(map(self._sizes.index, t.op.starts))
+        for i, steps in zip(index, t.op.steps, strict=True):
+            for axis, step in enumerate(steps):
+                places[axis] = places[axis] + i * self._sizes.index(step) if step else places[axis]
+        return places
 
     def _closed(self, t: Tensor, index: Index) -> Expr:
         """For a branch, outside of which none of it may be computed."""
@@ -157,9 +182,9 @@ class Writer:
         if t.value is not None:
             return tirx.const(t.value.flat[0].item(), t.dtype)
         if not isinstance(op := t.op, Pad):
-            return self._as_stored(t.operands[0], _moved(t, index))
+            return self._as_stored(t.operands[0], self._moved(t, index))
         padded = te.compute(
-            self._extents(t.shape),
+            self._sizes.of(t.shape),
             lambda *at: self._padded(t, op.before, at, self._as_stored),
             "border",
         )
@@ -170,24 +195,29 @@ class Writer:
         self, t: Tensor, before: Shape, index: Index, read: Callable[[Tensor, Index], Expr]
     ) -> Expr:
         (source, filler), inside = t.operands, []
-        at = [i - width if width else i for i, width in zip(index, before, strict=True)]
+        at = [
+            i - self._sizes.index(width) if width else i
+            for i, width in zip(index, before, strict=True)
+        ]
         for i, size, whole in zip(at, source.shape, t.shape, strict=True):
-            inside += [tirx.convert(i) >= 0, tirx.convert(i) < size] if size != whole else []
+            tests = [tirx.convert(i) >= 0, tirx.convert(i) < self._sizes.index(size)]
+            inside += tests if size != whole else []
         return tirx.if_then_else(tirx.all(*inside), read(source, at), read(filler, []))
 
     def _joined(self, parts: Sequence[Tensor], axis: int, index: list[Expr | int]) -> Expr:
         first = self._closed(parts[0], index)
         if len(parts) == 1:
             return first
-        place, size = tirx.convert(index[axis]), parts[0].shape[axis]
+        place, size = tirx.convert(index[axis]), self._sizes.index(parts[0].shape[axis])
         rest = self._joined(parts[1:], axis, [*index[:axis], place - size, *index[axis + 1 :]])
         return tirx.if_then_else(place < size, first, rest)
 
     def _place(self, indices: Tensor, index: Index, shape: Shape, size: int) -> Expr:
         """No index reads outside of the buffer."""
         place = self._as_stored(indices, _broadcast(indices, index, shape))
-        zero, last = (tirx.const(each, indices.dtype) for each in (0, size - 1))
-        return tirx.min(tirx.max(scalars.unrelated(place), zero), last).astype(self._index_type)
+        zero = tirx.const(0, dtype := indices.dtype)
+        last = self._sizes(size).astype(dtype) - 1 if varies(size) else tirx.const(size - 1, dtype)
+        return tirx.min(tirx.max(scalars.unrelated(place), zero), last).astype(self._sizes.dtype)
 
     def _reduce(self, t: Tensor, op: Reduce) -> None:
         (source,) = t.operands
@@ -200,7 +230,7 @@ class Writer:
             value = self._closed(source, [places[axis] for axis in range(t.rank)])
             return _REDUCERS[op.function](scalars.sealed(value), axis=terms)
 
-        shape = self._extents(tuple(t.shape[axis] for axis in kept))
+        shape = self._sizes.of(tuple(t.shape[axis] for axis in kept))
         stage = self._buffers[t] = te.compute(shape, element, op.function)
         self._readers[t] = lambda index: tirx.convert(stage(*([index[a] for a in kept] or [0])))
 
@@ -209,7 +239,7 @@ class Writer:
         (a, b), wide = t.operands, computed_as(t.dtype)
         sizes = dict(zip(op.left, a.shape, strict=True))
         right_sizes = zip(op.right[::-1], b.shape[::-1], strict=False)
-        sizes |= {label: size for label, size in right_sizes if size > 1}
+        sizes |= {label: size for label, size in right_sizes if size != 1}
         sizes |= dict(zip(op.result, t.shape, strict=True))
         terms = self._terms([sizes[label] for label in op.terms])
 
@@ -228,22 +258,9 @@ class Writer:
             second = self._as_stored(b, _broadcast(b, right, extents))
             return te.sum(first.astype(wide) * second.astype(wide), axis=terms)
 
-        self.provide(t, te.compute(self._extents(t.shape), element, "product"))
+        self.provide(t, te.compute(self._sizes.of(t.shape), element, "product"))
 
 
 def _broadcast(t: Tensor, index: Index, shape: Sequence[int]) -> Index:
     """An axis of one that isn't broadcast keeps its variable, which the sketches look for."""
     return [i if ours == size else 0 for i, ours, size in zip(index, t.shape, shape, strict=True)]
-
-
-def _moved(t: Tensor, index: Index) -> Index:
-    """The index into the operand of a permutation, a view or a copy."""
-    if isinstance(t.op, Permute):
-        return [index[t.op.order.index(axis)] for axis in range(t.rank)]
-    if not isinstance(t.op, View):
-        return index
-    places: list[Expr | int] = list(t.op.starts)
-    for i, steps in zip(index, t.op.steps, strict=True):
-        for axis, step in enumerate(steps):
-            places[axis] = places[axis] + i * step if step else places[axis]
-    return places

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from harl.graph.kernels.extents import Extents
 from harl.graph.ops.tensor import Tensor
 
 
@@ -16,3 +17,6 @@ class Recipe:
     write: Callable[[], tirx.PrimFunc]
     arguments: Sequence[Tensor]
     results: Sequence[Tensor]
+    extents: Extents | None = None
+    """None if its sizes are fixed."""
+    multiplies: bool = False

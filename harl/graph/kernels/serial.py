@@ -1,19 +1,22 @@
 """Kernels whose steps depend on each other. They aren't tuned: their rows go to the threads."""
 
-import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tvm
 from tvm import tirx
 
 from harl.core.dtypes import computed_as
+from harl.core.sizes import highest
 from harl.graph.kernels import scalars
+from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.scalars import Expr, Scope
 from harl.graph.ops.primitives import Argsort, Scan, Scatter
 from harl.graph.ops.tensor import Tensor, placeholder
 from harl.graph.passes.fusion import Kernel
 from harl.graph.settings import GRAPH
 
+Count: TypeAlias = "Expr | int"
 Body = Callable[[Expr], tirx.Stmt]
 ERROR_KIND = "IndexError"
 
@@ -23,18 +26,20 @@ def scratch_of(t: Tensor) -> list[Tensor]:
     return [placeholder("scratch", t.shape, t.dtype)] if isinstance(t.op, Argsort) else []
 
 
-def serial(kernel: Kernel, *, on_gpu: bool) -> tirx.PrimFunc:
-    t = kernel.result
-    buffers = {each: _buffer(each) for each in (*kernel.parameters, t, *scratch_of(t))}
-    operands = [buffers[each] for each in t.operands]
-    results = list(buffers.values())[len(kernel.parameters) :]
-    lines = _Lines(t, on_gpu)
+def serial(kernel: Kernel, extents: Extents, *, on_gpu: bool) -> tirx.PrimFunc:
+    t, scratch = kernel.result, scratch_of(kernel.result)
+    buffers = {
+        each: tirx.decl_buffer(list(map(extents, each.shape)), each.dtype, "buffer")
+        for each in (*kernel.parameters, t, *scratch, *extents.carriers)
+    }
+    operands, results = ([buffers[each] for each in some] for some in (t.operands, [t, *scratch]))
+    lines = _Lines([*map(extents.index, t.shape), 1], on_gpu)
     if isinstance(t.op, Scan):
         body = _scan(lines, t.op.function, *operands, *results)
     elif isinstance(t.op, Scatter):
         body = _scatter(lines, t.op.function, *operands, *results)
     else:
-        body = _argsort(lines, *operands, *results)
+        body = _argsort(lines, (highest(t.shape[1]) - 1).bit_length(), *operands, *results)
     func = _function(list(buffers.values()), body)
     return scalars.for_gpu(func) if on_gpu else func
 
@@ -55,16 +60,20 @@ def _function(buffers: Sequence[tirx.Buffer], body: tirx.Stmt) -> tirx.PrimFunc:
     return tirx.PrimFunc(buffers, body).with_attr(attributes)
 
 
-def _buffer(t: Tensor) -> tirx.Buffer:
-    return tirx.decl_buffer([tirx.IntImm("int64", size) for size in t.shape], t.dtype, "buffer")
-
-
 def _in_turn(*statements: tirx.Stmt) -> tirx.Stmt:
     return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
 
 
-def _loop(extent: int, body: Body, kind: int = tirx.ForKind.SERIAL, axis: str = "") -> tirx.Stmt:
-    i, start, size = tirx.Var("i", "int64"), tirx.const(0, "int64"), tirx.const(extent, "int64")
+def _wide(count: Count) -> Expr:
+    return tirx.const(count, "int64") if isinstance(count, int) else count
+
+
+def _is_one(extent: Expr) -> bool:
+    return isinstance(extent, tirx.IntImm) and extent.value == 1
+
+
+def _loop(extent: Count, body: Body, kind: int = tirx.ForKind.SERIAL, axis: str = "") -> tirx.Stmt:
+    i, start, size = tirx.Var("i", "int64"), tirx.const(0, "int64"), _wide(extent)
     thread = tirx.IterVar(None, tirx.Var(axis, "int64"), tirx.IterVar.ThreadIndex, axis)
     return tirx.For(i, start, size, kind, body(i), thread if axis else None)
 
@@ -72,34 +81,35 @@ def _loop(extent: int, body: Body, kind: int = tirx.ForKind.SERIAL, axis: str = 
 class _Lines:
     """Runs a kernel's independent lines: those along its middle axis."""
 
-    def __init__(self, t: Tensor, on_gpu: bool) -> None:
-        self._shape, self._size, self._on_gpu = (*t.shape, 1), t.size, on_gpu
+    def __init__(self, shape: Sequence[Count], on_gpu: bool) -> None:
+        self._shape, self._on_gpu = shape, on_gpu
 
     def each(
-        self, phases: Sequence[tuple[int, Callable[[Expr, Expr, Expr], tirx.Stmt]]]
+        self, phases: Sequence[tuple[Count, Callable[[Expr, Expr, Expr], tirx.Stmt]]]
     ) -> tirx.Stmt:
         """A phase is a count of steps, and a step's statement at `[outer, step, inner]`."""
-        outer, _, inner = self._shape[:3]
+        outer, length, inner = self._shape[:3]
 
         def on_cpu(p: Expr) -> tirx.Stmt:
-            def phase(steps: int, step: Callable[..., tirx.Stmt]) -> tirx.Stmt:
+            def phase(steps: Count, step: Callable[..., tirx.Stmt]) -> tirx.Stmt:
                 return _loop(steps, lambda n: _loop(inner, lambda q: step(p, n, q)))
 
             return _in_turn(*(phase(*each) for each in phases))
 
         def on_gpu(line: Expr) -> tirx.Stmt:
-            def phase(steps: int, step: Callable[..., tirx.Stmt]) -> tirx.Stmt:
+            def phase(steps: Count, step: Callable[..., tirx.Stmt]) -> tirx.Stmt:
                 return _loop(steps, lambda n: step(line // inner, n, line % inner))
 
             body = _in_turn(*(phase(*each) for each in phases))
             return tirx.IfThenElse(line < outer * inner, body, None)
 
         if not self._on_gpu:
-            shared = outer > 1 and self._size >= GRAPH.parallel_from
-            return _loop(outer, on_cpu, tirx.ForKind.PARALLEL if shared else tirx.ForKind.SERIAL)
+            large = _wide(outer * length * inner) >= GRAPH.parallel_from
+            sides = (_loop(outer, on_cpu, k) for k in (tirx.ForKind.PARALLEL, tirx.ForKind.SERIAL))
+            return tirx.IfThenElse(tirx.all(_wide(outer) > 1, large), *sides)
         bound = tirx.ForKind.THREAD_BINDING
         return _loop(
-            math.ceil(outer * inner / GRAPH.block_threads),
+            (outer * inner + GRAPH.block_threads - 1) // GRAPH.block_threads,
             lambda b: _loop(
                 GRAPH.block_threads,
                 lambda t: on_gpu(b * GRAPH.block_threads + t),
@@ -126,7 +136,7 @@ def _scan(lines: _Lines, function: str, x: tirx.Buffer, result: tirx.Buffer) -> 
         value = _combined(function, result[p, n, q], x[p, n + 1, q])
         return tirx.BufferStore(result, value, [p, n + 1, q])
 
-    return lines.each([(1, first), (int(x.shape[1]) - 1, later)])
+    return lines.each([(tirx.min(x.shape[1], 1), first), (x.shape[1] - 1, later)])
 
 
 def _scatter(lines: _Lines, function: str | None, *buffers: tirx.Buffer) -> tirx.Stmt:
@@ -136,22 +146,21 @@ def _scatter(lines: _Lines, function: str | None, *buffers: tirx.Buffer) -> tirx
         return tirx.BufferStore(result, x[p, n, q], [p, n, q])
 
     def update(p: Expr, n: Expr, q: Expr) -> tirx.Stmt:
-        at = index[p if int(index.shape[0]) > 1 else 0, n, q if int(index.shape[2]) > 1 else 0]
+        at = index[0 if _is_one(index.shape[0]) else p, n, 0 if _is_one(index.shape[2]) else q]
         value = updates[p, n, q]
         value = value if function is None else _combined(function, result[p, at, q], value)
         store = tirx.BufferStore(result, value, [p, at, q])
         return tirx.IfThenElse(tirx.all(at >= 0, at < x.shape[1]), store, None)
 
-    return lines.each([(int(x.shape[1]), copy), (int(updates.shape[1]), update)])
+    return lines.each([(x.shape[1], copy), (updates.shape[1], update)])
 
 
-def _argsort(lines: _Lines, keys: tirx.Buffer, *orders: tirx.Buffer) -> tirx.Stmt:
+def _argsort(lines: _Lines, levels: int, keys: tirx.Buffer, *orders: tirx.Buffer) -> tirx.Stmt:
     """Merges runs of doubling length, from one order to the other and last into the first.
 
     The place that a step writes first holds how many of its left run the merge has used.
     """
-    size = int(keys.shape[1])
-    levels = (size - 1).bit_length()
+    size = keys.shape[1]
 
     def start(p: Expr, n: Expr, _: Expr) -> tirx.Stmt:
         return tirx.BufferStore(orders[levels % 2], n, [p, n])
@@ -160,7 +169,7 @@ def _argsort(lines: _Lines, keys: tirx.Buffer, *orders: tirx.Buffer) -> tirx.Stm
         source, target, run = (
             orders[(levels - level) % 2],
             orders[(levels - level - 1) % 2],
-            2**level,
+            _wide(2**level),
         )
 
         def step(p: Expr, n: Expr, _: Expr) -> tirx.Stmt:

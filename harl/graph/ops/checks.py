@@ -50,6 +50,6 @@ def forbid(fault: Tensor, message: str) -> None:
     if fault.value is not None:
         raise UnsupportedError(message)
     flags = fault.astype("int32")
-    if axes := tuple(axis for axis, size in enumerate(flags.shape) if size > 1):
+    if axes := tuple(axis for axis, size in enumerate(flags.shape) if size != 1):
         flags = node(Reduce("maximum", axes), [flags], [1] * flags.rank, "int32")
     _CHECKS.get().append(Check(flags.reshape((1,)), f"{current_origin()} {message}."))

@@ -3,14 +3,27 @@
 The functions take indices that are in range. An importer makes them so with `checked`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from harl.core.dtypes import Array
+from harl.core.dtypes import Array, is_integer
+from harl.core.sizes import highest, least, most
 from harl.graph.ops.checks import forbid
-from harl.graph.ops.primitives import Concat, Gather, Pad, Scatter
+from harl.graph.ops.primitives import (
+    Concat,
+    Gather,
+    Iota,
+    Map,
+    Pad,
+    Permute,
+    Reshape,
+    Scatter,
+    SizeValues,
+    View,
+)
 from harl.graph.ops.tensor import (
     Operand,
     Tensor,
@@ -27,12 +40,35 @@ from harl.graph.settings import GRAPH
 
 def checked(index: Tensor, size: int, *, from_end: bool = True) -> Tensor:
     """An index out of range is an error. With `from_end`, -1 is the last element."""
+    if (span := _span(index)) and highest(-span[0]) <= 0 and highest(span[1] - size) < 0:
+        return index.astype("int64")
     index, lowest = index.astype("int64"), -size * from_end
     forbid(
         (index < lowest) | (index >= size),
         f"looks up a table of {size} rows, and was given an index outside of {lowest}..{size - 1}",
     )
     return where(index < 0, index + size, index) if from_end else index
+
+
+def _span(x: Tensor, depth: int = 8) -> tuple[int, int] | None:
+    """The two ends of integers that follow from sizes alone, such as positions."""
+    if not is_integer(x.dtype) or not depth or not x.size:
+        return None
+    if isinstance(x.op, Iota):
+        return 0, x.size - 1
+    if x.value is not None:
+        return int(x.value.min()), int(x.value.max())
+    if isinstance(x.op, SizeValues):
+        return functools.reduce(least, x.op.values), functools.reduce(most, x.op.values)
+    if isinstance(x.op, Reshape | Permute | View | Gather):
+        return _span(x.operands[0], depth - 1)
+    if x.op == Map("add") and x.dtype == "int64":
+        a, b = (_span(each, depth - 1) for each in x.operands)
+        small = (
+            a and b and max(highest(-a[0]), highest(a[1]), highest(-b[0]), highest(b[1])) < 2**62
+        )
+        return (a[0] + b[0], a[1] + b[1]) if a and b and small else None
+    return None
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -70,11 +106,13 @@ def pad(x: Tensor, before: Sequence[int], after: Sequence[int], value: Operand =
     before, after = ([0] * (x.rank - len(each)) + list(each) for each in (before, after))
     shape = [sum(each) for each in zip(x.shape, before, after, strict=True)]
     for axis, (size, start, end) in enumerate(zip(x.shape, before, after, strict=True)):
-        x = x.slice(axis, max(-start, 0), max(size + end, 0))
+        x = x.slice(axis, most(-start, 0), None).slice(
+            axis, 0, most(size + end - most(-start, 0), 0)
+        )
     filler = x.like(value).reshape(())
     if x.shape == tuple(shape) or not x.size:
         return x if x.size else filler.expand(shape)
-    return node(Pad(tuple(max(width, 0) for width in before)), [x, filler], shape, x.dtype)
+    return node(Pad(tuple(most(width, 0) for width in before)), [x, filler], shape, x.dtype)
 
 
 def pad_from_inside(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str) -> Tensor:
@@ -91,7 +129,7 @@ def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
     first, second = x.axis(first), x.axis(second)
     units, starts = np.eye(x.rank, dtype=int), [0] * x.rank
     starts[first], starts[second] = max(-offset, 0), max(offset, 0)
-    length = max(min(x.shape[axis] - starts[axis] for axis in (first, second)), 0)
+    length = most(least(*(x.shape[axis] - starts[axis] for axis in (first, second))), 0)
     others = [axis for axis in range(x.rank) if axis not in (first, second)]
     steps = [*units[others].tolist(), (units[first] + units[second]).tolist()]
     return x.view([*(x.shape[axis] for axis in others), length], steps, starts)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from harl.core.sizes import varies
 from harl.graph.ops import arithmetic, indexing, products, reductions
 from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, iota, where
 
@@ -44,7 +45,8 @@ def softmax(x: Tensor, axis: int, *, masked: bool = False) -> Tensor:
     wide = x.widened()
     peak = reductions.reduce("maximum", wide, [axis])
     shares = (wide - (where(peak.eq(-math.inf), 0, peak) if masked else peak)).map("exp")
-    total = reductions.total(shares, [axis])
+    # A row that is only long at the end of a range is summed as PyTorch sums any.
+    total = reductions.reduce("add", shares, [axis], careful=not varies(*x.shape[axis:][:1]))
     return (shares * (1 / (where(total.eq(0), 1, total) if masked else total))).astype(x.dtype)
 
 

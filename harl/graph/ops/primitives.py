@@ -13,15 +13,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from harl.core.dtypes import Array, numpy_dtype
+from harl.core.ranges import Sizes
+from harl.core.shapes import shape_at
 from harl.graph.ops import scalars
 
 if TYPE_CHECKING:
     from tvm import tirx
 
 Shape = tuple[int, ...]
+"""Any of its sizes may be a `Size`."""
 
 
 class Op:
+    @property
+    def sizes(self) -> Shape:
+        """Those in its fields, which may vary."""
+        return ()
+
+    def at(self, sizes: Sizes) -> Op:
+        """With these values for its symbols."""
+        return self
+
     def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
         raise NotImplementedError
 
@@ -37,6 +49,31 @@ class Constant(Op):
     literal: bool
     """A number that is written into a kernel. Any other constant is passed to it, so that layers
     which differ only in their weights share their kernels."""
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """The numbers below a size that varies."""
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return np.arange(*shape)
+
+
+@dataclass(frozen=True)
+class SizeValues(Op):
+    """A few sizes, of which some vary, as the elements of a tensor."""
+
+    values: Shape
+
+    @property
+    def sizes(self) -> Shape:
+        return self.values
+
+    def at(self, sizes: Sizes) -> Op:
+        return SizeValues(shape_at(self.values, sizes))
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return np.array(self.values, object).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -83,6 +120,13 @@ class View(Op):
     steps: tuple[tuple[int, ...], ...]
     """For each axis of the result, how far it moves along each axis of the operand."""
 
+    @property
+    def sizes(self) -> Shape:
+        return sum(self.steps, self.starts)
+
+    def at(self, sizes: Sizes) -> Op:
+        return View(shape_at(self.starts, sizes), tuple(shape_at(s, sizes) for s in self.steps))
+
     def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
         source = operands[0]
         strides = [sum(map(int.__mul__, step, source.strides)) for step in self.steps]
@@ -97,6 +141,13 @@ class Pad(Op):
     """The second operand is the one value that surrounds the first."""
 
     before: tuple[int, ...]
+
+    @property
+    def sizes(self) -> Shape:
+        return self.before
+
+    def at(self, sizes: Sizes) -> Op:
+        return Pad(shape_at(self.before, sizes))
 
     def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
         source, value = operands

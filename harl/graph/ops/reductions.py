@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from harl.core.dtypes import bits, extremes, is_float
+from harl.core.sizes import highest, varies
 from harl.graph.ops import arithmetic, indexing
 from harl.graph.ops.primitives import Argsort, Reduce, Scan
 from harl.graph.ops.tensor import Tensor, full, iota, node, where
@@ -27,20 +28,20 @@ def dropped(reduced: Tensor, axes: Axes) -> Tensor:
 
 
 def identity(function: str, dtype: str) -> float:
-    lowest, highest = extremes(dtype)
-    return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[function]
+    low, high = extremes(dtype)
+    return {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[function]
 
 
-def reduce(function: str, x: Tensor, axes: Axes) -> Tensor:
-    """As `Reduce` defines it."""
+def reduce(function: str, x: Tensor, axes: Axes, *, careful: bool = True) -> Tensor:
+    """As `Reduce` defines it. If `careful`, a sum that may be long is kept in float64."""
     live = tuple(axis for axis in axes_of(x, axes) if x.shape[axis] != 1)
     shape = [1 if axis in live else size for axis, size in enumerate(x.shape)]
     if not x.size:
         return full(shape, identity(function, x.dtype), x.dtype)
     if not live:
         return x
-    long = function == "add" and is_float(x.dtype) and count(x, live) > GRAPH.long_sum
-    terms = x.astype("float64") if long else x.widened()
+    long = function == "add" and is_float(x.dtype) and highest(count(x, live)) > GRAPH.long_sum
+    terms = x.astype("float64") if long and careful else x.widened()
     # Narrow integers wrap round alike in a wider type, where TVM's simplifier can't misjudge them.
     terms = terms.astype("int32") if bits(terms.dtype) < 32 else terms
     return node(Reduce(function, live), [terms], shape, terms.dtype).astype(x.dtype)
@@ -57,7 +58,13 @@ def mean(x: Tensor, axes: Axes) -> Tensor:
 def variance(x: Tensor, axes: Axes, correction: float = 0) -> Tensor:
     """In two passes. The mean square less the squared mean loses all digits far from zero."""
     centred = x.widened() - mean(x.widened(), axes)
-    return (total(centred * centred, axes) / max(count(x, axes) - correction, 0)).astype(x.dtype)
+    terms = count(x, axes)
+    free = (
+        (centred.like(terms) - correction).map("maximum", 0)
+        if varies(terms)
+        else max(terms - correction, 0)
+    )
+    return (total(centred * centred, axes) / free).astype(x.dtype)
 
 
 def amax(x: Tensor, axes: Axes) -> Tensor:
@@ -155,7 +162,7 @@ def top(x: Tensor, k: int, axis: int, *, descending: bool) -> tuple[Tensor, Tens
 def searchsorted(boundaries: Tensor, x: Tensor, *, right: bool) -> Tensor:
     """By bisection along the last axis, which a vector of boundaries needn't share with `x`."""
     start, end = (full(x.shape, place, "int64") for place in (0, boundaries.shape[-1]))
-    for _ in range(boundaries.shape[-1].bit_length()):
+    for _ in range(highest(boundaries.shape[-1]).bit_length()):
         probe = (start + end).map("shift_right", 1)
         if boundaries.rank == 1:
             edge = indexing.take(boundaries, probe, 0)

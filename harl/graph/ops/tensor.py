@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from harl.core.dtypes import HALVES, Array, computed_as, is_float, numpy_dtype
-from harl.graph.ops import scalars
+from harl.core.shapes import ranges_of, shape_at, sizes_in, sources_of
+from harl.core.sizes import as_size, highest, least, most, varies
+from harl.graph.ops import scalars, size_values
 from harl.graph.ops.primitives import (
     Constant,
     Contiguous,
     Input,
+    Iota,
     Map,
     Op,
     Opaque,
     Permute,
     Reshape,
     Shape,
+    SizeValues,
     View,
 )
+from harl.graph.settings import GRAPH
 
 
 class UnsupportedError(Exception):
@@ -85,6 +91,13 @@ class Tensor:
         return self.op.array if isinstance(self.op, Constant) else None
 
     @property
+    def formula(self) -> Array | None:
+        """Its value, or an array of the `Size`s that it holds."""
+        if isinstance(self.op, SizeValues):
+            return self.op.evaluate([], self.shape, self.dtype)
+        return self.value
+
+    @property
     def is_literal(self) -> bool:
         return isinstance(self.op, Constant) and self.op.literal
 
@@ -114,8 +127,8 @@ class Tensor:
     def reshape(self, shape: Sequence[int]) -> Tensor:
         """One size may be -1."""
         rest = -math.prod(shape)
-        sizes = tuple(self.size // max(rest, 1) if size == -1 else int(size) for size in shape)
-        if math.prod(sizes) != self.size or min(sizes, default=0) < 0:
+        sizes = tuple(self.size // (rest or 1) if size == -1 else as_size(size) for size in shape)
+        if math.prod(sizes) != self.size or any(highest(size) < 0 for size in sizes):
             raise UnsupportedError(f"reshapes {self.shape} to {tuple(shape)}")
         source = self.operands[0] if isinstance(self.op, Reshape) else self
         return source if sizes == source.shape else node(Reshape(), [source], sizes, self.dtype)
@@ -152,7 +165,7 @@ class Tensor:
 
     def unflatten(self, axis: int, sizes: Sequence[int]) -> Tensor:
         axis = self.axis(axis)
-        known = max(-math.prod(sizes), 1)
+        known = -math.prod(sizes) or 1
         sizes = [self.shape[axis] // known if size == -1 else size for size in sizes]
         return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
 
@@ -173,21 +186,20 @@ class Tensor:
         self, shape: Sequence[int], steps: Sequence[Sequence[int]], starts: Sequence[int]
     ) -> Tensor:
         """As `View` defines it. Each element that it reads must exist."""
-        matrix = np.array(steps, np.int64).reshape(len(shape), self.rank)
-        first, source = np.array(starts, np.int64), self
-        reach = matrix * (np.array(shape, np.int64)[:, None] - 1)
-        lowest, highest = first + reach.clip(max=0).sum(0), first + reach.clip(min=0).sum(0)
-        if math.prod(shape) and ((lowest < 0) | (highest >= self.shape)).any():
+        shape, source = tuple(map(as_size, shape)), self
+        kind = object if varies(*shape, *starts, *itertools.chain(*steps), *self.op.sizes) else int
+        matrix, first = np.array(steps, kind).reshape(len(shape), self.rank), np.array(starts, kind)
+        if _reads_outside(View(*_plain(first, matrix)), shape, self.shape):
             raise UnsupportedError(f"reads outside of a tensor of shape {self.shape}")
         if isinstance(self.op, View):
             source = self.operands[0]
-            inner = np.array(self.op.steps, np.int64).reshape(self.rank, source.rank)
-            matrix, first = matrix @ inner, first @ inner + np.array(self.op.starts, np.int64)
-        lengths = np.array(shape, np.int64) - 1
-        unmoved = tuple(shape) == source.shape and not first.any()
-        if unmoved and (matrix * lengths[:, None] == np.diag(lengths)).all():
+            inner = np.array(self.op.steps, kind).reshape(self.rank, source.rank)
+            matrix, first = matrix.dot(inner), first.dot(inner) + np.array(self.op.starts, kind)
+        op, units = View(*_plain(first, matrix)), np.eye(len(shape), dtype=int).tolist()
+        moves = zip(op.steps, units, shape, strict=True)
+        unmoved = all(list(step) == unit for step, unit, size in moves if size != 1)
+        if unmoved and shape == source.shape and not any(op.starts):
             return source
-        op = View(tuple(first.tolist()), tuple(map(tuple, matrix.tolist())))
         return node(op, [source], shape, self.dtype)
 
     def expand(self, shape: Sequence[int]) -> Tensor:
@@ -200,20 +212,20 @@ class Tensor:
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """As in Python."""
         axis = self.axis(axis)
-        picked = range(self.shape[axis])[start:stop:step]
         shape, steps, starts = list(self.shape), [1] * self.rank, [0] * self.rank
-        shape[axis], starts[axis] = len(picked), picked.start
-        steps[axis] = picked.step if len(picked) > 1 else 1
+        starts[axis], shape[axis] = picked(self.shape[axis], start, stop, step)
+        steps[axis] = 1 if shape[axis] in (0, 1) else step
         return self.view(shape, np.diag(steps).tolist(), starts)
 
     def select(self, axis: int, index: int) -> Tensor:
         size = self.shape[self.axis(axis)]
         if not -size <= index < size:
             raise UnsupportedError(f"takes element {index} of {size}")
-        return self.slice(axis, index % size, index % size + 1).squeeze(axis)
+        index += size * (index < 0)
+        return self.slice(axis, index, index + 1).squeeze(axis)
 
     def split(self, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-        ends = np.cumsum(sizes).tolist()
+        ends = itertools.accumulate(sizes)
         return [self.slice(axis, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
     def chunks(self, axis: int, count: int) -> list[Tensor]:
@@ -289,36 +301,92 @@ Operand = Tensor | float
 _OF_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
 
+def _plain(starts: Array, steps: Array) -> tuple[Shape, tuple[Shape, ...]]:
+    return tuple(map(as_size, starts)), tuple(tuple(map(as_size, step)) for step in steps)
+
+
+def _reads_outside(op: View, shape: Shape, source: Shape) -> bool:
+    """Where sizes vary, at either end of their ranges."""
+    ranges = ranges_of([shape, source, op.sizes])
+    for side in range(1 + bool(ranges)):
+        sizes = {name: ends[side] for name, ends in ranges.items()}
+        counts, steps = shape_at(shape, sizes), [shape_at(step, sizes) for step in op.steps]
+        ends = zip(shape_at(op.starts, sizes), shape_at(source, sizes), strict=True)
+        for axis, (start, size) in enumerate(ends if math.prod(counts) else ()):
+            reach = [step[axis] * (count - 1) for step, count in zip(steps, counts, strict=True)]
+            if start + sum(n for n in reach if n < 0) < 0:
+                return True
+            if start + sum(n for n in reach if n > 0) >= size:
+                return True
+    return False
+
+
 def placeholder(name: str, shape: Sequence[int], dtype: str) -> Tensor:
-    return Tensor(Input(name), (), tuple(map(int, shape)), dtype)
+    return Tensor(Input(name), (), tuple(map(as_size, shape)), dtype)
 
 
 def constant(values: ArrayLike, dtype: str | None = None) -> Tensor:
     """An integer that is too large for the type wraps round."""
     with np.errstate(all="ignore"):
         array = np.asarray(values)
+        if array.dtype == object and varies(*array.flat):
+            return Tensor(
+                SizeValues(tuple(map(as_size, array.flat))), (), array.shape, dtype or "int64"
+            )
         array = array if dtype is None else array.astype(numpy_dtype(dtype), copy=False)
     return Tensor(Constant(array, np.isscalar(values)), (), array.shape, str(array.dtype))
 
 
-def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
-    return constant(value, dtype).expand(shape)
+def full(shape: Sequence[int], value: Operand, dtype: str) -> Tensor:
+    filler = value.astype(dtype) if isinstance(value, Tensor) else constant(value, dtype)
+    return filler.expand(shape)
 
 
 def iota(size: int, axis: int = 0, rank: int = 1, dtype: str = "int64") -> Tensor:
     """The numbers below `size`, along one of `rank` axes."""
-    return constant(np.arange(size), dtype).along(axis, rank)
+    numbers = (
+        Tensor(Iota(), (), (size,), dtype) if varies(size) else constant(np.arange(size), dtype)
+    )
+    return numbers.along(axis, rank)
+
+
+def picked(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:
+    """The first place and the count of places of a slice, as Python takes it."""
+    if not varies(size, start, stop):
+        places = range(size)[start:stop:step]
+        return places.start, len(places)
+    back = step < 0
+
+    def place(given: int | None, default: int) -> int:
+        if given is None:
+            return default
+        return most(given + size, -back) if given < 0 else least(given, size - back)
+
+    first, end = place(start, (size - 1) * back), place(stop, -1 if back else size)
+    return first, (most((first - end) if back else (end - first), 0) + abs(step) - 1) // abs(step)
 
 
 def node(op: Op, operands: Sequence[Tensor], shape: Sequence[int], dtype: str) -> Tensor:
-    made = Tensor(op, tuple(operands), tuple(map(int, shape)), dtype)
+    made = Tensor(op, tuple(operands), tuple(map(as_size, shape)), dtype)
+    if varies(*made.shape):
+        return (
+            made if made.size else Tensor(_nothing(made), (constant(0, dtype),), made.shape, dtype)
+        )
     if not made.size:
         return constant(np.zeros(made.shape), dtype)
-    known = [value for each in operands if (value := each.value) is not None]
-    if len(known) < len(operands):
+    known = [value for each in operands if (value := each.formula) is not None]
+    if len(known) < len(operands) or varies(*op.sizes):
         return made
+    if any(each.value is None for each in operands):
+        few = max(each.size for each in (made, *operands)) <= GRAPH.most_sizes
+        found = size_values.folded(op, known, made.shape, dtype) if few else None
+        return made if found is None else constant(found, dtype)
     literal = all(each.is_literal for each in operands) and isinstance(op, Map | Reshape | View)
     return Tensor(Constant(compute(made, known), literal), (), made.shape, dtype)
+
+
+def _nothing(empty: Tensor) -> View:
+    return View((), ((),) * empty.rank)
 
 
 def compute(tensor: Tensor, operands: Sequence[Array]) -> Array:
@@ -332,10 +400,10 @@ def compute(tensor: Tensor, operands: Sequence[Array]) -> Array:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise UnsupportedError(f"broadcasts the shapes {', '.join(map(str, shapes))}") from None
+    axes = [{*sizes} - {1} for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise UnsupportedError(f"broadcasts the shapes {', '.join(map(str, shapes))}")
+    return tuple(next(iter(sizes), 1) for sizes in reversed(axes))
 
 
 def apply(function: str, *operands: Operand) -> Tensor:
@@ -383,9 +451,14 @@ def evaluate(
 ) -> dict[Tensor, Array]:
     """The value of each tensor on the way to the results."""
     values = dict(inputs)
+    sizes = sizes_in(sources_of([t.shape for t in inputs]), [x.shape for x in inputs.values()])
     for tensor in in_order(results):
         if isinstance(tensor.op, Constant):
             values[tensor] = tensor.op.array
         elif tensor not in values:
-            values[tensor] = step(tensor, [values[each] for each in tensor.operands])
+            fixed = replace(tensor, op=tensor.op.at(sizes), shape=shape_at(tensor.shape, sizes))
+            if fixed.size:
+                values[tensor] = step(fixed, [values[each] for each in tensor.operands])
+            else:
+                values[tensor] = np.zeros(fixed.shape, numpy_dtype(fixed.dtype))
     return values

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harl.core.dtypes import Array, extremes
+from harl.core.sizes import highest, least, most, varies
 from harl.graph.ops import indexing, products, reductions
-from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, constant, where
+from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, constant, iota, where
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,17 @@ class Window:
         for axis, (size, span) in enumerate(zip(image, self.spans, strict=True)):
             stride, reach = self.strides[axis], size + self.before[axis]
             last = (reach + self.after[axis] - span + (stride - 1) * self.ceil_mode) // stride
-            counts.append(last + 1 - (self.ceil_mode and last * stride >= reach))
-        if min(counts, default=0) < 0:
+            inside = most(last, (reach + stride - 1) // stride) if self.ceil_mode else last + 1
+            counts.append(least(last + 1, inside))
+        if any(highest(count) < 0 for count in counts):
             raise UnsupportedError(f"has a window of {self.spans} on an image of {list(image)}")
         return counts
 
-    def taps(self, image: Sequence[int]) -> list[Array]:
+    def taps(self, image: Sequence[int]) -> list[Tensor]:
         """For each axis, the place in the image of each window's each tap."""
         axes = self.counts(image), self.sizes, self.strides, self.dilations, self.before
         return [
-            np.arange(count)[:, None] * stride + np.arange(size) * dilation - before
+            iota(count, 0, 2) * stride + iota(size, 1, 2) * dilation - before
             for count, size, stride, dilation, before in zip(*axes, strict=True)
         ]
 
@@ -56,7 +58,7 @@ def sliding(x: Tensor, window: Window, filler: Operand = 0, *, trailing: int = 0
     first, end = x.rank - window.rank - trailing, x.rank - trailing
     image, counts = x.shape[first:end], window.counts(x.shape[first:end])
     axes = zip(image, counts, window.strides, window.spans, window.before, strict=True)
-    after = [max((n - 1) * stride + span - size - b, 0) for size, n, stride, span, b in axes]
+    after = [max(highest((n - 1) * s + span - size - b), 0) for size, n, s, span, b in axes]
     x = indexing.pad(x, [*window.before, *[0] * trailing], [*after, *[0] * trailing], filler)
     units = np.eye(x.rank, dtype=int)
     moves = [units[first:end] * np.c_[list(each)] for each in (window.strides, window.dilations)]
@@ -156,12 +158,15 @@ def max_pool(x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
 def average_pool(
     x: Tensor, window: Window, *, count_padding: bool, divisor: int | None = None
 ) -> Tensor:
-    image, counts = x.shape[-window.rank :], np.ones(())
+    image, counts = x.shape[-window.rank :], constant(1)
     for axis, taps in enumerate(window.taps(image)):
         start, end = (each[axis] * count_padding for each in (window.before, window.after))
-        counts = np.multiply.outer(counts, ((taps >= -start) & (taps < image[axis] + end)).sum(1))
+        inside = ((taps >= -start) & (taps < image[axis] + end)).astype("int64")
+        counts = counts * reductions.total(inside, [1]).squeeze(1).along(axis, window.rank)
+    whole = not window.ceil_mode and (count_padding or not any([*window.before, *window.after]))
+    divisor = divisor or (math.prod(window.sizes) if whole and varies(*image) else None)
     sums = sum_pool(x.widened(), window)
-    return (sums / constant(divisor or counts, sums.dtype)).astype(x.dtype)
+    return (sums / (divisor or counts.astype(sums.dtype))).astype(x.dtype)
 
 
 def sum_pool(x: Tensor, window: Window) -> Tensor:
@@ -189,9 +194,9 @@ def adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
         return max_pool(x, window)
     first, image = x.rank - len(sizes), x.shape[x.rank - len(sizes) :]
     taps = [_adaptive_taps(size, count) for size, count in zip(image, sizes, strict=True)]
-    filled = _spread([np.where(table < 0, table[:, :1], table) for table in taps])
-    places = [constant(table, "int32") for table in filled]
-    return _maxima(indexing.advanced(x, [*[None] * first, *places]), taps, image)
+    places = _spread([constant(np.where(t < 0, t[:, :1], t), "int32") for t in taps])
+    patches = indexing.advanced(x, [*[None] * first, *places])
+    return _maxima(patches, list(map(constant, taps)), image)
 
 
 def _even_window(x: Tensor, sizes: Sequence[int]) -> Window | None:
@@ -210,21 +215,21 @@ def _adaptive_taps(size: int, count: int) -> Array:
     return np.where(taps < ends[:, None], taps, -1)
 
 
-def _spread(taps: Sequence[Array]) -> list[Array]:
+def _spread(taps: Sequence[Tensor]) -> list[Tensor]:
     """Each axis's table, shaped to broadcast over [windows..., taps...]."""
     rank = len(taps)
     return [
-        np.expand_dims(table, [a for a in range(2 * rank) if a % rank != axis])
+        table.reshape([table.shape[a // rank] if a % rank == axis else 1 for a in range(2 * rank)])
         for axis, table in enumerate(taps)
     ]
 
 
-def _maxima(patches: Tensor, taps: Sequence[Array], image: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _maxima(patches: Tensor, taps: Sequence[Tensor], image: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Of equal maxima the first counts, and of NaNs the last, as in PyTorch."""
-    axes, flat, inside = range(-len(taps), 0), np.zeros((), int), np.ones((), bool)
+    axes, flat, inside = range(-len(taps), 0), constant(0), constant(True)
     for table, size in zip(_spread(taps), image, strict=True):
         flat, inside = flat * size + table, inside & (table >= 0) & (table < size)
-    peaks, places = reductions.amax(patches, axes), constant(flat, "int64")
-    first = reductions.amin(where(patches.eq(peaks) & constant(inside), places, 2**62), axes)
-    last = reductions.amax(where(patches.isnan() & constant(inside), places, 0), axes)
+    peaks = reductions.amax(patches, axes)
+    first = reductions.amin(where(patches.eq(peaks) & inside, flat, 2**62), axes)
+    last = reductions.amax(where(patches.isnan() & inside, flat, 0), axes)
     return peaks.squeeze(*axes), where(peaks.isnan(), last, first).squeeze(*axes)

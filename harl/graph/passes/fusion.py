@@ -5,12 +5,15 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from harl.core.dtypes import is_integer
+from harl.core.sizes import highest
 from harl.graph.graph import Graph
 from harl.graph.ops.primitives import (
     Concat,
+    Constant,
     Contiguous,
     Contract,
     Gather,
+    Input,
     Map,
     Pad,
     Permute,
@@ -79,7 +82,7 @@ def kernels_of(graph: Graph) -> list[Kernel]:
 
 
 def _is_computed(t: Tensor) -> bool:
-    return bool(t.operands) and not isinstance(t.op, Reshape)
+    return not isinstance(t.op, Input | Constant | Reshape)
 
 
 def _kernel(root: Tensor, stored: set[Tensor]) -> Kernel:
@@ -150,7 +153,7 @@ def _below(t: Tensor, position: int, place: _Place) -> _Place | None:
     if isinstance(t.op, Contract) and (position or not t.op.windowed):
         return None
     repeated = isinstance(t.op, Contract | Gather) or (
-        isinstance(t.op, View) and t.size > operand.size
+        isinstance(t.op, View) and highest(t.size) > highest(operand.size)
     )
     return _Place(place.group, (*place.path, (t, position)), place.views_only or repeated)
 
@@ -204,7 +207,7 @@ def _keeps_rows(t: Tensor) -> bool:
 def _is_per_row(t: Tensor, whole: Tensor) -> bool:
     """Whether it has the shape of `whole`, but for ones on the last axes."""
     rest = next((a for a in range(t.rank, 0, -1) if t.shape[a - 1] != 1), 0)
-    return t.shape[:rest] == whole.shape[:rest] and t.size < whole.size and rest < t.rank
+    return t.shape[:rest] == whole.shape[:rest] and t.size != whole.size and rest < t.rank
 
 
 def _along_rows(t: Tensor, group: _Group) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -87,7 +88,7 @@ class _Rules:
             moved = self._reshaped_first(source, source.op.order, groups, result.shape)
             return result if moved is None else moved
         if isinstance(source.op, View) and all(len(old) == 1 for old, _ in groups):
-            steps = np.zeros((result.rank, source.rank), int)
+            steps = np.zeros((result.rank, source.rank), object)
             for (axis,), new in groups:
                 for part in new:
                     steps[part, axis] = math.prod(result.shape[a] for a in new if a > part)
@@ -176,7 +177,7 @@ class _Rules:
             order = _inverse(x.op.order)
             return self._moved(Pad(_taken(op.before, order)), [*x.operands, value], t, order)
         if isinstance(x.op, Pad) and _same_number(x.operands[1], value):
-            before = tuple(map(int.__add__, op.before, x.op.before))
+            before = tuple(map(operator.add, op.before, x.op.before))
             return node(Pad(before), [x.operands[0], value], t.shape, t.dtype)
         return t
 
@@ -229,7 +230,8 @@ def _groups(old: Shape, new: Shape) -> Iterator[_Group]:
     while sides[0]:
         group: _Group = [sides[0].pop(0)], [sides[1].pop(0)]
         while (a := math.prod(_taken(old, group[0]))) != (b := math.prod(_taken(new, group[1]))):
-            group[a > b].append(sides[a > b].pop(0))
+            side = a % b == 0
+            group[side].append(sides[side].pop(0))
         yield group
 
 
@@ -251,7 +253,7 @@ def _unexpanded(x: Tensor) -> Tensor:
     else:
         repeats = [not any(step) for step in x.op.steps] if isinstance(x.op, View) else []
     for axis, repeated in enumerate(repeats):
-        x = x.slice(axis, 0, 1) if repeated and x.shape[axis] > 1 else x
+        x = x.slice(axis, 0, 1) if repeated and x.shape[axis] != 1 else x
     return x
 
 

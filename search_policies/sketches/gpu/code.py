@@ -1,12 +1,12 @@
 """TIR for a GPU: launches, barriers, and calls of our CUDA functions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from harl.search_policies.sketches.code import Code, Expr, Index
+from harl.search_policies.sketches.code import Code, Expr, Index, Indices, ceil, is_one, uneven
 from harl.search_policies.sketches.gpu.instructions import Function
 
 BLOCK_THREADS = 256
@@ -16,7 +16,7 @@ BLOCK_THREADS = 256
 class GpuCode(Code):
     scope = "local"
 
-    def launch(self, blocks: int, threads: int, resident: int = 1) -> Iterator[tuple[Expr, Expr]]:
+    def launch(self, blocks: Index, threads: int, resident: int = 1) -> Iterator[tuple[Expr, Expr]]:
         """A block's number and a thread's. nvcc unrolls the loops: TVM would take far longer."""
         axes = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
         self._open.append([])
@@ -26,30 +26,36 @@ class GpuCode(Code):
         body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", tirx.const(resident), body)
         for var, count, tag in ((axes[1], threads, "threadIdx.x"), (axes[0], blocks, "blockIdx.x")):
             axis = tirx.IterVar(None, tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
-            start, extent = tirx.const(0), tirx.const(count)
+            start, extent = tirx.const(0), tirx.convert(count)
             body = tirx.For(var, start, extent, tirx.ForKind.THREAD_BINDING, body, axis)
-        self._open[-1].append(body)
+        # In place of no block, TVM would launch one.
+        self._open[-1].append(
+            body if isinstance(blocks, int) else tirx.IfThenElse(blocks > 0, body, None)
+        )
 
-    def elements(self, extents: Sequence[int]) -> Iterator[list[Index]]:
+    def elements(self, extents: Indices) -> Iterator[list[Index]]:
         """A kernel with a thread for each place of a grid."""
         count = math.prod(extents)
-        for block, thread in self.launch(math.ceil(count / BLOCK_THREADS), BLOCK_THREADS):
+        for block, thread in self.launch(ceil(count, BLOCK_THREADS), BLOCK_THREADS):
             number = self.opaque(block * BLOCK_THREADS + thread)
-            with self.only_if([number < count] * bool(count % BLOCK_THREADS)):
+            with self.only_if([number < count] * uneven(count, BLOCK_THREADS)):
                 yield self.split(number, extents)
 
-    def rolled(self, extent: int) -> Iterator[Index]:
+    def rolled(self, extent: Index) -> Iterator[Index]:
         """nvcc would unroll a short loop, and then spill."""
         return self.loop(extent, annotations={"disable_unroll": True})
 
-    def split(self, number: Index, extents: Sequence[int]) -> list[Index]:
+    def split(self, number: Index, extents: Indices) -> list[Index]:
         """The first index may pass its extent. Unsigned divisions take the fewest instructions."""
         found: list[Index] = []
         for extent in reversed(extents[1:]):
-            if isinstance(number, int) or extent == 1:
-                number, digit = divmod(number, extent) if extent > 1 else (number, 0)
+            if is_one(extent):
+                digit: Index = 0
+            elif isinstance(number, int) and isinstance(extent, int):
+                number, digit = divmod(number, extent)
             else:
-                whole, size = tirx.Cast("uint32", self.opaque(number)), tirx.const(extent, "uint32")
+                whole = tirx.Cast("uint32", tirx.convert(self.opaque(number)))
+                size = tirx.convert(self.opaque(extent)).astype("uint32")
                 number, digit = (
                     self.opaque(divide(whole, size).astype("int32"))
                     for divide in (tirx.truncdiv, tirx.truncmod)

@@ -20,14 +20,14 @@ from tvm import tirx
 
 from harl.core.gpu import VECTOR_BYTES
 from harl.core.gpu_tiles import MatmulKnob, Tiles
-from harl.search_policies.sketches.code import Expr, Index
+from harl.search_policies.sketches.code import Expr, Index, ceil, uneven
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
 from harl.search_policies.sketches.gpu.cores import ScalarCores, Sums, TensorCores
 from harl.search_policies.sketches.gpu.product import Product
 from harl.search_policies.sketches.gpu.tiles import SharedTile, Work
 from harl.search_policies.sketches.program import at, axes_by_dimension, place_of
-from harl.tir.blocks import Block
+from harl.tir.blocks import Block, limit
 
 
 def kernel(product: Product, tiles: Tiles) -> tvm.IRModule:
@@ -37,7 +37,10 @@ def kernel(product: Product, tiles: Tiles) -> tvm.IRModule:
     written = [block.node.body.buffer for block in stages]
     scratch = [b for b in program.func.body.block.alloc_buffers if any(map(b.same_as, written))]
     if tiles.split > 1:
-        shape = [int(tiles.split), problem.batch, problem.rows, problem.columns]
+        shape = [
+            int(tiles.split),
+            *map(product.count, (product.batch, product.rows, product.columns)),
+        ]
         scratch.append(parts := tirx.decl_buffer(shape, f"float{8 * problem.sum_bytes}", "parts"))
     for block in product.before:
         _write_stage(code, block)
@@ -51,27 +54,29 @@ def kernel(product: Product, tiles: Tiles) -> tvm.IRModule:
 
 def _write_product(code: GpuCode, product: Product, tiles: Tiles, parts: tirx.Buffer) -> None:
     problem, height = product.problem, int(tiles.group)
-    groups, resident = int(tiles.row_blocks) // height, int(tiles.knobs[MatmulKnob.RESIDENT])
-    grid = [problem.batch, int(tiles.split), groups, int(tiles.column_blocks), height]
-    for block, thread in code.launch(int(tiles.blocks), int(tiles.threads), resident):
+    groups = ceil(product.count(product.rows), int(tiles.rows) * height)
+    across = ceil(product.count(product.columns), int(tiles.columns))
+    grid = [product.count(product.batch), int(tiles.split), groups, across, height]
+    turns = ceil(ceil(product.count(product.depth), int(tiles.depth)), int(tiles.split))
+    resident = int(tiles.knobs[MatmulKnob.RESIDENT])
+    for block, thread in code.launch(math.prod(grid), int(tiles.threads), resident):
         number, part, group, column, row = code.split(block, grid)
         corner = (group * height + row) * int(tiles.rows), column * int(tiles.columns)
         shared = code.shared(int(tiles.shared_bytes))
         batch = code.split(number, product.sizes(product.batch))
-        work = Work(code, product, tiles, thread, shared, batch, part * int(tiles.turns))
+        work = Work(code, product, tiles, thread, shared, batch, part * turns, turns)
         operands = [SharedTile(work, right=bool(i), first=corner[i]) for i in range(2)]
         cores = (TensorCores if problem.tensor_cores else ScalarCores)(work, operands)
-        _pipeline(code, tiles, operands, cores)
+        _pipeline(work, operands, cores)
         for row, column, width, total in cores.results():
             sums = code.opaque(corner[0] + row), code.opaque(corner[1] + column), width, total
             _write_back(work, sums, None if parts is None else (parts, part, number))
 
 
-def _pipeline(
-    code: GpuCode, tiles: Tiles, operands: Sequence[SharedTile], cores: ScalarCores | TensorCores
-) -> None:
+def _pipeline(work: Work, operands: Sequence[SharedTile], cores: ScalarCores | TensorCores) -> None:
     """The one barrier of a turn also ends the turn before, so that its stage may be written."""
-    turns, buffers, direct = int(tiles.turns), int(tiles.buffers), any(x.direct for x in operands)
+    code, tiles, turns = work.code, work.tiles, work.turns
+    buffers, direct = int(tiles.buffers), any(x.direct for x in operands)
     ahead = int(tiles.knobs[MatmulKnob.STAGES]) - 1
     for turn in code.unrolled(ahead):
         for operand in operands:
@@ -85,7 +90,7 @@ def _pipeline(
             code.call(instructions.wait(ahead - 1))
         code.barrier()
         now, later = (code.split(each, [turns, buffers])[1] for each in (turn, turn + ahead))
-        fetching = operands if ahead < turns else ()
+        fetching = () if isinstance(turns, int) and ahead >= turns else operands
         for operand in fetching:
             with code.only_if([turn < turns - ahead]):
                 operand.fetch(turn + ahead, later)
@@ -101,12 +106,13 @@ def _write_back(work: Work, sums: Sums, part: "tuple[tirx.Buffer, Index, Index] 
     """To the output, or where blocks share a sum to this block's `part`."""
     code, product, problem = work.code, work.product, work.product.problem
     row, first, width, total = sums
-    plain = math.gcd(problem.columns, VECTOR_BYTES // problem.sum_bytes)
+    rows, columns = product.count(product.rows), product.count(product.columns)
+    plain = math.gcd(columns, VECTOR_BYTES // problem.sum_bytes) if isinstance(columns, int) else 1
     vector = math.gcd(width, plain if part else problem.output_vector)
     for number in code.unrolled(width // vector):
         column = first + number * vector
-        inside = [row < problem.rows] * bool(problem.rows % work.tiles.rows)
-        inside += [column < problem.columns] * bool(problem.columns % work.tiles.columns)
+        inside = [row < rows] * (uneven(rows, int(work.tiles.rows)) or not isinstance(rows, int))
+        inside += [column < columns] * uneven(columns, int(work.tiles.columns))
         with code.only_if(inside):
             values = [total(number * vector + lane) for lane in range(vector)]
             if part:
@@ -133,7 +139,7 @@ def _store(code: GpuCode, place: Expr, values: Sequence[Expr]) -> None:
 
 def _add_up(code: GpuCode, product: Product, parts: tirx.Buffer) -> None:
     """Always in one order, so that a kernel gives the same bits at each call."""
-    count, *extents = map(int, parts.shape)
+    count, *extents = map(limit, parts.shape)
     for index in code.elements(extents):
         first, *rest = (parts[(part, *index)] for part in range(count))
         axes: dict[int, Index] = {}
@@ -146,7 +152,7 @@ def _add_up(code: GpuCode, product: Product, parts: tirx.Buffer) -> None:
 
 
 def _write_stage(code: GpuCode, block: Block) -> None:
-    for index in code.elements(block.accesses[0].shape):
+    for index in code.elements(list(map(limit, block.node.body.buffer.shape))):
         axes = dict(zip(axes_by_dimension(block), index, strict=True))
         value = at(block, block.node.body.value, axes)
         code.store(block.node.body.buffer, place_of(block, axes), value)

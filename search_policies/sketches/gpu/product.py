@@ -16,7 +16,7 @@ from harl.core.gpu import VECTOR_BYTES
 from harl.core.gpu_tiles import ASYNC_FROM, Matmul, Source
 from harl.search_policies.sketches.code import Code, Expr, Index, flat
 from harl.search_policies.sketches.program import Program, at, axes_by_dimension, loads_of
-from harl.tir.blocks import Block, find
+from harl.tir.blocks import Block, find, limit
 
 Axes = Mapping[int, Index]
 
@@ -38,9 +38,9 @@ class Operand:
     def uses(self, axis: int) -> bool:
         return _mentions([self.load, self.guard], self.main.axes[axis].var)
 
-    def run(self, axis: int, extent: int) -> tuple[int, int]:
+    def run(self, axis: int, extent: int, limit: Index) -> tuple[int, int]:
         """The neighbours in memory along an axis, and how many of them one load may take."""
-        follows, vector = _alignment(self.load, self.main.axes[axis].var, extent)
+        follows, vector = _alignment(self.load, self.main.axes[axis].var, limit)
         guarded = _mentions([self.guard], self.main.axes[axis].var)
         return extent if follows else 1, 1 if guarded else vector
 
@@ -51,7 +51,8 @@ class Product:
     def __init__(self, program: Program, *, tensor_cores: bool, capability: int) -> None:
         self.program, self._tensor_cores, self.capability = program, tensor_cores, capability
         main, contraction = program.main, program.contraction
-        self.dtype, self.extents = program.dtypes[1], program.extents
+        self._usual = program.at(main.variables.typical)
+        self.dtype, self._extents = program.dtypes[1], [max(n, 1) for n in self._usual.extents]
         spatial = [axis for axis in axes_by_dimension(main) if axis in contraction.spatial]
         operands = [_operand(program, load) for load in loads_of(main)]
         own = [[a for a in spatial if each.uses(a)] for each in operands]
@@ -66,8 +67,11 @@ class Product:
             contraction.reduced, key=lambda a: [self._run(x, [a]) for x in (self.left, self.right)]
         )
 
-    def sizes(self, axes: Sequence[int]) -> list[int]:
-        return [self.extents[axis] for axis in axes]
+    def sizes(self, axes: Sequence[int]) -> list[Index]:
+        return [self.program.limits[axis] for axis in axes]
+
+    def count(self, axes: Sequence[int]) -> Index:
+        return math.prod(self.sizes(axes))
 
     def axes(self, code: Code, group: Sequence[int], number: Index) -> dict[int, Index]:
         """The values of a group's axes, at one of its places."""
@@ -82,7 +86,7 @@ class Product:
     def problem(self) -> Matmul:
         counts = self.program.epilogue.operations() if self.program.epilogue else {}
         sides = self.batch, self.rows, self.columns, self.depth
-        batch, rows, columns, depth = (math.prod(self.sizes(each)) for each in sides)
+        batch, rows, columns, depth = (math.prod(self._extents[a] for a in each) for each in sides)
         return Matmul(
             self._tensor_cores,
             *(batch, rows, columns, depth),
@@ -92,18 +96,21 @@ class Product:
             output_vector=self._output_vector(),
             epilogue=counts.get("arithmetic", 0) + 8 * counts.get("call", 0),
             other_stages=tuple(
-                2 * block.iterations * block.operands[0].item_bytes
+                2 * block.at(block.variables.typical).iterations * block.operands[0].item_bytes
                 for block in (*self.before, *self.program.after)
             ),
+            depth_varies=any(map(self.program.varies, self.depth)),
         )
 
     def _run(self, operand: Operand, axes: Sequence[int]) -> tuple[int, int]:
-        return operand.run(axes[-1], self.extents[axes[-1]]) if axes else (1, 1)
+        if not axes:
+            return 1, 1
+        return operand.run(axes[-1], self._extents[axes[-1]], self.program.limits[axes[-1]])
 
     def _source(self, operand: Operand, free: Sequence[int]) -> Source:
         along, across = self._run(operand, self.depth), self._run(operand, free)
         tests = 0 if operand.guard is None else len(find(operand.guard, tirx.And))
-        size = math.prod(map(int, operand.load.source.shape))
+        size = math.prod(map(self._usual.main.count, operand.load.source.shape))
         return Source(size, along >= across, *max(along, across), len(self.depth) - 1 + tests)
 
     def _output_vector(self) -> int:
@@ -114,7 +121,7 @@ class Product:
             return 1
         axes = {number: axis.var for number, axis in enumerate(self.program.main.axes)}
         place, column = self.program.place(axes), self.columns[-1]
-        return _alignment(place, axes[column], self.extents[column])[1]
+        return _alignment(place, axes[column], self.program.limits[column])[1]
 
 
 def _operand(program: Program, load: Expr) -> Operand:
@@ -133,15 +140,15 @@ def _operand(program: Program, load: Expr) -> Operand:
     return Operand(main, load)
 
 
-def _alignment(load: Expr, var: tirx.Var, extent: int) -> tuple[bool, int]:
+def _alignment(load: Expr, var: tirx.Var, extent: Index) -> tuple[bool, int]:
     """Whether a step of `var` is one of an element, and the widest vector that is then aligned."""
-    offset = tirx.convert(flat(load.indices, [int(size) for size in load.source.shape]))
+    offset = tirx.convert(flat(load.indices, list(map(limit, load.source.shape))))
     rest = (analyzer := Analyzer()).simplify(offset - var)
     if _mentions([rest], var):
         return False, 1
-    starts = analyzer.modular_set(rest)
+    steps = [analyzer.modular_set(each) for each in (rest, tirx.convert(extent))]
     most = VECTOR_BYTES // load.source.dtype.itemsize
-    return True, math.gcd(most, extent, int(starts.coeff), int(starts.base))
+    return True, math.gcd(most, *(int(n) for each in steps for n in (each.coeff, each.base)))
 
 
 def _mentions(exprs: Sequence[Expr | None], var: tirx.Var) -> bool:

@@ -17,7 +17,7 @@ from tvm import tirx
 
 from harl.core.dtypes import computed_as
 from harl.core.gpu_tiles import WARP, Reduction, ReductionKnob
-from harl.search_policies.sketches.code import Expr, Index, flat, least
+from harl.search_policies.sketches.code import Expr, Index, ceil, flat, least, uneven
 from harl.search_policies.sketches.contraction import use_of
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
@@ -27,6 +27,7 @@ from harl.search_policies.sketches.program import (
     is_dataflow,
     is_exchangeable,
     place_of,
+    structure_of,
 )
 from harl.search_policies.sketches.settings import GPU_KNOBS
 from harl.tir.blocks import Block, blocks_of, find, identity
@@ -55,8 +56,12 @@ class Stage:
         axes = range(len(self.block.axes)) if self.reduces else axes_by_dimension(self.block)
         return [a for a in axes if a not in self.rows and self.block.domain[a][0] > 1]
 
-    def sizes(self, axes: Sequence[int]) -> list[int]:
-        return [self.block.domain[axis][0] for axis in axes]
+    def sizes(self, axes: Sequence[int]) -> list[Index]:
+        return [self.block.limits[axis] for axis in axes]
+
+    def usual_count(self, axes: Sequence[int]) -> int:
+        usual = self.block.at(self.block.variables.typical)
+        return max(math.prod(usual.domain[axis][0] for axis in axes), 1)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Rows:
     stages: list[Stage]
 
     @property
-    def extents(self) -> list[int]:
+    def extents(self) -> list[Index]:
         return self.stages[0].sizes(self.stages[0].rows)
 
     @property
@@ -73,19 +78,22 @@ class Rows:
         first, *_ = stages = self.stages
         read = max(first.block.accesses[1:], key=lambda a: math.prod(a.shape), default=None)
         counts = [block.operations() for block in blocks_of(tvm.IRModule({"main": self.func}))]
+        usual = first.block.at(first.block.variables.typical)
         return Reduction(
-            rows=math.prod(self.extents),
-            lengths=tuple(math.prod(each.sizes(each.others)) for each in stages),
+            rows=first.usual_count(first.rows),
+            lengths=tuple(each.usual_count(each.others) for each in stages),
             sums=sum(each.reduces for each in stages),
             instructions=sum(2 + c["arithmetic"] + 8 * c["call"] for c in counts),
-            bytes=sum(math.prod(map(int, p.shape)) * p.dtype.itemsize for p in self.func.params),
+            bytes=sum(
+                math.prod(map(usual.count, p.shape)) * p.dtype.itemsize for p in self.func.params
+            ),
             along_rows=read is None or use_of(first.block, read).contiguous not in first.others,
         )
 
 
 def rows_of(mod: tvm.IRModule) -> Rows | None:
     """None unless all the stages have the same rows, and read only their own row's reductions."""
-    func, blocks = mod["main"], blocks_of(mod)
+    func, blocks = mod["main"], structure_of(mod)
     if not blocks or not is_dataflow(func, blocks):
         return None
     inlined: dict[int, Stage] = {}
@@ -115,19 +123,19 @@ def rows_of(mod: tvm.IRModule) -> Rows | None:
                 return None
             stages.append(Stage(block, value, rows))
         sums |= {identity(store.buffer)} if reduces else set()
-    shapes = {tuple(each.sizes(each.rows)) for each in stages}
+    shapes = {tuple(each.block.domain[axis][0] for axis in each.rows) for each in stages}
     return Rows(func, stages) if len(shapes) == 1 else None
 
 
 def kernel(rows: Rows, knobs: Sequence[int]) -> tvm.IRModule:
     code, count = GpuCode(), math.prod(rows.extents)
     threads, height = knobs[ReductionKnob.THREADS], knobs[ReductionKnob.ROWS]
-    for block, thread in code.launch(math.ceil(count / height), threads * height):
+    for block, thread in code.launch(ceil(count, height), threads * height):
         team = _Team(code, knobs, thread, len(rows.stages))
         row = code.opaque(block * height + team.row)
         # A thread past the last row repeats it, since all must reach each barrier.
         index = code.split(code.opaque(least(row, count - 1)), rows.extents)
-        inside, results = [row < count] * bool(count % height), dict[int, Expr]()
+        inside, results = [row < count] * uneven(count, height), dict[int, Expr]()
 
         def known(load: Expr, results: dict[int, Expr] = results) -> Expr:
             return results.get(identity(load.source), load)
@@ -166,13 +174,12 @@ class _Team:
 
     def share(self, stage: Stage) -> Iterator[dict[int, Index]]:
         code, sizes = self._code, stage.sizes(stage.others)
-        steps = math.ceil((length := math.prod(sizes)) / self._size)
-        turns = math.ceil(steps / self._unroll)
-        unroll = math.ceil(steps / turns)
-        for turn in code.rolled(turns):
+        steps = math.ceil(stage.usual_count(stage.others) / self._size)
+        unroll, length = math.ceil(steps / math.ceil(steps / self._unroll)), math.prod(sizes)
+        for turn in code.rolled(ceil(length, unroll * self._size)):
             for step in code.unrolled(unroll):
                 number = code.opaque((turn * unroll + step) * self._size + self.member)
-                with code.only_if([number < length] * (turns * unroll * self._size > length)):
+                with code.only_if([number < length] * uneven(length, unroll * self._size)):
                     yield dict(zip(stage.others, code.split(number, sizes), strict=True))
 
     def reduced(self, stage: Stage, term: Expr, own: dict[int, Index], number: int) -> Expr:
@@ -206,7 +213,7 @@ def _row_axes(block: Block, place: Expr) -> tuple[int, ...]:
     """-1 for an index that is not one whole axis."""
     numbers = {identity(axis.var): number for number, axis in enumerate(block.axes)}
     found = []
-    for index, size in zip(place.indices, map(int, place.source.shape), strict=True):
+    for index, size in zip(place.indices, map(block.count, place.source.shape), strict=True):
         axis = numbers.get(identity(index), -1)
         found += [axis if block.domain[axis][0] == size else -1] * (size > 1)
     return tuple(found)

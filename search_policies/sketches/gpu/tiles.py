@@ -28,6 +28,7 @@ class Work:
     shared: tirx.Buffer
     batch: Indices
     first_turn: Index
+    turns: Index
 
 
 class SharedTile:
@@ -71,18 +72,19 @@ class SharedTile:
     def fetch(self, turn: Index, stage: Index) -> None:
         """Rows past the last repeat it, and are never stored. Steps past the last are zeros."""
         work, code, product = self._work, self._work.code, self._work.product
-        count, turn = math.prod(product.sizes(self._free)), code.opaque(work.first_turn + turn)
+        count, turn = product.count(self._free), code.opaque(work.first_turn + turn)
         for number, line, offset in self._vectors():
             free, step = (line, offset) if self._source.along_depth else (offset, line)
             free = self._first + free
-            if count % self._side:
+            if not isinstance(count, int) or count % self._side:
                 free = least(free, count - (1 if self._source.along_depth else self._vector))
             axes = dict(zip(product.batch, work.batch, strict=True))
             axes |= product.axes(code, self._free, code.opaque(free))
             axes |= zip(product.depth, self._steps(turn, step), strict=True)
             load, guards = self._operand.place(axes)
-            if product.problem.depth != work.tiles.split * work.tiles.turns * self._depth:
-                guards.append(turn * self._depth + step < product.problem.depth)
+            depth = product.count(product.depth)
+            if not isinstance(depth, int) or depth != work.tiles.split * work.turns * self._depth:
+                guards.append(turn * self._depth + step < depth)
             source, valid = tirx.address_of(load), tirx.all(*guards) if guards else tirx.const(True)
             if self._held is None:
                 copy = instructions.copy(self._vector * self._item)
@@ -122,7 +124,7 @@ class SharedTile:
     def _steps(self, turn: Index, step: Index) -> Sequence[Index]:
         """The sum's indices. Where no tile leaves the last axis, all threads share the others."""
         code, (*outer, last) = self._work.code, self._work.product.sizes(self._work.product.depth)
-        if last % self._depth:
+        if not isinstance(last, int) or last % self._depth:
             return code.split(turn * self._depth + step, [*outer, last])
         *taps, tile = code.split(turn, [*outer, last // self._depth])
         return [*taps, tile * self._depth + step]

@@ -9,37 +9,39 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto, TypeProto
 
-from harl.core.dtypes import Array, carried, is_narrow
+from harl.core.dtypes import Array, is_narrow
 from harl.core.errors import HarlError, brief, suggestion
 from harl.core.files import PathLike, typed_path
+from harl.core.ranges import Ranges
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.input_shapes import InputShapes
-from harl.graph.importers.model import Examples, Intermediate, Model, in_order, made_up
+from harl.graph.importers.model import Examples, Intermediate, Model, in_order, placeholder_for
+from harl.graph.importers.onnx.inputs import inputs_of
 from harl.graph.importers.onnx.original import Original
 from harl.graph.importers.onnx.registry import Value, dtype_of, typed, value_of
 from harl.graph.importers.onnx.translator import Translator, Weights, origin_of
 from harl.graph.ops import checks, tensor
 from harl.graph.ops.primitives import Input as Placeholder
 from harl.graph.ops.quantisation import Narrow
-from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError, constant, made_for, placeholder
+from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError, constant, made_for
 from harl.graph.settings import GRAPH
 from harl.runtime.signature import Input, Output
 from harl.workloads.models import MODELS
 
 
-def imported(source: PathLike | ModelProto, examples: Examples | InputShapes) -> Model:
+def imported(
+    source: PathLike | ModelProto, examples: Examples | InputShapes, ranges: Ranges
+) -> Model:
     name, proto, folder = _read(source)
     declared = _declared_inputs(proto)
     given = None if isinstance(examples, InputShapes) else in_order(examples, list(declared))
     shapes = examples.by_name if isinstance(examples, InputShapes) else {}
-    example = dict(zip(declared, given or _of_shapes(declared, shapes), strict=True))
-    for label, array in example.items():
-        _require_fit(label, declared[label], array)
+    inputs, example = inputs_of(declared, given, shapes, ranges)
     fixed: set[str] = set()
     while True:
         translator = Translator(proto, Weights(folder))
-        graph, results = _translated(translator, example, fixed, name)
+        graph, results = _translated(translator, inputs, example, fixed, name)
         more = _deciding(translator.wanted, example) if given else set()
         if not more:
             break
@@ -56,7 +58,7 @@ def imported(source: PathLike | ModelProto, examples: Examples | InputShapes) ->
     return Model(
         name,
         graph,
-        [Input.like(*each) for each in example.items()],
+        inputs,
         [Output(o.name, value.dtype) for o, value in zip(proto.graph.output, results, strict=True)],
         list(example.values()),
         original,
@@ -67,9 +69,13 @@ def imported(source: PathLike | ModelProto, examples: Examples | InputShapes) ->
 
 
 def _translated(
-    translator: Translator, example: Mapping[str, Array], fixed: set[str], name: str
+    translator: Translator,
+    declared: Sequence[Input],
+    example: Mapping[str, Array],
+    fixed: set[str],
+    name: str,
 ) -> tuple[Graph, list[Value]]:
-    inputs = {n: placeholder(n, x.shape, carried(x).dtype.name) for n, x in example.items()}
+    inputs = {each.name: placeholder_for(each, example[each.name]) for each in declared}
     values = {n: typed(inputs[n], x.dtype.name) for n, x in example.items()}
     with checks.collected() as found:
         for label in sorted(fixed):
@@ -111,17 +117,6 @@ def _intermediates(
     theirs = original.with_outputs(list(origins))(inputs) if origins else []
     for (origin, value), array in zip(origins.values(), theirs, strict=True):
         yield origin, value, array
-
-
-def _of_shapes(
-    declared: dict[str, TypeProto.Tensor], shapes: dict[str, tuple[int, ...]]
-) -> list[Array]:
-    if unknown := sorted(shapes.keys() - declared.keys()):
-        raise HarlError(f"The model has no input {unknown[0]!r}, only {', '.join(declared)}.")
-    return [
-        made_up(shapes[name], dtype_of(kind.elem_type)) if name in shapes else _made_up(name, kind)
-        for name, kind in declared.items()
-    ]
 
 
 def _read(source: PathLike | ModelProto) -> tuple[str, ModelProto, str]:
@@ -175,29 +170,3 @@ def _declared_inputs(proto: ModelProto) -> dict[str, TypeProto.Tensor]:
         except KeyError as error:
             raise _damaged("The file", error) from None
     return {each.name: each.type.tensor_type for each in inputs}
-
-
-def _sizes(kind: TypeProto.Tensor) -> list[int | str]:
-    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in kind.shape.dim]
-
-
-def _made_up(name: str, kind: TypeProto.Tensor) -> Array:
-    sizes = _sizes(kind)
-    fixed = [size if isinstance(size, int) else 1 for size in sizes]
-    if fixed != sizes:
-        raise HarlError(
-            f"The input {name} has a dynamic dimension: {'x'.join(map(str, sizes))}. Kernels are "
-            "tuned for fixed shapes: give example inputs, or type its sizes, as in "
-            f"--shape {name}={'x'.join(map(str, fixed))}."
-        )
-    return made_up(fixed, dtype_of(kind.elem_type))
-
-
-def _require_fit(name: str, kind: TypeProto.Tensor, array: Array) -> None:
-    sizes = _sizes(kind) if kind.HasField("shape") else array.shape
-    fits = all(isinstance(a, str) or a == b for a, b in zip(sizes, array.shape, strict=False))
-    if not fits or len(sizes) != array.ndim or array.dtype.name != dtype_of(kind.elem_type):
-        raise HarlError(
-            f"The input {name} is {array.dtype} of shape {array.shape}. "
-            f"Give {dtype_of(kind.elem_type)} of shape {tuple(sizes)}."
-        )

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from harl.core.sizes import most
 from harl.graph.importers.converters import added
 from harl.graph.importers.onnx.pointwise import activated
-from harl.graph.importers.onnx.registry import ONNX, Given, Optional, in_float32, numbers
+from harl.graph.importers.onnx.registry import ONNX, Given, Optional, in_float32, known, numbers
 from harl.graph.ops import arithmetic, indexing, layers, reductions, windows
 from harl.graph.ops.tensor import Tensor, UnsupportedError, full, iota
 from harl.graph.ops.windows import Window
@@ -30,7 +31,7 @@ def window_of(
     if not auto_pad.startswith("SAME"):
         return window
     axes = zip(image, window.strides, window.spans, strict=True)
-    totals = [max((math.ceil(n / stride) - 1) * stride + span - n, 0) for n, stride, span in axes]
+    totals = [most((n - 1) // stride * stride + span - n, 0) for n, stride, span in axes]
     return _halved(window, totals, auto_pad)
 
 
@@ -135,9 +136,9 @@ def _average_pool(
     count_include_pad: int,
 ) -> Tensor:
     window = _pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    ends = np.add(x.shape[2:], window.after)
-    hangs = any(taps.max() >= end for taps, end in zip(window.taps(x.shape[2:]), ends, strict=True))
-    if hangs and count_include_pad and max(window.dilations) > 1:
+    axes = zip(window.taps(x.shape[2:]), x.shape[2:], window.after, strict=True)
+    hangs = (np.any(known(taps >= size + after)) for taps, size, after in axes)
+    if count_include_pad and max(window.dilations) > 1 and any(hangs):
         raise UnsupportedError(
             "has dilations, ceil_mode and count_include_pad, on which ONNX and its runtime disagree"
         )

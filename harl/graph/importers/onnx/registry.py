@@ -13,8 +13,9 @@ import onnx
 from harl.core.dtypes import Array, carried, is_narrow
 from harl.core.json_lines import Json
 from harl.graph.importers.converters import DATA_DEPENDENT, OUT_OF_SCOPE, Converters
+from harl.graph.ops.primitives import Input
 from harl.graph.ops.quantisation import Narrow
-from harl.graph.ops.tensor import Tensor, UnsupportedError, constant
+from harl.graph.ops.tensor import Tensor, UnsupportedError, constant, in_order
 
 ONNX = Converters()
 Value = Tensor | Narrow
@@ -27,7 +28,8 @@ Subgraph = Callable[[Sequence[Value]], list[Tensor]]
 
 class NotConstantError(UnsupportedError):
     def __init__(self, tensor: Tensor) -> None:
-        super().__init__(DATA_DEPENDENT)
+        of_data = any(isinstance(each.op, Input) for each in in_order([tensor]))
+        super().__init__(DATA_DEPENDENT if of_data else "needs a fixed number, and one varies")
         self.tensor = tensor
 
 
@@ -42,9 +44,9 @@ def known(x: Given) -> Json:
     """The value of what decides a shape, as numbers and lists. An attribute is one already."""
     if not isinstance(x, Tensor):
         return x
-    if x.value is None:
+    if (value := x.formula) is None:
         raise NotConstantError(x)
-    return x.value.tolist()
+    return value.tolist()
 
 
 def number(x: Given) -> Json:

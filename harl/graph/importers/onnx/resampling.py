@@ -146,8 +146,9 @@ def _deformed(
     offsets = offsets.reshape((batch * offset_group, *window.sizes, window.rank, *counts))
     places = []
     for axis, table in enumerate(window.taps(x.shape[2:])):
-        others = [a for a in range(2 * window.rank) if a % window.rank != axis]
-        base = constant(np.expand_dims(table.T, others), x.dtype)
+        shape = [1] * 2 * window.rank
+        shape[axis + window.rank], shape[axis] = table.shape
+        base = products.transposed(table).reshape(shape).astype(x.dtype)
         places.append(offsets.select(1 + window.rank, axis) + base)
     samples = resampling.bilinear(x.unflatten(1, (offset_group, -1)).flatten(0, 1), places)
     samples = samples.reshape((batch, offset_group, -1, taps, math.prod(counts)))

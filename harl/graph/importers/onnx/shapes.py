@@ -6,6 +6,7 @@ import numpy as np
 
 from harl.core.dtypes import Array
 from harl.core.json_lines import Json
+from harl.core.sizes import most, varies
 from harl.graph.importers.converters import OUT_OF_SCOPE
 from harl.graph.importers.onnx.registry import (
     ONNX,
@@ -19,12 +20,20 @@ from harl.graph.importers.onnx.registry import (
     value_of,
 )
 from harl.graph.ops import indexing
-from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, broadcast_shape, constant, full
+from harl.graph.ops.tensor import (
+    Operand,
+    Tensor,
+    UnsupportedError,
+    broadcast_shape,
+    constant,
+    full,
+    iota,
+)
 
 ONNX.add_all(
     {
         "Identity": lambda x: x,
-        "Shape": lambda x, *, start, end: constant(np.array(x.shape[start:end], np.int64)),
+        "Shape": lambda x, *, start, end: constant(x.shape[start:end], "int64"),
         "Size": lambda x: constant(math.prod(x.shape)),
         "Expand": lambda x, shape: x.expand(broadcast_shape(x.shape, tuple(numbers(shape)))),
         "Transpose": lambda x, *, perm: x.permute(perm or range(x.rank)[::-1]),
@@ -61,6 +70,13 @@ def _eye(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
 @ONNX.add("Range", "stash_type")
 def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, step = number(start), number(delta)
+    if varies(first, last := number(limit)):
+        count = most(-((first - last) // step), 0)
+        return (
+            iota(count, dtype=start.dtype) * step + first
+            if (first, step) != (0, 1)
+            else iota(count, dtype=start.dtype)
+        )
     count = max(math.ceil(number(limit.widened() - start.widened()) / step), 0)
     return constant(first + np.arange(count) * step, start.dtype)
 
@@ -104,7 +120,7 @@ def _slice(x: Tensor, starts: Given, ends: Given, axes: Given, steps: Given) -> 
     axes, steps = numbers(axes) or range(len(starts)), numbers(steps) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, numbers(ends), steps, strict=True):
         # Going backwards from before the first element, ONNX takes that one, and Python none.
-        x = x.slice(axis, max(start, -x.shape[axis]), end, step)
+        x = x.slice(axis, most(start, -x.shape[axis]) if step < 0 else start, end, step)
     return x
 
 
@@ -115,14 +131,16 @@ def _split(
     if sizes := numbers(split):
         return x.split(axis, sizes)
     count = num_outputs or len(call.used)
-    size = math.ceil(x.shape[axis] / count)
+    size = -(-x.shape[axis] // count)
     return [x.slice(axis, part * size, (part + 1) * size) for part in range(count)]
 
 
 @ONNX.add("Pad")
 def _pad(x: Tensor, pads: Given, value: Operand = 0, axes: Optional = None, *, mode: str) -> Tensor:
-    widths = np.zeros((2, x.rank), int)
-    widths[:, slice(None) if axes is None else numbers(axes)] = np.reshape(numbers(pads), (2, -1))
+    widths = np.zeros((2, x.rank), object)
+    widths[:, slice(None) if axes is None else numbers(axes)] = np.array(
+        numbers(pads), object
+    ).reshape(2, -1)
     if mode == "constant":
         value = 0 if isinstance(value, Tensor) and not value.size else value
         return indexing.pad(x, widths[0].tolist(), widths[1].tolist(), value)

@@ -18,7 +18,7 @@ Sizes = Sequence[int] | int
 
 
 def _each(sizes: Sizes, rank: int) -> list[int]:
-    sizes = [sizes] if isinstance(sizes, int) else list(sizes)
+    sizes = list(sizes) if isinstance(sizes, Sequence) else [sizes]
     return sizes * rank if len(sizes) == 1 else sizes
 
 
@@ -114,10 +114,10 @@ def _overloads(*names: str) -> str:
     ),
     "output_size scale_factors scales scales_d scales_h scales_w",
 )
-def _nearest(x: Tensor, *, call: Call) -> Tensor:
+def nearest(x: Tensor, *, call: Call) -> Tensor:
     """PyTorch's rounding varies with the sizes, so it is asked: it resizes an image of places."""
     resize: Any = call.node.target
-    result, real = x, torch.float32 if max(x.shape) < 2**24 else torch.float64
+    result, real = x, torch.float32 if max(x.shape[2:]) < 2**24 else torch.float64
     for axis in range(2, x.rank):
         shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
         image = torch.arange(x.shape[axis], dtype=real).reshape(shape).expand(1, 1, *x.shape[2:])

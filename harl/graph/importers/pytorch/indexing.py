@@ -8,7 +8,7 @@ from harl.graph.importers.converters import DATA_DEPENDENT, scaled
 from harl.graph.importers.pytorch.registry import ATEN, Call
 from harl.graph.ops import arithmetic, indexing, reductions
 from harl.graph.ops.checks import forbid
-from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, full, iota, where
+from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, full, iota, picked, where
 
 Index = Sequence[Tensor | None]
 Put = Callable[[Tensor, Tensor, str | None], Tensor]
@@ -191,18 +191,17 @@ _scatters_rows("index_add", "add")
 def _slice_scatter(
     x: Tensor, source: Tensor, *, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
-    picked, source = range(x.shape[dim])[start:end:step], source.astype(x.dtype)
-    if step == 1 and picked:
-        return indexing.concat(
-            [x.slice(dim, 0, picked[0]), source, x.slice(dim, picked[-1] + 1, None)], dim
-        )
+    (first, count), source = picked(x.shape[dim], start, end, step), source.astype(x.dtype)
+    if step == 1 and count:
+        parts = [x.slice(dim, 0, first), source, x.slice(dim, first + count, None)]
+        return indexing.concat(parts, dim)
     places = iota(x.shape[dim]).slice(0, start, end, step)
     return indexing.put(x, [*[None] * x.axis(dim), places], source, None)
 
 
 @ATEN.add("select_scatter")
 def _select_scatter(x: Tensor, source: Tensor, *, dim: int, index: int) -> Tensor:
-    index, source = index % x.shape[dim], source.unsqueeze(x.axis(dim))
+    index, source = index + x.shape[dim] * (index < 0), source.unsqueeze(x.axis(dim))
     return _slice_scatter(x, source, dim=dim, start=index, end=index + 1, step=1)
 
 

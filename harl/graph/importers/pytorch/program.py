@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,32 +15,45 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from harl.core.dtypes import Array, carried
+from harl.core.dtypes import Array
 from harl.core.errors import HarlError, brief
+from harl.core.ranges import Ranges
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
-from harl.graph.importers.model import Examples, Intermediate, Model
+from harl.graph.importers.model import Examples, Intermediate, Model, placeholder_for
+from harl.graph.importers.pytorch.dynamic_shapes import (
+    Arguments,
+    Axes,
+    axes_of,
+    for_tracing,
+    symbols_in,
+)
 from harl.graph.importers.pytorch.layers import TRAINING
 from harl.graph.importers.pytorch.packed import kept_padded
 from harl.graph.importers.pytorch.precision import exactly
 from harl.graph.importers.pytorch.registry import dtype_name, traced
+from harl.graph.importers.pytorch.symbols import Symbols, memory_order, traced_at
 from harl.graph.importers.pytorch.translator import Translator, decompositions, origin_of, value_of
 from harl.graph.ops import checks
 from harl.graph.ops.fourier import Complex
-from harl.graph.ops.tensor import Tensor, placeholder
+from harl.graph.ops.tensor import Tensor
 from harl.runtime import arrays
-from harl.runtime.signature import Input, Output
+from harl.runtime.signature import Input, Output, sizes_of
 
 _TRAINING_FLAGS = ("train", "training")
-Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
-def imported(source: torch.nn.Module | ExportedProgram, examples: Examples) -> Model:
+def imported(
+    source: torch.nn.Module | ExportedProgram,
+    examples: Examples,
+    dynamic_shapes: object,
+    ranges: Ranges,
+) -> Model:
     module: torch.nn.Module
-    with _for_inference():
+    axes: list[Axes] = []
+    with for_inference():
         if isinstance(source, ExportedProgram):
             name, program, module = "exported", source, source.module()
-            _require_static(program)
             if examples is None and program.example_inputs is None:
                 raise HarlError("This ExportedProgram holds no example_inputs. Give some.")
             arguments = program.example_inputs if examples is None else _arguments(examples)
@@ -50,7 +64,7 @@ def imported(source: torch.nn.Module | ExportedProgram, examples: Examples) -> M
             if examples is None:
                 raise HarlError("A torch.nn.Module needs example_inputs, which fix its shapes.")
             name, module, arguments = type(source).__name__, source, _arguments(examples)
-            program = _exported(source, arguments)
+            program, axes = _exported(source, arguments, dynamic_shapes)
         _require_inference(program)
         example = [arrays.to_numpy(each, "An input").copy() for each in _tensors(arguments)]
         original = _Original(module, arguments)
@@ -60,7 +74,8 @@ def imported(source: torch.nn.Module | ExportedProgram, examples: Examples) -> M
         except Exception as error:
             raise HarlError(f"PyTorch can't decompose this model: {brief(error)}") from error
         _require_stateless(program)
-        inputs, translator = _inputs(program, example), Translator()
+        translator = Translator(symbols_in(program, axes, ranges))
+        inputs = _inputs(program, example, translator.symbols)
         graph = _translated(program, translator, inputs, example)
     if translator.refusals:
         raise RefusedError(list(translator.refusals.values()))
@@ -77,10 +92,10 @@ class _Original:
     def returned(self, inputs: Sequence[Array]) -> object:
         given = iter(inputs)
         args, kwargs = pytree.tree_map_only(
-            torch.Tensor, lambda like: _laid_out(like, next(given)), self.arguments
+            torch.Tensor, lambda like: laid_out(like, next(given)), self.arguments
         )
         try:
-            with _for_inference(), exactly():
+            with for_inference(), exactly():
                 return self.module(*args, **kwargs)
         except Exception as error:
             raise HarlError(f"The model fails on these inputs: {brief(error)}") from error
@@ -89,10 +104,13 @@ class _Original:
         return [arrays.to_numpy(each, "An output") for each in _tensors(self.returned(inputs))]
 
 
-def _laid_out(like: torch.Tensor, array: Array) -> torch.Tensor:
+def laid_out(like: torch.Tensor, array: Array) -> torch.Tensor:
     """A copy with the example's strides, on which a traced view may count."""
-    meta = torch.empty_strided(like.shape, like.stride(), device="meta")
-    copy = torch.empty_strided(like.shape, torch.empty_like(meta).stride(), dtype=like.dtype)
+    if tuple(map(traced_at, like.shape)) == array.shape:
+        meta = torch.empty_strided(array.shape, list(map(traced_at, like.stride())), device="meta")
+        copy = torch.empty_strided(array.shape, torch.empty_like(meta).stride(), dtype=like.dtype)
+    else:
+        copy = torch.empty_permuted(array.shape, memory_order(like), dtype=like.dtype)
     return copy.copy_(arrays.to_torch(array)).to(like.device)
 
 
@@ -116,33 +134,47 @@ def _tensors(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _exported(module: torch.nn.Module, arguments: Arguments) -> ExportedProgram:
+def _exported(
+    module: torch.nn.Module, arguments: Arguments, dynamic_shapes: object
+) -> tuple[ExportedProgram, list[Axes]]:
     """Only tensors are kept as outputs. `transformers` adds a cache that can't be traced."""
-    hook = module.register_forward_hook(lambda _module, _inputs, outputs: tuple(_tensors(outputs)))
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # It knows the tensors by their identities.
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *arguments)
     # One tensor that is given twice would be traced as one input.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+    arguments = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+    axes = [] if dynamic_shapes is None else axes_of(module, arguments, dynamic_shapes)
+    arguments, shapes = for_tracing(arguments, axes) if any(axes) else (arguments, None)
+    hook = module.register_forward_hook(lambda _module, _inputs, outputs: tuple(_tensors(outputs)))
     try:
         with kept_padded():
-            return torch.export.export(module, args, kwargs, strict=False)
+            return torch.export.export(
+                module, *arguments, dynamic_shapes=shapes, strict=False
+            ), axes
     except Exception as error:
-        raise HarlError(f"torch.export can't trace this model: {brief(error)}") from error
+        # PyTorch says on further lines which ranges the model does take.
+        fixes = re.search(r"Suggested fixes:(.*?)(\n\n|$)", str(error), re.DOTALL)
+        advice = (
+            f" It suggests {'; '.join(map(str.strip, fixes[1].strip().splitlines()))}."
+            if fixes
+            else ""
+        )
+        raise HarlError(f"torch.export can't trace this model: {brief(error)}{advice}") from error
     finally:
         hook.remove()
 
 
-def _inputs(program: ExportedProgram, example: Sequence[Array]) -> list[Input]:
+def _inputs(program: ExportedProgram, example: Sequence[Array], symbols: Symbols) -> list[Input]:
     given = set(program.graph_signature.user_inputs)
     nodes = [n for n in program.graph.find_nodes(op="placeholder") if n.name in given]
     inputs = [
-        Input(node.name, list(like.shape), dtype_name(like.dtype))
+        Input(node.name, list(symbols.shape(like)), dtype_name(like.dtype))
         for node in nodes
         if isinstance(like := traced(node), torch.Tensor)
     ]
     if len(inputs) != len(example):
         names = ", ".join(each.name for each in inputs)
         raise HarlError(f"The model's inputs are {names}. The examples are {len(example)}.")
-    for wanted, array in zip(inputs, example, strict=True):
-        arrays.require_like(array, wanted.name, wanted.shape, wanted.dtype)
+    sizes_of(inputs, example)
     return inputs
 
 
@@ -161,15 +193,17 @@ def _placeholders(
     return values
 
 
+def fed(inputs: Sequence[Input], example: Sequence[Array]) -> tuple[list[Tensor], list[object]]:
+    """A graph's inputs, and what its operators are given for them."""
+    tensors = list(map(placeholder_for, inputs, example))
+    pairs = zip(tensors, example, strict=True)
+    return tensors, [Complex.of_pairs(t) if x.dtype.kind == "c" else t for t, x in pairs]
+
+
 def _translated(
     program: ExportedProgram, translator: Translator, inputs: list[Input], example: list[Array]
 ) -> Graph:
-    pairs = zip(inputs, map(carried, example), strict=True)
-    tensors = [placeholder(each.name, array.shape, array.dtype.name) for each, array in pairs]
-    values = [
-        Complex.of_pairs(tensor) if array.dtype.kind == "c" else tensor
-        for tensor, array in zip(tensors, example, strict=True)
-    ]
+    tensors, values = fed(inputs, example)
     with checks.collected() as found:
         results = translator.translate(
             program.graph_module, _placeholders(program, values, value_of)
@@ -203,24 +237,21 @@ def _intermediates(
 ) -> Iterator[Intermediate]:
     nodes = program.graph.find_nodes(op="placeholder")
     pairs = zip(nodes, _placeholders(program, inputs, lambda each: each), strict=True)
-    given = [_laid_out(traced(node), x) if isinstance(x, np.ndarray) else x for node, x in pairs]
-    interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
-    with _for_inference(), exactly():
+    given = [laid_out(traced(node), x) if isinstance(x, np.ndarray) else x for node, x in pairs]
+    return intermediates(program.graph_module, translator, given)
+
+
+def intermediates(
+    module: torch.fx.GraphModule, translator: Translator, given: Sequence[object]
+) -> Iterator[Intermediate]:
+    interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
+    with for_inference(), exactly():
         interpreter.run(*given, enable_io_processing=False)
     for node, value in interpreter.env.items():
-        if node.op == "call_function" and isinstance(ours := translator.values[node], Tensor):
+        ours = translator.values.get(node) if isinstance(value, torch.Tensor) else None
+        if node.op == "call_function" and isinstance(ours, Tensor):
             source: Any = node.args[0] if node.name.startswith("getitem") else node
             yield origin_of(source), ours, arrays.to_numpy(value, node.name)
-
-
-def _require_static(program: ExportedProgram) -> None:
-    for node in program.graph.find_nodes(op="placeholder"):
-        shape = getattr(traced(node), "shape", ())
-        if any(isinstance(size, torch.SymInt) for size in shape):
-            raise HarlError(
-                f"The input {node.name} has a dynamic dimension: {tuple(shape)}. Kernels are tuned "
-                "for fixed shapes: export the model without dynamic_shapes."
-            )
 
 
 def _require_inference(program: ExportedProgram) -> None:
@@ -247,7 +278,7 @@ def _require_stateless(program: ExportedProgram) -> None:
 
 
 @contextlib.contextmanager
-def _for_inference() -> Iterator[None]:
+def for_inference() -> Iterator[None]:
     """PyTorch warns itself of its own deprecations while it exports."""
     with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)

@@ -83,7 +83,7 @@ _extremes("min", "minimum")
 
 @ATEN.add("sort", "stable")
 def _sort(x: Tensor, *, dim: int, descending: bool) -> Pair:
-    return reductions.top(x, x.size, dim, descending=descending)
+    return reductions.top(x, x.shape[dim] if x.rank else 1, dim, descending=descending)
 
 
 @ATEN.add("topk", "sorted")

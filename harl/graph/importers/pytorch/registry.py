@@ -13,12 +13,15 @@ from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import computed_as
 from harl.graph.importers.converters import Converters, Value
+from harl.graph.importers.pytorch.symbols import Symbols
 from harl.graph.ops.tensor import Tensor, constant
 
 _EVERYWHERE = "keepdim device layout pin_memory non_blocking memory_format"
 ATEN = Converters(_EVERYWHERE)
 COMPLEX = Converters(_EVERYWHERE)
 """For calls with a complex operand."""
+VARYING = Converters(_EVERYWHERE)
+"""For calls with a size that varies, in place of the usual ones."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -34,6 +37,7 @@ def traced(value: object) -> Any:
 class Call:
     node: torch.fx.Node
     value_of: Callable[[torch.fx.Node], Value]
+    symbols: Symbols
 
     @property
     def result(self) -> torch.Tensor:
@@ -42,7 +46,7 @@ class Call:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.result.shape)
+        return self.symbols.shape(self.result)
 
     @property
     def dtype(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from harl.core.dtypes import bits
+from harl.core.sizes import VaryingError, varies
 from harl.graph.importers.pytorch.registry import ATEN, Call, as_type, traced
 from harl.graph.ops import indexing
 from harl.graph.ops.checks import forbid
@@ -37,6 +38,10 @@ ATEN.add("_assert_tensor_metadata", "a size stride dtype")(lambda: None)
 ATEN.add("_assert_async")(
     lambda x, *, assert_msg="": forbid(~x.astype("bool"), f"has failed: {assert_msg}".rstrip(": ."))
 )
+ATEN.add("_assert_scalar")(
+    lambda holds, *, assert_msg: forbid(~as_type(holds, "bool"), f"has failed: {assert_msg}")
+)
+ATEN.add("sym_constrain_range sym_constrain_range_for_size", "size min max")(lambda: None)
 
 
 @ATEN.add(
@@ -125,6 +130,8 @@ def is_view(node: torch.fx.Node) -> bool:
 def _memory(call: Call) -> tuple[Tensor, int]:
     """The whole memory of the first operand, and where in it that starts."""
     node: Any = call.node.args[0]
+    if varies(*call.symbols.shape(traced(node))):
+        raise VaryingError("reads the memory of a tensor whose shape varies")
     offset = traced(node).storage_offset()
     while is_view(node):
         node = node.args[0]

@@ -1,5 +1,6 @@
 """A functional graph of ATen's operators as a graph of ours."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import Array, is_narrow
+from harl.core.sizes import varies
 from harl.graph.importers.converters import (
     DATA_DEPENDENT,
     MISUSES,
@@ -30,8 +32,10 @@ from harl.graph.importers.pytorch import (  # noqa: F401  Importing registers th
     reductions,
     shapes,
     special,
+    varying,
 )
-from harl.graph.importers.pytorch.registry import ATEN, COMPLEX, Call, dtype_name, traced
+from harl.graph.importers.pytorch.registry import ATEN, COMPLEX, VARYING, Call, dtype_name, traced
+from harl.graph.importers.pytorch.symbols import NUMBERS, Symbols
 from harl.graph.ops.checks import only_if
 from harl.graph.ops.fourier import Complex
 from harl.graph.ops.tensor import (
@@ -46,7 +50,6 @@ from harl.graph.ops.tensor import (
 )
 from harl.runtime import arrays
 
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONSTANT = ("arange", "eye", "linspace.default", "logspace.default")
 """PyTorch computes these for us, and its decompositions of them round otherwise."""
 
@@ -84,28 +87,23 @@ def value_of(tensor: torch.Tensor) -> Tensor | Complex:
     return constant(array)
 
 
-def stand_in(name: str, like: object) -> Value:
+def stand_in(name: str, like: object, symbols: Symbols) -> Value:
     """Inputs of the shapes and types that PyTorch has inferred."""
     if isinstance(like, list | tuple):
-        return [stand_in(name, each) for each in like]
+        return [stand_in(name, each, symbols) for each in like]
     if not isinstance(like, torch.Tensor):
-        return like
+        return symbols.number(like) if isinstance(like, NUMBERS) else like
     if like.is_complex():
-        return Complex.of_pairs(
-            placeholder(name, (*like.shape, 2), dtype_name(like.dtype.to_real()))
-        )
-    return placeholder(name, like.shape, dtype_name(like.dtype))
-
-
-def is_symbolic(node: Node) -> bool:
-    leaves = pytree.tree_leaves(traced(node))
-    return any(isinstance(n, _SYMBOLS) for each in leaves for n in getattr(each, "shape", [each]))
+        pairs = placeholder(name, (*symbols.shape(like), 2), dtype_name(like.dtype.to_real()))
+        return Complex.of_pairs(pairs)
+    return placeholder(name, symbols.shape(like), dtype_name(like.dtype))
 
 
 class Translator:
     """It goes on after an operator that it can't take, so that all of them are found."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols = symbols
         self.values: dict[Node, Value] = {}
         self.refusals: dict[Node, Refusal] = {}
 
@@ -123,10 +121,14 @@ class Translator:
         return pytree.tree_map_only(Node, self.values.__getitem__, _plain(arguments))
 
     def _tried(self, node: Node) -> Value:
-        origin, follows = origin_of(node), any(map(is_symbolic, node.all_input_nodes))
+        origin, known = origin_of(node), self.symbols.knows(node)
+        follows = not all(map(self.symbols.knows, node.all_input_nodes))
+        number = isinstance(traced(node), NUMBERS)
         try:
-            if is_symbolic(node) and not follows:
-                number = isinstance(traced(node), _SYMBOLS)
+            if known and number:
+                with made_for(origin):
+                    return self.symbols.number(traced(node))
+            if not known and not follows:
                 raise UnsupportedError(
                     "turns data into a Python number" if number else DATA_DEPENDENT
                 )
@@ -135,7 +137,7 @@ class Translator:
                     return self._converted(node)
         except (UnsupportedError, *MISUSES) as error:
             self.refusals[node] = Refusal.of(origin, error)
-        return None if is_symbolic(node) else stand_in(node.name, traced(node))
+        return stand_in(node.name, traced(node), self.symbols) if known else None
 
     def _converted(self, node: Node) -> Value:
         target: Any = node.target
@@ -145,7 +147,7 @@ class Translator:
                 source: Any = node.args[0]
                 reason = f"has its result {number} used, which is not implemented"
                 self.refusals[source] = Refusal(origin_of(source), reason)
-                return stand_in(node.name, traced(node))
+                return stand_in(node.name, traced(node), self.symbols)
             return whole[number]
         if target is torch.ops.higher_order.cond:
             return self._branches(*self._given(node.args))
@@ -158,24 +160,27 @@ class Translator:
             _require_plain(each)
         arguments, call = (
             self._arguments(target, node.args, node.kwargs),
-            Call(node, self.values.__getitem__),
+            Call(node, self.values.__getitem__, self.symbols),
         )
-        tensors = [x for x in pytree.tree_leaves([a.value for a in arguments]) if _is_tensor(x)]
-        converter = _found(ATEN, target)
+        leaves = pytree.tree_leaves([each.value for each in arguments])
+        tensors = list(filter(_is_tensor, leaves))
+        made = [self.symbols.shape(each) for each in results if isinstance(each, torch.Tensor)]
+        fixed = not varies(*leaves, *(size for shape in made for size in shape))
+        converter = (None if fixed else _found(VARYING, target)) or _found(ATEN, target)
         if converter is None and "backward" in target._opname:
             raise UnsupportedError(f"is for training, which {OUT_OF_SCOPE}")
         if converter is None and torch.Tag.nondeterministic_seeded in target.tags:
             raise UnsupportedError(f"draws random numbers, which {OUT_OF_SCOPE}")
-        if results and not any(each is None or each.numel() for each in results):
-            return _fitted(None, traced(node))
-        if converter is None and all(_array(each) is not None for each in tensors):
+        if results and len(made) == len(results) and not any(map(math.prod, made)):
+            return _fitted(None, traced(node), self.symbols)
+        if converter is None and fixed and all(_array(each) is not None for each in tensors):
             return self._computed(node)
         numbers = [a.value for a in arguments if isinstance(a.value, complex)]
         if numbers or any(isinstance(each, Complex) for each in tensors):
-            return _fitted(_of_complex(target, arguments, call), traced(node))
+            return _fitted(_of_complex(target, arguments, call), traced(node), self.symbols)
         if converter is None:
             raise UnsupportedError("is not implemented")
-        return _fitted(converter(arguments, call), traced(node))
+        return _fitted(converter(arguments, call), traced(node), self.symbols)
 
     def _effect(self, node: Node) -> list[Value]:
         """A token goes in and comes out. Only checks have a converter, and they need no order."""
@@ -266,19 +271,21 @@ def _of_complex(target: OpOverload, arguments: list[Argument], call: Call) -> Va
     return Complex(part("real"), part("imag"))
 
 
-def _fitted(result: Value, like: object) -> Value:
+def _fitted(result: Value, like: object, symbols: Symbols) -> Value:
     """With the type and the shape that PyTorch has inferred. Only axes of one may differ."""
     if isinstance(like, list | tuple):
         results = [*(result or ()), *[None] * len(like)]
-        return [_fitted(*pair) for pair in zip(results, like, strict=False)]
-    if not isinstance(like, torch.Tensor) or (result is None and like.numel()):
+        return [_fitted(*pair, symbols) for pair in zip(results, like, strict=False)]
+    if not isinstance(like, torch.Tensor):
+        return symbols.number(like) if isinstance(like, NUMBERS) else None
+    if math.prod(shape := symbols.shape(like)) and result is None:
         return None
-    dtype, shape = dtype_name(like.dtype.to_real() if like.is_complex() else like.dtype), like.shape
+    dtype = dtype_name(like.dtype.to_real() if like.is_complex() else like.dtype)
 
     def fitted(x: Tensor) -> Tensor:
         if [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
             raise ValueError(f"its converter gives the shape {x.shape}, not {tuple(shape)}")
         return x.astype(dtype).reshape(shape)
 
-    result = result if like.numel() else full(shape, 0, dtype)
+    result = result if math.prod(shape) else full(shape, 0, dtype)
     return Complex.of(result).each(fitted) if like.is_complex() else fitted(result)

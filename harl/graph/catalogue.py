@@ -1,0 +1,106 @@
+"""A network's distinct kernels. One whose sizes vary has a subgraph to tune for each cell."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import tvm_ffi
+from tvm import tirx
+
+from harl.core.ranges import Coverage, Ranges, Sizes, cells_of, drawn_from, holds, text_of
+from harl.core.settings import RANGES
+from harl.core.sizes import value_of
+from harl.graph.kernels.recipe import Recipe
+from harl.graph.ops.tensor import Tensor
+from harl.graph.settings import GRAPH
+from harl.tir.variables import in_cell, variables_in
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    name: str
+    func: tirx.PrimFunc
+    weights: frozenset[int]
+    """The parameters that are given constants."""
+    share: float = 1
+    """Of its kernel's calls."""
+    cell: Ranges = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Routine:
+    subgraphs: range
+    ranges: Ranges
+    meanings: Mapping[str, int]
+    """Each variable's size, in the network's symbols."""
+
+    def sizes_at(self, sizes: Sizes) -> Sizes:
+        return {name: value_of(size, sizes) for name, size in self.meanings.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    routine: Routine
+    arguments: Sequence[Tensor]
+    results: Sequence[Tensor]
+
+
+class Catalogue:
+    def __init__(self, coverage: Coverage) -> None:
+        self.subgraphs: list[Subgraph] = []
+        self._coverage, self._draws = coverage, drawn_from(coverage.usual)
+        self._by_key: dict[Hashable, Routine] = {}
+        self._by_hash: dict[Hashable, tuple[tirx.PrimFunc, Routine]] = {}
+
+    def call(self, recipe: Recipe) -> Call:
+        if recipe.key not in self._by_key:
+            self._by_key[recipe.key] = self._enrol(recipe)
+        return Call(self._by_key[recipe.key], recipe.arguments, recipe.results)
+
+    def covering_sizes(self) -> list[Sizes]:
+        """A few of the network's sizes, among which each subgraph runs."""
+        routines = [each for _, each in self._by_hash.values() if each.ranges]
+        candidates = sorted(drawn_from(self._coverage.tuned), key=lambda each: sum(each.values()))
+        runs = [
+            {i for each in routines for i in self._running(each, sizes)} for sizes in candidates
+        ]
+        found, left = [], set[int]().union(*runs)
+        while left:
+            best = max(range(len(runs)), key=lambda number: len(runs[number] & left))
+            found.append(candidates[best])
+            left -= runs[best]
+        return found
+
+    def _running(self, routine: Routine, sizes: Sizes) -> list[int]:
+        own = routine.sizes_at(sizes)
+        return [index for index in routine.subgraphs if holds(self.subgraphs[index].cell, own)]
+
+    def _enrol(self, recipe: Recipe) -> Routine:
+        func, extents = recipe.write().without_attr("global_symbol"), recipe.extents
+        meanings = extents.meanings if extents else {}
+        key = tvm_ffi.structural_hash(func), *(meanings[str(v.name)] for v in variables_in(func))
+        if key in self._by_hash and tvm_ffi.structural_equal(self._by_hash[key][0], func):
+            return self._by_hash[key][1]
+        constants = frozenset(i for i, t in enumerate(recipe.arguments) if t.value is not None)
+        data = [t for t in recipe.arguments if t.value is None][:1]
+        between = "x" if extents is None else " x "
+        shapes = ">".join(between.join(map(str, t.shape)) for t in (*data, recipe.results[0]))
+        name, first = f"{recipe.name} {shapes}".strip(), len(self.subgraphs)
+        if extents is None:
+            self.subgraphs.append(Subgraph(name, func, constants))
+        else:
+            most = RANGES.product_cells if recipe.multiplies else RANGES.other_cells
+            plain = func.attrs.get("tirx.is_scheduled") or extents.largest < GRAPH.parallel_from
+            cells = cells_of(extents.tuned, 1 if plain else most)
+            drawn = list(map(Routine(range(0), {}, meanings).sizes_at, self._draws))
+            for cell in cells:
+                count = len(list(itertools.compress(drawn, (holds(cell, x) for x in drawn))))
+                where = text_of({str(meanings[label]): ends for label, ends in cell.items()})
+                label = f"{name} at {where}" if len(cells) > 1 else name
+                share = max(count, 1) / len(drawn)
+                self.subgraphs.append(Subgraph(label, in_cell(func, cell), constants, share, cell))
+        routine = Routine(
+            range(first, len(self.subgraphs)), extents.ranges if extents else {}, meanings
+        )
+        self._by_hash[key] = func, routine
+        return routine

@@ -1,0 +1,66 @@
+"""The dimensions that Dynamo has made dynamic in a graph. It passes each as a number."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from harl.core.ranges import Coverage, Ranges, Sizes
+from harl.core.settings import RANGES
+from harl.core.shapes import ranges_of
+from harl.core.sizes import symbol, value_of, varies
+from harl.graph.graph import Graph
+from harl.graph.importers.pytorch.registry import traced
+from harl.graph.importers.pytorch.symbols import Symbols, bounds_of
+
+
+class Dimensions:
+    def __init__(self, module: GraphModule) -> None:
+        self._places: dict[str, int] = {}
+        """Among the graph's arguments."""
+        known: dict[Any, int] = {}
+        for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            if isinstance(size := traced(node), torch.SymInt) and size.node.expr.is_Symbol:
+                formula = size.node.expr
+                bounds = bounds_of(size.node.shape_env.var_to_range[formula])
+                known[formula], self._places[str(formula)] = symbol(str(formula), *bounds), place
+        self.symbols = Symbols(known)
+
+    def pass_to(self, whole: GraphModule, parts: Collection[str]) -> None:
+        """Each of these submodules is then given their values, as `sizes`."""
+        given = list(whole.graph.find_nodes(op="placeholder"))
+        for node in whole.graph.find_nodes(op="call_module"):
+            if node.target in parts:
+                node.update_kwarg("sizes", {name: given[at] for name, at in self._places.items()})
+        whole.recompile()
+
+    def number(self, like: Any, sizes: Sizes) -> object:
+        """The value of one of PyTorch's symbolic numbers."""
+        if isinstance(like, torch.SymInt):
+            return value_of(self.symbols.size(like), sizes)
+        formula = like.node.expr
+        return like.node.pytype(formula.subs({s: sizes[str(s)] for s in formula.free_symbols}))
+
+
+def coverage_of(graph: Graph, seen: Sizes) -> Coverage:
+    """Round the sizes seen. The last variant of each kernel is right at any larger size too."""
+    ranges = ranges_of([each.shape for each in graph.inputs])
+    counts = [t.size for t in graph.tensors() if varies(t.size)]
+
+    def up_to(least: int) -> Ranges:
+        ends = {name: max(1 << (2 * seen[name] - 1).bit_length(), least) for name in ranges}
+        return {name: (low, min(ends[name], high)) for name, (low, high) in ranges.items()}
+
+    def elements(horizon: int) -> int:
+        sizes = {name: high for name, (_, high) in up_to(horizon).items()}
+        return sum(value_of(count, sizes) for count in counts)
+
+    horizon = RANGES.horizon
+    while horizon and elements(horizon) > RANGES.horizon_elements:
+        horizon //= 2
+    usual = {
+        name: (max(seen[name] // RANGES.near, low), min(max(seen[name], 1) * RANGES.near, high))
+        for name, (low, high) in up_to(horizon).items()
+    }
+    return Coverage(up_to(horizon), usual)
