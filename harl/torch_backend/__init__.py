@@ -52,6 +52,7 @@ class _Compiled:
         from torch._functorch.aot_autograd import aot_module_simplified
 
         from harl.graph.importers.pytorch.translator import decompositions
+        from harl.torch_backend.dimensions import assume_alike
 
         self._graph, self._options, self._trains = graph, options, tracks_gradients(examples)
         self._warning: str | None = None
@@ -59,6 +60,7 @@ class _Compiled:
         self._run: Callable[..., object] | None = None
         self._eager = False
         mode: Any = torch._guards.TracingContext.get().fake_mode
+        assume_alike(graph)
         inputs = list(examples)
         for number, node in enumerate(graph.graph.find_nodes(op="placeholder")):
             if self._trains and isinstance(inputs[number], torch.Tensor):

@@ -12,11 +12,46 @@ from harl.core.shapes import ranges_of
 from harl.core.sizes import symbol, value_of, varies
 from harl.graph.graph import Graph
 from harl.graph.importers.pytorch.registry import traced
-from harl.graph.importers.pytorch.symbols import Symbols, bounds_of
+from harl.graph.importers.pytorch.symbols import Symbols, bounds_of, traced_at
+
+
+def assume_alike(graph: GraphModule) -> None:
+    """Inputs that have had one shape are taken to keep it, as the layers of a cache do.
+
+    Dynamo gives each its own symbols, so each would get its own kernels. It guards what is assumed.
+    """
+    first: dict[tuple[int, ...], torch.Tensor] = {}
+    for node in graph.graph.find_nodes(op="placeholder"):
+        if isinstance(like := node.meta.get("example_value"), torch.Tensor):
+            other = first.setdefault(tuple(map(traced_at, like.shape)), like)
+            for pair in zip(like.shape, other.shape, strict=True):
+                _assume_equal(*pair)
+
+
+def _assume_equal(a: object, b: object) -> None:
+    both = isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt)
+    if both and a.node.hint is not None and a.node.hint == b.node.hint:  # type: ignore[attr-defined]
+        torch._check(bool(a == b))
+
+
+def _check_attention(module: GraphModule) -> None:
+    """PyTorch traces it without noting which of its sizes must agree."""
+    for node in module.graph.nodes:
+        if "scaled_dot_product" in str(node.target):
+            query, key, value = map(traced, node.args[:3])
+            pairs = [(key.shape[-2], value.shape[-2])]
+            pairs += [(query.shape[0], each.shape[0]) for each in (key, value)]
+            masks = [traced(each) for each in node.all_input_nodes if each not in node.args[:3]]
+            for mask in (each for each in masks if isinstance(each, torch.Tensor)):
+                sizes = key.shape[-2], *query.shape[-2::-1]
+                pairs += zip(mask.shape[::-1], sizes, strict=False)
+            for pair in pairs:
+                _assume_equal(*pair)
 
 
 class Dimensions:
     def __init__(self, module: GraphModule) -> None:
+        _check_attention(module)
         self._places: dict[str, int] = {}
         """Among the graph's arguments."""
         known: dict[Any, int] = {}
