@@ -14,9 +14,9 @@ from harl.torch_backend import OPTIONS
 SHARED = "time_limit_s max_trials work_dir seed rpc"
 ARGUMENTS = {
     "tune": f"workload target * {SHARED} inputs verbose max_workers warm_start objectives "
-    "max_workspace_bytes",
+    "max_workspace_bytes ranges",
     "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start "
-    "check_inputs tolerance",
+    "check_inputs tolerance dynamic_shapes ranges",
     "load": "path",
     "Rpc": "host port keys",
 }
@@ -24,7 +24,7 @@ CLASSES = ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "HarlSpace", 
 DEVICE = "--target --rpc --key"
 FLAGS = {
     "tune": f"workload {DEVICE} --time --max-trials --work-dir --seed --max-workers --warm-start "
-    "--objectives --max-workspace --shape --tolerance --export --compare --json",
+    "--objectives --max-workspace --shape --range --tolerance --export --compare --json",
     "report": "folder --html --csv",
     "doctor": DEVICE,
 }

@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 from harl.core.limits import Limits
+from harl.core.settings import RANGES
 from harl.driver import request
 from tests.helpers import ROOT
 
@@ -27,8 +28,9 @@ PAGES = ["README.md", "docs/tuning.md", "docs/networks.md", "docs/objectives.md"
         ("bert", "HARL"),
     ],
 )
-def test_the_tutorial_runs(name, printed, monkeypatch, capsys):
+def test_the_tutorial_runs(name, printed, monkeypatch, capsys, override):
     if name == "bert":
+        override(RANGES, product_cells=1, other_cells=1)
         try:
             transformers.AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         except OSError:

@@ -1,4 +1,4 @@
-"""A pretrained sentence encoder: the same embeddings, sooner. Usage: python bert.py [SECONDS]
+"""One tuned encoder for any batch and length, unpadded. Usage: python bert.py [SECONDS]
 
 It needs the `transformers` extra, and downloads 90 MB from Hugging Face.
 """
@@ -8,43 +8,52 @@ import sys
 import time
 
 import torch
+from torch.export import Dim
 from transformers import AutoModel, AutoTokenizer
 
 import harl
 
-SECONDS = float(sys.argv[1]) if len(sys.argv) > 1 else 120
+SECONDS = float(sys.argv[1]) if len(sys.argv) > 1 else 300
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-SENTENCES = ["A cat sits on the mat.", "A kitten rests on a rug.", "Interest rates rose again."]
+REQUESTS = [
+    ["Rain."],
+    ["A cat sits on the mat.", "A kitten rests on a rug.", "Interest rates rose again."],
+    ["The ferry leaves at six, unless the wind turns, and then it waits for the tide. " * 9],
+    [f"Order {number} has left the warehouse{', at last' * number}." for number in range(8)],
+]
 
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME).eval()
+torch.set_grad_enabled(False)
 
 
-def tokens(sentence):
-    """Kernels are tuned for fixed shapes, so every sentence is padded to one length."""
-    return tokenizer(sentence, padding="max_length", max_length=64, return_tensors="pt")
+def tokens(sentences):
+    """A batch is only as long as its longest sentence."""
+    return tokenizer(sentences, padding=True, truncation=True, max_length=256, return_tensors="pt")
 
 
-def embedding(encoder, inputs):
-    words = encoder(**inputs)[0][inputs["attention_mask"] == 1]
-    return torch.nn.functional.normalize(words.mean(0), dim=0)
+def embeddings(encoder, inputs):
+    words = encoder(**inputs)[0] * inputs["attention_mask"][..., None]
+    return torch.nn.functional.normalize(words.sum(1))
 
 
 def latency_ms(encoder, inputs):
-    time.sleep(0.2)  # The other side's threads go on spinning for a moment.
+    time.sleep(0.1)  # The other side's threads go on spinning for a moment.
     samples = []
-    for _ in range(15):
+    for _ in range(5):
         began = time.perf_counter()
         encoder(**inputs)
         samples.append(time.perf_counter() - began)
     return statistics.median(samples) * 1e3
 
 
-net = harl.tune_network(model, tokens(SENTENCES[0]), time_limit_s=SECONDS)
+example, axes = tokens(REQUESTS[0]), {0: Dim("batch", max=8), 1: Dim("length", max=256)}
+shapes = dict.fromkeys(example, axes)
+harl.tune_network(model, example, dynamic_shapes=shapes, time_limit_s=SECONDS).export("minilm.so")
 
-with torch.no_grad():
-    ours, theirs = (torch.stack([embedding(f, tokens(s)) for s in SENTENCES]) for f in (net, model))
+net = harl.load("minilm.so")  # This is all that a server does.
+for inputs in map(tokens, REQUESTS):
+    ours, theirs = (embeddings(each, inputs) for each in (net, model))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
-    for sentence, similarity in zip(SENTENCES, ours @ ours[0], strict=True):
-        print(f"{similarity:5.2f}  {sentence}")
-    inputs = tokens(SENTENCES[0])
-    print(f"PyTorch {latency_ms(model, inputs):.1f} ms, HARL {latency_ms(net, inputs):.1f} ms")
+    batch, length = inputs["input_ids"].shape
+    eager_ms, ours_ms = (latency_ms(each, inputs) for each in (model, net))
+    print(f"{batch} x {length:3} tokens: PyTorch {eager_ms:.1f} ms, HARL {ours_ms:.1f} ms")

@@ -125,6 +125,18 @@ def network(trials: int) -> str:
     return f"with PyTorch on the {TORCH_DEVICE}"
 
 
+def ranges(trials: int) -> str:
+    model = nn.Sequential(nn.Linear(24, 40), nn.Softmax(0)).eval().requires_grad_(False)
+    shapes = ({0: torch.export.Dim("rows", max=300)},)
+    with options(trials) as given:
+        net = harl.tune_network(model, torch.ones(1, 24), "cuda", dynamic_shapes=shapes, **given)
+    for rows in (1, 37, 300):
+        x = torch.randn(rows, 24)
+        output = net(x.to(TORCH_DEVICE)).cpu()
+        torch.testing.assert_close(output, model(x), atol=1e-5, rtol=1e-3)
+    return f"{len(net._shares)} variants"
+
+
 def torch_compile(trials: int) -> str:
     model = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 8)).eval().to(TORCH_DEVICE)
     x = torch.randn(5, 24, device=TORCH_DEVICE)
@@ -136,4 +148,4 @@ def torch_compile(trials: int) -> str:
     return f"with PyTorch on the {TORCH_DEVICE}"
 
 
-CHECKS = kernels, operator, faults, rpc, network, torch_compile
+CHECKS = kernels, operator, faults, rpc, network, ranges, torch_compile

@@ -7,7 +7,6 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,12 +14,12 @@ from typing import Any
 
 import click
 
+from benchmarks.engines import in_turn
 from benchmarks.harl_run import watched
 from benchmarks.peers import ROOT, machine_name
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder
-from benchmarks.turns import PAUSE_S, paired, table
-from harl.report.compare import turn_s
+from benchmarks.turns import paired, table
 from harl.workloads import models
 
 ROUNDS = 15
@@ -118,20 +117,7 @@ def _judge(name: str, folder: Path, threads: int) -> dict[str, list[float]]:
         for actual, wanted in zip(arrays.flattened(call()), expected, strict=True):
             error = (arrays.to_torch(actual) - wanted).abs().max() / wanted.std()
             assert error < 1e-3, f"{side} is off by {error} standard deviations"
-    times: dict[str, list[float]] = {side: [] for side in calls}
-    for _ in range(ROUNDS):
-        for side, call in calls.items():
-            time.sleep(PAUSE_S)
-            _warm_up(call)
-            times[side].append(turn_s(call))
-    return times
-
-
-def _warm_up(call: Callable[[], Any]) -> None:
-    """Threads that have slept may wake on one core, which makes a library four times as slow."""
-    until = time.monotonic() + WARM_UP_S
-    while time.monotonic() < until:
-        call()
+    return in_turn(calls, ROUNDS, WARM_UP_S)
 
 
 if __name__ == "__main__":

@@ -59,9 +59,11 @@ def _device() -> DeviceSpec:
     return DeviceSpec(local_target({"kind": "llvm"}, claim_threads(None)), vector_maths=True)
 
 
-def network_of(source: Any, inputs: Sequence[Any]) -> tuple[Network, Model]:
+def network_of(
+    source: Any, inputs: Sequence[Any], dynamic_shapes: Any = None
+) -> tuple[Network, Model]:
     """Unscheduled, and without the check that would turn a wrong result into a refusal."""
-    model, device = model_of(source, tuple(inputs)), _device()
+    model, device = model_of(source, tuple(inputs), dynamic_shapes), _device()
     program = lower(model.graph, device.hardware)
     signature = Signature(model.inputs, device.config, model.outputs)
     mod = program.assemble([0] * len(program.weights.choices), {})

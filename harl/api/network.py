@@ -19,6 +19,8 @@ from harl.graph.verifier import Verifier
 from harl.measure.arguments import arguments_of
 from harl.measure.devices import absent_device, device_for
 from harl.report.progress import Progress
+from harl.report.settings import REPORT
+from harl.report.sweep import network_sweep
 from harl.results.network import TunedNetwork
 from harl.runtime.signature import Signature
 from harl.search_policies.meta_schedule.spaces import our_sketches, plain_sketches, sketches_for
@@ -46,6 +48,8 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
             build, before = builder.build(), [task.ranking.incumbent for task in tasks.values()]
         weights = program.weights.among(list(tasks))
         reserve_s = build.seconds + DRIVER.choice_s * len(set(map(str, weights.choices)))
+        sweeps = bool(signature.ranges and model.library and device.rpc is None)
+        reserve_s += REPORT.sweep_s * sweeps
         stopped = Driver(run, list(tasks.values()), weights, reserve_s).tune()
         if [task.ranking.incumbent for task in tasks.values()] != before:
             del build  # Its buffers are freed before the next network takes its own.
@@ -59,6 +63,8 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
         if run.log.writable and (run.begun or not known):
             shares = build.applied.shares
             run.record(NetworkEntry(name=model.name, latency_s=build.latency_s, subgraphs=shares))
+        if sweeps and run.budget.trials and (sweep := network_sweep(model, build.network._run)):
+            run.record(sweep)
         run.end(stopped)
         if not run.budget.trials and stopped == "at the time limit":
             run.say(

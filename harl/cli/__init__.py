@@ -15,7 +15,6 @@ from harl import __version__
 from harl.api import goals, tuning
 from harl.build.workers import ForkServer
 from harl.cli.backtraces import read_symbols_early
-from harl.core import units
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
@@ -114,12 +113,8 @@ def tune(*, workload: str, export: str | None, compare: bool, as_json: bool, **t
             fields["exported"] = str(result.export(export))
             text += f"\nExported to {fields['exported']}"
         if compare and not status:
-            library, library_s, ratio = comparison.compare(workload, result)
-            fields["library"] = {"name": library, "latency_s": library_s, "speed_over_it": ratio}
-            text += (
-                f"\nTimed in turn, it runs at {ratio:.2f} times the speed of the fastest library, "
-                f"{library} ({units.latency(library_s)})."
-            )
+            said, fields["library"] = summary.compared(comparison.compare(workload, result))
+            text += f"\n{said}"
     click.echo(json.dumps(fields) if as_json else text)
     sys.exit(status)
 

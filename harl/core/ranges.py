@@ -7,17 +7,18 @@ import itertools
 import math
 import numbers
 import operator
+import random
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from harl.core.dtypes import Array
 from harl.core.errors import HarlError, suggestion
 from harl.core.settings import RANGES
 from harl.core.sizes import UNBOUNDED
+
+if TYPE_CHECKING:
+    from harl.core.dtypes import Array
 
 Ranges = dict[str, tuple[int, int]]
 """By name, with both ends included."""
@@ -101,7 +102,7 @@ def cells_of(ranges: Ranges, most: int) -> list[Ranges]:
         counts[name] += 1
     sides = []
     for name, (low, high) in ranges.items():
-        cuts = np.geomspace(max(low, 1), high, counts[name] + 1)[1:-1]
+        cuts = _spaced(low, high, counts[name])[1:-1]
         ends = sorted({low - 1, *(int(cut + 1e-6) for cut in cuts), high})
         sides.append([(before + 1, end) for before, end in itertools.pairwise(ends)])
     return [dict(zip(ranges, cell, strict=True)) for cell in itertools.product(*sides)]
@@ -126,11 +127,18 @@ def corners_of(ranges: Ranges) -> list[Sizes]:
     return list({str(each): each for each in found}.values())
 
 
+def along(ranges: Ranges, count: int) -> list[Sizes]:
+    """Up to so many, from all the lower ends to all the upper ones, in even ratios."""
+    columns = [_spaced(low, high, count - 1) for low, high in ranges.values()]
+    rows = dict.fromkeys(tuple(round(each[n]) for each in columns) for n in range(count))
+    return [dict(zip(ranges, row, strict=True)) for row in rows]
+
+
 def drawn_from(ranges: Ranges, count: int = RANGES.draws) -> list[Sizes]:
     """Evenly on a logarithmic scale, and the same each time."""
-    random = np.random.default_rng(0)
+    shuffled = random.Random(0).sample
     columns = [
-        random.permutation(np.geomspace(max(low, 1), high + 1, count, endpoint=False) + 1e-6)
+        shuffled([size + 1e-6 for size in _spaced(low, high + 1, count)[:-1]], count)
         for low, high in ranges.values()
     ]
     return [dict(zip(ranges, map(int, row), strict=True)) for row in zip(*columns, strict=True)]
@@ -140,10 +148,15 @@ def holds(cell: Ranges, sizes: Sizes) -> bool:
     return all(low <= sizes[name] <= high for name, (low, high) in cell.items())
 
 
-def resized(sample: Array, shape: Sequence[int]) -> Array:
+def resized(sample: "Array", shape: Sequence[int]) -> "Array":
     """Cut or repeated along each axis."""
     for axis, size in enumerate(shape):
         sample = (
             sample if sample.shape[axis] == size else sample.take(range(size), axis, mode="wrap")
         )
     return sample
+
+
+def _spaced(low: int, high: int, steps: int) -> list[float]:
+    """From end to end, in even ratios."""
+    return [max(low, 1) * (high / max(low, 1)) ** (n / steps) for n in range(steps + 1)]

@@ -1,6 +1,8 @@
 """A report as one self-contained page. It has no script, and loads nothing."""
 
 import base64
+import contextlib
+from collections import defaultdict
 from html import escape
 
 from harl.build.workers import ForkServer, Worker, WorkerError
@@ -8,6 +10,7 @@ from harl.report import findings
 from harl.report.code import Printer
 from harl.report.reading import FolderView, TaskView
 from harl.report.settings import REPORT
+from harl.report.sweep import OperatorSweep
 from harl.report.text import printable
 
 _STYLE = """
@@ -33,6 +36,7 @@ def page(view: FolderView, server: ForkServer) -> str:
 
     title = _text(f"HARL report: {view.path.absolute().name}")
     facts = "".join(f"<dt>{name}<dd>{_text(value)}" for name, value in findings.facts(view))
+    _time_ranges(view, server)
     figures = "".join(_figure(*each) for each in plots.figures(view))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -48,6 +52,24 @@ def page(view: FolderView, server: ForkServer) -> str:
         parts.append(f"<h2>The winning schedule{'s' * (len(winners) > 1)}</h2>")
         parts += [_schedule(task, printer, opened=len(winners) == 1) for task in winners]
     return "\n".join([*parts, "</html>\n"])
+
+
+def _time_ranges(view: FolderView, server: ForkServer) -> None:
+    """An operator's variants are timed now, unless that would disturb a run."""
+    variants: defaultdict[str, list[TaskView]] = defaultdict(list)
+    for task in view.tasks if view.stopped and view.network is None else ():
+        name, varies, _ = task.name.rpartition(" at ")
+        variants[name] += [task] if varies and task.module and task.latency_s else []
+    for name, tasks in variants.items():
+        tasks = [t for t in tasks if t.history.task.target == tasks[-1].history.task.target]
+        stored = [(t.module or "", b.trace) for t in tasks if (b := t.history.ranking.incumbent)]
+        if stored:
+            given = name, stored, tasks[0].history.task.target
+            with contextlib.suppress(WorkerError):
+                sweep = Worker(server, OperatorSweep).call(
+                    REPORT.code_timeout_s, OperatorSweep.timed, *given
+                )
+                view.sweeps |= {name: sweep} if sweep else {}
 
 
 def _figure(title: str, caption: str, svg: bytes) -> str:

@@ -1,6 +1,7 @@
 """A report's figures, each as a title, a caption and an SVG."""
 
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -42,11 +43,29 @@ Plot = tuple[str, str, Figure]
 def figures(view: FolderView) -> list[tuple[str, str, bytes]]:
     drawn = []
     with matplotlib.rc_context(_STYLE):
-        for draw in (_progress, _shares, _predictions, _agent, _trade_off):
+        for draw in (_sweeps, _progress, _shares, _predictions, _agent, _trade_off):
             for title, caption, figure in draw(view):
                 figure.savefig(svg := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
                 drawn.append((title, caption, svg.getvalue()))
     return drawn
+
+
+def _sweeps(view: FolderView) -> Iterator[Plot]:
+    for sweep in (each for each in view.sweeps.values() if each.sizes):
+        label = printable(" x ".join(sweep.sizes[0]))[:60]
+        sizes = [math.prod(each.values()) for each in sweep.sizes]
+        work = [each / 1e9 for each in sweep.flops] or sizes
+        figure, axes = _axes(label, "GFLOPS" if sweep.flops else f"{label}, a second")
+        sides = ("HARL", sweep.latencies_s, BLUE), (sweep.library, sweep.library_s, ORANGE)
+        for name, latencies_s, colour in sides:
+            if points := [(n, w / s) for n, w, s in zip(sizes, work, latencies_s, strict=False)]:
+                axes.plot(*np.array(points).T, "o-", color=colour, label=printable(name or ""))
+        axes.set(xscale="log", ylim=(0, None))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.98), ncols=2)
+        when = "for this report" if sweep.flops else "as its run ended"
+        yield "Speed against size", f"{printable(sweep.name)}, timed once {when}.", figure
 
 
 def _progress(view: FolderView) -> Iterator[Plot]:

@@ -16,6 +16,7 @@ from harl.store.entries import (
     EndEntry,
     NetworkEntry,
     RunEntry,
+    SweepEntry,
     TaskEntry,
     TrialEntry,
     WinnerEntry,
@@ -54,6 +55,7 @@ class FolderView:
     is_stock: bool
     tasks: list[TaskView] = field(default_factory=list)
     network: NetworkEntry | None = None
+    sweeps: dict[str, SweepEntry] = field(default_factory=dict)
     stopped: str | None = None
     """None while a run is under way, and after one was killed."""
     seconds: Counter[str] = field(default_factory=Counter)
@@ -109,6 +111,8 @@ def _view(view: FolderView, entries: log.Entries) -> FolderView:
                     tasks[entry.task] = _task(entry.task, entry.task, {})
             case NetworkEntry():
                 view.network = entry
+            case SweepEntry():
+                view.sweeps[entry.name] = entry
     view.seconds.update(phases)
     view.agent = entries.of(AgentEntry)
     workloads = {entry.id: entry for entry in entries.of(WorkloadEntry)}

@@ -11,6 +11,9 @@ class ReportSettings:
     vector_points: int = 1000  # More are drawn as one image, to keep the page small.
     code_timeout_s: float = 120.0  # For TVM's import and one replay.
     rounds: int = 9  # Of the winner and the libraries in turn.
+    sweep_sizes: int = 10  # Of a range, from end to end,
+    sweep_rounds: int = 3  # with so many rounds at each.
+    sweep_s: float = 4.0  # For a network and its library at all of them.
     turn_s: float = 0.05  # A turn has four calls and lasts this long,
     long_turn_s: float = 0.3  # or ends after this.
     pause_s: float = 0.2  # For the threads of the pool that ran last to stop spinning.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from harl.core.trial import Trial
 from harl.report.settings import REPORT
 
 if TYPE_CHECKING:
+    from harl.report.compare import Comparison
     from harl.results.network import TunedNetwork
     from harl.results.operator import Result
 
@@ -69,6 +71,23 @@ def _spelling(result: Result) -> str:
         target = str(result.target)
     named = repr(workload) if isinstance(workload, str) else "workload"
     return named if target is None else f"{named}, {target!r}"
+
+
+def compared(found: Sequence[Comparison]) -> tuple[str, dict[str, object]]:
+    """In words, and for JSON. Over a range, the figures are geometric means."""
+    name = statistics.mode(each.library for each in found)
+    library_s = statistics.geometric_mean(each.library_s for each in found)
+    ratio = statistics.geometric_mean(each.speed_over_it for each in found)
+    fields: dict[str, object] = {"name": name, "latency_s": library_s, "speed_over_it": ratio}
+    text = f"Timed in turn, it runs at {ratio:.2f} times the speed of the fastest library"
+    if not found[0].sizes:
+        return f"{text}, {name} ({units.latency(library_s)}).", fields
+    lines = [
+        f"  {each.speed_over_it:5.2f}  {each.library:<7}{units.latency(each.library_s):>10}  at "
+        + ", ".join(f"{label}={size}" for label, size in each.sizes.items())
+        for each in found
+    ]
+    return "\n".join([f"{text}:", *lines]), fields | {"sizes": list(map(vars, found))}
 
 
 def network_summary(network: TunedNetwork) -> str:

@@ -106,8 +106,8 @@ def sizes_of(inputs: Sequence[Input], arrays: Sequence[Any], where: str = "") ->
         expected = zip(wanted.shape, shape_at(wanted.shape, sizes), array.shape, strict=True)
         for size, value, seen in expected:
             if value != seen:
-                name = name_of(size)
-                other = f"{inputs[sources[name].number].name} has" if name else "it should be"
+                bare = name_of(size)
+                other = f"{inputs[sources[bare].number].name} has" if bare else "it should be"
                 raise HarlError(
                     f"The inputs{where} disagree on {size}: {wanted.name} has {seen}, and "
                     f"{other} {value}."

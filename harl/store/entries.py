@@ -134,6 +134,15 @@ class NetworkEntry(Entry, kw_only=True):
     subgraphs: list[Share]
 
 
+class SweepEntry(Entry, kw_only=True):
+    name: str
+    sizes: list[dict[str, Annotated[int, Meta(ge=1, lt=2**31)]]]
+    latencies_s: list[Seconds]
+    library: str | None = None
+    library_s: list[Seconds] = []
+    flops: list[Annotated[float, Meta(ge=0)]] = []
+
+
 class EndEntry(Entry, kw_only=True):
     stopped: str
     seconds: dict[str, Elapsed] = {}

@@ -34,7 +34,7 @@ def dispatching(variants: Sequence[tirx.PrimFunc], ranges: Ranges) -> tirx.PrimF
 def _chosen(variants: Sequence[tirx.PrimFunc], names: Sequence[str], ranges: Ranges) -> tirx.Stmt:
     if not names:
         (variant,) = variants
-        root, guards = variant.body.block, _guards(variant, ranges) if ranges else []
+        root, guards = _without_axes(variant).body.block, _guards(variant, ranges) if ranges else []
         steps = [*guards, *map(tirx.AllocBuffer, root.alloc_buffers), root.body]
         return tirx.SeqStmt(steps) if len(steps) > 1 else root.body
     var = Variables.of(variants[0]).by_name[names[0]]
@@ -43,6 +43,14 @@ def _chosen(variants: Sequence[tirx.PrimFunc], names: Sequence[str], ranges: Ran
     for end, branch in reversed(earlier):
         body = tirx.IfThenElse(var <= end, branch, body)
     return body
+
+
+def _without_axes(variant: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Unscheduled variants share their blocks' variables, which may be defined only once."""
+    if len(find(variant.body, s_tir.SBlock)) == 1:
+        return variant
+    steps = s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque()
+    return tvm.transform.Sequential(steps)(tvm.IRModule({"main": variant}))["main"]
 
 
 def _guards(variant: tirx.PrimFunc, ranges: Ranges) -> list[tirx.Stmt]:

@@ -83,10 +83,13 @@ def _operator(func: tirx.PrimFunc, name: str | None) -> Operator:
     name = name or (max(blocks, key=lambda b: b.iterations).name if symbol == "main" else symbol)
     flops, variables = 0.0, Variables.of(func)
     with ignoring_schedule_errors():
-        mods = [mod.from_expr(_fixed(func, sizes)) for sizes in measured_in(variables.cell)]
-        counts = [float(s_tir.analysis.estimate_tir_flops(each)) for each in mods]
+        counts = [flops_at(func, sizes) for sizes in measured_in(variables.cell)]
         flops = math.prod(counts) ** (1 / len(counts))
     return Operator(name, mod, flops, variables.cell)
+
+
+def flops_at(func: tirx.PrimFunc, sizes: Sizes) -> float:
+    return float(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": _fixed(func, sizes)})))
 
 
 def _function(workload: object) -> tirx.PrimFunc:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from harl.core.ranges import Coverage, Ranges, Sizes
 from harl.core.settings import RANGES
@@ -31,7 +32,7 @@ def assume_alike(graph: GraphModule) -> None:
 def _assume_equal(a: object, b: object) -> None:
     both = isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt)
     if both and a.node.hint is not None and a.node.hint == b.node.hint:  # type: ignore[attr-defined]
-        torch._check(bool(a == b))
+        guard_bool(a == b)
 
 
 def _check_attention(module: GraphModule) -> None:

@@ -26,7 +26,7 @@ from harl.store.entries import NetworkEntry, TrialEntry
 if TYPE_CHECKING:
     from harl.torch_backend.dimensions import Dimensions
 
-Call = Callable[[Sequence[torch.Tensor], Sizes], object]
+Call = Callable[[Sequence[torch.Tensor], Sizes], Any]
 
 MAX_WEIGHT_SETS = 32
 """PyTorch gives one graph to all the layers of one class, if it compiles them one by one."""

@@ -38,8 +38,8 @@ LogFile = str | os.PathLike[str]
 class HarlPolicy(auto_scheduler.SketchPolicy):
     """The HARL search, as the `search_policy=` of `SearchTask.tune` or of a `TaskScheduler`.
 
-    It takes `SketchPolicy`'s arguments, and searches the same sketches. As with `SketchPolicy`, no
-    kernel's output is checked.
+    It takes `SketchPolicy`'s arguments, and searches the same sketches, on a CPU also with packed
+    inputs. As with `SketchPolicy`, no kernel's output is checked.
 
     Args:
         program_cost_model: Accepted and unused: HARL trains its own.

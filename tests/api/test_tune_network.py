@@ -234,7 +234,7 @@ def dynamic_program():
         (lambda: Calls(lambda x: x + torch.rand(8)).eval(), "random numbers.*outside our scope"),
         (lambda: Calls(lambda x: x.add_(1)).eval(), "changes x in place"),
         (lambda: Calls(lambda x: x if x.sum() > 0 else -x).eval(), "can't trace"),
-        (dynamic_program, "dynamic dimension.*without dynamic_shapes"),
+        (dynamic_program, "x_dim0 has no upper bound"),
         (lambda: "resnet5", "no file resnet5"),
         (lambda: "bert:batch=0", "from 1 to"),
         (lambda: "bert:seqence=8", "Did you mean 'sequence'"),

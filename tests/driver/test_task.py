@@ -100,7 +100,7 @@ def test_a_device_on_which_every_stored_kernel_fails_does_not_spoil_them_all(sim
 @pytest.mark.parametrize("as_bf4e84c_wrote_it", [False, True])
 def test_a_passing_failure_is_neither_taught_nor_excluded(simulated, taught, as_bf4e84c_wrote_it):
     simulated.build_errors += ["build: timed out after 1.0 s", "build: MemoryError", "build: no"]
-    tune(max_trials=4)
+    tune(max_trials=4, max_workers=1)
     assert sorted(label is None for label in taught) == [False, True]
     if as_bf4e84c_wrote_it:
         rewrite(lambda entry: {key: entry[key] for key in entry if key != "transient"})

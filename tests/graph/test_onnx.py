@@ -285,8 +285,7 @@ def test_all_that_cannot_be_taken_is_named_in_one_message_with_its_place():
         "  RandomNormalLike draws random numbers, which is outside our scope. It is at noise.",
         "  my.Own is not implemented. It is at own.",
         "  Relu has slope=2.0, which is not implemented. It is at odd.",
-        "  NonZero gives a shape that depends on the data, and kernels are tuned for fixed shapes. "
-        "It is at places.",
+        "  NonZero gives a shape that depends on the data. It is at places.",
         "  SequenceConstruct works on sequences, which is outside our scope. It is at list.",
         "  Cast works on strings, which is outside our scope. It is at text.",
     ]

@@ -236,8 +236,7 @@ def test_all_that_cannot_be_taken_is_named_in_one_message_with_its_place():
     assert str(caught.value).splitlines()[1:] == [
         "  randn draws random numbers, which is outside our scope. It is at 1 (node randn).",
         "  linalg_ldl_factor_ex is not implemented. It is at 2 (node linalg_ldl_factor_ex).",
-        "  nonzero gives a shape that depends on the data, and kernels are tuned for fixed shapes. "
-        "It is at 2 (node nonzero).",
+        "  nonzero gives a shape that depends on the data. It is at 2 (node nonzero).",
     ]
 
 

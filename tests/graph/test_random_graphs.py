@@ -1,12 +1,16 @@
 """Random small graphs against eager PyTorch. They exercise the passes, and the fusion."""
 
 import os
+from functools import partial
 
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
+from torch.export import Dim
 from torch.nn import functional as F
 
+from benchmarks.operators.cases import network_of
+from harl import HarlError
 from tests.graph.support import assert_as_eager
 
 
@@ -77,3 +81,42 @@ def test_a_random_graph_computes_what_eager_does(shape, steps, also):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     scale = max(float(each.abs().max()) for each in model(x))
     assert_as_eager(model, [x], atol=1e-4 * max(scale, 1))
+
+
+# These keep the first two axes apart, and the second fixed.
+ANY_SIZE = [
+    *(convolved, normed, STEPS[5], STEPS[7], STEPS[12], STEPS[13], STEPS[15], STEPS[19], STEPS[20]),
+    lambda x, y, n: x.transpose(2, 3),
+    lambda x, y, n: x.flatten(2).unsqueeze(2 + n % 2),
+    lambda x, y, n: torch.cat([x, x[:, :, -1:].tanh()], 2),
+    lambda x, y, n: x * y.mean((1, 2, 3), keepdim=True),
+    lambda x, y, n: F.linear(x.movedim(1, -1), weights(4, 4), weights(4)).movedim(-1, 1),
+    lambda x, y, n: (x @ x.mT / 4).tril(),
+    lambda x, y, n: x.sort(n % 4).values,
+    lambda x, y, n: F.interpolate(x, scale_factor=2),
+]
+
+
+@settings(max_examples=int(os.environ.get("HARL_RANDOM_GRAPHS", "3")), phases=[Phase.generate])
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(range(len(ANY_SIZE))), NUMBERS, NUMBERS), min_size=2, max_size=5
+    )
+)
+def test_a_random_graph_computes_that_at_any_size(steps):
+    def model(x):
+        values = [x]
+        for step, earlier, number in steps:
+            values.append(ANY_SIZE[step](values[-1], values[earlier % len(values)], number))
+        return values[-1]
+
+    shapes = (3, 4, 13, 5), (1, 4, 9, 5), (5, 4, 18, 5)
+    inputs = [[torch.randn(each, generator=torch.Generator().manual_seed(0))] for each in shapes]
+    axes = {0: Dim("batch", max=5), 2: Dim("rows", min=9, max=18)}
+    scale = max(float(model(*each).abs().max()) for each in inputs)
+    try:
+        compile = partial(network_of, dynamic_shapes=((axes,),))
+        assert_as_eager(model, *inputs, atol=1e-4 * max(scale, 1), compile=compile)
+    except HarlError as error:
+        assume("torch.export can't trace" not in str(error))
+        raise

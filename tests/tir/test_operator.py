@@ -28,7 +28,7 @@ def test_each_form_is_the_same_operator(form):
     ("workload", "message"),
     [
         ("gemm:1000000x1000000x8", "too large for memory.*smaller sizes"),
-        (doubled(te.var("n")), "x has the symbolic extent n"),
+        (doubled(te.var("n")), "has the symbolic extent n"),
         (doubled(0), "must be at least 1"),
         (
             tvm.IRModule({"f": FUNC, "g": FUNC.with_attr("global_symbol", "g")}),

@@ -85,12 +85,37 @@ def test_changed_weights_are_followed_and_gradients_are_right(simulated):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-def test_a_graph_with_a_dynamic_dimension_runs_eagerly_with_one_warning():
-    fast = torch.compile(lambda x: x.relu(), backend=backend, dynamic=True)
-    with pytest.warns(UserWarning, match="dynamic=False") as caught:
-        outputs = [fast(x := torch.rand(8)), fast(x)]
-    assert sum("HARL" in str(each.message) for each in caught) == 1
-    torch.testing.assert_close(outputs, [x] * 2)
+def test_a_dynamic_dimension_is_compiled_once_for_any_size_and_has_gradients(calls):
+    def model(x, shift):
+        return (x[1:] / len(x) ** 0.5 + shift).t(), len(x) * 2
+
+    fast = torch.compile(
+        model, backend=backend, dynamic=True, options={"max_trials": 0, "work_dir": "work"}
+    )
+    for rows in (5, 9, 3000):
+        x = torch.randn(rows, 3, requires_grad=True)
+        ours, theirs = (f(x, rows + 7) for f in (fast, model))
+        torch.testing.assert_close(ours, theirs, check_stride=True)
+        torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), x) for y in (ours, theirs)))
+    assert (len(calls), len(set(calls))) == (3, 1)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_decoder_generates_what_eager_does_and_each_step_runs_our_kernels(
+    cache, calls, monkeypatch
+):
+    monkeypatch.setattr("harl.driver.apply_best._untimed", lambda *_, **__: {})  # It is slow.
+    config = transformers.GPT2Config(
+        n_embd=8, n_layer=1, n_head=2, vocab_size=50, eos_token_id=None, bos_token_id=0
+    )
+    torch.manual_seed(0)
+    model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.randint(50, (1, 3))
+    options = {"max_new_tokens": 7, "cache_implementation": cache, "output_logits": True}
+    expected = model.generate(prompt, return_dict_in_generate=True, **options)
+    model.forward = compiled(model.forward, max_trials=0)
+    actual = model.generate(prompt, return_dict_in_generate=True, **options)
+    torch.testing.assert_close(actual.logits, expected.logits)
+    assert (len(calls), len(set(calls))) == (7, 3 if cache == "dynamic" else 2)
 
 
 def test_an_operator_that_cannot_be_taken_splits_the_graph_and_alone_runs_eagerly(calls):

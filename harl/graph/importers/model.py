@@ -43,6 +43,8 @@ class Model:
     """What the format's own reference gives, where the original is another program."""
     fixed: frozenset[str] = frozenset()
     """The inputs that decide a shape, and so must keep the example's values."""
+    library: tuple[str, Callable[[Sequence[Array]], Callable[[], object]]] | None = None
+    """What users run it with, by name, and a way to make a call of that on some inputs."""
     coverage: Coverage | None = None
     """None unless its ranges are PyTorch's guess at what it will be given."""
 

@@ -23,7 +23,14 @@ from harl.search_policies.ansor.logs import same_device
 from harl.search_policies.ansor.sketch import program_key
 from harl.search_policies.ansor.steps import state_of, steps_of
 from tests.helpers import ENVIRONMENT, ROOT
-from tests.search_policies.ansor.support import CPU, assert_right, options, records, task_of
+from tests.search_policies.ansor.support import (
+    CPU,
+    assert_right,
+    assert_state_right,
+    options,
+    records,
+    task_of,
+)
 
 GEMM = "gemm:32x48x16"
 
@@ -125,6 +132,15 @@ np.testing.assert_allclose(arrays[2].numpy(), a @ b, rtol=1e-5)
 assert "harl" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_sketch_that_packs_its_inputs_is_searched_and_is_right(timings):
+    task = task_of(GEMM)
+    task.tune(options(24), search_policy=harl.HarlPolicy(task, seed=1, verbose=0))
+    states = [each.state for each, _ in records()]
+    packed = [s for s in states if any(step[0] == "CHR" for step in steps_of(task, s))]
+    assert 0 < len(packed) < len(states)
+    assert_state_right(task, state_of(task, steps_of(task, packed[0])))
 
 
 def test_trial_count_callbacks_and_verbosity_are_the_users(timings, capfd):

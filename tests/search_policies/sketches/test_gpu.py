@@ -51,7 +51,8 @@ def test_random_knobs_and_stored_kernels_of_version_1_are_right(gpus):
             ("conv2d:7x9x5x11,stride=2,batch=2", new),
             ("dense:40x36x100,activation=gelu,dtype=float16", old),
             ("batch_matmul:3x20x24x40,dtype=bfloat16", new),
-            ("softmax:13x333", old),
+            ("softmax:1..13x1..333", old),
+            ("gemm:1..20x1..30x1..40", new),
         ]
     ):
         mod = operator_of(workload).mod

@@ -65,6 +65,7 @@ def imported(
         partial(_intermediates, proto, translator, original),
         specified=original.by_reference,
         fixed=frozenset(fixed),
+        library=("ONNX Runtime", original.prepared),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import onnx
@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError, brief
+from harl.core.hardware import usable_cores
 
 ONLY_FATAL = 4
 Feed = Mapping[str, Array]
@@ -30,6 +31,16 @@ class Original:
     def by_reference(self, inputs: Sequence[Array]) -> list[Array]:
         feed = dict(zip(self._example, inputs, strict=True))
         return self._ran(lambda *arguments: self._reference().run(*arguments), feed)
+
+    def prepared(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        """A call of ONNX Runtime as users run it."""
+        feed = dict(zip(self._example, inputs, strict=True))
+        return partial(self._ran, lambda *arguments: self._optimised.run(*arguments), feed)
+
+    @cached_property
+    def _optimised(self) -> onnxruntime.InferenceSession:
+        (options := self._options()).intra_op_num_threads = usable_cores()
+        return self._opened(options)
 
     def with_outputs(self, names: Sequence[str]) -> Original:
         model = copy.deepcopy(self._model)
@@ -54,13 +65,20 @@ class Original:
 
     def _session(self) -> onnxruntime.InferenceSession:
         """Unfused, and exact: on some CPUs its products of bytes would saturate."""
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = ONLY_FATAL
+        options = self._options()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return self._opened(options)
+
+    def _options(self) -> onnxruntime.SessionOptions:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = ONLY_FATAL
         folder = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(folder, self._folder)
+        return options
+
+    def _opened(self, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
         outputs = self._model.graph.output
         if any(each.type.tensor_type.elem_type >= onnx.TensorProto.BFLOAT16 for each in outputs):
             raise TypeError("it gives only the types of NumPy")

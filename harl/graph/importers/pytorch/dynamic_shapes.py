@@ -46,7 +46,7 @@ def axes_of(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any) 
 
 def for_tracing(arguments: Arguments, axes: list[Axes]) -> tuple[Arguments, Any]:
     """With their `dynamic_shapes`. `torch.export` would fix a size of one, so that is doubled."""
-    left, shapes = iter(axes), torch.export.ShapesCollection()
+    left, shapes = iter(axes), torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         for axis, dim in (dims := next(left)).items():

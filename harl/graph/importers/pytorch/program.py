@@ -81,7 +81,17 @@ def imported(
         raise RefusedError(list(translator.refusals.values()))
     outputs, order = _outputs(original.returned(example)), _declared_order(module, arguments[1])
     steps = partial(_intermediates, program, translator)
-    return Model(name, graph, inputs, outputs, example, original, steps, order)
+    return Model(
+        name,
+        graph,
+        inputs,
+        outputs,
+        example,
+        original,
+        steps,
+        order,
+        library=("PyTorch", original.prepared),
+    )
 
 
 @dataclass(frozen=True)
@@ -90,15 +100,23 @@ class _Original:
     arguments: Arguments
 
     def returned(self, inputs: Sequence[Array]) -> object:
+        with for_inference(), exactly():
+            return self.prepared(inputs)()
+
+    def prepared(self, inputs: Sequence[Array]) -> Callable[[], object]:
         given = iter(inputs)
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, lambda like: laid_out(like, next(given)), self.arguments
         )
-        try:
-            with for_inference(), exactly():
-                return self.module(*args, **kwargs)
-        except Exception as error:
-            raise HarlError(f"The model fails on these inputs: {brief(error)}") from error
+
+        def call() -> object:
+            try:
+                with torch.no_grad():
+                    return self.module(*args, **kwargs)
+            except Exception as error:
+                raise HarlError(f"The model fails on these inputs: {brief(error)}") from error
+
+        return call
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         return [arrays.to_numpy(each, "An output") for each in _tensors(self.returned(inputs))]
@@ -153,12 +171,13 @@ def _exported(
     except Exception as error:
         # PyTorch says on further lines which ranges the model does take.
         fixes = re.search(r"Suggested fixes:(.*?)(\n\n|$)", str(error), re.DOTALL)
+        cause = str(error).partition("For more information")[0].strip() if fixes else brief(error)
         advice = (
             f" It suggests {'; '.join(map(str.strip, fixes[1].strip().splitlines()))}."
             if fixes
             else ""
         )
-        raise HarlError(f"torch.export can't trace this model: {brief(error)}{advice}") from error
+        raise HarlError(f"torch.export can't trace this model: {cause}{advice}") from error
     finally:
         hook.remove()
 

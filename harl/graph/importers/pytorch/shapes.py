@@ -14,7 +14,7 @@ from harl.graph.ops.checks import forbid
 from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, full, iota, where
 
 ATEN.add("alias clone detach lift_fresh lift_fresh_copy _conj _conj_physical")(lambda x: x)
-ATEN.add("_to_copy", "dtype")(lambda x, *, call: x.astype(call.dtype))
+ATEN.add("_to_copy prims::convert_element_type", "dtype")(lambda x, *, call: x.astype(call.dtype))
 ATEN.add("view _unsafe_view squeeze unsqueeze", "size dim")(
     lambda x, *, call: x.reshape(call.shape)
 )

@@ -86,8 +86,7 @@ class Symbols:
             size, factor = self._scaled(formula.args[0])
             rounding = (factor.denominator - 1) * (kind == "CeilToInt")
             return (size * factor.numerator + rounding) // factor.denominator
-        size: int = functools.reduce(_OF_SIZES[kind], map(self._size, formula.args))
-        return size
+        return functools.reduce(_OF_SIZES[kind], map(self._size, formula.args))
 
     def _scaled(self, formula: Formula) -> tuple[int, Fraction]:
         """A float that is not negative, as a size times a fraction."""

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import Array, is_narrow
-from harl.core.sizes import varies
+from harl.core.sizes import VaryingError, varies
 from harl.graph.importers.converters import (
     DATA_DEPENDENT,
     MISUSES,
@@ -284,6 +284,8 @@ def _fitted(result: Value, like: object, symbols: Symbols) -> Value:
 
     def fitted(x: Tensor) -> Tensor:
         if [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
+            if varies(*x.shape, *shape):
+                raise VaryingError(f"gives the shape {x.shape}, which may not be {shape}")
             raise ValueError(f"its converter gives the shape {x.shape}, not {tuple(shape)}")
         return x.astype(dtype).reshape(shape)
 

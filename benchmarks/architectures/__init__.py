@@ -1,0 +1,1 @@
+"""Twelve kinds of network against ONNX Runtime, OpenVINO and Inductor."""

@@ -1,0 +1,53 @@
+"""Variants with random knobs, joined by their dispatch, on both sides of each boundary."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tvm
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from harl.core.settings import RANGES
+from harl.measure.arguments import arguments_of
+from harl.search_policies.engine.space import Space
+from harl.search_policies.sketches.generated import generated_sketches
+from harl.targets.hardware import hardware_of
+from harl.tir.dispatch import dispatching
+from harl.tir.operator import operator_of
+from tests.helpers import this_machine
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        "gemm:1..30x40x24",
+        "gemm:1..9x1..40x1..35",
+        "conv2d:2..12x3..9x16x16",
+        "layer_norm:1..5x1..70",
+    ],
+)
+@settings(max_examples=1, phases=[Phase.generate])
+@given(seed=st.integers(0, 2**16))
+def test_each_variant_is_right_on_both_sides_of_each_boundary(workload, seed):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(RANGES), "operator_cells", 3)
+        operator, target = operator_of(workload), this_machine()
+        variants, random, funcs = operator.variants(), np.random.default_rng(seed), []
+    for variant in variants:
+        sketches = generated_sketches(variant.mod, hardware_of(target), 0)
+        sketch = sketches[random.integers(len(sketches))]
+        knobs = Space(sketch.description).sample(8, random)[0]
+        funcs.append(sketch.realise(knobs).candidate.mod["main"])
+    assert len(funcs) > 1
+    ours, plain = (
+        tvm.tirx.build(each, target=target)["main"]
+        for each in (dispatching(funcs, operator.ranges), operator.mod)
+    )
+    ends = [{end for each in variants for end in each.ranges[name]} for name in operator.ranges]
+    for point in itertools.product(*ends):
+        arguments = arguments_of(operator.mod, sizes=dict(zip(operator.ranges, point, strict=True)))
+        data = [random.standard_normal(each.shape, np.float32) for each in arguments]
+        actual, expected = ([tvm.runtime.tensor(each) for each in data] for _ in range(2))
+        ours(*actual), plain(*expected)
+        np.testing.assert_allclose(actual[-1].numpy(), expected[-1].numpy(), 1e-3, 1e-3)
