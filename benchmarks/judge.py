@@ -17,9 +17,10 @@ import numpy as np
 import tvm
 
 from benchmarks.libraries import as_array, library_calls
-from benchmarks.peak import peak_kernel
 from benchmarks.turns import PAUSE_S, ROUNDS, gflops, paired
 from harl.core.trial import TraceJson
+from harl.measure.machine import Machine
+from harl.measure.settings import MACHINE
 from harl.search_policies.sketches.generated import replay
 from harl.tir.operator import operator_of
 from harl.workloads.names import parse
@@ -72,7 +73,7 @@ def judge(
     kernels = {name: kernel(name) for name in traces}
     for name, call in libraries.items():
         check(name, as_array(call()))
-    peak, peak_flops = peak_kernel(target)
+    peak, peak_flops = Machine(target).multiplying(2 * MACHINE.steps)
 
     verdict = Verdict({name: [] for name in kernels}, {name: [] for name in libraries}, [])
     for number in range(rounds):

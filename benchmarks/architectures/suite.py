@@ -80,7 +80,8 @@ def _decoder() -> Case:
     sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 4}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
     config = hf.LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes, **heads)
-    return _First(hf.LlamaForCausalLM(config), "input_ids"), [_tokens()]
+    mask = torch.ones(1, TOKENS, dtype=torch.long)
+    return _First(hf.LlamaForCausalLM(config), "input_ids", "attention_mask"), [_tokens(), mask]
 
 
 def _translator() -> Case:
@@ -93,6 +94,8 @@ def _classifier(kind: str, **options: Any) -> Callable[[], Case]:
     def make() -> Case:
         config = getattr(hf, f"{kind}Config")(num_labels=1000, **options)
         model = getattr(hf, f"{kind}ForImageClassification")(config)
+        if kind == "EfficientNet":  # Its pool is wider than its image, which OpenVINO refuses.
+            model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
         return _First(model, "pixel_values"), [torch.randn(1, 3, 224, 224)]
 
     return make

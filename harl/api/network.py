@@ -1,6 +1,7 @@
 """A network's run: import it, check it, tune its subgraphs, and check it again."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from harl.build.workers import ForkServer
@@ -25,7 +26,7 @@ from harl.results.network import TunedNetwork
 from harl.runtime.signature import Signature
 from harl.search_policies.meta_schedule.spaces import our_sketches, plain_sketches, sketches_for
 from harl.store import log
-from harl.store.entries import NetworkEntry, TaskEntry
+from harl.store.entries import NetworkEntry, Share, TaskEntry
 from harl.targets.cpu import expanded
 from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
@@ -59,10 +60,9 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
             run.say(warning)
         if not device.at_hand:
             run.say("No device here runs this target, so the network is not checked or timed.")
-        known = any(entry.name == model.name for entry in run.log.entries.of(NetworkEntry))
-        if run.log.writable and (run.begun or not known):
-            shares = build.applied.shares
-            run.record(NetworkEntry(name=model.name, latency_s=build.latency_s, subgraphs=shares))
+        trials = [trial for task in tasks.values() for trial in task.history.public_trials()]
+        network = TunedNetwork(build, run, trials, stopped)
+        _record(run, network)
         if sweeps and run.budget.trials and (sweep := network_sweep(model, build.network._run)):
             run.record(sweep)
         run.end(stopped)
@@ -71,8 +71,26 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
                 f"Importing and compiling the network took {run.budget.elapsed_s():.0f} s, so the "
                 f"time limit of {request.limits.time_limit_s:g} s left none for a trial. Give more."
             )
-        trials = [trial for task in tasks.values() for trial in task.history.public_trials()]
-        return TunedNetwork(build, run, trials, stopped, list(program.constants.values()))
+        return network
+
+
+def _record(run: Run, network: TunedNetwork) -> None:
+    """Unless the log's last word is on this network, and this run has changed nothing."""
+
+    def calls(shares: Sequence[Share]) -> list[object]:
+        return [(each.task, each.calls) for each in shares]
+
+    last = run.log.entries.of(NetworkEntry)[-1:]
+    known = any((e.name, calls(e.subgraphs)) == (run.name, calls(network._shares)) for e in last)
+    if run.log.writable and (run.begun or not known):
+        run.record(
+            NetworkEntry(
+                name=run.name,
+                latency_s=network.latency_s,
+                subgraphs=network._shares,
+                profile=network._profile,
+            )
+        )
 
 
 def _device(request: Request, server: ForkServer, progress: Progress) -> DeviceSpec:

@@ -176,11 +176,11 @@ def report(*, folder: str, html: str | None, csv: str | None) -> None:
             raise HarlError("That is the name of a file that holds trials. Name another.")
         server = stack.enter_context(contextlib.closing(ForkServer())) if html else None
         stack.enter_context(collector_paused())
-        view = reading.read_folder(folder)
-        click.echo(text.terminal(view))
+        views = reading.read_folders(folder)
+        click.echo("\n\n".join(map(text.terminal, views)))
         for kind, file in files.items():
             content = (
-                page.page(view, server) if server and kind == "html" else text.trials_csv(view)
+                page.page(views, server) if server and kind == "html" else text.trials_csv(*views)
             )
             with replacing(file) as draft:
                 draft.write_text(content, encoding="utf-8", errors="replace", newline="")

@@ -13,11 +13,13 @@ from harl.core.errors import HarlError
 from harl.driver.apply_best import Applied, apply_best
 from harl.driver.run import Run
 from harl.driver.task import Task
+from harl.graph.assembly import Weight
 from harl.graph.compile import compiled
 from harl.graph.graph import Graph
 from harl.graph.ops.tensor import Tensor
 from harl.graph.program import Program
 from harl.graph.verifier import Verifier
+from harl.graph.work import Work
 from harl.measure.network import Inputs, Ran, RemoteNetwork, run_here
 from harl.measure.rpc.visits import visited_board
 from harl.measure.settings import BOARDS, TIMING
@@ -33,6 +35,9 @@ class NetworkBuild:
     latency_s: float | None
     seconds: float
     """That compiling, checking and timing it took."""
+    work: dict[str, Work]
+    example: Sequence[Array]
+    weights: list[Weight]
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,9 @@ class NetworkBuilder:
             ran = self._ran(network, [c.inputs for c in self.verifier.cases], TIMING.network_s)
             self.verifier.verify(ran.outcomes, partial(self._by_kernel, applied))
             latency_s = ran.latency_s
-        return NetworkBuild(applied, network, for_export, latency_s, time.monotonic() - began)
+        known = self.program.work(applied.picks), self.verifier.cases[0].inputs
+        weights, seconds = list(self.program.constants.values()), time.monotonic() - began
+        return NetworkBuild(applied, network, for_export, latency_s, seconds, *known, weights)
 
     def _compiled(
         self, applied: Applied, signature: Signature, outputs: Sequence[Tensor] | None = None

@@ -88,12 +88,9 @@ class Main:
         value, stored = self._values[source]
         if stored == shape:
             return value
-        kind = relax.TensorType(sizes := self._shape(shape), t.dtype)
-        if not varies(*shape):
-            return self.builder.emit(relax.op.reshape(value, sizes))
-        # `reshape` refuses sizes that TVM's simplifier doesn't see to be equal.
-        view = relax.call_pure_packed(_RESHAPE, value, relax.ShapeExpr(sizes), ty_args=kind)
-        return self.builder.emit(view)
+        # `reshape` would refuse sizes that TVM's simplifier doesn't see to be equal.
+        view = relax.op.memory.view if varies(*shape) else relax.op.reshape
+        return self.builder.emit(view(value, relax.ShapeExpr(self._shape(shape))))
 
     def emit(self, call: Call) -> None:
         symbol, func = self._kernel(call.routine)
@@ -132,8 +129,7 @@ class Main:
                 func = dispatching(funcs, routine.ranges).with_attr("tirx.is_scheduled", True)
             func = func.without_attr(CELL_KEY)
             func = with_scratch_as_outputs(func) if self._on_gpu and not routine.ranges else func
-            name = f"kernel{indices[0]}_{self._subgraphs[indices[0]].name.partition(' ')[0]}"
-            self._kernels[indices] = self.builder.add_func(func, name), func
+            self._kernels[indices] = self.builder.add_func(func, routine.symbol), func
         return self._kernels[indices]
 
     def _variant(self, index: int) -> tirx.PrimFunc:
@@ -141,6 +137,3 @@ class Main:
             return self._subgraphs[index].func
         func = self._scheduled[index]["main"].without_attr("global_symbol")
         return func.with_attr("tirx.is_scheduled", True)
-
-
-_RESHAPE = "vm.builtin.reshape"

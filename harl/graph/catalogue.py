@@ -29,10 +29,15 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Routine:
+    name: str
     subgraphs: range
     ranges: Ranges
     meanings: Mapping[str, int]
     """Each variable's size, in the network's symbols."""
+
+    @property
+    def symbol(self) -> str:
+        return f"kernel{self.subgraphs[0]}_{self.name.partition(' ')[0]}"
 
     def sizes_at(self, sizes: Sizes) -> Sizes:
         return {name: value_of(size, sizes) for name, size in self.meanings.items()}
@@ -92,7 +97,7 @@ class Catalogue:
             most = RANGES.product_cells if recipe.multiplies else RANGES.other_cells
             plain = func.attrs.get("tirx.is_scheduled") or extents.largest < GRAPH.parallel_from
             cells = cells_of(extents.tuned, 1 if plain else most)
-            drawn = list(map(Routine(range(0), {}, meanings).sizes_at, self._draws))
+            drawn = list(map(Routine(name, range(0), {}, meanings).sizes_at, self._draws))
             for cell in cells:
                 count = len(list(itertools.compress(drawn, (holds(cell, x) for x in drawn))))
                 where = text_of({str(meanings[label]): ends for label, ends in cell.items()})
@@ -100,7 +105,7 @@ class Catalogue:
                 share = max(count, 1) / len(drawn)
                 self.subgraphs.append(Subgraph(label, in_cell(func, cell), constants, share, cell))
         routine = Routine(
-            range(first, len(self.subgraphs)), extents.ranges if extents else {}, meanings
+            name, range(first, len(self.subgraphs)), extents.ranges if extents else {}, meanings
         )
         self._by_hash[key] = func, routine
         return routine

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -27,6 +27,7 @@ from harl.graph.ops.primitives import Argsort, Contract, Opaque, Scan, Scatter
 from harl.graph.ops.tensor import Origin, Tensor, made_for, node
 from harl.graph.passes import layout, weights
 from harl.graph.passes.fusion import Kernel, kernels_of
+from harl.graph.work import Work, work_of
 
 MAX_NAME = 48
 _NOISE = re.compile(r".*[.:]|^_|native_|scaled_dot_product_|_legit.*|_with_indices|constant_|_nd$")
@@ -68,6 +69,18 @@ class Program:
         read = {t for step in self.steps for t in step.kernel.parameters if t.value is not None}
         return sum(t.size * bits(t.dtype) // 8 for t in read)
 
+    def work(self, picks: Sequence[int]) -> dict[str, Work]:
+        """By each kernel's symbol."""
+        uses = defaultdict[str, list[tuple[Kernel, Call]]](list)
+        for step, call in self._calls(picks):
+            uses[call.routine.symbol].append((step.kernel, call))
+        return {symbol: work_of(each[0][1].routine.name, each) for symbol, each in uses.items()}
+
+    def _calls(self, picks: Sequence[int]) -> Iterator[tuple[Step, Call]]:
+        left = iter(picks)
+        for step in self.steps:
+            yield from ((step, call) for call in step.ways[next(left) if len(step.ways) > 1 else 0])
+
     def assemble(
         self,
         picks: Sequence[int],
@@ -79,11 +92,10 @@ class Program:
         In place of the graph's, `outputs` may be the results of any steps.
         """
         known = self.graph.inputs, self.subgraphs, scheduled, self.constants
-        main, left = Main(*known, on_gpu=self.on_gpu), iter(picks)
+        main = Main(*known, on_gpu=self.on_gpu)
         with main.builder.function("main", main.parameters, main.attributes):
-            for step in self.steps:
-                for call in step.ways[next(left) if len(step.ways) > 1 else 0]:
-                    main.emit(call)
+            for _, call in self._calls(picks):
+                main.emit(call)
             results = [main.value(each) for each in outputs or self.graph.outputs]
             if self.messages and outputs is None:
                 main.check(results.pop(), self.messages)

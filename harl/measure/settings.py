@@ -70,5 +70,16 @@ class BoardSettings:
     poll_s: float = 0.05
 
 
+@dataclass(frozen=True)
+class MachineSettings:
+    chains: int = 12  # Independent multiply-adds, which fill any CPU's pipes.
+    steps: int = 100_000  # About a quarter of a millisecond.
+    runs: int = 7
+    least_bytes: int = 2**18  # Reading fewer takes as long as starting the threads.
+    most_bytes: int = 2**26  # Beyond the caches that a core has a share of.
+    profile_s: float = 0.5
+
+
 TIMING, TIMEOUTS = TimingSettings(), TimeoutSettings()
 CHECK, BOARDS = CheckSettings(), BoardSettings()
+MACHINE = MachineSettings()

@@ -1,21 +1,13 @@
 """What a report says in words and tables. The terminal and the page show the same."""
 
 import math
-from dataclasses import dataclass
 
 from harl.core import units
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial
 from harl.report.reading import FolderView, TaskView
 from harl.report.settings import REPORT
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    """The last column is words, and the others are figures."""
+from harl.report.tables import Table, profile_table
 
 
 def facts(view: FolderView) -> list[tuple[str, str]]:
@@ -27,7 +19,11 @@ def facts(view: FolderView) -> list[tuple[str, str]]:
         speed = f"{units.latency(latency_s)} end to end" if latency_s else "not run"
         total_s = sum(each.calls * (each.latency_s or 0) for each in view.tasks)
         lines.append(("network", f"{view.network.name}: {speed}"))
-        lines.append(("subgraphs", f"add up to {units.latency(total_s)}"))
+        untimed = sum(bool(each.calls) and not each.latency_s for each in view.tasks)
+        sums = f"add up to {units.latency(total_s)}" + f", but for {untimed} with no trial" * bool(
+            untimed
+        )
+        lines.append(("subgraphs", sums if total_s else "none has had a trial"))
     elif not others:
         lines += [("workload", task.name), ("winner", _winner(view, task))]
         lines += [("speed-up", _speed_up(task) + " the default schedule")] if task.speed_up else []
@@ -47,6 +43,7 @@ def facts(view: FolderView) -> list[tuple[str, str]]:
 
 def tables(view: FolderView) -> list[Table]:
     found = [_tasks(view)] if len(view.tasks) > 1 else [_trade_off(view.tasks[0])]
+    found[:0] = [profile_table(view.network.profile)] if view.network else []
     causes = view.failures().most_common(REPORT.rows)
     found.append(Table("Failures", ["trials", "cause"], [[str(n), why] for why, n in causes]))
     whole_s = sum(view.seconds.values())
@@ -106,14 +103,17 @@ def _outlook(view: FolderView) -> str | None:
     return f"within {REPORT.gain:.0%} of the best from trial {number} on; tuning longer is {advice}"
 
 
+def _share(task: TaskView, total_s: float) -> str:
+    if not task.calls:
+        return "unused"
+    return f"{task.calls * task.latency_s / total_s:.1%}" if task.latency_s else "untimed"
+
+
 def _tasks(view: FolderView) -> Table:
     total_s = sum(task.calls * (task.latency_s or 0) for task in view.tasks) or 1
     rows = [
         [
-            *(
-                [f"{task.calls * (task.latency_s or 0) / total_s:.1%}", units.calls(task.calls)]
-                * bool(view.network)
-            ),
+            *([_share(task, total_s), units.calls(task.calls)] * bool(view.network)),
             units.latency(task.latency_s) if task.latency_s else "none",
             _speed_up(task),
             str(len(task.history.trials)),

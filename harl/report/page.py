@@ -3,6 +3,7 @@
 import base64
 import contextlib
 from collections import defaultdict
+from collections.abc import Sequence
 from html import escape
 
 from harl.build.workers import ForkServer, Worker, WorkerError
@@ -11,7 +12,7 @@ from harl.report.code import Printer
 from harl.report.reading import FolderView, TaskView
 from harl.report.settings import REPORT
 from harl.report.sweep import OperatorSweep
-from harl.report.text import printable
+from harl.report.tables import Table, printable
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
@@ -31,27 +32,38 @@ summary { cursor: pointer; padding: .2rem 0; }
 """
 
 
-def page(view: FolderView, server: ForkServer) -> str:
-    from harl.report import plots  # Meanwhile the workers import TVM.
-
-    title = _text(f"HARL report: {view.path.absolute().name}")
-    facts = "".join(f"<dt>{name}<dd>{_text(value)}" for name, value in findings.facts(view))
-    _time_ranges(view, server)
-    figures = "".join(_figure(*each) for each in plots.figures(view))
+def page(views: Sequence[FolderView], server: ForkServer) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><dl>{facts}</dl>",
-        f'<div class="figures">{figures}</div>',
+        f"<title>{_title(views[0])}</title><style>{_STYLE}</style>",
+        *(part for view in views for part in _section(view, server)),
+    ]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _title(view: FolderView) -> str:
+    return _text(f"HARL report: {view.path.absolute().name}")
+
+
+def _section(view: FolderView, server: ForkServer) -> list[str]:
+    from harl.report import plots  # Meanwhile the workers import TVM.
+
+    facts = "".join(f"<dt>{name}<dd>{_text(value)}" for name, value in findings.facts(view))
+    _time_ranges(view, server)
+    figures = "".join(_figure(*each) for each in plots.figures(view))
+    parts = [
+        f'<h1>{_title(view)}</h1><dl>{facts}</dl><div class="figures">{figures}</div>',
         *map(_table, findings.tables(view)),
     ]
     if winners := [task for task in view.tasks if task.latency_s and task.calls]:
         printer = Worker(server, Printer)
         parts.append(f"<h2>The winning schedule{'s' * (len(winners) > 1)}</h2>")
         parts += [_schedule(task, printer, opened=len(winners) == 1) for task in winners]
-    return "\n".join([*parts, "</html>\n"])
+        printer.stop()
+    return parts
 
 
 def _time_ranges(view: FolderView, server: ForkServer) -> None:
@@ -80,7 +92,7 @@ def _figure(title: str, caption: str, svg: bytes) -> str:
     )
 
 
-def _table(table: findings.Table) -> str:
+def _table(table: Table) -> str:
     header = "".join(f"<th>{_text(cell)}" for cell in table.header)
     rows = "".join("<tr>" + "".join(f"<td>{_text(cell)}" for cell in row) for row in table.rows)
     return f'<h2>{table.title}</h2><div class="wide"><table><tr>{header}{rows}</table></div>'

@@ -18,7 +18,7 @@ from harl.core.dtypes import Array
 from harl.report import findings
 from harl.report.reading import FolderView
 from harl.report.settings import REPORT
-from harl.report.text import printable
+from harl.report.tables import printable
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#999999"
 BANDS = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", ORANGE, "#f0e442", GREY)

@@ -74,6 +74,18 @@ class FolderView:
         return Counter(re.sub(r"(?<![\w])\d[\d.,]*", "N", error)[:160] for error in errors)
 
 
+def read_folders(folder: str) -> list[FolderView]:
+    """`torch.compile` keeps a work folder for each graph in its own."""
+    path = typed_path(folder)
+    own = any(Path(path, name).exists() for name in (log.FILE_NAME, stock_files.RECORDS))
+    logs = (
+        []
+        if own
+        else [each for each in sorted(path.glob(f"*/{log.FILE_NAME}")) if each.stat().st_size]
+    )
+    return [read_folder(str(each)) for each in logs] or [read_folder(folder)]
+
+
 def read_folder(folder: str) -> FolderView:
     path = typed_path(folder)
     path = path.parent if path.is_file() else path

@@ -12,6 +12,7 @@ from harl.core.goal import OBJECTIVES
 from harl.core.ranges import text_of
 from harl.core.trial import Trial
 from harl.report.settings import REPORT
+from harl.report.tables import aligned, profile_table
 
 if TYPE_CHECKING:
     from harl.report.compare import Comparison
@@ -105,16 +106,21 @@ def network_summary(network: TunedNetwork) -> str:
         f"  stopped    {network._stopped}",
         f"  target     {units.device(network._signature.target)}",
         f"  folder     {network.work_dir}",
-        *["   share  calls        each  subgraph"] * bool(timed),
     ]
+    if network._profile:
+        table = profile_table(network._profile)
+        rest = network._profile[REPORT.rows :]
+        more = f"  {sum(r.share for r in rest):6.1%}  {len(rest)} more, which `harl report` lists"
+        return "\n".join([*lines, *aligned(table)[: REPORT.rows + 1], *[more] * bool(rest)])
+    lines += ["   share  calls        each  subgraph"] * bool(timed)
     for part, each in timed[: REPORT.rows]:
         one = units.latency(part / each.calls)
         lines.append(
             f"  {part / total_s:6.1%}  {units.calls(each.calls):>5}  {one:>10}  {each.name}"
         )
-    if rest := timed[REPORT.rows :]:
-        share = sum(part for part, _ in rest) / total_s
-        lines.append(f"  {share:6.1%}{'':21}{len(rest)} more, which `harl report` lists")
+    if others := timed[REPORT.rows :]:
+        share = sum(part for part, _ in others) / total_s
+        lines.append(f"  {share:6.1%}{'':21}{len(others)} more, which `harl report` lists")
     return "\n".join(lines)
 
 
@@ -155,4 +161,5 @@ def network_as_json(network: TunedNetwork) -> dict[str, object]:
             {"name": each.name, "calls": each.calls, "latency_s": each.latency_s}
             for each in network._shares
         ],
+        "profile": list(map(vars, network._profile)),
     }

@@ -5,6 +5,7 @@ import io
 
 from harl.report import findings
 from harl.report.reading import FolderView
+from harl.report.tables import aligned, printable
 
 COLUMNS = (
     *("latency_s", "predicted_s", "workspace_bytes", "traffic_bytes"),
@@ -16,28 +17,20 @@ PHASES = ("search", "build", "timing")
 def terminal(view: FolderView) -> str:
     lines = [str(view.path), *(f"  {name:<11}{value}" for name, value in findings.facts(view))]
     for table in findings.tables(view):
-        rows = [table.header, *table.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", table.title]
-        for *figures, words in rows:
-            lines.append("  ".join(["", *map(str.rjust, figures, widths), words]))
+        lines += ["", table.title, *aligned(table)]
     return "\n".join(map(printable, lines))
 
 
-def trials_csv(view: FolderView) -> str:
+def trials_csv(*views: FolderView) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     header = ["trial", "workload", *COLUMNS, *(f"{phase}_s" for phase in PHASES)]
     writer.writerow([name.replace("traffic", "estimated_traffic") for name in header])
-    for number, (task, trial) in enumerate(view.trials, 1):
+    for number, (task, trial) in enumerate((t for view in views for t in view.trials), 1):
         fields = [getattr(trial, name) for name in COLUMNS]
         cells = [task.name, *fields, *map(trial.seconds.get, PHASES)]
         writer.writerow([number, *map(_cell, cells)])
     return text.getvalue()
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _cell(value: object) -> object:

@@ -3,33 +3,48 @@
 from pathlib import Path
 
 from harl.build.export import export_library
+from harl.core.errors import HarlError
 from harl.core.files import PathLike
+from harl.core.profile import KernelTime
 from harl.core.trial import Trial
 from harl.driver.network_build import NetworkBuild
 from harl.driver.run import Run
-from harl.graph.assembly import Weight
+from harl.measure.profile import profile_of
+from harl.runtime import arrays
 from harl.runtime.network import Network
+from harl.runtime.signature import sizes_of
 
 
 class TunedNetwork(Network):
     """A network whose outputs have been checked against the original's."""
 
-    def __init__(
-        self,
-        build: NetworkBuild,
-        run: Run,
-        trials: list[Trial],
-        stopped: str,
-        weights: list[Weight],
-    ) -> None:
+    def __init__(self, build: NetworkBuild, run: Run, trials: list[Trial], stopped: str) -> None:
         vars(self).update(vars(build.network))
         self.latency_s = build.latency_s
         """Seconds for one call, end to end. None if no device here could run it."""
         self.trials, self.work_dir = trials, run.log.folder
-        self._weights = weights
-        self._for_export, self._spec = build.for_export, run.device
+        self._for_export, self._spec, self._weights = build.for_export, run.device, build.weights
         self._name, self._shares, self._stopped = run.name, build.applied.shares, stopped
+        self._work, self._example = build.work, build.example
+        self._profile = self.profile() if self._can_profile else []
 
     def export(self, path: PathLike) -> Path:
         """Write one shared library, with the weights. `harl.load` and plain TVM both run it."""
         return export_library(self._for_export, path, self._spec)
+
+    def profile(self, *inputs: object, **named: object) -> list[KernelTime]:
+        """A row for each distinct kernel, the slowest first, timed now inside the network.
+
+        The inputs are those of a call. With none, they are the example.
+        """
+        if not self._can_profile:
+            raise HarlError("profile() is for a network that runs on this machine's CPU.")
+        given = self._in_order(inputs, named) if inputs or named else self._example
+        data = [arrays.to_numpy(each, "An input") for each in given]
+        sizes = sizes_of(self._signature.inputs, data)
+        self._run(data)  # It raises for a bad value.
+        return profile_of(self, self._work, data, sizes)
+
+    @property
+    def _can_profile(self) -> bool:
+        return self._spec.at_hand and self._spec.rpc is None and self._spec.gpu is None

@@ -130,11 +130,13 @@ class Network:
             require_instructions(target)
         claim_threads(threads := int(target.attrs.get("num-cores", 1)))
         warn_of_threads("network", threads)
-        # TVM's pool would keep a buffer of each size that there has been.
-        allocator = "pooled" if self._signature.is_bounded else "naive"
-        machine = relax.VirtualMachine(self._module, tvm.cpu(), allocator)
-        main: Callable[..., tvm.runtime.Object] = machine["main"]
+        main: Callable[..., tvm.runtime.Object] = self._machine()["main"]
         return main
+
+    def _machine(self) -> relax.VirtualMachine:
+        """Where a range has no end, TVM's pool would keep a buffer of each size that there was."""
+        allocator = "pooled" if self._signature.is_bounded else "naive"
+        return relax.VirtualMachine(self._module, tvm.cpu(), allocator)
 
     def _in_order(self, inputs: Sequence[object], named: dict[str, object]) -> list[object]:
         names = [each.name for each in self._signature.inputs]

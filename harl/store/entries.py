@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from harl.core.goal import Goal
 from harl.core.json_lines import Json
+from harl.core.profile import KernelTime
 from harl.targets.text import TargetConfig
 
 Seconds = Annotated[float, Meta(gt=0, lt=1e9)]
@@ -132,6 +133,7 @@ class NetworkEntry(Entry, kw_only=True):
     name: str
     latency_s: Seconds | None
     subgraphs: list[Share]
+    profile: list[KernelTime] = []
 
 
 class SweepEntry(Entry, kw_only=True):
