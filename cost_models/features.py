@@ -12,11 +12,12 @@ from functools import partial
 
 import numpy as np
 
+from harl.core.attention import Attention
 from harl.core.blocking import Problem
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Head, Ints, Sketch
 from harl.core.stagewise import Stagewise
-from harl.cost_models.cpu import blocked, stagewise
+from harl.cost_models.cpu import attention, blocked, stagewise
 from harl.cost_models.cpu import features as cpu_features
 from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.gpu import generated
@@ -66,6 +67,8 @@ class Featuriser:
                 self._estimate = blocked.BlockedFeatures(sketch.problem, hardware)
             elif isinstance(sketch.problem, Stagewise):
                 self._estimate = partial(stagewise.estimate, sketch.problem, hardware)
+            elif isinstance(sketch.problem, Attention):
+                self._estimate = partial(attention.estimate, sketch.problem, hardware)
             elif hardware.gpu is not None:
                 self._estimate = partial(generated.estimate, sketch.problem, hardware.gpu)
             return

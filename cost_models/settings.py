@@ -17,6 +17,7 @@ class CpuSettings:
     accumulate_cycles: int = 4  # The latency of a multiply-add.
     call_cycles: int = 12  # Of the maths library.
     branch_cycles: int = 1
+    unpack_steps: int = 6  # Instructions that make a vector of weights from its codes.
     gather_loads: int = 2  # For each lane of a strided vector.
     loop_instructions: int = 2  # A count and a jump.
     load_cycles: float = 0.15  # Even where the arithmetic is the bottleneck.
@@ -26,6 +27,12 @@ class CpuSettings:
     usable_share: tuple[float, ...] = (0.9, 0.7, 0.5)  # Outer caches miss before they fill.
     evicted_cost: int = 6  # Of a strided line from beyond the second cache, over one from it.
     prefetch_bytes: int = 96  # Lost at a new stretch, before the prefetcher follows.
+
+
+@dataclass(frozen=True)
+class AttentionCosts:
+    score_cycles: float = 10.0  # Masking a vector of scores, and its exponential.
+    turn_cycles: float = 4.0  # Transposing a vector.
 
 
 @dataclass(frozen=True)
@@ -107,3 +114,4 @@ BLOCKED = BlockedCosts()
 GPU = GpuSettings()
 REGISTERS = RegisterCosts()
 MODEL = ModelSettings()
+ATTENTION = AttentionCosts()

@@ -1,6 +1,6 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
-The public names are `HarlError`; with TVM 0.27, `tune`, `tune_network`, `load`, `Rpc`,
+The public names are `HarlError` and `load`; with TVM 0.27, `tune`, `tune_network`, `Rpc`,
 `HarlSearch`, `HarlSpace`, `HarlTaskScheduler`, `HarlBuilder` and `HarlRunner`; and with TVM 0.19 or
 older, `HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
 """
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from harl.api.tuning import tune_network as tune_network
     from harl.build.builder import HarlBuilder as HarlBuilder
     from harl.measure.runner import HarlRunner as HarlRunner
-    from harl.runtime.network import load as load
+    from harl.runtime.load import load as load
     from harl.search_policies.ansor.policy import HarlPolicy as HarlPolicy
     from harl.search_policies.ansor.scheduler import HarlAnsorScheduler as HarlAnsorScheduler
     from harl.search_policies.ansor.tasks import ansor_tasks as ansor_tasks
@@ -40,7 +40,7 @@ _NAMES = {
     "HarlTaskScheduler": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.scheduler"),
     "Rpc": (Host.META_SCHEDULE, "harl.targets.rpc"),
     "ansor_tasks": (Host.ANSOR, "harl.search_policies.ansor.tasks"),
-    "load": (Host.META_SCHEDULE, "harl.runtime.network"),
+    "load": (None, "harl.runtime.load"),
     "tune": (Host.META_SCHEDULE, "harl.api.tuning"),
     "tune_network": (Host.META_SCHEDULE, "harl.api.tuning"),
 }
@@ -52,11 +52,12 @@ def __getattr__(name: str) -> object:
     if name not in _NAMES:
         raise AttributeError(f"module 'harl' has no attribute {name!r}")
     host, module = _NAMES[name]
-    installed_tvm.require(host, f"harl.{name}")
+    if host is not None:
+        installed_tvm.require(host, f"harl.{name}")
     return getattr(importlib.import_module(module), name)
 
 
 def __dir__() -> list[str]:
     """The public names that work with the installed TVM."""
     found = installed_tvm.installed_host()
-    return ["HarlError", *(name for name, (host, _) in _NAMES.items() if host is found)]
+    return ["HarlError", *(name for name, (host, _) in _NAMES.items() if host in (found, None))]

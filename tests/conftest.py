@@ -15,6 +15,7 @@ os.environ["TVM_NUM_THREADS"] = str(usable_cores())
 # Tests share the cores with each other, where a spinning or pinned thread only gets in the way.
 os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
 os.environ["TVM_BIND_THREADS"] = "0"
+os.environ["HARL_CACHE"] = "off"
 
 # The two TVMs never share an environment. Each runs its own host's tests; the new one, the rest.
 if installed_host() is Host.ANSOR:

@@ -66,10 +66,13 @@ class Counts:
         steps = self._products * sizes.tiles * self.depth / (problem.lanes if self._dot else 1)
         height, rest = self.rows / sizes.tiles, problem.vectors - (sizes.panels - 1) * sizes.width
 
+        unpacking = CPU.unpack_steps * problem.unpacks
+
         def step(width: Ints) -> tuple[Floats, Floats]:
             fetches = width * (knobs[Knob.PREFETCH_STEPS] > 0) + knobs[Knob.PREFETCH_BLOCK]
             loads = height + width + fetches + self.scattered * np.maximum(height - 9, 0)
-            bound = np.maximum(height * width / CPU.arithmetic_pipes, loads / CPU.load_pipes)
+            rows = height * problem.operand_registers + unpacking * (self._packs[1] == Pack.NONE)
+            bound = np.maximum(rows * width / CPU.arithmetic_pipes, loads / CPU.load_pipes)
             return np.maximum(bound, CPU.accumulate_cycles), loads
 
         arithmetic, loads = (
@@ -103,7 +106,7 @@ class Counts:
             "accumulator": sums * sizes.depth_blocks,
             "epilogue": outputs * (problem.epilogue[0] + 20 * problem.epilogue[1]),
             "scatter": outputs * problem.lanes * apart,
-            "copy": (rows * repeats[0] + columns),
+            "copy": rows * repeats[0] + columns * (1 + problem.unpacks + 2 * problem.interleaved),
             "transform": (rows * repeats[0] + columns / 2 + sums) * transforms,
             "gather": columns * gathers + gathered_rows,
             "near_line": self.near_lines,

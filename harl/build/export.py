@@ -11,6 +11,8 @@ from harl.build.cuda import CubinError, device_code, holds_source
 from harl.core.errors import HarlError, brief
 from harl.core.files import destination, replacing
 from harl.core.trial import generated_text
+from harl.runtime import library, pool
+from harl.runtime.library import Trailer
 from harl.targets.device import DeviceSpec
 from harl.targets.text import TargetConfig
 from harl.tir.traces import to_json
@@ -52,7 +54,14 @@ def build():
 '''
 
 
-def export_library(module: tvm.runtime.Module, path: object, device: DeviceSpec) -> Path:
+def export_network(module: tvm.runtime.Module, path: object, device: DeviceSpec) -> Path:
+    trailer = Trailer(pool.built(device.linker) if device.gpu is None else b"")
+    return export_library(module, path, device, trailer)
+
+
+def export_library(
+    module: tvm.runtime.Module, path: object, device: DeviceSpec, trailer: Trailer | None = None
+) -> Path:
     def with_cubin(root: tvm.runtime.Module, _is_system: bool, _prefix: str, folder: str) -> str:
         device_code(root, device.target, may_spill=True).write_to_file(code := f"{folder}/cubin.o")
         return code
@@ -63,6 +72,8 @@ def export_library(module: tvm.runtime.Module, path: object, device: DeviceSpec)
         with replacing(file) as draft, tempfile.TemporaryDirectory() as folder:
             pack = with_cubin if holds_source(module) else None
             module.export_library(draft, fpack_imports=pack, workspace_dir=folder, **options)
+            if trailer is not None:
+                library.append(draft, trailer)
     except (RuntimeError, CubinError) as error:
         raise HarlError(f"Can't export to {path}: {brief(error)}") from None
     return file

@@ -115,6 +115,12 @@ class Problem:
     other_vectors: int
     """That the stages before and after write."""
     varying: Varying = Varying()
+    operand_registers: int = 1
+    """That a vector of an operand takes."""
+    interleaved: bool = False
+    """Whether the right operand's words are only made by its copy."""
+    unpacks: bool = False
+    """Whether the right operand is computed from low-bit weights, wherever it is read."""
 
     @property
     def vectors(self) -> int:
@@ -197,7 +203,8 @@ def with_rows_flipped(problem: Problem, decisions: Ints, registers: int) -> Ints
     beside the accumulators.
     """
     flipped = decisions.copy()
-    fit = np.minimum((registers - 1) // decisions[:, Knob.VECTORS] - 1, MAX_ROWS)
+    each = problem.operand_registers
+    fit = np.clip((registers + 1 - 2 * each) // decisions[:, Knob.VECTORS] - each, 1, MAX_ROWS)
     fit = np.minimum(fit, math.prod(problem.rows))
     flipped[:, Knob.ROWS] = np.maximum(fit - decisions[:, Knob.ROWS], 0) + 1
     return flipped

@@ -1,10 +1,13 @@
 """Element types, by the names that NumPy, `ml_dtypes` and TVM share."""
 
+import importlib
+from types import ModuleType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from harl.core.errors import HarlError
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -12,7 +15,17 @@ HALVES = ("float16", "bfloat16")
 
 
 def numpy_dtype(name: str) -> DType:
-    return np.dtype(getattr(ml_dtypes, name, name))
+    """A serving install has `ml_dtypes` only if its networks need it."""
+    if name == "bfloat16" or is_narrow(name):
+        return np.dtype(getattr(_ml_dtypes(), name))
+    return np.dtype(name)
+
+
+def _ml_dtypes() -> ModuleType:
+    try:
+        return importlib.import_module("ml_dtypes")
+    except ImportError:
+        raise HarlError("NumPy lacks a type of this network. Run: pip install ml-dtypes") from None
 
 
 def is_float(dtype: str) -> bool:
@@ -39,7 +52,7 @@ def computed_as(dtype: str) -> str:
 def extremes(dtype: str) -> tuple[float, float]:
     """What no value of the type is below, and above."""
     if is_integer(dtype):
-        limits = ml_dtypes.iinfo(numpy_dtype(dtype))
+        limits = _ml_dtypes().iinfo(numpy_dtype(dtype))
         return int(limits.min), int(limits.max)
     return (-np.inf, np.inf) if is_float(dtype) else (False, True)
 
@@ -53,7 +66,8 @@ def carried(array: Array) -> Array:
     """As a kernel holds it: a complex number as a pair, and a narrow type as its code."""
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)
-    return array.view(np.uint8) if is_narrow(array.dtype.name) else array
+    narrow = array.dtype.isbuiltin != 1 and is_narrow(array.dtype.name)  # A name takes 2 µs.
+    return array.view(np.uint8) if narrow else array
 
 
 def restored(array: Array, dtype: str) -> Array:

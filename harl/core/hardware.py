@@ -1,14 +1,17 @@
 """What the prior knows of a device, and what this machine has."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Collection
+import resource
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
 from harl.core.gpu import KIB, Gpu
+
+_PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Hardware:
     gpu: Gpu | None = None
     vector_maths: bool = False
     """Whether `exp` and its like will be compiled as vector code."""
+    dot_product: str = ""
+    """The instruction for sums of products of bytes: `vnni`, `pmaddwd`, `sdot` or none."""
 
     def lanes(self, item_bytes: int) -> int:
         return max(self.vector_bytes // item_bytes, 1)
@@ -37,11 +42,22 @@ def cpu(features: Collection[str], cores: int, *, local: bool) -> Hardware:
         hardware = Hardware(cores, registers=32)
     else:
         hardware = Hardware(cores)
+    hardware = replace(hardware, dot_product=_dot_product(features))
     if not local:
         return hardware
     l1, l2, l3 = hardware.cache_bytes
-    found = _local_caches()
+    found = _local_caches(frozenset(allowed_cpus()))
     return replace(hardware, cache_bytes=(found.get(1, l1), found.get(2, l2), found.get(3, l3)))
+
+
+def _dot_product(features: Collection[str]) -> str:
+    """One that it has at the full width of its vectors."""
+    if "avx512f" in features:
+        whole = "avx512bw" in features and "avx512vl" in features
+        return ("vnni" if "avx512vnni" in features else "pmaddwd") * whole
+    if "avx" in features:
+        return "vnni" if "avxvnni" in features else "pmaddwd" * ("avx2" in features)
+    return "sdot" if "dotprod" in features else "pmaddwd" * ("sse2" in features)
 
 
 def allowed_cpus() -> set[int]:
@@ -52,46 +68,58 @@ def allowed_cpus() -> set[int]:
     if not hasattr(os, "sched_getaffinity"):
         return set(range(os.cpu_count() or 1))
     allowed = os.sched_getaffinity(0)
-    for thread in psutil.Process().threads():
+    for thread in (_PROCESS / "task").glob("*"):
         with contextlib.suppress(OSError):
-            allowed |= os.sched_getaffinity(thread.id)
+            allowed |= os.sched_getaffinity(int(thread.name))
     return allowed
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may use, within its container's CPU quota."""
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(Path(topology.format(i))) or i for i in allowed_cpus()})
-    groups = Path("/sys/fs/cgroup")
-    quota = _read(groups / "cpu.max").split() or [
-        _read(groups / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    ]
-    if all(word.isdigit() for word in quota):
-        cores = min(cores, max(int(quota[0]) // int(quota[1]), 1))
+    """The physical cores that this process may use, within its CPU quota."""
+    siblings = "cpu{}/topology/thread_siblings_list"
+    cores = len({_read(_CPUS / siblings.format(i)) or i for i in allowed_cpus()})
+    for group in _control_groups("cpu"):
+        quota = _read(group / "cpu.max").split() or [
+            _read(group / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        if all(word.isdigit() for word in quota):
+            cores = min(cores, max(int(quota[0]) // int(quota[1]), 1))
     return cores
 
 
 def free_bytes() -> int:
-    """The memory that is free, within the container's limit."""
-    free, groups = int(psutil.virtual_memory().available), Path("/sys/fs/cgroup")
-    for folder, limit, held in (
-        (groups, "memory.max", "anon"),
-        (groups / "memory", "memory.limit_in_bytes", "total_rss"),
-    ):
-        stats = dict(
-            line.partition(" ")[::2] for line in _read(folder / "memory.stat").splitlines()
-        )
-        if (most := _read(folder / limit)).isdigit():
-            free = min(free, int(most) - int(stats.get(held, 0)))
+    """The memory that is free, within this process's limits."""
+    import psutil  # A serving install lacks it.
+
+    free = int(psutil.virtual_memory().available)
+    for group in _control_groups("memory"):
+        stats = dict(line.partition(" ")[::2] for line in _read(group / "memory.stat").splitlines())
+        for limit, held in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            if (most := _read(group / limit)).isdigit():
+                free = min(free, int(most) - int(stats.get(held, 0)))
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free = min(free, addresses - int(psutil.Process().memory_info().vms))
     return max(free, 0)
 
 
-def _local_caches() -> dict[int, int]:
-    sizes = {}
-    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's own and those above it. In a container, only the topmost may exist."""
+    for line in _read(_PROCESS / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own, root = Path(path.lstrip("/")), _GROUPS / controller if controllers else _GROUPS
+            yield from (root / each for each in (own, *own.parents))
+
+
+@functools.cache
+def _local_caches(cpus: frozenset[int]) -> dict[int, int]:
+    """At each level, the smallest among these CPUs."""
+    sizes: dict[int, int] = {}
+    for cache in (each for i in cpus for each in _CPUS.glob(f"cpu{i}/cache/index*")):
         kib = _read(cache / "size").removesuffix("K")
         if kib.isdigit() and int(kib) and _read(cache / "type") != "Instruction":
-            sizes[int(_read(cache / "level"))] = int(kib) * KIB
+            level = int(_read(cache / "level"))
+            sizes[level] = min(int(kib) * KIB, sizes.get(level, int(kib) * KIB))
     return sizes
 
 

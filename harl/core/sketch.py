@@ -15,6 +15,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from harl.core.attention import Attention
 from harl.core.blocking import Problem
 from harl.core.gpu_tiles import Matmul, Reduction
 from harl.core.stagewise import Stagewise
@@ -187,7 +188,7 @@ class Sketch:
     limits: tuple[Limit, ...] = ()
     buffers: int = 1
     """The copies of each shared tile that a software pipeline keeps."""
-    problem: Problem | Stagewise | Matmul | Reduction | None = None
+    problem: Problem | Stagewise | Attention | Matmul | Reduction | None = None
     """In place of the stages, for a generated kernel. Its slots are that problem's knobs."""
 
     @property

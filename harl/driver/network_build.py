@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import tvm
-
 from harl.build.export import export_library
+from harl.build.plan import Plan
 from harl.core.dtypes import Array, carried
 from harl.core.errors import HarlError
 from harl.driver.apply_best import Applied, apply_best
 from harl.driver.run import Run
 from harl.driver.task import Task
 from harl.graph.assembly import Weight
-from harl.graph.compile import compiled
+from harl.graph.compile import Compiled, compiled
 from harl.graph.graph import Graph
 from harl.graph.ops.tensor import Tensor
 from harl.graph.program import Program
@@ -23,15 +22,16 @@ from harl.graph.work import Work
 from harl.measure.network import Inputs, Ran, RemoteNetwork, run_here
 from harl.measure.rpc.visits import visited_board
 from harl.measure.settings import BOARDS, TIMING
-from harl.runtime.network import Network
+from harl.runtime.relax_network import RelaxNetwork
 from harl.runtime.signature import Signature
 
 
 @dataclass(frozen=True)
 class NetworkBuild:
     applied: Applied
-    network: Network
-    for_export: tvm.runtime.Module
+    network: RelaxNetwork
+    compiled: Compiled
+    plan: Plan
     latency_s: float | None
     seconds: float
     """That compiling, checking and timing it took."""
@@ -54,31 +54,32 @@ class NetworkBuilder:
         applied = apply_best(run, self.program, self.tasks, build_each=run.device.gpu is not None)
         began = time.monotonic()
         try:
-            network, for_export = self._compiled(applied, self.signature)
+            network, made, plan = self._compiled(applied, self.signature)
         except HarlError:
             applied = apply_best(run, self.program, self.tasks, build_each=True)
-            network, for_export = self._compiled(applied, self.signature)
+            network, made, plan = self._compiled(applied, self.signature)
         if run.device.at_hand:
-            ran = self._ran(network, [c.inputs for c in self.verifier.cases], TIMING.network_s)
+            cases = [each.inputs for each in self.verifier.cases]
+            ran = self._ran(network, made, cases, TIMING.network_s)
             self.verifier.verify(ran.outcomes, partial(self._by_kernel, applied))
             latency_s = ran.latency_s
         known = self.program.work(applied.picks), self.verifier.cases[0].inputs
         weights, seconds = list(self.program.constants.values()), time.monotonic() - began
-        return NetworkBuild(applied, network, for_export, latency_s, seconds, *known, weights)
+        return NetworkBuild(applied, network, made, plan, latency_s, seconds, *known, weights)
 
     def _compiled(
         self, applied: Applied, signature: Signature, outputs: Sequence[Tensor] | None = None
-    ) -> tuple[Network, tvm.runtime.Module]:
-        mod = self.program.assemble(applied.picks, applied.scheduled, outputs)
-        module, for_export = compiled(mod, signature, self.run.device)
-        return Network(module, signature, self.run.device.gpu), for_export
+    ) -> tuple[RelaxNetwork, Compiled, Plan]:
+        mod, plan = self.program.assemble(applied.picks, applied.scheduled, outputs)
+        made = compiled(mod, signature, self.run.device)
+        return RelaxNetwork(made.to_run, signature, self.run.device.gpu), made, plan
 
-    def _ran(self, network: Network, inputs: Inputs, timing_s: float) -> Ran:
+    def _ran(self, network: RelaxNetwork, made: Compiled, inputs: Inputs, timing_s: float) -> Ran:
         device, server = self.run.device, self.run.pool.server
         if device.rpc is None:
-            _ = network._main  # It raises here if this machine can't run it.
+            network._main()  # It raises here if this machine can't run it.
             return run_here(network._run, inputs, timing_s)
-        library = export_library(network._module, server.new_path(".so"), device)
+        library = export_library(made.for_export, server.new_path(".so"), device)
         sent = library, [list(map(carried, each)) for each in inputs], timing_s
         with visited_board(device, server, self.run.say, RemoteNetwork) as board:
             ran = board.call(BOARDS.visit_s, RemoteNetwork.run, *sent, device.gpu, device.threads)
@@ -89,7 +90,7 @@ class NetworkBuilder:
         self, applied: Applied, inputs: Sequence[Array]
     ) -> tuple[Graph, dict[Tensor, Array]]:
         results = [step.kernel.result for step in self.program.steps]
-        network, _ = self._compiled(applied, replace(self.signature, outputs=None), results)
-        (outcome,) = self._ran(network, [inputs], 0).outcomes
+        network, made, _ = self._compiled(applied, replace(self.signature, outputs=None), results)
+        (outcome,) = self._ran(network, made, [inputs], 0).outcomes
         values = () if isinstance(outcome, str) else outcome
         return self.program.graph, dict(zip(results, values, strict=False))

@@ -15,6 +15,9 @@ from harl.graph.ops.tensor import Tensor
 from harl.graph.settings import GRAPH
 from harl.tir.variables import in_cell, variables_in
 
+BACKWARDS = "_backwards"
+"""It ends the symbol of a kernel's other form."""
+
 
 @dataclass(frozen=True)
 class Subgraph:
@@ -48,6 +51,8 @@ class Call:
     routine: Routine
     arguments: Sequence[Tensor]
     results: Sequence[Tensor]
+    backwards: bool = False
+    """Whether each core is to take its columns from the last to the first."""
 
 
 class Catalogue:

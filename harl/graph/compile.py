@@ -1,10 +1,13 @@
 """A Relax module of scheduled kernels, as one that TVM's virtual machine runs."""
 
+from dataclasses import dataclass
+
 import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend import cpu_generic
 
 from harl.build.cuda import our_compiler
+from harl.build.standalone import on_our_pool
 from harl.graph.scratch import takes_from_the_pool
 from harl.runtime.signature import FUNCTION, Signature
 from harl.targets.device import DeviceSpec
@@ -16,6 +19,26 @@ _LEFT_OUT = ("KillAfterLastUse", "RewriteDataflowReshape")
 would only take time. And the reshapes are views already: TVM would take some gathers for them."""
 
 
+@dataclass(frozen=True)
+class Compiled:
+    """A module to export and one to run, which share their weights.
+
+    One that has run prints a warning for each weight when it is saved, and whenever it is loaded.
+    """
+
+    for_export: tvm.runtime.Module
+    _bytecode: relax.ExecBuilder
+    _device: DeviceSpec
+
+    @property
+    def kernels(self) -> tvm.runtime.Module:
+        return self.for_export.imports[0]
+
+    def to_run(self) -> tvm.runtime.Module:
+        kernels = on_our_pool(self.kernels) if self._device.gpu is None else self.kernels
+        return relax._ffi_api.VMLink(self._bytecode, self._device.target, kernels, [], {})
+
+
 @tvm.transform.module_pass(opt_level=0)
 def _as_cuda_graphs(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
     """Each run of kernels that touches no input and no output is recorded, and replayed as one."""
@@ -23,13 +46,7 @@ def _as_cuda_graphs(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRMo
         return relax.transform.RewriteCUDAGraph()(mod)
 
 
-def compiled(
-    mod: tvm.IRModule, signature: Signature, device: DeviceSpec
-) -> tuple[tvm.runtime.Module, tvm.runtime.Module]:
-    """One to run and one to export, which share their kernels and weights.
-
-    One that has run prints a warning for each weight when it is saved, and whenever it is loaded.
-    """
+def compiled(mod: tvm.IRModule, signature: Signature, device: DeviceSpec) -> Compiled:
     with (blocks := relax.BlockBuilder(mod)).function(FUNCTION, []):
         blocks.emit_func_output(tvm.ir.StringImm(signature.to_json()))
     mod, passes = blocks.get(), cpu_generic.pipeline
@@ -49,4 +66,4 @@ def compiled(
         with our_compiler(device.target):
             module = relax.build(mod, device.target, relax_pipeline=None).mod
         relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
-        return module, relax._ffi_api.VMLink(builder, device.target, module.imports[0], [], {})
+        return Compiled(module, builder, device)

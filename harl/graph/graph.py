@@ -56,6 +56,8 @@ def without_repeats(graph: Graph) -> Graph:
         key: Hashable = tensor.op, tensor.operands
         if tensor.value is not None and tensor.value.nbytes <= GRAPH.small_bytes:
             key = tensor.is_literal, tensor.value.tobytes()
+        elif tensor.value is not None:  # Views of one array, as of a weight that recurs.
+            key = tensor.value.ctypes.data, tensor.value.strides
         return known.setdefault((key, tensor.shape, tensor.dtype), tensor)
 
     return rewrite(graph, first_like)

@@ -1,7 +1,7 @@
 """A graph as calls of its distinct kernels."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,6 +9,7 @@ from functools import partial
 import tvm
 from tvm import relax
 
+from harl.build.plan import Plan
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
 from harl.core.ranges import Coverage, Ranges, Sizes
@@ -26,7 +27,10 @@ from harl.graph.ops import indexing
 from harl.graph.ops.primitives import Argsort, Contract, Opaque, Scan, Scatter
 from harl.graph.ops.tensor import Origin, Tensor, made_for, node
 from harl.graph.passes import layout, weights
+from harl.graph.passes.attention import fused_attention
 from harl.graph.passes.fusion import Kernel, kernels_of
+from harl.graph.passes.integers import in_words
+from harl.graph.settings import GRAPH
 from harl.graph.work import Work, work_of
 
 MAX_NAME = 48
@@ -86,7 +90,7 @@ class Program:
         picks: Sequence[int],
         scheduled: Mapping[int, tvm.IRModule],
         outputs: Sequence[Tensor] | None = None,
-    ) -> tvm.IRModule:
+    ) -> tuple[tvm.IRModule, Plan]:
         """With one way at each choice, and these subgraphs' scheduled forms.
 
         In place of the graph's, `outputs` may be the results of any steps.
@@ -96,11 +100,13 @@ class Program:
         with main.builder.function("main", main.parameters, main.attributes):
             for _, call in self._calls(picks):
                 main.emit(call)
-            results = [main.value(each) for each in outputs or self.graph.outputs]
+            returned = list(outputs or self.graph.outputs)
             if self.messages and outputs is None:
-                main.check(results.pop(), self.messages)
+                main.check(returned.pop(), self.messages)
+            results = list(map(main.value, returned))
+            main.plan.outputs = list(map(main.view, returned))
             main.builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
-        return main.builder.get()
+        return main.builder.get(), main.plan
 
 
 def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) -> Program:
@@ -108,14 +114,31 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
     coverage = coverage or Coverage.of(ranges_of([each.shape for each in graph.inputs]))
     graph, messages = _with_flags(without_repeats(graph))
     graph = without_repeats(layout.in_memory_order(graph))
-    graph = weights.packed(weights.folded(graph), hardware)
+    graph = weights.folded(without_repeats(in_words(graph, hardware)))
+    graph = fused_attention(weights.packed(graph, hardware), hardware)
     catalogue, steps = Catalogue(coverage), []
     for kernel in kernels_of(graph):
         ways = [[recipe := _recipe(kernel, hardware, coverage.tuned)]]
         ways += filter(None, [] if recipe.extents else [winograd(kernel, hardware)])
         steps.append(Step(kernel, [[catalogue.call(each) for each in way] for way in ways]))
-    on_gpu = hardware.gpu is not None
+    on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())
+
+
+def _alternating(steps: Sequence[Step]) -> list[Step]:
+    """A recurrent layer's weights are read back and forth: the last that were read are cached."""
+
+    def matrices(step: Step) -> tuple[Tensor, ...]:
+        products = [t for t in step.kernel.members if isinstance(t.op, Contract) and t.op.panel]
+        return tuple(t.operands[1] for t in products if len(step.ways) == 1)
+
+    totals, seen, result = Counter(map(matrices, steps)), Counter[object](), []
+    for step in steps:
+        seen[key := matrices(step)] += 1
+        backwards = bool(key) and totals[key] >= GRAPH.recurring_from and seen[key] % 2 == 0
+        calls = [replace(call, backwards=True) for call in step.ways[0]]
+        result.append(replace(step, ways=[calls]) if backwards else step)
+    return result
 
 
 def _with_flags(graph: Graph) -> tuple[Graph, list[str]]:

@@ -17,9 +17,12 @@ class GraphSettings:
     small_bytes: int = 64  # Larger constants aren't compared, to be merged.
     most_sizes: int = 64  # In a tensor whose arithmetic on sizes is done while importing.
     shared_from_bytes: int = 2**16  # Networks of one process share an equal weight this large.
+    score_steps: int = 8  # Element-wise, between attention's product and its softmax.
     most_members: int = 96  # LLVM's time grows faster than a kernel's length.
     most_paths: int = 128  # TVM's analyses visit a member once for each path to it.
-    max_waste: float = 1.1  # Of padded columns. Beyond it, panels are half a vector.
+    max_waste: float = 1.1  # Of padded 16-bit columns. Beyond it, panels are half a vector.
+    recurring_from: int = 4  # Uses of one matrix. Then every other use reads it backwards.
+    low_bit_panel: int = 16  # Columns. Any CPU's vectors divide it.
     parallel_from: int = 8192  # Elements. Fewer are done before other threads start.
     block_threads: int = 128  # Any GPU has them.
 

@@ -41,7 +41,7 @@ def work_of(name: str, uses: Sequence[tuple[Kernel, Call]]) -> Work:
         layers=list(filter(None, layers)),
         calls=len(uses),
         products=sum(map(_products, sums)),
-        cost=max((bits(t.operands[1].dtype) / 32 for t in sums), default=1),
+        cost=max((max(bits(t.dtype) / 32, 1) for t in sums), default=1),
         data_bytes=sum(
             _bytes(t, kernel) for t in (*call.arguments, *call.results) if t.value is None
         ),

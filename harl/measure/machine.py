@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 from tvm.script import tirx
 
+from harl.build.standalone import on_our_pool
 from harl.measure.settings import MACHINE
 from harl.targets.hardware import hardware_of
 
@@ -38,11 +39,13 @@ def main(given: T.handle, sums: T.Buffer(({cores}, {chains}, {lanes}), "float32"
 
 
 class Machine:
-    def __init__(self, target: tvm.target.Target) -> None:
+    def __init__(self, target: tvm.target.Target, *, in_pool: bool = False) -> None:
         hardware = hardware_of(target)
         cores, chains, lanes = self._shape = hardware.cores, MACHINE.chains, hardware.lanes(4)
         text = _KERNELS.format(cores=cores, chains=chains, lanes=lanes)
-        self._kernel = tvm.tirx.build(tvm.script.from_source(text, {"T": tirx}), target).main
+        module = tvm.tirx.build(tvm.script.from_source(text, {"T": tirx}), target)
+        self._module = on_our_pool(module) if in_pool else module
+        self._kernel = self._module.main
         self._sums = tvm.runtime.tensor(np.zeros(self._shape, np.float32))
         self._bandwidths: dict[int, float] = {}
 
@@ -71,7 +74,7 @@ class Machine:
 
 @functools.cache
 def machine_for(target: str) -> Machine:
-    return Machine(tvm.target.Target(target))
+    return Machine(tvm.target.Target(target), in_pool=True)
 
 
 def _fastest_s(call: Callable[[], object]) -> float:

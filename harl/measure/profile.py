@@ -11,16 +11,24 @@ from harl.core.dtypes import Array, carried
 from harl.core.profile import KernelTime
 from harl.core.ranges import Sizes
 from harl.core.sizes import value_of
+from harl.graph.catalogue import BACKWARDS
 from harl.graph.work import Work
 from harl.measure.machine import machine_for
 from harl.measure.settings import MACHINE
-from harl.runtime.network import Network
+from harl.runtime.relax_network import RelaxNetwork
 
 
 def profile_of(
-    network: Network, work: Mapping[str, Work], inputs: Sequence[Array], sizes: Sizes
+    network: RelaxNetwork, work: Mapping[str, Work], inputs: Sequence[Array], sizes: Sizes
 ) -> list[KernelTime]:
     """The slowest first. `work` is by the kernels' symbols."""
+    with network._in_pool():
+        return _profile(network, work, inputs, sizes)
+
+
+def _profile(
+    network: RelaxNetwork, work: Mapping[str, Work], inputs: Sequence[Array], sizes: Sizes
+) -> list[KernelTime]:
     runs = _timed(network, list(map(carried, inputs)))
     latencies_s = {name: statistics.median(run[name] for run in runs) for name in work}
     machine = machine_for(str(tvm.target.Target(network._signature.target)))
@@ -46,16 +54,15 @@ def profile_of(
     return sorted(rows, key=lambda row: -row.share)
 
 
-def _timed(network: Network, inputs: Sequence[Array]) -> list[dict[str, float]]:
+def _timed(network: RelaxNetwork, inputs: Sequence[Array]) -> list[dict[str, float]]:
     """For each of a few calls, the seconds in each function that the virtual machine calls."""
-    _ = network._main  # It raises here if this machine can't run it.
     machine, began, runs = network._machine(), [0.0], list[dict[str, float]]()
 
     def note(_: Callable[..., object], name: str, before: bool, *_arguments: object) -> None:
         if before:
             began[0] = time.perf_counter()
         else:
-            runs[-1][name] += time.perf_counter() - began[0]
+            runs[-1][name.removesuffix(BACKWARDS)] += time.perf_counter() - began[0]
 
     machine.set_instrument(note)
     tensors, ends_at = list(map(tvm.runtime.tensor, inputs)), time.monotonic() + MACHINE.profile_s

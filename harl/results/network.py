@@ -1,8 +1,10 @@
 """What `harl.tune_network` returns."""
 
+import tempfile
 from pathlib import Path
 
-from harl.build.export import export_library
+from harl.build.export import export_network
+from harl.build.standalone import export_standalone
 from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.profile import KernelTime
@@ -11,11 +13,11 @@ from harl.driver.network_build import NetworkBuild
 from harl.driver.run import Run
 from harl.measure.profile import profile_of
 from harl.runtime import arrays
-from harl.runtime.network import Network
+from harl.runtime.relax_network import RelaxNetwork, unpickled
 from harl.runtime.signature import sizes_of
 
 
-class TunedNetwork(Network):
+class TunedNetwork(RelaxNetwork):
     """A network whose outputs have been checked against the original's."""
 
     def __init__(self, build: NetworkBuild, run: Run, trials: list[Trial], stopped: str) -> None:
@@ -23,14 +25,27 @@ class TunedNetwork(Network):
         self.latency_s = build.latency_s
         """Seconds for one call, end to end. None if no device here could run it."""
         self.trials, self.work_dir = trials, run.log.folder
-        self._for_export, self._spec, self._weights = build.for_export, run.device, build.weights
+        self._compiled, self._spec, self._weights = build.compiled, run.device, build.weights
         self._name, self._shares, self._stopped = run.name, build.applied.shares, stopped
-        self._work, self._example = build.work, build.example
+        self._work, self._example, self._plan = build.work, build.example, build.plan
         self._profile = self.profile() if self._can_profile else []
 
-    def export(self, path: PathLike) -> Path:
-        """Write one shared library, with the weights. `harl.load` and plain TVM both run it."""
-        return export_library(self._for_export, path, self._spec)
+    def __reduce__(self) -> tuple[object, ...]:
+        """It comes back as `harl.load` would give it, with what is known of its run."""
+        with tempfile.TemporaryDirectory(prefix="harl-") as folder:
+            content = self.export(Path(folder, "network.so")).read_bytes()
+        known = {name: getattr(self, name) for name in ("latency_s", "trials", "work_dir")}
+        return unpickled, (content, None), known
+
+    def export(self, path: PathLike, *, standalone: bool = False) -> Path:
+        """Write one shared library, with the weights. `harl.load` and plain TVM both run it.
+
+        A `standalone` one needs no TVM, and gets a C header beside it. Plain TVM doesn't run it.
+        """
+        if standalone:
+            kernels = self._compiled.kernels
+            return export_standalone(kernels, self._plan, self._signature, path, self._spec)
+        return export_network(self._compiled.for_export, path, self._spec)
 
     def profile(self, *inputs: object, **named: object) -> list[KernelTime]:
         """A row for each distinct kernel, the slowest first, timed now inside the network.

@@ -15,12 +15,14 @@ from tvm.s_tir import meta_schedule as ms
 
 from harl.build.cuda import our_compiler
 from harl.build.export import export_library, export_script
+from harl.build.standalone import export_standalone
 from harl.core.files import PathLike, destination
 from harl.core.goal import pareto_front
 from harl.core.ranges import Ranges
 from harl.core.trial import Trial
 from harl.driver.request import Request
 from harl.measure.device_runner import DeviceRunner
+from harl.results.operator_plan import as_network
 from harl.runtime.threads import warn_of_threads
 from harl.store.database import ranked_records
 from harl.store.entries import StockRecord
@@ -122,11 +124,19 @@ class Result:
             warn_of_threads("kernel", self.threads)
         return self._built()
 
-    def export(self, path: PathLike) -> Path:
-        """Write a shared library (`.so`), or a Python file (`.py`) that needs only TVM."""
-        if destination(path, (".so", ".py")).suffix == ".py":
+    def export(self, path: PathLike, *, standalone: bool = False) -> Path:
+        """Write a shared library (`.so`), or a Python file (`.py`) that needs only TVM.
+
+        A `standalone` library needs no TVM, gets a C header beside it, and is for `harl.load` too.
+        It takes the buffers that the operator reads, and gives those that it writes.
+        """
+        if not standalone and destination(path, (".so", ".py")).suffix == ".py":
             return export_script(self._operator.mod, self.schedule, path, self._config)
-        return export_library(self._built(), path, DeviceSpec(self.target, linker_for(self.target)))
+        device = DeviceSpec(self.target, linker_for(self.target))
+        if standalone:
+            plan, signature = as_network(self._operator, self._config)
+            return export_standalone(self._built(), plan, signature, path, device)
+        return export_library(self._built(), path, device)
 
     @cached_property
     def pareto(self) -> list[Trial]:

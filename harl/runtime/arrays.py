@@ -6,15 +6,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
-import ml_dtypes
 import numpy as np
-import tvm
 
-from harl.core.dtypes import Array
+from harl.core.dtypes import Array, numpy_dtype
 from harl.core.errors import HarlError
 
 if TYPE_CHECKING:
     import torch
+    import tvm
 
 
 def is_torch(value: object) -> TypeGuard[torch.Tensor]:
@@ -22,12 +21,17 @@ def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_tvm(value: object) -> bool:
+    runtime = sys.modules.get("tvm.runtime")
+    return runtime is not None and isinstance(value, runtime.Tensor)
+
+
 def to_numpy(value: object, name: str) -> Array:
     """A view where there can be one, whatever its strides."""
     if is_torch(value):
         value = value.detach().cpu().resolve_conj().resolve_neg()
         if str(value.dtype) == "torch.bfloat16":
-            value = value.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
+            value = value.view(sys.modules["torch"].int16).numpy().view(numpy_dtype("bfloat16"))
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if hasattr(value, "numpy"):
@@ -43,7 +47,7 @@ def to_torch(value: object) -> torch.Tensor:
     if is_torch(value):
         return value
     array = np.require(to_numpy(value, "An input"), requirements=["C", "W"])
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -52,7 +56,7 @@ def like(model: torch.Tensor | tvm.runtime.Tensor, array: Array) -> object:
     """As a tensor of the model's library, on the model's device."""
     if is_torch(model):
         return to_torch(array).to(model.device)
-    return tvm.runtime.tensor(array, model.device)
+    return sys.modules["tvm"].runtime.tensor(array, model.device)
 
 
 def require_like(

@@ -17,10 +17,10 @@ from tvm import relax
 from harl.core.errors import HarlError
 from harl.runtime import arrays
 from harl.runtime.cuda import local_gpu
+from harl.runtime.network import ALIGNMENT
 
 CHECK_FUNCTION = "check"
 """A network's kernel that reads flags on the host, and raises for them."""
-ALIGNMENT = 64
 
 
 def gpu_of(values: Sequence[Any]) -> int | None:

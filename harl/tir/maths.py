@@ -1,4 +1,4 @@
-"""Vector forms of `exp`, `erf` and `tanh`. TVM calls the C library for each lane of a vector.
+"""Vector forms of `exp` and its like. TVM calls the C library for each lane of a vector.
 
 They are for float32, are accurate to a few units in the last place, and give what the library does
 for NaN, infinity and huge arguments. `python -m benchmarks.fit_maths` makes the coefficients.
@@ -12,10 +12,14 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr
 
+from harl.tir import wide_maths
 from harl.tir.blocks import find
+from harl.tir.wide_maths import let, polynomial
 
 EXP_RANGE = (-104.0, 89.0)
 """Beyond these, float32 has only zero and infinity."""
+NEGLIGIBLE = -80.0
+"""Beside 1, its exponential counts for nothing, and times a value it would soon be denormal."""
 LN2_HIGH = 0.693359375
 """So few bits that its product with the exponent is exact."""
 ERF_LIMIT, TANH_LIMIT = 3.9375, 9.0625
@@ -49,8 +53,14 @@ def _is_emulated(func: tirx.PrimFunc) -> bool:
 
 def _replaced(call: Expr) -> Expr:
     name = str(getattr(call.op, "name", "")).rpartition(".")[2]
-    vectorisable = name in _FORMS and str(call.ty.dtype) == "float32"
-    return _let(call.args[0], _FORMS[name]) if vectorisable else call
+    operands = list(call.args)
+    if name == "call_pure_extern":
+        name = str(operands.pop(0).value).removesuffix("f")
+    if name not in _FORMS or str(call.ty.dtype) != "float32":
+        return call
+    if len(operands) == 1:
+        return let(operands[0], _FORMS[name])
+    return let(operands[0], lambda a: let(operands[1], lambda b: _FORMS[name](a, b)))
 
 
 def _exp(x: Expr) -> Expr:
@@ -58,17 +68,31 @@ def _exp(x: Expr) -> Expr:
     low, high = map(_float, EXP_RANGE)
 
     def of_finite(y: Expr) -> Expr:
-        return _let(tirx.floor(y * _float(1 / math.log(2)) + _float(0.5)), lambda n: scaled(y, n))
+        return let(tirx.floor(y * _float(1 / math.log(2)) + _float(0.5)), lambda n: scaled(y, n))
 
     def scaled(y: Expr, n: Expr) -> Expr:
         rest = n * _float(LN2_HIGH - math.log(2)) + (n * _float(-LN2_HIGH) + y)
-        value = _let(rest, lambda r: _polynomial((1, 1, *EXP), r))
+        value = let(rest, lambda r: polynomial((1, 1, *EXP), r))
         # In two steps, since 2^n alone may be out of range where the result is not.
-        return _let(n.astype("int32"), lambda k: value * _power(k >> 1) * _power(k - (k >> 1)))
+        return let(n.astype("int32"), lambda k: value * _power(k >> 1) * _power(k - (k >> 1)))
 
     # Masked scores are very negative, and denormal results would be slow for nothing.
-    value = _let(tirx.Select(x > low, tirx.min(x, high), _float(0)), of_finite)
+    value = let(tirx.Select(x > low, tirx.min(x, high), _float(0)), of_finite)
     return _or_nan(x, tirx.Select(x > low, value, _float(0)))
+
+
+def exp_up_to_one(difference: Expr) -> Expr:
+    """Of what is not positive, as in a softmax. It is zero from `NEGLIGIBLE` down."""
+
+    def scaled(x: Expr, n: Expr) -> Expr:
+        rest = n * _float(LN2_HIGH - math.log(2)) + (n * _float(-LN2_HIGH) + x)
+        value = let(rest, lambda r: polynomial((1, 1, *EXP), r)) * _power(n.astype("int32"))
+        return tirx.Select(x < _float(NEGLIGIBLE), _float(0), value)
+
+    return let(
+        difference,
+        lambda x: let(tirx.nearbyint(x * _float(1 / math.log(2))), lambda n: scaled(x, n)),
+    )
 
 
 def _odd_ratio(coefficients: Sequence[Sequence[float]], limit: float) -> Callable[[Expr], Expr]:
@@ -77,7 +101,7 @@ def _odd_ratio(coefficients: Sequence[Sequence[float]], limit: float) -> Callabl
 
     def form(x: Expr) -> Expr:
         one, edge = _float(1), _float(limit)
-        ratio = _let(x * x, lambda s: x * (_polynomial(above, s) / _polynomial(below, s)))
+        ratio = let(x * x, lambda s: x * (polynomial(above, s) / polynomial(below, s)))
         inside = tirx.max(tirx.min(ratio, one), -one)
         return _or_nan(x, tirx.Select(x >= edge, one, tirx.Select(x <= -edge, -one, inside)))
 
@@ -89,29 +113,18 @@ def _or_nan(x: Expr, value: Expr) -> Expr:
     return tirx.Select(tirx.isnan(x), x, value)
 
 
-def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
-    value = _float(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        value = value * x + _float(coefficient)
-    return value
-
-
 def _power(exponent: Expr) -> Expr:
     return tirx.reinterpret("float32", (exponent + _BIAS) << _FRACTION_BITS)
-
-
-def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
-    variable = tirx.Var("x", str(value.ty.dtype))
-    return tirx.Let(variable, value, body(variable))
 
 
 def _float(value: float) -> Expr:
     return tirx.const(float(value), "float32")
 
 
-_FORMS: dict[str, Callable[[Expr], Expr]] = {
+_FORMS: dict[str, Callable[..., Expr]] = {
+    **wide_maths.FORMS,
     "exp": _exp,
     "erf": _odd_ratio(ERF, ERF_LIMIT),
     "tanh": _odd_ratio(TANH, TANH_LIMIT),
-    "sigmoid": lambda x: _float(1) / (_float(1) + _let(-x, _exp)),
+    "sigmoid": lambda x: _float(1) / (_float(1) + let(-x, _exp)),
 }

@@ -6,6 +6,7 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
+from harl.core.attention import ATTENTION_KEY
 from harl.core.gpu import capability
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.sketch import TraceSketch
@@ -39,7 +40,8 @@ def sketches_for(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> list[AnySketch]:
     """Those that `harl.tune` searches. A rule of TVM's that raises costs only its own sketches."""
-    if is_varying(mod["main"]):  # A trace tiles only fixed extents.
+    # A trace tiles only fixed extents, and would hold all of attention's scores.
+    if is_varying(mod["main"]) or ATTENTION_KEY in mod["main"].attrs:
         return list(generated_sketches(mod, hardware, 0))
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
@@ -74,6 +76,7 @@ def added_spaces(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> list[s_tir.Schedule]:
     applies = target.kind.name == "llvm" and not is_varying(mod["main"])
+    applies &= ATTENTION_KEY not in mod["main"].attrs
     return our_spaces(mod, hardware) if applies else []
 
 

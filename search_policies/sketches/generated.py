@@ -7,6 +7,11 @@ from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.core.trial import TraceJson, generated_text
+from harl.search_policies.sketches.cpu.attention import (
+    AttentionSketch,
+    attention_kernel,
+    attention_sketches,
+)
 from harl.search_policies.sketches.cpu.generated.sketch import CpuSketch, cpu_kernel, cpu_sketches
 from harl.search_policies.sketches.cpu.stagewise import (
     StagewiseSketch,
@@ -17,7 +22,7 @@ from harl.search_policies.sketches.gpu.sketch import GpuSketch, gpu_kernel, gpu_
 from harl.tir import traces
 from harl.tir.variables import is_varying
 
-GeneratedSketch = CpuSketch | StagewiseSketch | GpuSketch
+GeneratedSketch = CpuSketch | StagewiseSketch | AttentionSketch | GpuSketch
 
 
 def generated_sketches(
@@ -26,6 +31,8 @@ def generated_sketches(
     """Numbered from `first`."""
     if hardware.gpu is not None:
         return gpu_sketches(mod, hardware.gpu, first)
+    if attention := attention_sketches(mod, hardware, first):
+        return attention
     products = cpu_sketches(mod, hardware, first)
     if products or not is_varying(mod["main"]):
         return products
@@ -36,6 +43,7 @@ def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     """The schedule that any stored trace makes."""
     if generated_text(trace) is None:
         return traces.replay(mod, trace)
-    if schedule := cpu_kernel(mod, trace) or stagewise_kernel(mod, trace) or gpu_kernel(mod, trace):
-        return schedule
+    for written in (cpu_kernel, stagewise_kernel, attention_kernel, gpu_kernel):
+        if schedule := written(mod, trace):
+            return schedule
     raise traces.TraceError("Its trace describes no kernel that this HARL can write.")

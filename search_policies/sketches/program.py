@@ -23,6 +23,7 @@ from harl.search_policies.sketches.contraction import (
 from harl.search_policies.sketches.inlining import begin
 from harl.search_policies.sketches.settings import GENERATED
 from harl.tir.blocks import Block, blocks_of, find, identity, limit
+from harl.tir.dot_products import BYTES_KEY
 
 _REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
 
@@ -119,7 +120,9 @@ def program_of(mod: tvm.IRModule) -> Program | None:
     blocks = structure_of(inlined)
     at = next(i for i, block in enumerate(blocks) if any(block.reductions))
     before, main, after = tuple(blocks[:at]), blocks[at], tuple(blocks[at + 1 :])
-    if (contraction := contraction_of(main, mixed=True)) is None or not _sums_products(main):
+    if (contraction := contraction_of(main, mixed=True)) is None or not _sums_products(
+        main, BYTES_KEY in mod["main"].attrs
+    ):
         return None
     apart = Program(inlined["main"], before, main, contraction, None, after)
     if after and apart.only_for(after[0], _written(main)) and _keeps_places(after[0], main):
@@ -152,6 +155,8 @@ def axes_by_dimension(block: Block) -> list[int]:
 def loads_of(block: Block) -> list[Expr]:
     """The two factors of a sum's term, as they are stored."""
     term = block.node.body.value.b
+    if isinstance(term, tirx.Let):  # Words of bytes.
+        return [term.value, term.body.value]
     return [side.value if isinstance(side, tirx.Cast) else side for side in (term.a, term.b)]
 
 
@@ -199,17 +204,17 @@ def _is_dense(buffer: tirx.Buffer, block: Block) -> bool:
     return not buffer.strides and size <= GENERATED.max_elements
 
 
-def _sums_products(block: Block) -> bool:
+def _sums_products(block: Block, of_words: bool) -> bool:
     store, start = block.node.body, block.node.init
     if not isinstance(start, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
         return False
     total, term = store.value.a, store.value.b
     return (
-        is_float(str(store.buffer.dtype))
-        and isinstance(start.value, tirx.FloatImm)
+        (is_float(str(store.buffer.dtype)) or str(store.buffer.dtype) == "int32")
+        and isinstance(start.value, tirx.FloatImm | tirx.IntImm)
         and start.value.value == 0
         and tvm_ffi.structural_equal(total, store.buffer[tuple(store.indices)])
-        and isinstance(term, tirx.Mul)
+        and isinstance(term, tirx.Let if of_words else tirx.Mul)
         and all(isinstance(side, tvm.ir.TensorLoad) for side in loads_of(block))
     )
 

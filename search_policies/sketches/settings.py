@@ -36,6 +36,7 @@ class GeneratedSettings:
     max_depth_jobs: int = 16
     min_block: int = 16  # Steps of the sum. Fewer don't pay for loading the accumulators.
     prefetch_steps: tuple[int, ...] = (0, 8, 24)
+    max_unrolled_steps: int = 8  # Of an epilogue. A longer one would be slow to build unrolled.
     dot_up_to: int = 2  # Vectors of rows or of columns. With more, a transposed copy pays.
     min_saving: float = 0.04  # Of the work, for which a smaller last tile gets code of its own.
     max_elements: int = 2**29  # Of a buffer or a copy, which padded keeps to indices of 32 bits.

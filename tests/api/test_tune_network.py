@@ -74,7 +74,9 @@ def test_with_no_trial_and_no_gpu_every_kernel_compiles_to_a_cubin(tune):
     layers = nn.Conv2d(4, 8, 3), nn.MaxPool2d(2), nn.Softmax(-1)
     with pytest.warns(UserWarning, match="not checked or timed"):
         net = tune(nn.Sequential(*layers).eval(), torch.ones(1, 4, 10, 10), "cuda -arch=sm_90")
-    (kernels,) = net._module._collect_from_import_tree(lambda module: module.kind == "cuda")
+    (kernels,) = net._compiled.for_export._collect_from_import_tree(
+        lambda module: module.kind == "cuda"
+    )
     source = kernels.inspect_source("cuda")
     assert source.count("__global__") > 4
     assert compile_cubin(source, "sm_90", may_spill=True).code.startswith(b"\x7fELF")
@@ -206,7 +208,7 @@ def test_a_budget_that_is_too_small_says_so_and_still_gives_vector_code(tune):
         net = tune(model, inputs, max_trials=None, time_limit_s=0.01)
     assert net.trials == []
     assert_same(net(*inputs), model, inputs)
-    (code,) = net._module._collect_from_import_tree(lambda module: module.kind == "llvm")
+    (code,) = [net._compiled.kernels]
     assert re.search(r"fmuladd\.v\d+f32", code.inspect_source("ll"))
 
 

@@ -44,7 +44,8 @@ def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
         if sketches:
             scheduled[index] = drawn(sketches[seed % len(sketches)], seed).mod
     for picks in itertools.product(*(range(len(ways)) for ways in lowered.weights.choices)):
-        module, _ = compiled(lowered.assemble(picks, scheduled), Signature([], {}), device)
+        mod, _ = lowered.assemble(picks, scheduled)
+        module = compiled(mod, Signature([], {}), device).for_export
         tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
         outputs = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](*tensors)
         assert_same([each.numpy() for each in arrays.flattened(outputs)], model, inputs)

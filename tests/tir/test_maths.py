@@ -1,9 +1,13 @@
+import math
+
 import numpy as np
 import pytest
 import tvm
 from scipy import special
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
 
+from harl.graph.ops.scalars import APPROXIMATE
+from harl.tir import wide_maths
 from harl.tir.maths import with_vector_maths
 from tests.helpers import this_machine
 
@@ -43,3 +47,37 @@ def test_each_is_vector_code_that_is_right_to_a_few_units_in_the_last_place(name
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     if name != "exp":
         assert abs(actual[finite]).max() == 1
+
+
+WIDE = {name: APPROXIMATE[name] for name in wide_maths.FORMS}
+ENDS = [0.5, 1, 1 + 2**-23, 1 - 2**-24, 2, 3, math.pi, math.pi / 2, 2**24 + 2, 127, 128, 149]
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_each_rarer_function_is_vector_code_that_is_right_to_one_unit(name):
+    ends = np.array([*SPECIAL, *ENDS, *np.negative(SPECIAL), *np.negative(ENDS)], "f")
+    spread = arguments()[::97]
+    values = [
+        np.r_[np.repeat(ends, len(ends)), spread],
+        np.r_[np.tile(ends, len(ends)), spread[::-1]],
+    ]
+    values = values[: 2 if name in ("pow", "atan2") else 1]
+    given = [te.placeholder(each.shape) for each in values]
+    y = te.compute(
+        given[0].shape,
+        lambda i: tirx.call_pure_extern("float32", f"{name}f", *(x[i] for x in given)),
+        "y",
+    )
+    schedule = s_tir.Schedule(te.create_prim_func([*given, y]))
+    schedule.vectorize(schedule.split(schedule.get_loops("y")[0], [None, 4])[1])
+    built = tvm.tirx.build(with_vector_maths(schedule.mod), target=this_machine())
+    assert f"@{name}f(" not in built.inspect_source("ll")
+    tensors = [tvm.runtime.tensor(each) for each in (*values, values[0])]
+    built["main"](*tensors)
+    with np.errstate(all="ignore"):
+        actual, exact = (
+            tensors[-1].numpy(),
+            WIDE[name](*(x.astype(float) for x in values)).astype("f"),
+        )
+    np.testing.assert_allclose(actual, exact, 2**-23, 2e-45)
+    assert (np.signbit(actual) == np.signbit(exact))[~np.isnan(exact)].all()

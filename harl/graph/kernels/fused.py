@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
+from harl.core.attention import ATTENTION_KEY
 from harl.core.dtypes import computed_as
 from harl.core.sizes import varies
 from harl.graph.kernels import scalars
@@ -24,11 +25,14 @@ from harl.graph.ops.primitives import (
     Reduce,
     Shape,
     SizeValues,
+    Unpack,
     View,
 )
 from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
+from harl.search_policies.sketches.cpu.attention import normalised
+from harl.tir.dot_products import BYTES_KEY, of_words
 
 Index = Sequence[Expr | int]
 Reader = Callable[[Index], Expr]
@@ -51,6 +55,7 @@ class Writer:
         self._uses = Counter(each for t in kernel.members for each in t.operands)
         self._buffers: dict[Tensor, te.Tensor] = {}
         self._readers: dict[Tensor, Reader] = {}
+        self._attributes: dict[str, int | str] = {}
 
     def function(self, parameters: Sequence[Tensor]) -> tirx.PrimFunc:
         result = self._kernel.result
@@ -60,7 +65,8 @@ class Writer:
             output = self._buffers[result]
         else:
             output = self._stage(result, result.dtype, "result")
-        return te.create_prim_func([*arguments, output, *map(self.buffer, self._sizes.carriers)])
+        func = te.create_prim_func([*arguments, output, *map(self.buffer, self._sizes.carriers)])
+        return func.with_attr(self._attributes) if self._attributes else func
 
     def buffer(self, t: Tensor) -> te.Tensor:
         """Of a parameter."""
@@ -138,6 +144,17 @@ class Writer:
                     for axis, size in zip(axes, source.shape, strict=True)
                 ]
                 return self._element(source, places, scope)
+            case Unpack(bits, block):
+                (panel, step, lane), per_byte = index, 8 // bits
+                places = step // per_byte, step // block, step // block
+                code, scale, zero = (
+                    self._as_stored(each, [panel, at, lane])
+                    for each, at in zip(t.operands, places, strict=True)
+                )
+                shift = tirx.convert(step % per_byte * bits).astype("int32")
+                return (
+                    ((code.astype("int32") >> shift) & (2**bits - 1)).astype(t.dtype) - zero
+                ) * scale
             case Reduce() | Contract():
                 return self._element(t, index, scope)
         return self._element(source, self._moved(t, index), scope)
@@ -181,6 +198,9 @@ class Writer:
             return self._readers[t](index)
         if t.value is not None:
             return tirx.const(t.value.flat[0].item(), t.dtype)
+        if isinstance(t.op, Unpack):
+            self.provide(t, self._stage(t, t.dtype, "weights"))
+            return self._readers[t](index)
         if not isinstance(op := t.op, Pad):
             return self._as_stored(t.operands[0], self._moved(t, index))
         padded = te.compute(
@@ -242,6 +262,8 @@ class Writer:
         sizes |= {label: size for label, size in right_sizes if size != 1}
         sizes |= dict(zip(op.result, t.shape, strict=True))
         terms = self._terms([sizes[label] for label in op.terms])
+        totals = None if op.softmax is None else self._shares(a)
+        self._attributes |= {} if op.bytes_of is None else {BYTES_KEY: op.bytes_of}
 
         def element(*index: Expr) -> Expr:
             places = dict(zip(op.result, index, strict=False))
@@ -256,9 +278,32 @@ class Writer:
                 extents[at:] = [b.shape[at], *extents[at:-1], op.panel]
             first = self._as_stored(a, _broadcast(a, left, [sizes[label] for label in op.left]))
             second = self._as_stored(b, _broadcast(b, right, extents))
+            if op.bytes_of is not None:
+                return te.sum(of_words(first, second, op.bytes_of), axis=terms)
             return te.sum(first.astype(wide) * second.astype(wide), axis=terms)
 
-        self.provide(t, te.compute(self._sizes.of(t.shape), element, "product"))
+        sums = te.compute(
+            self._sizes.of(t.shape), element, "product" if totals is None else "weighted"
+        )
+        if totals is None or (mode := op.softmax) is None:
+            self.provide(t, sums)
+            return
+
+        def attended(*index: Expr) -> Expr:
+            total = totals(*(index[op.result.index(label)] for label in op.left[:-1]))
+            return normalised(mode, sums(*index) * (1 / total), tirx.convert(total))
+
+        self._attributes[ATTENTION_KEY] = int(mode)
+        self.provide(t, te.compute(sums.shape, attended, "attended"))
+
+    def _shares(self, t: Tensor) -> te.Tensor:
+        """From now on the scores read as their powers. It gives the total of each row's."""
+        scores, rows = self._stage(t, t.dtype, "scores"), self._sizes.of(t.shape[:-1])
+        (key,), (again,) = (self._terms(t.shape[-1:]) for _ in range(2))
+        peak = te.compute(rows, lambda *row: te.max(scores(*row, key), axis=key), "peak")
+        shares = te.compute(scores.shape, lambda *i: te.exp(scores(*i) - peak(*i[:-1])), "shares")
+        self.provide(t, shares)
+        return te.compute(rows, lambda *row: te.sum(shares(*row, again), axis=again), "total")
 
 
 def _broadcast(t: Tensor, index: Index, shape: Sequence[int]) -> Index:

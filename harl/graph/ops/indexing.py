@@ -50,6 +50,14 @@ def checked(index: Tensor, size: int, *, from_end: bool = True) -> Tensor:
     return where(index < 0, index + size, index) if from_end else index
 
 
+def at_least(a: Tensor, b: Tensor) -> Tensor:
+    """Models start a mask from `position >= 0`, which would make it differ by query."""
+    result = a >= b
+    if result.value is None and (ours := _span(a)) and (theirs := _span(b)):
+        return full(result.shape, True, "bool") if highest(theirs[1] - ours[0]) <= 0 else result
+    return result
+
+
 def _span(x: Tensor, depth: int = 8) -> tuple[int, int] | None:
     """The two ends of integers that follow from sizes alone, such as positions."""
     if not is_integer(x.dtype) or not depth or not x.size:

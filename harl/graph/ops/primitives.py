@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from harl.core.attention import Softmax
 from harl.core.dtypes import Array, numpy_dtype
 from harl.core.ranges import Sizes
 from harl.core.shapes import shape_at
@@ -49,6 +50,14 @@ class Constant(Op):
     literal: bool
     """A number that is written into a kernel. Any other constant is passed to it, so that layers
     which differ only in their weights share their kernels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dequantised(Constant):
+    """It is `steps * scale`, so a product may take the integers instead."""
+
+    steps: Array
+    scale: Array
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,14 @@ class Map(Op):
 class Reshape(Op):
     def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
         return operands[0].reshape(shape)
+
+
+@dataclass(frozen=True)
+class Words(Op):
+    """The same memory, with each four bytes of the last axis as one integer."""
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        return np.ascontiguousarray(operands[0]).view(np.int32)
 
 
 @dataclass(frozen=True)
@@ -207,6 +224,10 @@ class Contract(Op):
     """Whether the left operand is a convolution's windows, which are read where they lie."""
     panel: int | None = None
     """The right operand's last label is cut into panels this wide, which lie before its terms."""
+    softmax: Softmax | None = None
+    """The left operand goes through one first, along its last axis."""
+    bytes_of: str | None = None
+    """Each element is a word of four bytes: of this type on the left, and signed on the right."""
 
     @property
     def terms(self) -> tuple[int, ...]:
@@ -216,8 +237,49 @@ class Contract(Op):
         a, b = operands
         if self.panel is not None:
             b = np.moveaxis(b, -2 - len(self.terms), -2)
-            b = b.reshape(*b.shape[:-2], -1)
-        return np.asarray(np.einsum(a, self.left, b, self.right, self.result, optimize=True))
+            b = b.reshape(*b.shape[:-2], -1)[..., : shape[-1]]
+        if self.softmax is not None:
+            a = _shares(a, self.softmax)
+        left, right = self.left, self.right
+        if self.bytes_of is not None:
+            a, b = (
+                np.ascontiguousarray(x)[..., None].view(t)
+                for x, t in ((a, self.bytes_of), (b, "i1"))
+            )
+            left, right = ((*each, max(*left, *right) + 1) for each in (left, right))
+        # NumPy multiplies only floats quickly, and those hold sums of small integers exactly.
+        if dtype == "int32" and all(-(2**12) < x.min() <= x.max() < 2**12 for x in (a, b)):
+            sums = np.einsum(
+                a.astype(float), left, b.astype(float), right, self.result, optimize=True
+            )
+            return np.asarray(sums).astype(np.int64)
+        return np.asarray(np.einsum(a, left, b, right, self.result, optimize=True))
+
+
+def _shares(scores: Array, mode: Softmax) -> Array:
+    peak = np.maximum(scores.max(-1, keepdims=True), np.finfo(scores.dtype).min)
+    total = (powers := np.exp(scores - peak)).sum(-1, keepdims=True)
+    zeroed = {Softmax.PLAIN: False, Softmax.MASKED: total == 0, Softmax.CLEANED: ~(total > 0)}
+    return np.where(zeroed[mode], 0, powers / total)
+
+
+@dataclass(frozen=True)
+class Unpack(Op):
+    """Panels of weights, from their codes and from each block's scales and zeros.
+
+    Along the middle axis, a byte holds several codes, the first in its lowest bits.
+    """
+
+    bits: int
+    block: int
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        (codes, scales, zeros), steps = operands, np.arange(shape[1])
+        places, within = np.divmod(steps, 8 // self.bits)
+        values = (codes[:, places] >> (within * self.bits).astype(np.uint8)[:, None]) & (
+            2**self.bits - 1
+        )
+        return np.asarray((values - zeros[:, steps // self.block]) * scales[:, steps // self.block])
 
 
 @dataclass(frozen=True)

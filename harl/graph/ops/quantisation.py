@@ -4,14 +4,18 @@ Such a narrow type is held as its code: one uint8 an element, as `ml_dtypes` sto
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 
 from harl.core.dtypes import Array, extremes, is_float, is_narrow, numpy_dtype
-from harl.graph.ops import arithmetic, indexing, reductions
-from harl.graph.ops.tensor import Tensor, constant, where
+from harl.graph.ops import arithmetic, indexing, products, reductions
+from harl.graph.ops.primitives import Contract, Dequantised, Map, Permute, Reshape, Unpack
+from harl.graph.ops.tensor import Tensor, constant, node, where
+from harl.graph.settings import GRAPH
+
+BYTES = ("uint8", "int8")
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,74 @@ def quantised(
 def dequantised(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     exact = "float32" if is_float(x.dtype) else "int32"
     steps = (x.astype(exact) - zero.astype(exact)).astype(scale.widened().dtype)
-    return (steps * scale.widened()).astype(scale.dtype)
+    real = (steps * scale.widened()).astype(scale.dtype)
+    if real.value is None or scale.value is None or x.dtype not in BYTES or real.dtype != "float32":
+        return real
+    assert steps.value is not None
+    parts = steps.value.astype(np.int16), scale.value.reshape(scale.of_rank(real.rank).shape)
+    return replace(real, op=Dequantised(real.value, False, *parts))
+
+
+def as_integers(x: Tensor, weights: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor] | None:
+    """If both are dequantised bytes: their integers, and the scale of their product's sums.
+
+    The scale has an element for each place along that axis of the weights, or one for all.
+    """
+    if not isinstance(op := weights.op, Dequantised) or (found := _steps_of(x)) is None:
+        return None
+    if op.scale.size != op.scale.shape[axis]:
+        return None
+    return found[0], constant(op.steps, "int32"), found[1] * constant(op.scale.ravel())
+
+
+def product(a: Tensor, b: Tensor, *, flip: bool = False) -> Tensor:
+    """`a @ b`, or `a @ b.T`, which leaves dequantised bytes as bytes."""
+    if not isinstance(op := b.op, Dequantised) or b.rank != 2:
+        return products.matmul(a, products.flipped(b, flip))
+    if found := as_integers(a, b, int(not flip)):
+        return (
+            products.matmul(found[0], products.flipped(found[1], flip)).astype(a.dtype) * found[2]
+        )
+    steps, scale = (each if flip else each.T for each in (op.steps, op.scale))
+    if scale.shape[1] != 1 or a.dtype != b.dtype or a.shape[-1:] != steps.shape[1:]:
+        return products.matmul(a, products.flipped(b, flip))
+    low = steps.min(1, keepdims=True)
+    return low_bit_product(a, steps - low, np.broadcast_to(scale, low.shape), -low, 8, a.shape[-1])
+
+
+def low_bit_product(
+    a: Tensor, codes: Array, scales: Array, zeros: Array, bits: int, block: int
+) -> Tensor:
+    """With weights that stay small in memory: a row of codes, and of blocks, for each column."""
+    (columns, depth), per_byte, width = codes.shape, 8 // bits, GRAPH.low_bit_panel
+
+    def in_panels(rows: Array, dtype: str) -> Tensor:
+        filled = np.pad(rows, [(0, -columns % width), (0, 0)])
+        return constant(filled.reshape(-1, width, rows.shape[1]).swapaxes(1, 2), dtype)
+
+    groups = np.pad(codes.astype(np.uint8), [(0, 0), (0, -depth % per_byte)]).reshape(
+        columns, -1, per_byte
+    )
+    packed = np.bitwise_or.reduce(groups << np.arange(0, 8, bits, dtype=np.uint8), -1)
+    parts = in_panels(packed, "uint8"), in_panels(scales, a.dtype), in_panels(zeros, a.dtype)
+    weights = Tensor(Unpack(bits, block), parts, (parts[0].shape[0], depth, width), a.dtype)
+    rows, op = a.reshape((-1, depth)), Contract((0, 1), (1, 2), (0, 2), panel=width)
+    return node(op, [rows, weights], (rows.shape[0], columns), a.dtype).reshape(
+        (*a.shape[:-1], columns)
+    )
+
+
+def _steps_of(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    if isinstance(x.op, Reshape | Permute) and (found := _steps_of(x.operands[0])):
+        return node(x.op, found[:1], x.shape, "int32"), found[1]
+    if x.op != Map("multiply") or x.dtype != "float32" or x.operands[1].size != 1:
+        return None
+    wide, scale = x.operands
+    if wide.op != Map("cast") or (steps := wide.operands[0]).op != Map("subtract"):
+        return None
+    raw = steps.operands[0]
+    of_bytes = raw.op == Map("cast") and raw.operands[0].dtype in BYTES and raw.dtype == "int32"
+    return (steps, scale.reshape(())) if of_bytes else None
 
 
 def dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -96,7 +96,11 @@ class Lstm:
 
 def step_of(x: Tensor, step: int, axis: int = 0) -> Tensor:
     """The step is an operand and not a part of the kernel, which thus serves all steps."""
-    return indexing.take(x, constant([step], "int32"), axis).squeeze(axis)
+    axis = x.axis(axis)
+    index: list[Tensor | int] = [*range(axis), constant([step], "int32"), *range(axis, x.rank - 1)]
+    if x.rank == 1:
+        return indexing.take(x, constant([step], "int32"), 0).squeeze(0)
+    return indexing.gather(x, index, [size for each, size in enumerate(x.shape) if each != axis])
 
 
 def unrolled(

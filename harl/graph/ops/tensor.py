@@ -416,6 +416,12 @@ def apply(function: str, *operands: Operand) -> Tensor:
     if typed.dtype == "bool":
         function = _OF_BOOLEANS.get(function, function)
     shape = broadcast_shape(*(each.shape for each in tensors))
+    for one, other in (
+        (tensors, tensors[::-1]) if function == "and" and typed.dtype == "bool" else ()
+    ):
+        source = one.operands[0] if isinstance(one.op, View) else one
+        if source.value is not None and source.value.all():
+            return other.expand(shape)
     dtype = "bool" if function in scalars.COMPARISONS else typed.dtype
     return node(Map(function), [each.of_rank(len(shape)) for each in tensors], shape, dtype)
 

@@ -19,9 +19,12 @@ from harl.graph.ops.primitives import (
     Permute,
     Reduce,
     Reshape,
+    Unpack,
     View,
+    Words,
 )
 from harl.graph.ops.tensor import Tensor
+from harl.graph.passes.attention import chain_of
 from harl.graph.settings import GRAPH
 
 _TESTED, _POLYNOMIAL = 4, 6
@@ -78,11 +81,18 @@ def kernels_of(graph: Graph) -> list[Kernel]:
     """In the order in which they can run."""
     order = graph.tensors()
     stored = _stored(order, graph)
+    for t in order:
+        stored -= {*chain_of(t.operands[0])} if _attends(t) else set()
+        stored -= {t} if isinstance(t.op, Unpack) else set()
     return [_kernel(t, stored) for t in order if t in stored and _is_computed(t)]
 
 
+def _attends(t: Tensor) -> bool:
+    return isinstance(t.op, Contract) and t.op.softmax is not None
+
+
 def _is_computed(t: Tensor) -> bool:
-    return not isinstance(t.op, Input | Constant | Reshape)
+    return not isinstance(t.op, Input | Constant | Reshape | Words)
 
 
 def _kernel(root: Tensor, stored: set[Tensor]) -> Kernel:
@@ -173,7 +183,10 @@ def _joins(t: Tensor, places: set[_Place]) -> bool:
             return True
         indexed = isinstance(t.op, Gather) and isinstance(reader.op, Gather)
         computed = not place.views_only or (indexed and place.path[-1][1] == 0)
-        return not others and not group.anchors and computed and _keeps_rows(t)
+        # One step of a sequence is as plain a read as a bias.
+        step = isinstance(t.op, Gather) and all(each.size == 1 for each in t.operands[1:])
+        free = not group.anchors or (step and in_product and not place.path)
+        return not others and free and computed and _keeps_rows(t)
     if others or place.views_only:
         return False
     if isinstance(t.op, Reduce):
@@ -223,10 +236,10 @@ def _epilogues(order: Sequence[Tensor], uses: Counter[Tensor]) -> dict[Tensor, T
     for place, t in enumerate(order):
         latest[t] = max((latest[each] for each in t.operands), default=(0, -1))
         number = latest[t][0] + 1, place
-        if isinstance(t.op, Contract):
+        if isinstance(t.op, Contract) and not _attends(t):
             chains[number], follows[t], latest[t] = [t], number, number
-        elif isinstance(t.op, Reduce) or (
-            t.operands and not isinstance(t.op, (*_FUSIBLE, Reshape))
+        elif isinstance(t.op, Reduce | Contract) or (
+            t.operands and not isinstance(t.op, (*_FUSIBLE, Reshape, Unpack, Words))
         ):
             latest[t] = number
         elif isinstance(t.op, Map) and _continues(t, latest, follows):

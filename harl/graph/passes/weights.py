@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harl.core.dtypes import bits, is_float
+from harl.core.dtypes import HALVES, bits, is_float
 from harl.core.hardware import Hardware
 from harl.graph.graph import Alone, Graph, rewrite
 from harl.graph.ops import indexing
@@ -64,21 +64,27 @@ def packed(graph: Graph, hardware: Hardware) -> Graph:
 
     A register tile of any width then reads them in order, and no kernel packs any.
     """
+    known: dict[object, Tensor] = {}
 
     def pack(t: Tensor, _: Alone) -> Tensor:
-        if not isinstance(op := t.op, Contract) or not op.result or not is_float(t.dtype):
+        if (
+            not isinstance(op := t.op, Contract)
+            or not op.result
+            or not (is_float(t.dtype) or t.dtype == "int32")
+        ):
             return t
         (data, weights), column = t.operands, op.result[-1]
         if weights.value is None or column in op.left:
             return t
         outer = [label for label in op.right if label in op.result[:-1]]
         right = (*outer, *op.terms, column)
-        weights = weights.permute([op.right.index(label) for label in right])
         width = _panel_width(columns := t.shape[-1], t.dtype, hardware)
-        weights = indexing.pad(weights, [0], [-columns % width])
-        shape = (*t.shape[:-1], weights.shape[-1])
-        panels = weights.unflatten(-1, (-1, width)).move(-2, len(outer))
-        product = node(replace(op, right=right, panel=width), [data, panels], shape, t.dtype)
+        if (key := (weights, order := tuple(map(op.right.index, right)), len(outer))) not in known:
+            filled = indexing.pad(weights.permute(order), [0], [-columns % width])
+            known[key] = filled.unflatten(-1, (-1, width)).move(-2, len(outer))
+        # Only a generated kernel ends in a short vector.
+        shape = (*t.shape[:-1], columns + (-columns % width) * (t.dtype in HALVES))
+        product = node(replace(op, right=right, panel=width), [data, known[key]], shape, t.dtype)
         return product.slice(-1, 0, columns)
 
     return rewrite(graph, pack)
@@ -88,5 +94,7 @@ def _panel_width(columns: int, dtype: str, hardware: Hardware) -> int:
     if hardware.gpu is not None:
         return columns
     lanes = hardware.lanes(max(bits(dtype) // 8, 4))
+    if dtype not in HALVES:
+        return min(lanes, max(1 << (columns - 1).bit_length(), 4))
     wasteful = math.ceil(columns / lanes) * lanes > GRAPH.max_waste * columns
     return lanes // 2 if wasteful and columns % max(lanes // 2, 4) == 0 else lanes

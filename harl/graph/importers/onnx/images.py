@@ -10,7 +10,7 @@ from harl.core.sizes import most
 from harl.graph.importers.converters import added
 from harl.graph.importers.onnx.pointwise import activated
 from harl.graph.importers.onnx.registry import ONNX, Given, Optional, in_float32, known, numbers
-from harl.graph.ops import arithmetic, indexing, layers, reductions, windows
+from harl.graph.ops import arithmetic, indexing, layers, quantisation, reductions, windows
 from harl.graph.ops.tensor import Tensor, UnsupportedError, full, iota
 from harl.graph.ops.windows import Window
 
@@ -56,7 +56,12 @@ def convolution(
     activation_params: Sequence[float] = (),
 ) -> Tensor:
     window = window_of(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
-    sums = added(windows.convolution(x, weights, window, group), *layers.by_channel(x, bias))
+    if found := quantisation.as_integers(x, weights, 0):
+        sums = windows.convolution(found[0], found[1], window, group).astype(x.dtype)
+        sums = sums * found[2].along(1, x.rank)
+    else:
+        sums = windows.convolution(x, weights, window, group)
+    sums = added(sums, *layers.by_channel(x, bias))
     return activated(added(sums, residual), activation, activation_params)
 
 

@@ -14,7 +14,16 @@ from harl.graph.importers.onnx.registry import (
     in_float32,
     number,
 )
-from harl.graph.ops import fourier, indexing, layers, linalg, products, reductions, windows
+from harl.graph.ops import (
+    fourier,
+    indexing,
+    layers,
+    linalg,
+    products,
+    quantisation,
+    reductions,
+    windows,
+)
 from harl.graph.ops.fourier import Complex
 from harl.graph.ops.products import flipped
 from harl.graph.ops.tensor import Tensor, UnsupportedError, full, iota, where
@@ -23,7 +32,7 @@ Results = Sequence[Tensor]
 
 ONNX.add_all(
     {
-        "MatMul": products.matmul,
+        "MatMul": lambda a, b: quantisation.product(a, b),
         "Einsum": lambda *operands, equation: products.einsum(equation, operands),
         "Det": linalg.determinant,
     }
@@ -44,7 +53,7 @@ def _gemm(
     activation_alpha: float | None,
     activation_beta: float | None,
 ) -> Tensor:
-    sums = products.matmul(flipped(a, transa), flipped(b, transb))
+    sums = quantisation.product(flipped(a, transa), b, flip=bool(transb))
     sums = sums if is_float(a.dtype) or alpha == beta == 1 else sums.astype("float64")
     sums = added(
         scaled(sums, alpha), scaled(c.astype(sums.dtype), beta) if c is not None and beta else None

@@ -13,7 +13,7 @@ from harl.graph.importers.onnx.registry import ONNX, Optional, Value, dtype_of, 
 from harl.graph.ops import indexing, layers, products, quantisation, reductions, windows
 from harl.graph.ops.products import flipped
 from harl.graph.ops.quantisation import Narrow, decoded, encoded
-from harl.graph.ops.tensor import Tensor, UnsupportedError, constant
+from harl.graph.ops.tensor import Tensor, UnsupportedError, constant, full
 
 ONNX.add("DynamicQuantizeLinear")(quantisation.dynamically_quantised)
 
@@ -273,7 +273,7 @@ def _low_bit_product(
     bits: int,
     block_size: int,
 ) -> Tensor:
-    """The weights are unpacked once, so they take the memory of floats."""
+    """With 16-bit floats, the weights are unpacked once, and take the memory of those."""
     if groups is not None:
         raise UnsupportedError("has the input g_idx, which is not implemented")
     blocks = math.ceil(k / block_size)
@@ -281,7 +281,19 @@ def _low_bit_product(
         zeros = zeros.reshape((n, -1))
         zeros = zeros if is_float(zeros.dtype) else _unpacked(zeros, bits).slice(1, 0, blocks)
     codes = _unpacked(packed.reshape((n, blocks, -1)), bits).astype("float32")
-    steps = codes - (2 ** (bits - 1) if zeros is None else zeros.astype("float32").unsqueeze(-1))
+    zeros = full((n, blocks), 2 ** (bits - 1), "float32") if zeros is None else zeros
+    parts = [
+        each.value for each in (codes.flatten(1).slice(1, 0, k), scales.reshape((n, blocks)), zeros)
+    ]
+    if (
+        a.dtype == "float32"
+        and a.shape[-1] == k
+        and len(arrays := [x for x in parts if x is not None]) == 3
+    ):
+        return added(
+            quantisation.low_bit_product(a, arrays[0], arrays[1], arrays[2], bits, block_size), bias
+        )
+    steps = codes - zeros.astype("float32").unsqueeze(-1)
     weights = (steps * scales.widened().reshape((n, blocks, 1))).flatten(1).slice(1, 0, k)
     return added(products.matmul(a, products.transposed(weights.astype(a.dtype))), bias)
 

@@ -5,7 +5,7 @@ import math
 from harl.core.dtypes import is_float
 from harl.graph.importers.converters import scaled
 from harl.graph.importers.pytorch.registry import ATEN, Call, as_type, to_bool, to_common, to_result
-from harl.graph.ops import arithmetic, layers
+from harl.graph.ops import arithmetic, indexing, layers
 from harl.graph.ops.tensor import Operand, Tensor, where
 
 _UNARY = (
@@ -74,7 +74,7 @@ ATEN.add_all(
         "lt": lambda a, b: a < b,
         "le": lambda a, b: a <= b,
         "gt": lambda a, b: a > b,
-        "ge": lambda a, b: a >= b,
+        "ge": indexing.at_least,
         "nextafter": arithmetic.nextafter,
     },
     to_common,

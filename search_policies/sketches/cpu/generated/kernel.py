@@ -40,32 +40,37 @@ from harl.search_policies.sketches.cpu.generated.output import Output
 from harl.search_policies.sketches.cpu.generated.plan import Job, Plan, ladder
 from harl.search_policies.sketches.cpu.generated.tile import Tile, Vector
 from harl.search_policies.sketches.cpu.stages import write_stage
+from harl.tir import dot_products
 
 
-def kernel(plan: Plan) -> tvm.IRModule:
+def kernel(plan: Plan, *, backwards: bool = False) -> tvm.IRModule:
     product, program, code = plan.product, plan.product.program, Code()
-    root, fused = program.func.body.block, [product.inlined, program.epilogue and program.main]
+    root, fused = program.func.body.block, [*product.fused, program.epilogue and program.main]
     for buffer in root.alloc_buffers:
         if not any(block and block.accesses[0].buffer.same_as(buffer) for block in fused):
             code.allocate(buffer)
     for block in program.before:
-        if block is not product.inlined:
+        if all(block is not each for each in product.fused):
             write_stage(code, block, product.lanes, plan.cores)
-    _Jobs(code, plan).write()
+    _Jobs(code, plan, backwards=backwards).write()
     for block in program.after:
         write_stage(code, block, product.lanes, plan.cores)
     return code.module(program.func)
 
 
 class _Jobs:
-    def __init__(self, code: Code, plan: Plan) -> None:
-        self.code, self.plan = code, plan
+    def __init__(self, code: Code, plan: Plan, *, backwards: bool) -> None:
+        self.code, self.plan, self.backwards = code, plan, backwards
         self.columns, self.rows = Columns(code, plan), Rows(code, plan)
         self.output = Output(code, plan)
 
     def write(self) -> None:
         code, plan = self.code, self.plan
         for number in code.parallel(plan.jobs):
+            if self.backwards and isinstance(plan.jobs, int):  # Each thread takes one run of jobs.
+                run = ceil(plan.jobs, plan.cores)
+                first = code.opaque(number // run * run)
+                number = code.opaque(least(first + run, plan.jobs) - 1 - (number - first))
             job = plan.job(code, number)
             pairs = (job.tiles, plan.tiles), (job.panels, plan.panels)
             some = [tirx.convert(a) < b for (a, b), count in pairs if not isinstance(count, int)]
@@ -90,6 +95,7 @@ class _Jobs:
         step = 1 if plan[Knob.ROW_TILES_FIRST] else -1
         for position, *places in code.over((0, plan.positions), *[job.tiles, job.panels][::step]):
             number, panel = places[::step]
+            panel = code.opaque(sum(job.panels) - 1 - panel) if self.backwards else panel
             line, within = code.split(number, [plan.lines, ceil(plan.line, plan.height)])
             for first, height, last in self._heights(number, within * plan.height):
                 for columns in self._widths(panel):
@@ -158,6 +164,9 @@ class _Jobs:
         for vector in tile.vectors if plan[Knob.PREFETCH_STEPS] else ():
             later = [*k[:-1], k[-1] + plan[Knob.PREFETCH_STEPS] * steps]
             code.prefetch(right(later, tile.panel, vector, 0), level=1)
+        if (dtype := plan.product.bytes_of) is not None:
+            self._step_of_words(job, tile, rows, k, dtype)
+            return
         for row in code.unrolled(tile.height):
             for vector in tile.vectors:
                 for lane in code.lanes(steps if along else vector.width):
@@ -165,6 +174,25 @@ class _Jobs:
                     column = right(at, tile.panel, vector, 0 if along else lane)
                     term = self._left(job, tile, rows, row, at) * column
                     code.store(vector.sums, [row, lane], vector.sums[row, lane] + term)
+
+    def _step_of_words(
+        self, job: Job, tile: Tile, rows: tirx.Buffer, k: list[Index], dtype: str
+    ) -> None:
+        """The instruction takes whole vectors, so a short one is filled up."""
+        code, lanes, held = self.code, self.plan.lanes, []
+        whole = tirx.Ramp(0, 1, lanes)
+        for vector in tile.vectors:
+            held.append(words := code.buffer("words", [lanes], "int32"))
+            for lane in code.lanes(lanes) if vector.width < lanes else ():
+                code.store(words, [lane], 0)
+            for lane in code.lanes(vector.width):
+                code.store(words, [lane], self.columns.read(job, 0, k, tile.panel, vector, lane))
+        for row in code.unrolled(tile.height):
+            left = tirx.Broadcast(code.bind(self._left(job, tile, rows, row, k)), lanes)
+            for vector, words in zip(tile.vectors, held, strict=True):
+                operands = vector.sums[row, whole], left, words[whole]
+                total = dot_products.added(self.plan.product.instruction, dtype, *operands, lanes)
+                code.store(vector.sums, [row, whole], total)
 
     def _rows(self, tile: Tile) -> "tirx.Buffer | None":
         """Each row's line and its place there, for a tile that may run over a line's end."""

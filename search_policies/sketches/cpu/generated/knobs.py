@@ -7,10 +7,12 @@ from harl.core.blocking import MAX_ROWS, Edges, Form, Knob, Pack, Problem
 from harl.core.dtypes import roundings
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Limit, Sketch, Term
+from harl.search_policies.sketches.cpu.generated.byte_product import ByteProduct
 from harl.search_policies.sketches.cpu.generated.product import Product
 from harl.search_policies.sketches.cpu.generated.transforms import amplification
 from harl.search_policies.sketches.program import Program
 from harl.search_policies.sketches.settings import GENERATED
+from harl.tir.dot_products import BYTES_KEY
 
 _HEADS = {
     Head.UNROLL: (Knob.ROWS, Knob.VECTORS, Knob.UNROLL, Knob.EDGES),
@@ -34,9 +36,18 @@ def products_of(program: Program, hardware: Hardware) -> Iterator[Product]:
         column = max(own, key=lambda axis: (axis == last, contraction.extents[axis]))
         kinds = [(Form.DIRECT, 0), (Form.DOT, 0), *((Form.PACKED, n) for n in range(4))]
         for form, transformed in kinds:
-            product = Product(program, form, column, transformed, math.gcd(lanes, use.panel or 0))
+            width = math.gcd(lanes, use.panel or 0)
+            product = product_of(program, form, column, transformed, width, hardware.dot_product)
             if product.applies and _promises(product.problem):
                 yield product
+
+
+def product_of(
+    program: Program, form: Form, column: int, transformed: int, lanes: int, instruction: str
+) -> Product:
+    kind = ByteProduct if program.dtypes[1] in ("int8", "uint8") else Product
+    of_bytes = kind is ByteProduct or BYTES_KEY in program.func.attrs
+    return kind(program, form, column, transformed, lanes, instruction * of_bytes)
 
 
 def describe(name: str, problem: Problem, hardware: Hardware) -> Sketch:
@@ -98,6 +109,7 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
     rows, both, cores = math.prod(problem.rows), (0, 1), hardware.cores
     steps = problem.depth[-1] // (problem.lanes if dot else 1)
     in_place = (problem.right.depth_step if dot else problem.right.free_step) == 1
+    in_place &= not problem.interleaved
     # Fewer columns than a vector has are read one by one, which only a copy may do.
     in_place &= dot or problem.varying.columns is None or problem.varying.columns >= problem.lanes
     steps = steps if problem.varying.depth is None else 1
@@ -110,7 +122,12 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
     sizes = [range(2, GENERATED.max_span + 2 - window) for _, window in problem.windows]
     parts = min(cores, GENERATED.max_depth_jobs, GENERATED.max_elements // problem.largest_copy)
     parts = parts if direct and problem.varying.columns is None else 1
-    widest = min(GENERATED.max_vectors, problem.vectors, (hardware.registers - 1) // 2)
+    widest = min(
+        GENERATED.max_vectors,
+        problem.vectors,
+        (hardware.registers - 1) // (2 * problem.operand_registers),
+    )
+    computed = problem.interleaved or problem.unpacks
     return {
         Knob.ROWS: range(1, min(MAX_ROWS, rows) + 1),
         Knob.VECTORS: range(1, widest + 1),
@@ -121,11 +138,13 @@ def _values(problem: Problem, hardware: Hardware) -> dict[Knob, Sequence[int]]:
         Knob.DEPTH_JOBS: _counts(parts, cores),
         Knob.ROW_JOBS_FIRST: both,
         Knob.ROW_TILES_FIRST: both,
-        Knob.PACK_COLUMNS: packs[:1] if problem.in_panels and not problem.windows else packs,
+        Knob.PACK_COLUMNS: packs[: 1 + problem.unpacks]
+        if problem.in_panels and not problem.windows
+        else packs,
         Knob.PACK_ROWS: [Pack.PER_JOB, Pack.SHARED] if packed else [Pack.NONE],
         Knob.EDGES: list(Edges),
-        Knob.PREFETCH_BLOCK: (0,) if dot else both,
-        Knob.PREFETCH_STEPS: GENERATED.prefetch_steps,
+        Knob.PREFETCH_BLOCK: (0,) if dot or computed else both,
+        Knob.PREFETCH_STEPS: GENERATED.prefetch_steps[: 1 if problem.unpacks else None],
         Knob.PREFETCH_OUTPUT: both if direct and problem.output.free_step == 1 else (0,),
         **dict(zip(list(Knob)[Knob.WINOGRAD_0 :], [*sizes, *[(1,)] * 3], strict=False)),
     }

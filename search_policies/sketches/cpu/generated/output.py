@@ -27,6 +27,7 @@ from harl.search_policies.sketches.cpu.generated.transforms import (
     scratch,
     transform,
 )
+from harl.search_policies.sketches.settings import GENERATED
 
 
 class Output:
@@ -130,7 +131,13 @@ class Output:
 
         along = problem.output.free_step == 1 or self._parts is not None
         whole = tile.vectors[-1].width == plan.product.lanes
-        if along and whole and fills and not problem.epilogue[1]:
+        if (
+            along
+            and whole
+            and fills
+            and not problem.epilogue[1]
+            and problem.epilogue[0] <= GENERATED.max_unrolled_steps
+        ):
             for row in code.unrolled(tile.height):
                 for each in tile.vectors:
                     for lane in code.lanes(each.width):

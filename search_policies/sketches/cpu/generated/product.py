@@ -23,6 +23,7 @@ from harl.search_policies.sketches.program import (
 )
 from harl.search_policies.sketches.settings import GENERATED
 from harl.tir.blocks import Block, find, identity
+from harl.tir.dot_products import BYTES_KEY, operand_registers
 
 _NONLINEAR = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max, tirx.Select)
 
@@ -46,6 +47,8 @@ class Product:
     column: int
     transformed: int
     lanes: int
+    instruction: str = ""
+    """For products of bytes, a `Hardware.dot_product`."""
 
     @property
     def name(self) -> str:
@@ -57,11 +60,19 @@ class Product:
         return str(self.program.main.accesses[0].buffer.dtype)
 
     @property
+    def bytes_of(self) -> str | None:
+        """If its elements are words of four bytes, the type of the left operand's."""
+        attributes = self.program.func.attrs
+        return str(attributes[BYTES_KEY]) if BYTES_KEY in attributes else None
+
+    @property
     def applies(self) -> bool:
         contraction = self.program.contraction
-        if set(self.program.dtypes) not in ({"float32"}, {"float64"}):
+        if set(self.program.dtypes) not in ({"float32"}, {"float64"}, {"int32"}):
             return False
-        if self.column not in contraction.spatial or len(contraction.wide(self.column)) != 1:
+        if not self._has_columns or (self.dtype == "int32" and self.transformed):
+            return False
+        if self.bytes_of and (self.form is Form.DOT or self._uses[1].panel is None):
             return False
         if self.form is Form.DOT and self.problem.left.depth_step != 1:
             return False
@@ -71,8 +82,15 @@ class Product:
         if self.form is Form.DOT and self.problem.varying.depth is not None:
             return False
         fixed = [self.column, *contraction.reduced] if self.form is Form.PACKED else []
-        if any(map(self.program.varies, fixed)):
-            return False
+        return not any(map(self.program.varies, fixed)) and self._is_small
+
+    @property
+    def _has_columns(self) -> bool:
+        contraction = self.program.contraction
+        return self.column in contraction.spatial and len(contraction.wide(self.column)) == 1
+
+    @property
+    def _is_small(self) -> bool:
         largest = self._problem_at(self.program.main.variables.largest)
         return largest.largest_copy <= GENERATED.max_elements
 
@@ -80,11 +98,7 @@ class Product:
         """A row's index along a window is its input's: the output's, plus the tap's."""
         axes = self._axes(batch, depth) | dict(zip(self._rows, rows, strict=True))
         axes |= {each.tap: (each.length - 1) * each.reversed for each in self.windows}
-        load = at(self.program.main, self._loads[0], axes)
-        if (producer := self.inlined) is None:
-            return load
-        axes = dict(zip(axes_by_dimension(producer), load.indices, strict=True))
-        return at(producer, producer.node.body.value, axes)
+        return _through(self.inlined, at(self.program.main, self._loads[0], axes))
 
     def left_in_line(self, batch: Indices, line: Index, row: Index, depth: Indices) -> Expr:
         """The last index may pass its dimension's end. Its address is right all the same."""
@@ -97,7 +111,7 @@ class Product:
         axes = self._axes(batch, depth) | {self.column: column}
         for window, tap in zip(self.windows, taps, strict=True):
             axes[window.tap] = window.length - 1 - tap if window.reversed else tap
-        return at(self.program.main, self._loads[1], axes)
+        return _through(self.unpacking, at(self.program.main, self._loads[1], axes))
 
     def output(self, batch: Indices, rows: Indices, column: Index) -> Expr:
         return self.program.place(self._output_axes(batch, rows, column))
@@ -146,7 +160,10 @@ class Product:
         output, left, right = (use_of(program.main, each).strides for each in accesses)
         counts = program.epilogue.operations() if program.epilogue else {}
         pairs = zip(self.program.before, program.before, strict=True)
-        others = [*(block for own, block in pairs if own is not self.inlined), *program.after]
+        others = [
+            *(block for own, block in pairs if all(own is not each for each in self.fused)),
+            *program.after,
+        ]
         extents = [max(extent, 1) for extent in program.extents]
         across = 1 if self._uses[1].contiguous == self.column else int(right[self.column])
         ends = math.prod(self.rows), self.line, self.columns, self.depth[-1]
@@ -175,6 +192,10 @@ class Product:
                 for block in others
             ),
             varying=Varying(*(None if isinstance(n, int) else self.fewest(n) for n in ends)),
+            unpacks=self.unpacking is not None,
+            operand_registers=operand_registers(self.instruction, self.bytes_of)
+            if self.bytes_of
+            else 1,
         )
 
     @cached_property
@@ -201,6 +222,17 @@ class Product:
             return None
         cheap = (block for block in program.before if not block.operations()["call"])
         return next((block for block in cheap if block.accesses[0].buffer.same_as(buffer)), None)
+
+    @cached_property
+    def unpacking(self) -> Block | None:
+        """The stage that makes panels from low-bit weights. Their reader does its work."""
+        source, before = self._loads[1].source, self.program.before if self._uses[1].panel else ()
+        return next((block for block in before if block.accesses[0].buffer.same_as(source)), None)
+
+    @property
+    def fused(self) -> list[Block]:
+        """The stages before that get no loops of their own."""
+        return [block for block in (self.inlined, self.unpacking) if block is not None]
 
     @cached_property
     def _loads(self) -> list[Expr]:
@@ -278,3 +310,11 @@ class Product:
     def _output_axes(self, batch: Indices, rows: Indices, column: Index) -> dict[int, Index]:
         spatial = *self._batch, *self._rows, self.column
         return dict(zip(spatial, (*batch, *rows, column), strict=True))
+
+
+def _through(producer: Block | None, load: Expr) -> Expr:
+    """What the producer would have stored there."""
+    if producer is None:
+        return load
+    axes = dict(zip(axes_by_dimension(producer), load.indices, strict=True))
+    return at(producer, producer.node.body.value, axes)

@@ -1,16 +1,17 @@
 """A product's kernels as a sketch, and the trace that stands for one in a log."""
 
+import contextlib
 from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 import tvm
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from harl.core.blocking import Form, Knob, with_rows_flipped
 from harl.core.hardware import Hardware
 from harl.core.sketch import Ints, Realised
-from harl.core.trial import TraceJson
+from harl.core.trial import GENERATED_KEY, TraceJson
 from harl.search_policies.sketches.cpu.generated import knobs
 from harl.search_policies.sketches.cpu.generated.kernel import kernel
 from harl.search_policies.sketches.cpu.generated.plan import Plan
@@ -19,7 +20,7 @@ from harl.search_policies.sketches.program import program_of
 from harl.tir import traces
 
 
-class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+class _Stored(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """All that the kernel depends on beside its program, so it is the same on any machine."""
 
     version: Literal[1]
@@ -29,6 +30,7 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     lanes: Literal[1, 2, 4, 8, 16]
     cores: Annotated[int, msgspec.Meta(ge=1, le=2**16)]
     knobs: dict[str, int]
+    instruction: Literal["", "vnni", "pmaddwd", "sdot"] = ""
 
     def vector(self) -> list[int]:
         return [self.knobs.get(knob.name.lower(), -1) for knob in Knob]
@@ -54,7 +56,9 @@ class CpuSketch:
         ours = product.form, product.column, product.transformed, product.lanes
         if stored is None or (stored.form, stored.column, stored.windows, stored.lanes) != ours:
             return None
-        allowed = knobs.allows(product.problem, stored.vector())
+        allowed = stored.instruction == product.instruction and knobs.allows(
+            product.problem, stored.vector()
+        )
         return self._flipped(np.array(stored.vector())) if allowed else None
 
     def decisions_like(self, trace: TraceJson, annotation: object = None) -> Ints | None:
@@ -76,14 +80,30 @@ def cpu_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[CpuS
 
 def cpu_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
     """None unless the trace describes one of this program's."""
-    if (stored := traces.description(trace, _Stored)) and (program := program_of(mod)):
-        product = Product(program, stored.form, stored.column, stored.windows, stored.lanes)
-        if product.applies and knobs.allows(product.problem, stored.vector()):
-            return _schedule(Plan(product, stored.vector(), stored.cores))
-    return None
+    stored = traces.description(trace, _Stored)
+    return _schedule(plan) if stored and (plan := _plan(mod, stored)) else None
+
+
+def mirrored(func: tirx.PrimFunc, scheduled: tvm.IRModule) -> tvm.IRModule:
+    """The same kernel, with each core's columns from last to first. Any other stays as it is."""
+    text = scheduled["main"].body.block.annotations.get(GENERATED_KEY, "")
+    with contextlib.suppress(msgspec.DecodeError):
+        stored = msgspec.json.decode(str(text), type=_Stored)
+        if plan := _plan(tvm.IRModule({"main": func}), stored):
+            return kernel(plan, backwards=True)
+    return scheduled
+
+
+def _plan(mod: tvm.IRModule, stored: _Stored) -> Plan | None:
+    if (program := program_of(mod)) is None:
+        return None
+    known = stored.form, stored.column, stored.windows, stored.lanes, stored.instruction
+    product = knobs.product_of(program, *known)
+    allowed = product.applies and knobs.allows(product.problem, stored.vector())
+    return Plan(product, stored.vector(), stored.cores) if allowed else None
 
 
 def _schedule(plan: Plan) -> s_tir.Schedule:
     product, values = plan.product, {knob.name.lower(): plan[knob] for knob in Knob}
     known = product.form, product.column, product.transformed, product.lanes, plan.cores
-    return traces.generated(kernel(plan), _Stored(1, *known, values))  # type: ignore[arg-type]
+    return traces.generated(kernel(plan), _Stored(1, *known, values, product.instruction))  # type: ignore[arg-type]

@@ -31,7 +31,11 @@ class Vector:
         vectors = []
         for first in range(0, columns, plan.lanes):
             width = min(plan.lanes, columns - first)
-            lanes = plan.product.lanes if plan.problem.form is Form.DOT else width
+            lanes = (
+                plan.product.lanes
+                if plan.problem.form is Form.DOT or plan.product.bytes_of
+                else width
+            )
             sums = code.buffer("sums", [height, lanes], plan.product.dtype)
             start = plan.first_column(code, panel * plan.width + first // plan.lanes)
             vectors.append(cls(first, start, width, sums))

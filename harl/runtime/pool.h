@@ -1,0 +1,25 @@
+/* One thread pool for a process, behind TVM's three calls into its runtime. */
+
+#include <stdint.h>
+
+typedef struct {
+    void *sync_handle;
+    int32_t count;
+} task_group;
+
+typedef int (*task_function)(int number, task_group *group, void *data);
+
+/* Libraries of other releases find this by its name, so a change to it needs a new name. */
+typedef struct {
+    int (*launch)(task_function function, void *data, int count);
+    void *(*allocate)(int device, int index, uint64_t bytes, int code, int bits);
+    int (*release)(int device, int index, void *block);
+    /* Round a network's call. Above 0, `threads` is what the user asked for. Below 0, it is what
+       the kernels were tuned for, and a CPU quota or a lack of physical cores may lower it. */
+    void (*enter)(int threads);
+    void (*leave)(void);
+    /* Frees the scratch memory that this thread and the idle workers keep. */
+    void (*trim)(void);
+} thread_pool;
+
+extern const thread_pool harl_pool_1;
