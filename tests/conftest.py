@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import sys
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -110,8 +111,8 @@ def command(shared_server, monkeypatch):
     from harl import cli
     from harl.report.settings import REPORT
 
-    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
-    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     monkeypatch.setitem(vars(REPORT), "rounds", 1)
     monkeypatch.setitem(vars(REPORT), "pause_s", 0)
 

@@ -14,19 +14,21 @@ from harl.torch_backend import OPTIONS
 SHARED = "time_limit_s max_trials work_dir seed rpc"
 ARGUMENTS = {
     "tune": f"workload target * {SHARED} inputs verbose max_workers warm_start objectives "
-    "max_workspace_bytes ranges",
+    "max_workspace_bytes ranges cache",
     "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start "
-    "check_inputs tolerance dynamic_shapes ranges",
-    "load": "path",
+    "check_inputs tolerance dynamic_shapes ranges cache",
+    "load": "path * threads",
     "Rpc": "host port keys",
 }
 CLASSES = ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "HarlSpace", "HarlTaskScheduler"]
 DEVICE = "--target --rpc --key"
 FLAGS = {
     "tune": f"workload {DEVICE} --time --max-trials --work-dir --seed --max-workers --warm-start "
-    "--objectives --max-workspace --shape --range --tolerance --export --compare --json",
+    "--objectives --max-workspace --shape --range --tolerance --export "
+    "--standalone --cache --compare --json",
     "report": "folder --html --csv",
     "doctor": DEVICE,
+    "cache": "",
 }
 
 
@@ -54,7 +56,7 @@ def test_what_they_return():
         == "build database export latency_s pareto schedule target threads trials work_dir"
     )
     assert members(Trial) == "device error finished_at_s latency_s traffic_bytes workspace_bytes"
-    assert (members(Network), members(TunedNetwork)) == ("", "export")
+    assert (members(Network), members(TunedNetwork)) == ("", "export profile")
 
 
 def test_the_flags_and_the_backends_options():
@@ -62,5 +64,6 @@ def test_the_flags_and_the_backends_options():
     assert {name: " ".join(p.opts[0] for p in each.params) for name, each in commands} == FLAGS
     assert (
         " ".join(OPTIONS)
-        == "time_limit_s max_trials work_dir target seed verbose max_workers warm_start tolerance"
+        == "time_limit_s max_trials work_dir target seed verbose max_workers warm_start tolerance "
+        "cache"
     )

@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import sys
+from functools import partial
 
 import pytest
 import transformers
@@ -26,11 +27,14 @@ PAGES = ["README.md", "docs/tuning.md", "docs/networks.md", "docs/objectives.md"
         ("metaschedule_gemm", "sch.split"),
         ("memory_cap", "bytes of scratch memory"),
         ("bert", "HARL"),
+        ("standalone", "as PyTorch does"),
     ],
 )
 def test_the_tutorial_runs(name, printed, monkeypatch, capsys, override):
+    override(RANGES, product_cells=1, other_cells=1)
     if name == "bert":
-        override(RANGES, product_cells=1, other_cells=1)
+        one_layer = partial(transformers.AutoModel.from_pretrained, num_hidden_layers=1)
+        monkeypatch.setattr(transformers.AutoModel, "from_pretrained", one_layer)
         try:
             transformers.AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         except OSError:

@@ -19,7 +19,7 @@ class _Attention(torch.nn.Module):
     def forward(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor
     ) -> torch.Tensor:
-        q, k, v = (each.unflatten(-1, (HEADS, WIDTH)).transpose(1, 2) for each in (q, k, v))
+        q, k, v = (each.view(1, -1, HEADS, WIDTH).transpose(1, 2) for each in (q, k, v))
         result = functional.scaled_dot_product_attention(q, k, v, mask[:, None, None])
         return result.transpose(1, 2).flatten(2)
 

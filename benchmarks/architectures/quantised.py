@@ -73,7 +73,7 @@ def main(names: tuple[str, ...], seconds: int, folder: Path | None) -> None:
         exact, theirs = (
             onnxruntime.InferenceSession(each, options) for each in (floats, quantised)
         )
-        calls = {
+        calls: dict[str, Any] = {
             "HARL": lambda net=net, feed=feed: [net(**feed)],
             "ONNX Runtime": partial(theirs.run, None, feed),
         }

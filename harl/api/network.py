@@ -7,6 +7,7 @@ from dataclasses import replace
 from harl.build.workers import ForkServer
 from harl.core.errors import HarlError
 from harl.core.files import typed_path
+from harl.driver.cached import CachedWinners
 from harl.driver.driver import Driver
 from harl.driver.network_build import NetworkBuilder
 from harl.driver.request import Request
@@ -44,6 +45,7 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
     with contextlib.closing(Run(request, model.name, device, server, progress)) as run:
         run.announce()
         tasks = {i: task for i, each in enumerate(program.subgraphs) if (task := _task(run, each))}
+        (cached := CachedWinners(run, list(tasks.values()))).recall()
         builder = NetworkBuilder(run, program, tasks, signature, verifier)
         with run.budget.phase("compile"):
             build, before = builder.build(), [task.ranking.incumbent for task in tasks.values()]
@@ -56,6 +58,7 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
             del build  # Its buffers are freed before the next network takes its own.
             with run.budget.phase("compile"):
                 build = builder.build()
+        cached.store()
         for warning in build.applied.warnings:
             run.say(warning)
         if not device.at_hand:

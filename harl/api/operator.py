@@ -3,17 +3,21 @@
 import contextlib
 import math
 import statistics
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 
 from harl.build.workers import ForkServer
 from harl.core import units
 from harl.core.errors import HarlError
-from harl.core.files import work_folder
+from harl.core.files import warning_of_failure, work_folder
+from harl.core.hardware import usable_cores
 from harl.core.task_weights import TaskWeights
+from harl.driver.cached import CachedWinners
 from harl.driver.driver import Driver
 from harl.driver.request import Request
 from harl.driver.run import Run
+from harl.driver.settings import DRIVER
 from harl.driver.task import Task
 from harl.measure.arguments import arguments_of
 from harl.measure.check import digest_of_samples
@@ -32,6 +36,7 @@ from harl.store.log import Log
 from harl.store.tasks import tasks_of
 from harl.targets.cpu import expanded
 from harl.targets.text import TargetConfig, allows_tf32
+from harl.tir.blocks import blocks_of
 from harl.tir.operator import Operator, operator_of
 from harl.tir.traces import TraceError
 
@@ -47,11 +52,13 @@ def tune_operator(request: Request, server: ForkServer, progress: Progress) -> R
         return stored
 
     device = device_for(config, request.rpc, server, progress.say, request.ends_at)
+    _require_time(request, variants[-1])
     with contextlib.closing(Run(request, operator.name, device, server, progress)) as run:
         finders: list[SketchFinder] = [sketches_for, plain_sketches]
         pairs = zip(variants, arguments, strict=True)
         tasks = [Task(run, *each, finders, required=True) for each in pairs]
         _winners(tasks)  # A stored winner that this TVM can't replay settles nothing.
+        (cached := CachedWinners(run, tasks)).recall()
         unknown = not all(task.ranking.finalists() for task in tasks)
         if recalls and unknown and run.log.entries.of(TrialEntry):
             run.say(
@@ -69,7 +76,20 @@ def tune_operator(request: Request, server: ForkServer, progress: Progress) -> R
         for task in tasks:
             if not task.settled or task.best() is None:
                 raise HarlError(_why_none(run, task))
+        cached.store()
         return Result._of(request, operator, _winners(tasks), run.log.folder, stopped)
+
+
+def _require_time(request: Request, largest: Operator) -> None:
+    """The unscheduled program runs once, on the CPU, before any kernel can be checked."""
+    count = sum(block.at(block.variables.largest).iterations for block in blocks_of(largest.mod))
+    least_s = count / (DRIVER.most_steps_per_s * usable_cores())
+    limit_s = request.limits.time_limit_s or math.inf
+    if least_s > max(limit_s, DRIVER.least_refused_s) and request.limits.max_trials != 0:
+        raise HarlError(
+            f"{largest.name} takes {count:.1e} steps, so checking one kernel needs at least "
+            f"{least_s:,.0f} s, and the time limit is {limit_s:g} s. Give more time, or less work."
+        )
 
 
 def _winners(tasks: Sequence[Task]) -> list[Variant]:
@@ -114,7 +134,8 @@ def _from_elsewhere(
                 winners.append(Variant(variant, history, replay(variant.mod, best.trace)))
             except TraceError:
                 return None
-        database.export(log, history.task.target, request.goal)
+        with warning_of_failure(lambda text: warnings.warn(text, stacklevel=2)):
+            database.export(log, history.task.target, request.goal)
         result = Result._of(request, operator, winners, log.folder, "no new trial")
         if not result._remote and config["kind"] == "llvm":
             claim_threads(result.threads)

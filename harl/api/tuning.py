@@ -45,6 +45,7 @@ def tune(
     objectives: Mapping[str, float] | None = None,
     max_workspace_bytes: int | None = None,
     ranges: Mapping[str, tuple[int, int]] | None = None,
+    cache: bool | None = None,
 ) -> Result:
     """Tune one operator, and return the fastest kernel whose output is right.
 
@@ -70,6 +71,8 @@ def tune(
         max_workspace_bytes: The most scratch memory that the kernel may ask for.
         ranges: The two ends of each symbolic extent, by its name, as in `{"m": (1, 512)}`. A name
             can hold its own, as `"gemm:1..512x768x768"` does. The kernel then takes any such size.
+        cache: Whether to start from the winners of earlier runs, and to add to them. None is yes,
+            unless there is a seed or `HARL_CACHE` is `off`.
 
     Raises:
         HarlError: On bad input, before any search; or if every trial fails.
@@ -88,6 +91,7 @@ def tune(
         warm_start=warm_start,
         goal=goal_of(objectives, max_workspace_bytes),
         ranges=checked(ranges),
+        cache=cache,
     )
     try:
         result = run_operator(request)
@@ -117,6 +121,7 @@ def tune_network(
     tolerance: float | None = None,
     dynamic_shapes: object = None,
     ranges: Mapping[str, tuple[int, int]] | None = None,
+    cache: bool | None = None,
 ) -> TunedNetwork:
     """Tune a whole network for inference, compile it, and check it against the original.
 
@@ -156,6 +161,7 @@ def tune_network(
         tolerance=tolerance,
         dynamic_shapes=dynamic_shapes,
         ranges=checked(ranges),
+        cache=cache,
     )
     network = run_network(request)
     if verbose:

@@ -49,7 +49,7 @@ class Plan:
         return [*self.inputs, *self.outputs, *(v for step in self.steps for v in step.arguments)]
 
     def slots(self) -> dict[Storage, int]:
-        """For all but the weights. A result takes a free slot of about its size, the latest first."""
+        """For all but the weights. A result takes the latest free slot of about its size."""
         ends = dict.fromkeys(each.storage for each in self.inputs + self.outputs)
         slots = {each: number for number, each in enumerate(e for e in ends if not e.weight)}
         last = {view.storage: step for step in self.steps for view in step.arguments}

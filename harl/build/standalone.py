@@ -68,9 +68,9 @@ def export_standalone(
             (folder / "exported").write_text(f"{{ global: {exported}; local: *; }};\n")
         except OSError as error:
             raise unwritable(folder, error) from None
-        sources = ["plan.c", pool.SOURCES / "executor.c", pool.SOURCES / "pool.c"]
-        options = "-Wl,--version-script=exported,-z,defs,-z,noexecstack,-Bsymbolic"
-        inputs = ["kernels.o", "weights.s", "-x", "c", *sources]
+        sources: list[str | Path] = ["plan.c", pool.SOURCES / "executor.c", pool.SOURCES / "pool.c"]
+        options = "-Wl,--version-script=exported,-z,defs,-z,noexecstack"
+        inputs: list[str | Path] = ["kernels.o", "weights.s", "-x", "c", *sources]
         library.append(linked := pool.link(device.linker, folder, options, *inputs), trailer)
         with replacing(file) as draft, replacing(header) as text:
             shutil.move(linked, draft)

@@ -1,12 +1,10 @@
 """The `harl` command. It imports no TVM until there is something to tune."""
 
 import contextlib
-import gc
 import json
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -14,7 +12,9 @@ import click
 from harl import __version__
 from harl.api import goals, tuning
 from harl.build.workers import ForkServer
+from harl.cli import cache
 from harl.cli.backtraces import read_symbols_early
+from harl.cli.messages import INTERRUPTED, plainly
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
@@ -27,9 +27,9 @@ from harl.report import summary
 from harl.results import Interrupted
 from harl.store import log, stock_files
 from harl.targets.rpc import parse_rpc
+from harl.targets.text import target_config
 from harl.workloads import catalogue, models, names
 
-INTERRUPTED = 130
 Command = Callable[..., None]
 
 
@@ -57,6 +57,9 @@ def _workloads_help() -> str:
 @click.version_option(__version__, prog_name="harl")
 def main() -> None:
     """HARL: a tensor-program auto-tuner for Apache TVM."""
+
+
+main.add_command(cache.commands)
 
 
 def _device_options(command: Command) -> Command:
@@ -88,16 +91,28 @@ def _device_options(command: Command) -> Command:
 @click.option("--range", "ranges", multiple=True, metavar="NAME=1..512", help="A size that varies.")
 @click.option("--tolerance", type=float, help="Of a network's check. Default: 0.001.")
 @click.option("--export", metavar="FILE", help="Write a .so; or for an operator, a .py for TVM.")
+@click.option("--standalone", is_flag=True, help="Export a .so and a C header that need no TVM.")
+@click.option("--cache/--no-cache", default=None, help="Default: on, unless there is a seed.")
 @click.option("--compare", is_flag=True, help="Time a named operator beside the libraries.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-def tune(*, workload: str, export: str | None, compare: bool, as_json: bool, **typed: Any) -> None:
+def tune(
+    *,
+    workload: str,
+    export: str | None,
+    standalone: bool,
+    compare: bool,
+    as_json: bool,
+    **typed: Any,
+) -> None:
     """Tune an operator or a network. With no limit, stop when the search has converged."""
     status, is_network = 0, tuning.is_network(workload)
     # The user's own file may print, and standard output is for the result.
-    with _plainly(), contextlib.redirect_stdout(sys.stderr):
+    with plainly(), contextlib.redirect_stdout(sys.stderr):
         request = _request(workload, is_network, **typed)
         if export is not None:
-            destination(export, (".so",) if is_network else (".so", ".py"))
+            destination(export, (".so",) if is_network or standalone else (".so", ".py"))
+        if standalone and (export is None or target_config(request.target).get("kind") == "cuda"):
+            raise HarlError("--standalone goes with --export FILE.so, and is for a CPU.")
         if compare and is_network:
             raise HarlError("--compare is for a named operator, not for a network.")
         read_symbols_early()
@@ -110,7 +125,7 @@ def tune(*, workload: str, export: str | None, compare: bool, as_json: bool, **t
         text = (summary.network_summary if is_network else summary.summary)(result)
         fields = (summary.network_as_json if is_network else summary.as_json)(result)
         if export is not None:
-            fields["exported"] = str(result.export(export))
+            fields["exported"] = str(result.export(export, standalone=standalone))
             text += f"\nExported to {fields['exported']}"
         if compare and not status:
             said, fields["library"] = summary.compared(comparison.compare(workload, result))
@@ -163,7 +178,7 @@ def report(*, folder: str, html: str | None, csv: str | None) -> None:
     """Say what a run found, and where its time went. It may be under way, or stock TVM's."""
     from harl.report import page, reading, text
 
-    with _plainly(), contextlib.ExitStack() as stack:
+    with plainly(), contextlib.ExitStack() as stack:
         files = {
             kind: destination(file)
             for kind, file in (("html", html), ("csv", csv))
@@ -192,25 +207,10 @@ def _doctor(*, target: str | None, rpc: str | None, keys: tuple[str, ...]) -> No
     """Check what a run needs, and say how to mend what fails."""
     from harl.cli.doctor import examine
 
-    with _plainly():
+    with plainly():
         boards = parse_rpc(rpc, keys)
     healthy = True
     for finding in examine(target, boards):
         click.echo(f"{finding.verdict:<8}{finding.subject:<12}{finding.text}")
         healthy &= finding.verdict != "FAILED"
     sys.exit(0 if healthy else 1)
-
-
-@contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    """A warning or an error is one message, with no traceback."""
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    try:
-        yield
-    except HarlError as error:
-        raise click.ClickException(str(error)) from None
-    except KeyboardInterrupt:
-        click.echo("Stopped by Ctrl-C. Any finished trials are kept.", err=True)
-        sys.exit(INTERRUPTED)
-    finally:
-        gc.freeze()  # Collecting TVM's and torch's objects at exit would take a second.

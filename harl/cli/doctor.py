@@ -75,7 +75,16 @@ def _versions() -> str:
                 f"`import {name}` fails with {brief(error)}. Install it again, in the version that "
                 "HARL's constraints.txt names."
             ) from None
+    if _release("tvm") < (0, 12) and _release("xgboost") >= (1, 6):
+        raise HarlError(
+            f"{versions[2]} and {versions[4]} are a bad pair: Ansor's own cost model fails with "
+            "XGBoost 1.6 or later, and HARL needs 2.1. Use a TVM from 0.12 to 0.19."
+        )
     return ", ".join(versions)
+
+
+def _release(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.import_module(name).__version__)[:2]))
 
 
 def _compiler() -> str:

@@ -16,9 +16,9 @@ HALVES = ("float16", "bfloat16")
 
 def numpy_dtype(name: str) -> DType:
     """A serving install has `ml_dtypes` only if its networks need it."""
-    if name == "bfloat16" or is_narrow(name):
-        return np.dtype(getattr(_ml_dtypes(), name))
-    return np.dtype(name)
+    kind: Any = getattr(_ml_dtypes(), name) if name == "bfloat16" or is_narrow(name) else name
+    dtype: DType = np.dtype(kind)
+    return dtype
 
 
 def _ml_dtypes() -> ModuleType:

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,15 @@ from types import ModuleType
 
 class HarlError(Exception):
     """The base of every error that HARL raises on purpose."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(shortened(each) if isinstance(each, str) else each for each in parts))
+
+
+def shortened(text: str) -> str:
+    """Without the middle of any word or line that is too long to be ours."""
+    text = re.sub(r"\S{240,}", lambda word: f"{word[0][:70]}...{word[0][-40:]}", text)
+    return re.sub(r"(?m)^.{3000,}", lambda line: f"{line[0][:300]} ... {line[0][-400:]}", text)
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

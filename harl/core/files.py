@@ -6,10 +6,10 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harl.core.errors import HarlError
+from harl.core.errors import HarlError, shortened
 
 RUNS = "harl-runs"
 PathLike = str | os.PathLike[str]
@@ -17,7 +17,19 @@ PathLike = str | os.PathLike[str]
 
 def typed_path(path: PathLike) -> Path:
     """With its `~` expanded. `Path.expanduser` raises on a name such as `~draft`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    if "\0" in os.fspath(path):
+        raise HarlError(f"The system refuses the path {os.fspath(path)!r}: it holds a null byte.")
+    try:
+        (found := Path(os.path.expanduser(path))).exists()  # noqa: PTH111
+    except OSError as error:
+        raise HarlError(
+            f"The system refuses the path {os.fspath(path)}: {error.strerror}."
+        ) from None
+    return found
+
+
+def cache_folder() -> Path:
+    return typed_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "harl"
 
 
 def work_folder(work_dir: PathLike | None, name: str) -> Path:
@@ -43,12 +55,27 @@ def destination(path: object, suffixes: tuple[str, ...] | None = None) -> Path:
     return file
 
 
+class UnwritableError(HarlError):
+    cause: str
+
+
+@contextlib.contextmanager
+def warning_of_failure(say: Callable[[str], None]) -> Iterator[None]:
+    """Round the writing of a file that a result can do without."""
+    try:
+        yield
+    except UnwritableError as error:
+        say(f"{error.cause} The result and its trials are kept.")
+
+
 def unwritable(path: PathLike, error: OSError) -> HarlError:
     advice = "Name a folder that can be written, with --work-dir or work_dir=."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         advice = "The finished trials are kept: make room, and run again."
     cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
-    return HarlError(f"Can't write to {os.fspath(path)}: {cause}. {advice}")
+    said = f"Can't write to {os.fspath(path)}: {cause}."
+    (failure := UnwritableError(f"{said} {advice}")).cause = shortened(said)
+    return failure
 
 
 @contextlib.contextmanager

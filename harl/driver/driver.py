@@ -61,10 +61,11 @@ class Driver:
     def _search(self) -> str:
         if self._reason_to_stop() is None:
             for task in self._tasks:
-                _ = task.history.trials or task.reference  # These are built meanwhile.
+                _ = task.history.trials or task.is_cached or task.reference  # Built meanwhile.
         while (reason := self._reason_to_stop()) is None:
             available = [
-                not (t.exhausted or t.hopeless or t.trouble or t.at_roofline) for t in self._tasks
+                not (t.exhausted or t.hopeless or t.trouble or t.at_roofline or t.is_cached)
+                for t in self._tasks
             ]
             latencies_s, floors_s = self._latencies_s(), [t.roofline_s or 0 for t in self._tasks]
             weights = self._weights.weights(latencies_s)
@@ -89,15 +90,18 @@ class Driver:
 
     def _little_is_left(self, available: Sequence[bool]) -> bool:
         """Whether the tasks that are short of their roofline have had trials, and hardly count."""
-        if not any(task.at_roofline for task in self._tasks):
+        if not any(task.at_roofline or task.is_cached for task in self._tasks):
             return False
         left = list(itertools.compress(zip(self._tasks, self._stakes(), strict=True), available))
         tried = all(task.history.trials for task, _ in left)
-        return tried and sum(stake for _, stake in left) < DRIVER.last_share
+        cached = any(task.is_cached for task in self._tasks)
+        return (tried or cached) and sum(stake for _, stake in left) < DRIVER.last_share
 
     def _why_none_is_left(self) -> str:
         if all(task.hopeless for task in self._tasks):
             return "because every trial failed"
+        if count := sum(task.is_cached for task in self._tasks):
+            return f"early: {count} of {len(self._tasks)} subgraphs come from the tuning cache"
         if not (count := sum(task.at_roofline for task in self._tasks)):
             return "every schedule has been tried"
         rest = ", and the others have little or nothing to give" * (count < len(self._tasks))
@@ -184,7 +188,7 @@ class Driver:
         if len(self._tasks) > 1 and not task.history.trials:
             size = 1 if self._stakes()[index] < DRIVER.slight_share else size
             # What is left must also give a first round to each task that has had none.
-            sharers = sum(not each.history.trials for each in self._tasks)
+            sharers = sum(not (each.history.trials or each.is_cached) for each in self._tasks)
         size = int(min(size, max(left / sharers, 1), left - task.measurer.backlog))
         overdue = budget.elapsed_s() > (self._limits.time_limit_s or math.inf)
         left_s = self._deadline() - time.monotonic()
@@ -226,6 +230,8 @@ class Driver:
 
 
 def _unsettled(task: Task) -> bool:
+    if task.history.cached and not (task.required or task.history.trials):
+        return False
     return not task.settled and not task.trouble and (task.required or task.best_s < math.inf)
 
 

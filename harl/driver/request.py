@@ -27,6 +27,7 @@ class Request:
     verbose: bool = True
     max_workers: int | None = None
     warm_start: PathLike | None = None
+    cache: bool | None = None
     check_inputs: object = None
     tolerance: float | None = None
     ranges: Ranges = field(default_factory=dict)
@@ -42,6 +43,8 @@ class Request:
         share = self.tolerance
         if share is not None and not (isinstance(share, numbers.Real) and 0 <= share < math.inf):
             raise HarlError(f"The tolerance must be a number from 0 up, not {share!r}.")
+        if self.cache not in (None, True, False):
+            raise HarlError(f"cache must be True, False or None, not {self.cache!r}.")
         rpc: object = self.rpc
         if rpc is not None and not isinstance(rpc, Rpc):
             raise HarlError(f"rpc must be harl.Rpc(host, port, keys), not a {type(rpc).__name__}.")

@@ -11,7 +11,7 @@ import tvm
 from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
 from harl.core import __version__
-from harl.core.files import work_folder
+from harl.core.files import warning_of_failure, work_folder
 from harl.driver.budget import Budget
 from harl.driver.events import Notice, Observer, Started
 from harl.driver.request import Request
@@ -27,7 +27,7 @@ class Run:
         self, request: Request, name: str, device: DeviceSpec, server: ForkServer, emit: Observer
     ) -> None:
         self.request, self.name, self.device, self.emit = request, name, device, emit
-        self.budget, self.begun = Budget(request), False
+        self.budget, self.begun, self._unwritten = Budget(request), False, False
         self._id, self._numbers = uuid.uuid4().hex[:12], itertools.count()
         self._warm = models.load(request.warm_start, device.target.kind.name)
         with contextlib.ExitStack() as stack:
@@ -38,7 +38,7 @@ class Run:
             stack.callback(self.log.close)
             database.import_stock(self.log)
             # However the run ends, MetaSchedule's files then hold what the log does.
-            stack.callback(database.export, self.log, device.config, request.goal)
+            stack.callback(self._export)
             self.close = stack.pop_all().close
 
     @cached_property
@@ -68,4 +68,14 @@ class Run:
         if self.begun:
             self.record(EndEntry(stopped=stopped, seconds=self.budget.seconds()))
         if self.budget.trials:
-            models.save(self.log.folder, self.learners.saved(), self.device.target.kind.name)
+            with warning_of_failure(self._say_unwritten):
+                models.save(self.log.folder, self.learners.saved(), self.device.target.kind.name)
+
+    def _export(self) -> None:
+        with warning_of_failure(self._say_unwritten):
+            database.export(self.log, self.device.config, self.request.goal)
+
+    def _say_unwritten(self, text: str) -> None:
+        if not self._unwritten:
+            self.say(text)
+        self._unwritten = True

@@ -27,6 +27,8 @@ class DriverSettings:
     default_cheap_s: float = 0.05  # and takes this long.
     heavy_share: float = 0.01  # Of a network's iterations: worth a warning if it has no schedule.
     tiny_iterations: int = 256  # A smaller subgraph takes no longer than its call.
+    most_steps_per_s: float = 8e9  # Of an unscheduled program, on one core. Work that needs more
+    least_refused_s: float = 30.0  # than this and than the time limit, even then, is refused.
     build_attempts: int = 4  # Of the cost model's choices, for a task that has had no trial.
 
 

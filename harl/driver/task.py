@@ -13,7 +13,7 @@ from tvm import s_tir
 
 from harl.build.pass_context import Passes
 from harl.build.workspace import Cap
-from harl.core.trial import Failure
+from harl.core.trial import Failure, TraceJson, generated_text
 from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.measure.check import Argument, digest_of_samples
@@ -79,6 +79,8 @@ class Task:
         self._search: TraceSearch | None = None
         self._measuring: dict[str, tuple[Proposal[s_tir.Schedule], float]] = {}
         """With the seconds that each took to propose."""
+        self.neighbour: tuple[str, TraceJson] | None = None
+        """The sketch and the trace of a like computation's winner, to be tried first."""
         self._ahead: list[Proposal[s_tir.Schedule]] = []
         """Proposed, and still to be submitted."""
 
@@ -95,6 +97,9 @@ class Task:
         with budget.phase("search") as began:
             if self.required and not (self.made or self._measuring or self.history.best_stock):
                 self._ahead += self._searching().propose_stock()  # For `result.database`.
+            if self.neighbour and (proposal := self._searching().transferred(*self.neighbour)):
+                self._ahead.append(proposal)
+            self.neighbour = None
             if len(self._ahead) < size:
                 self._ahead += self._propose(size - len(self._ahead), share_done)
             proposals, self._ahead = self._ahead[:size], self._ahead[size:]
@@ -136,15 +141,40 @@ class Task:
         for _ in range(DRIVER.build_attempts):
             with self._run.budget.phase("search"):
                 proposals = self._propose(1, 0.0)
-            self.measurer.submit(
-                [MeasureCandidate(self._run.new_id(), each.candidate.mod) for each in proposals]
-            )
-            for result in self.measurer.results(lambda: math.inf, drain=True):
-                trial = self._trial(proposals[0], 0.0, result)
-                if trial.latency_s:
-                    self._record(convert(asdict(trial), entries.PredictionEntry))
+            if proposals and (trial := self._measured(proposals[0])):
+                self._record(convert(asdict(trial), entries.PredictionEntry))
             if self.ranking.incumbent or not proposals:
                 return
+
+    def adopt(
+        self,
+        sketch: str | None,
+        trace: TraceJson,
+        latency_s: float | None,
+        workspace_bytes: int | None,
+        traffic_bytes: int | None,
+        effort: entries.Effort,
+    ) -> None:
+        """An earlier run's winner."""
+        entry = entries.CachedEntry(
+            id=self._run.new_id(),
+            task=self.history.task.id,
+            sketch=sketch,
+            trace=trace,
+            latency_s=latency_s,
+            workspace_bytes=workspace_bytes,
+            traffic_bytes=traffic_bytes,
+            effort=effort,
+        )
+        self._record(entry)
+
+    def adopt_if_right(self, sketch: str, trace: TraceJson, effort: entries.Effort) -> None:
+        if self._finders and self._finders[0] is our_sketches and generated_text(trace) is None:
+            self._finders[0] = all_our_sketches
+        if (proposal := self._searching().transferred(sketch, trace)) and (
+            t := self._measured(proposal)
+        ):
+            self.adopt(t.sketch, t.trace, t.latency_s, t.workspace_bytes, t.traffic_bytes, effort)
 
     def measure_roofline(self, deadline: float) -> None:
         """Once, on a CPU. The latency of a shorter kernel is mostly its call."""
@@ -202,6 +232,18 @@ class Task:
         return (self.roofline_s or 0) >= DRIVER.roofline * self.best_s
 
     @property
+    def is_cached(self) -> bool:
+        """Whether it is a subgraph that has the winner of a run with limits no lower than these."""
+        cached, limits = self.history.cached, self._run.request.limits
+        if cached is None or self.required or self.history.trials or not self.ranking.incumbent:
+            return False
+        pairs = (
+            (limits.time_limit_s, cached.effort.seconds),
+            (limits.max_trials, cached.effort.trials),
+        )
+        return limits.none or any(limit is not None and limit <= spent for limit, spent in pairs)
+
+    @property
     def is_checked(self) -> bool:
         """Whether the incumbent has run on this call's sample inputs."""
         return bool(self.made) or self.history.is_checked_on(self._inputs)
@@ -244,6 +286,13 @@ class Task:
         self._measuring.clear()
         self._ahead = self._ahead or self._propose(1, 0.0)
         return self._ahead[0].candidate if self._ahead else None
+
+    def _measured(self, proposal: Proposal[s_tir.Schedule]) -> entries.TrialEntry | None:
+        """Outside of the trials. None unless it is right."""
+        self.measurer.submit([MeasureCandidate(self._run.new_id(), proposal.candidate.mod)])
+        results = self.measurer.results(lambda: math.inf, drain=True)
+        trials = [self._trial(proposal, 0.0, result) for result in results]
+        return next((trial for trial in trials if trial.latency_s), None)
 
     def _propose(self, size: int, share_done: float) -> list[Proposal[s_tir.Schedule]]:
         while True:

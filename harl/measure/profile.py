@@ -32,13 +32,13 @@ def _profile(
     runs = _timed(network, list(map(carried, inputs)))
     latencies_s = {name: statistics.median(run[name] for run in runs) for name in work}
     machine = machine_for(str(tvm.target.Target(network._signature.target)))
-    all_weights = sum(each.distinct_weight_bytes for each in work.values())
+    all_weights = sum(value_of(each.distinct_weight_bytes, sizes) for each in work.values())
     rows = []
     for name, each in work.items():
         moved, latency_s = value_of(each.data_bytes, sizes), latencies_s[name] / each.calls
         # Weights come from wherever all of the network's fit. Data is still near.
         memory_s = moved / machine.bytes_per_s(moved)
-        memory_s += each.weight_bytes / machine.bytes_per_s(all_weights)
+        memory_s += value_of(each.weight_bytes, sizes) / machine.bytes_per_s(all_weights)
         compute_s = 2 * value_of(each.products, sizes) * each.cost / machine.peak_flops
         rows.append(
             KernelTime(

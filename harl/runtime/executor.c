@@ -4,7 +4,6 @@
 #include "executor.h"
 #include "pool.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -68,7 +67,7 @@ static int has(const feature *wanted) {
 #ifdef __x86_64__
     unsigned words[4], state = 0, high;
     __cpuid(1, words[0], words[1], words[2], words[3]);
-    if (words[2] & bit_OSXSAVE) __asm__("xgetbv" : "=a"(state), "=d"(high) : "c"(0));
+    if (words[2] & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(state), "=d"(high) : "c"(0));
     return __get_cpuid_count(wanted->leaf, wanted->subleaf, words, words + 1, words + 2, words + 3) &&
            words[wanted->word] >> wanted->bit & 1 && (state & wanted->state) == wanted->state;
 #else
@@ -85,8 +84,7 @@ int network_create(void **result, int threads) {
                         "for this CPU.", PLAN.feature[n].name);
     network *made = calloc(1, sizeof *made);
     if (!made) return FAIL(NO_MEMORY, "There is no memory for the network.");
-    const thread_pool *shared = dlsym(RTLD_DEFAULT, "harl_pool_1");
-    made->pool = shared ? shared : &harl_pool_1;
+    made->pool = &harl_pool_1; /* The loader takes the process's first. */
     made->threads = threads ? threads : -PLAN.threads;
     __TVMBackendParallelLaunch = made->pool->launch;
     __TVMBackendAllocWorkspace = made->pool->allocate;

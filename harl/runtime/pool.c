@@ -158,7 +158,7 @@ static void start_workers(int count) {
     sigset_t all, before;
     Dl_info library;
     /* They run this library's code for good, so it must never be unloaded. */
-    if (!started && dladdr(&harl_pool_1, &library))
+    if (!started && dladdr(workers, &library))
         dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);

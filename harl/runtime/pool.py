@@ -26,7 +26,7 @@ class Pool:
     def __init__(self, content: bytes) -> None:
         self._library = Library.of(content, "the thread pool")
         handle = ctypes.CDLL(self._library.path, os.RTLD_GLOBAL)
-        *self._for_kernels, enter, leave, trim = (ctypes.c_void_p * 6).in_dll(handle, _NAME)
+        *self._for_kernels, enter, leave, trim = (ctypes.c_size_t * 6).in_dll(handle, _NAME)
         # These are too short to be worth giving up the GIL for.
         self.enter: Callable[[int], None] = ctypes.PYFUNCTYPE(None, ctypes.c_int)(enter)
         self.leave: Callable[[], None] = ctypes.PYFUNCTYPE(None)(leave)

@@ -84,6 +84,18 @@ class PredictionEntry(ScheduleEntry, kw_only=True):
     sketch: str | None = None
 
 
+class Effort(Struct):
+    """Of the longest run that has tuned a task, over all of its tasks."""
+
+    seconds: Annotated[float, Meta(ge=0)] = 0.0
+    trials: Bytes = 0
+
+
+class CachedEntry(ScheduleEntry, kw_only=True):
+    sketch: str | None = None
+    effort: Effort
+
+
 class DefaultEntry(ScheduleEntry, kw_only=True):
     reordered: bool = False
 

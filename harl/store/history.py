@@ -11,6 +11,7 @@ from harl.core.goal import Goal
 from harl.core.ranking import Ranking, Record
 from harl.core.trial import Failure, Origin, TraceJson, Trial, generated_text, recorded_latency_s
 from harl.store.entries import (
+    CachedEntry,
     DefaultEntry,
     Entry,
     PredictionEntry,
@@ -34,6 +35,7 @@ class History:
         """One that was rejected later stands here as failed."""
         self.stock: dict[str, StockEntry] = {}
         self.default: DefaultEntry | None = None
+        self.cached: CachedEntry | None = None
         self.winner: WinnerEntry | None = None
         self.gains: dict[str, float] = {}
         """The trials that became the incumbent, with their latencies."""
@@ -49,6 +51,9 @@ class History:
                 if self.ranking.incumbent is record:
                     self.gains[entry.id] = record.latency_s
             case PredictionEntry():
+                self.ranking.add(record_of(entry))
+            case CachedEntry():
+                self.cached = entry
                 self.ranking.add(record_of(entry))
             case DefaultEntry():
                 self.default = entry
@@ -102,6 +107,8 @@ class History:
                 return ", ".join(filter(None, [*words, sketch and f"in sketch {sketch}"]))
             case PredictionEntry(sketch=sketch):
                 return f"the cost model's first choice, in sketch {sketch}"
+            case CachedEntry(sketch=sketch):
+                return f"the tuning cache, in sketch {sketch}"
             case DefaultEntry():
                 return "the default schedule"
         return "a record of stock TVM's"

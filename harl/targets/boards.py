@@ -14,7 +14,7 @@ from harl.runtime.cpu import architecture
 from harl.runtime.threads import VARIABLE
 from harl.targets.cpu import parsed_target, tidied
 from harl.targets.cuda import gpu_unfit
-from harl.targets.device_info import BoardInfo
+from harl.targets.device_info import BoardInfo, Platform
 from harl.targets.text import TargetConfig
 
 LINKER_VARIABLE = "TVM_NDK_CC"
@@ -67,8 +67,19 @@ class Demands:
         return None
 
 
-def board_triple(typed: str | None, found: str | None, board: str) -> str | None:
-    """The triple to compile for; None for this machine's. `found` is the board's architecture."""
+def board_triple(typed: str | None, platform: Platform, board: str) -> str | None:
+    """The triple to compile for; None for this machine's."""
+    found, android = platform.architecture, platform.system == "android"
+    if platform.system == "apple" or re.search("apple|darwin", typed or ""):
+        raise HarlError(
+            f"The board {board} is taken for an Apple device, and HARL can't link for those. It "
+            "serves boards with Linux or Android."
+        )
+    if android and (found == architecture(None) or "android" not in (typed or "android")):
+        raise HarlError(
+            f"The board {board} runs Android on {found}. HARL serves that only with a triple such "
+            "as aarch64-linux-android, from a machine of another architecture."
+        )
     if typed and found and architecture(typed) != found:
         raise HarlError(
             f"The board {board} is {found}, and can't run code for {typed}. Leave the target out "
@@ -81,7 +92,7 @@ def board_triple(typed: str | None, found: str | None, board: str) -> str | None
             f"The board {board} is {found}, which has several conventions. Name its target, such "
             "as 'llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon'."
         )
-    return typed or f"{found}-linux-gnu"
+    return typed or f"{found}-linux-{'android' if android else 'gnu'}"
 
 
 def cross_compiler(triple: str | None) -> str | None:
@@ -93,6 +104,12 @@ def cross_compiler(triple: str | None) -> str | None:
     for name in [named] if named else [f"{debian}-gcc", f"{triple}-gcc"]:
         if path := shutil.which(name):
             return path
+    if "android" in triple:
+        raise HarlError(
+            f"No cross compiler for {triple} was found{f' at {named}' if named else ''}. Set "
+            f"{LINKER_VARIABLE} to the Android NDK's, such as "
+            f"{architecture(triple)}-linux-android28-clang."
+        )
     raise HarlError(
         f"No cross compiler for {triple} was found{f' at {named}' if named else ''}. Install one "
         f"on this machine (apt install gcc-{debian.replace('_', '-')}), or name it in "

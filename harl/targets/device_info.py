@@ -22,6 +22,13 @@ class GpuInfo:
 
 
 @dataclass(frozen=True)
+class Platform:
+    architecture: str | None = None
+    system: str | None = None
+    """`linux`, `android` or `apple`."""
+
+
+@dataclass(frozen=True)
 class BoardInfo:
     threads: int
     """What its TVM runtime uses."""

@@ -44,6 +44,8 @@ def _size(x: Expr) -> Expr:
 
 
 def _of_bits(pattern: "Expr | int") -> Expr:
+    if isinstance(pattern, int) and pattern == 0:  # TVM would take it for a null pointer.
+        return tirx.const(0, "float32")
     return tirx.reinterpret("float32", tirx.convert(pattern))
 
 

@@ -16,7 +16,7 @@ from harl.torch_backend.parts import Part, tracks_gradients
 
 OPTIONS = (
     *("time_limit_s", "max_trials", "work_dir", "target"),
-    *("seed", "verbose", "max_workers", "warm_start", "tolerance"),
+    *("seed", "verbose", "max_workers", "warm_start", "tolerance", "cache"),
 )
 TIME_LIMIT_S = 60.0
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from harl.api.tuning import tune_network
 from harl.core.errors import HarlError
-from harl.core.files import opened, work_folder
+from harl.core.files import cache_folder, opened, work_folder
 from harl.core.json_lines import Json
 from harl.core.ranges import Coverage, Sizes
 from harl.runtime.threads import claim_threads
@@ -113,7 +112,6 @@ class Part(torch.nn.Module):
     def _folder(self, coverage: Coverage | None) -> Path:
         from tvm.target import codegen
 
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "harl")
         likes = [node.meta["val"] for node in self._graph.graph.find_nodes(op="placeholder")]
         kinds: list[object] = [
             (tuple(x.shape), x.dtype, x.device.type) if isinstance(x, torch.Tensor) else x
@@ -128,7 +126,7 @@ class Part(torch.nn.Module):
         ]
         machine = codegen.llvm_get_system_cpu(), claim_threads(None), self._options.get("target")
         text = re.sub(r" at 0x[0-9a-f]+", "", repr((kinds, steps, machine)))
-        parent = work_folder(self._options.get("work_dir") or cache, "")
+        parent = work_folder(self._options.get("work_dir") or cache_folder(), "")
         return work_folder(parent / hashlib.sha256(text.encode()).hexdigest()[:16], "")
 
 

@@ -21,11 +21,16 @@ class TraceSearch(Search[s_tir.Schedule]):
         return [] if stock.all() else self.propose(1, among=stock)
 
     def transferred(self, name: str, trace: TraceJson) -> Proposal[s_tir.Schedule] | None:
-        """A schedule of a like task, by the same decisions in the sketch of the same name."""
-        for index, sketch in enumerate(self.sketches if is_well_formed(trace) else ()):
-            if sketch.description.name.partition(":")[2] == name.partition(":")[2]:
-                decisions = sketch.decisions_like(trace, split_parallel(trace)[1])
-                return None if decisions is None else self.propose_this(Point(index, decisions))
+        """A schedule of this or a like task, by the same decisions in a sketch of that name."""
+        if not is_well_formed(trace):
+            return None
+        parts, names = split_parallel(trace), [each.description.name for each in self.sketches]
+        alike = [
+            n for n, own in enumerate(names) if own.partition(":")[2] == name.partition(":")[2]
+        ]
+        for index in sorted(alike, key=lambda n: names[n] != name):
+            if (decisions := self.sketches[index].decisions_like(trace, parts[1])) is not None:
+                return self.propose_this(Point(index, decisions))
         return None
 
     def recall(self, records: Iterable[tuple[TraceJson, float | None]]) -> None:

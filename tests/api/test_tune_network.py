@@ -30,7 +30,13 @@ def test_a_module_is_tuned_and_its_folder_serves_other_weights_with_no_trial(tun
     assert_same(net(*inputs), model, inputs)
     assert len(net.trials) == 10
     assert not any(trial.error for trial in net.trials)
-    assert re.search(r"end to end.*add up to.*share +calls", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"end to end.*share +calls.*roofline", capsys.readouterr().out, re.DOTALL)
+    rows = net.profile()
+    assert sum(row.share for row in rows) == pytest.approx(1)
+    assert [row.share for row in rows] == sorted((row.share for row in rows), reverse=True)
+    assert all(row.latency_s > 0 and row.roofline > 0 for row in rows)
+    assert any("intermediate.dense" in layer for row in rows for layer in row.layers)
+    assert len(log_entries("work", "network")[0]["profile"]) == len(rows)
     calls = [part["calls"] for part in log_entries("work", "network")[0]["subgraphs"]]
     assert max(calls) == 6
 
@@ -134,14 +140,12 @@ def test_the_result_takes_any_array_and_its_export_runs_with_and_without_harl(tu
 
 
 @pytest.mark.skipif("x86" not in tvm.target.codegen.llvm_get_system_triple(), reason="x86 code")
-@pytest.mark.filterwarnings("ignore:This network was tuned")
 def test_an_export_of_version_1_runs():
     """It doubles a vector of 4, and adds 1."""
     assert harl.load(FIXTURES / "network_v1.so")(np.arange(4, dtype="f")).tolist() == [1, 3, 5, 7]
 
 
 @pytest.mark.skipif("x86" not in tvm.target.codegen.llvm_get_system_triple(), reason="x86 code")
-@pytest.mark.filterwarnings("ignore:This network was tuned")
 def test_an_export_of_version_2_runs():
     """It gives `picked`, which is `x[at]`, and `doubled`."""
     net, x = harl.load(FIXTURES / "network_v2.so"), np.arange(4, dtype="f")

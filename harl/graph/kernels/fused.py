@@ -146,7 +146,7 @@ class Writer:
                 return self._element(source, places, scope)
             case Unpack(bits, block):
                 (panel, step, lane), per_byte = index, 8 // bits
-                places = step // per_byte, step // block, step // block
+                places = [step // per_byte, step // block, step // block]
                 code, scale, zero = (
                     self._as_stored(each, [panel, at, lane])
                     for each, at in zip(t.operands, places, strict=True)

@@ -16,7 +16,7 @@ from harl.build.workers import ForkServer, R
 from harl.core.errors import HarlError
 from harl.measure.fleet import Futures, Work, run_into
 from harl.measure.rpc.dispatch import Dispatch
-from harl.measure.rpc.remote_session import BoardError, RemoteSession, UnfitError
+from harl.measure.rpc.remote_session import BoardError, FrozenError, RemoteSession, UnfitError
 from harl.measure.rpc.tracker import Grant, TrackerClient
 from harl.measure.settings import BOARDS
 from harl.measure.timing_worker import Setup
@@ -151,6 +151,8 @@ class Boards:
         except BoardError as error:
             if isinstance(error, UnfitError):
                 self._notices.put(f"The board {session.name} isn't used: {error}.")
+            elif isinstance(error, FrozenError) and not self._closed:
+                self._notices.put(f"The board {session.name} has stopped answering. Restart it.")
             with self._lock:
                 self._troubles[session.name] = str(error)
                 self._dispatch.failed(session.name)

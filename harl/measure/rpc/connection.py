@@ -8,9 +8,10 @@ import tvm
 from tvm import rpc
 
 from harl.measure.rpc.tracker import Grant
-from harl.targets.device_info import BoardInfo, cpu_flags, gpu_info
+from harl.runtime.library import machine_of
+from harl.targets.device_info import BoardInfo, Platform, cpu_flags, gpu_info
 
-_ELF_MACHINES = {3: "i686", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+_MACH_O = (b"\xca\xfe\xba\xbe", b"\xcf\xfa\xed\xfe")
 _CPUINFO_BYTES = 16384
 _BIG_CORES = 1
 
@@ -21,13 +22,15 @@ class Connection:
     def __init__(self, grant: Grant, expiry_s: float) -> None:
         self.remote = rpc.connect(grant.host, grant.port, grant.match_key, math.ceil(expiry_s))
 
-    def architecture(self) -> str | None:
+    def platform(self) -> Platform:
         """Read off the board's shell: until it is known, no code of ours can be sent."""
-        try:
-            header = bytes(self.remote.download("/bin/sh")[:20])
-        except RuntimeError:
-            return None
-        return _ELF_MACHINES.get(header[18]) if header.startswith(b"\x7fELF") else None
+        for system, shell in (("android", "/system/bin/sh"), ("linux", "/bin/sh")):
+            with contextlib.suppress(RuntimeError):
+                header = bytes(self.remote.download(shell)[:20])
+                return Platform(
+                    machine_of(header), "apple" if header.startswith(_MACH_O) else system
+                )
+        return Platform()
 
     def begin(self, guard: Path | None, gpu: int | None) -> BoardInfo:
         assert guard is not None

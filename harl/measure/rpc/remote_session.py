@@ -30,6 +30,10 @@ class UnfitError(BoardError):
     """The board can't run the target."""
 
 
+class FrozenError(BoardError):
+    """The board neither answers nor ends the session."""
+
+
 class RemoteSession(DeviceRunner):
     """Its methods raise `BoardError` where the work should be done again elsewhere."""
 
@@ -51,7 +55,8 @@ class RemoteSession(DeviceRunner):
         try:
             info = self._remote.call(timeout_s, RemoteTimingWorker.begin, device.guard)
         except WorkerError as error:
-            raise BoardError(str(error)) from None
+            kind = FrozenError if isinstance(error, WorkerTimeoutError) else BoardError
+            raise kind(str(error)) from None
         if unmet := demands.unmet(info):
             raise UnfitError(unmet)
         self._call(10 * TIMEOUTS.run_s + 4 * self._handling_s, TimingWorker.ready)
@@ -91,7 +96,7 @@ class RemoteSession(DeviceRunner):
                 kind = WorkerTimeoutError if hung_s else WorkerError
                 reason = f"timed out after {hung_s:.1f} s" if hung_s else "crashed"
                 return error if alive else kind(f"{reason}, and ended two boards' sessions")
-        return BoardError(str(error))
+        return (FrozenError if isinstance(error, WorkerTimeoutError) else BoardError)(str(error))
 
     def _answers(self, method: Callable[[RemoteTimingWorker], None]) -> bool:
         with contextlib.suppress(WorkerError):

@@ -105,7 +105,7 @@ def _detected(
 ) -> DeviceSpec:
     host = config if gpu is None else target_config(config.get("host"))
     with _connected(server, grant, Connection) as board:
-        found = board.call(BOARDS.connect_s, Connection.architecture)
+        found = board.call(BOARDS.connect_s, Connection.platform)
         triple = board_triple(host.get("mtriple"), found, grant.name)
         linker = cross_compiler(triple)
         guard = compile_guard(linker, server.new_path(".so"))

@@ -1,8 +1,10 @@
 """What is wrong with a tracker, a key or a board is named before anything is stored."""
 
 import platform
+import re
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,9 +12,10 @@ import harl
 from benchmarks.rack import HOST, KEY, free_port
 from harl.cli.doctor import examine
 from harl.measure.rpc import tracker
+from harl.measure.rpc.connection import Connection
 from harl.measure.settings import BOARDS
 from harl.targets.boards import Demands, board_target, board_triple, cross_compiler
-from harl.targets.device_info import BoardInfo, cpu_flags
+from harl.targets.device_info import BoardInfo, Platform, cpu_flags
 from harl.targets.rpc import parse_rpc
 
 PI = "processor\t: 0\nFeatures\t: fp asimd evtstrm crc32 asimddp cpuid\nCPU part\t: 0xd0b\n"
@@ -58,7 +61,34 @@ def test_a_target_that_the_board_cannot_run(rack, monkeypatch):
 def test_a_missing_cross_compiler(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(harl.HarlError, match=r"apt install gcc-aarch64-linux-gnu.*TVM_NDK_CC"):
-        cross_compiler(board_triple(None, "aarch64", "pi"))
+        cross_compiler(board_triple(None, Platform("aarch64", "linux"), "pi"))
+
+
+@on_x86
+def test_a_board_with_another_system_gets_its_own_triple_or_a_refusal(monkeypatch):
+    def platform_with(files):
+        def download(path):
+            if path not in files:
+                raise RuntimeError(path)
+            return files[path]
+
+        return Connection.platform(SimpleNamespace(remote=SimpleNamespace(download=download)))
+
+    arm = b"\x7fELF".ljust(18, b"\0") + b"\xb7\0"
+    assert board_triple(None, platform_with({"/bin/sh": arm}), "pi") == "aarch64-linux-gnu"
+    phone = platform_with({"/bin/sh": arm, "/system/bin/sh": arm})
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(harl.HarlError, match=r"aarch64-linux-android .*Android NDK"):
+        cross_compiler(board_triple(None, phone, "phone"))
+    with pytest.raises(harl.HarlError, match="runs Android"):
+        board_triple("aarch64-linux-gnu", phone, "phone")
+    with pytest.raises(harl.HarlError, match="Apple"):
+        board_triple(None, platform_with({"/bin/sh": b"\xca\xfe\xba\xbe" * 5}), "mac")
+
+
+def test_the_doctor_names_an_old_tvm_beside_a_new_xgboost(monkeypatch):
+    monkeypatch.setattr("tvm.__version__", "0.11.1")
+    assert re.search(r"tvm 0\.11\.1 and xgboost .* bad pair", next(examine(None, None)).text)
 
 
 @on_x86

@@ -1,0 +1,110 @@
+"""A run's use of the tuning cache: it starts from the winners there, and leaves its own."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import tvm_ffi
+
+from harl.core.errors import HarlError
+from harl.driver.run import Run
+from harl.driver.task import Task
+from harl.measure.reference import UntunableError
+from harl.store.cache import VERSION, Cache, Key, Winner
+from harl.store.entries import CachedEntry, Effort, TrialEntry
+from harl.store.tasks import digest
+from harl.tir.blocks import kind_of
+
+
+class CachedWinners:
+    def __init__(self, run: Run, tasks: Sequence[Task]) -> None:
+        request = run.request
+        wanted = Cache.is_on() and request.seed is None if request.cache is None else request.cache
+        self._run, self._cache = run, Cache() if wanted and request.goal.by_latency else None
+        self._keys = {task: _key(task) for task in tasks} if self._cache else {}
+        self._found: dict[Key, Winner] = {}
+
+    def recall(self) -> None:
+        """For each task that has no kernel of its own."""
+        for task, key in self._keys.items():
+            if self._cache is None or task.ranking.finalists() or not self._run.log.writable:
+                continue
+            try:
+                family = self._cache.of_family(key)
+            except HarlError as error:
+                self._give_up(error)
+                return
+            nearest = min(family, key=lambda each: _distance(each.key, key), default=None)
+            if nearest is not None and nearest.key == key:
+                self._take(task, nearest)
+            elif nearest is not None:
+                task.neighbour = nearest.sketch, nearest.trace
+
+    def store(self) -> None:
+        if self._cache is None:
+            return
+        winners = [winner for task in self._keys if (winner := self._winner_of(task))]
+        try:
+            if winners:
+                self._cache.add(winners, beaten=list(self._found))
+        except HarlError as error:
+            self._give_up(error)
+
+    def _take(self, task: Task, winner: Winner) -> None:
+        """Of another's winner only the decisions are taken, into a sketch of ours, and checked."""
+        self._found[winner.key] = winner
+        if not winner.imported and not task.required:
+            costs = winner.workspace_bytes, winner.traffic_bytes
+            task.adopt(winner.sketch, winner.trace, winner.latency_s, *costs, winner.effort)
+        elif self._run.device.at_hand:
+            try:
+                task.adopt_if_right(winner.sketch, winner.trace, winner.effort)
+            except UntunableError:
+                pass
+            finally:
+                task.measurer.close()
+
+    def _winner_of(self, task: Task) -> Winner | None:
+        history, best, limits = task.history, task.ranking.incumbent, self._run.request.limits
+        entry = history.schedule(best.id) if best else None
+        if not isinstance(entry, TrialEntry | CachedEntry):
+            return None
+        effort = history.cached.effort if history.cached else Effort()
+        if history.trials:
+            trials = sum(len(each.history.trials) for each in self._keys)
+            # A run that stops early has had all that its limits allow.
+            seconds = limits.time_limit_s if limits.max_trials is None else None
+            seconds = (seconds or self._run.budget.elapsed_s()) * bool(self._run.budget.trials)
+            effort = Effort(max(seconds, effort.seconds), max(trials, effort.trials))
+        return Winner(
+            version=VERSION,
+            key=self._keys[task],
+            name=re.sub(r"[^ -~]", "?", task.operator.name)[:200],
+            target=history.task.target,
+            sketch=(entry.sketch or "")[:200],
+            trace=entry.trace,
+            latency_s=task.ranking.latency_s,
+            effort=effort,
+            workspace_bytes=entry.workspace_bytes,
+            traffic_bytes=entry.traffic_bytes,
+        )
+
+    def _give_up(self, error: HarlError) -> None:
+        self._cache = None
+        self._run.say(f"{error} The run goes on without it.")
+
+
+def _key(task: Task) -> Key:
+    entry, mod = task.history.task, task.operator.mod
+    kinds = [(each.dtype, len(each.shape)) for each in task.arguments]
+    return Key(
+        device=digest([entry.target, entry.conditions]),
+        computation=f"{tvm_ffi.structural_hash(mod) % 2**64:016x}",
+        family=digest([kind_of(mod), kinds, sorted(task.operator.ranges)]),
+        sizes=tuple(size for each in task.arguments for size in each.shape),
+    )
+
+
+def _distance(other: Key, key: Key) -> tuple[bool, float]:
+    pairs = zip(other.sizes, key.sizes, strict=False)
+    return other != key, sum(abs(math.log((a or 1) / (b or 1))) for a, b in pairs)
