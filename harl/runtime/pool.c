@@ -142,6 +142,7 @@ static void *work(void *argument) {
             if (self->state != OFFERED)
                 syscall(SYS_futex, &self->asleep, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
             self->asleep = 0;
+            sched_setaffinity(0, sizeof mask, &mask);
             idle_since = 0;
         }
         if (atomic_compare_exchange_strong(&self->state, &(int){OFFERED}, RUNNING)) {
@@ -204,6 +205,15 @@ static void raise_out_of_memory(void) {
     if (raise_error) raise_error("MemoryError", "There is no memory for a kernel's scratch.");
 }
 
+/* Left to itself, the system may wake it on the caller's CPU, and keep it there for long. */
+static void wake(worker *sleeper) {
+    cpu_set_t others = mask;
+    CPU_CLR(sched_getcpu(), &others);
+    if (!atomic_exchange(&sleeper->asleep, 0)) return;
+    pthread_setaffinity_np(sleeper->thread, sizeof others, &others);
+    syscall(SYS_futex, &sleeper->asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
 static int launch(task_function function, void *data, int count) {
     worker *hired[MOST_WORKERS];
     int helpers = 0, status;
@@ -218,8 +228,7 @@ static int launch(task_function function, void *data, int count) {
         worker *each = hired[n];
         each->function = function, each->data = data, each->group = group, each->number = n + 1;
         each->state = OFFERED;
-        if (each->asleep && atomic_exchange(&each->asleep, 0))
-            syscall(SYS_futex, &each->asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+        if (each->asleep) wake(each);
     }
     status = function(0, &group, data);
     for (int n = 0; n < helpers; n++) {

@@ -44,6 +44,11 @@ def reduce(function: str, x: Tensor, axes: Axes, *, careful: bool = True) -> Ten
     terms = x.astype("float64") if long and careful else x.widened()
     # Narrow integers wrap round alike in a wider type, where TVM's simplifier can't misjudge them.
     terms = terms.astype("int32") if bits(terms.dtype) < 32 else terms
+    if len(live) > 1 and math.prod(shape) == 1 and highest(x.size) > GRAPH.parallel_from:
+        # Each row first, since one result has no axis for the threads to share.
+        *others, last = live
+        rows = [1 if axis == last else size for axis, size in enumerate(x.shape)]
+        terms, live = node(Reduce(function, (last,)), [terms], rows, terms.dtype), tuple(others)
     return node(Reduce(function, live), [terms], shape, terms.dtype).astype(x.dtype)
 
 
@@ -69,25 +74,23 @@ def variance(x: Tensor, axes: Axes, correction: float = 0) -> Tensor:
 
 def amax(x: Tensor, axes: Axes) -> Tensor:
     """NaN if any element is."""
-    return _extreme("maximum", x, axes)
+    if not is_float(x.dtype) or not x.size or count(x, axes) == 1:
+        return reduce("maximum", x, axes)
+    wide = x.widened()
+    return _turned(reduce("maximum", _keys(wide), axes)).bitcast(wide.dtype).astype(x.dtype)
 
 
 def amin(x: Tensor, axes: Axes) -> Tensor:
-    return _extreme("minimum", x, axes)
-
-
-def _extreme(function: str, x: Tensor, axes: Axes) -> Tensor:
+    """It shares no step with `amax`, since a shared one would be stored."""
     if not is_float(x.dtype) or not x.size or count(x, axes) == 1:
-        return reduce(function, x, axes)
-    wide = x.widened()
-    keys = reduce(function, _keys(wide, nan_is_highest=function == "maximum"), axes)
-    return _turned(keys).bitcast(wide.dtype).astype(x.dtype)
+        return reduce("minimum", x, axes)
+    return (-amax(-x.widened(), axes)).astype(x.dtype)
 
 
-def _keys(x: Tensor, *, nan_is_highest: bool) -> Tensor:
-    """Integers in the order of the floats. Those at either end stand for NaN."""
+def _keys(x: Tensor) -> Tensor:
+    """Integers in the order of the floats. The highest stands for NaN."""
     pattern = x.bitcast(dtype := f"int{bits(x.dtype)}")
-    return where(x.isnan(), extremes(dtype)[nan_is_highest], _turned(pattern))
+    return where(x.isnan(), extremes(dtype)[1], _turned(pattern))
 
 
 def _turned(pattern: Tensor) -> Tensor:
@@ -144,7 +147,7 @@ def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:
         return full(x.shape, 0, "int64")
     keys = x.astype("int32") if x.dtype == "bool" else x.widened()
     if is_float(x.dtype):
-        keys = _keys(where(keys.eq(0), 0, keys), nan_is_highest=True)
+        keys = _keys(where(keys.eq(0), 0, keys))
     moved = (~keys if descending else keys).move(axis, -1)
     rows = moved.reshape((-1, x.shape[axis]))
     return node(Argsort(), [rows], rows.shape, "int64").reshape(moved.shape).move(-1, axis)

@@ -29,7 +29,7 @@ class ByteProduct(Product):
     def applies(self) -> bool:
         if self.form is not Form.DIRECT or self.transformed or not self._has_columns:
             return False
-        last, total = Product.depth.func(self)[-1], self.program.dtypes[0]
+        last, total = self._terms[-1], self.program.dtypes[0]
         kinds = total, self.bytes_of[-4:], str(self._loads[1].source.dtype)
         along = self._step(0, axis := self._depth[-1][-1]) == 1 and self._is_linear(0, axis)
         whole = isinstance(last, int) and last % WORD == 0
@@ -37,7 +37,7 @@ class ByteProduct(Product):
 
     @cached_property
     def depth(self) -> list[Index]:
-        *outer, last = Product.depth.func(self)
+        *outer, last = self._terms
         return [*outer, last // WORD]
 
     def left(self, batch: Indices, rows: Indices, depth: Indices) -> Expr:

@@ -149,6 +149,10 @@ class Product:
 
     @cached_property
     def depth(self) -> list[Index]:
+        return self._terms
+
+    @property
+    def _terms(self) -> list[Index]:
         return [math.prod(self.program.limits[axis] for axis in loop) for loop in self._depth]
 
     def fewest(self, extent: Index) -> int:
