@@ -16,7 +16,8 @@ from harl.driver import request
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.usefixtures("shared_server"), pytest.mark.filterwarnings("ignore")]
-PAGES = ["README.md", "docs/tuning.md", "docs/networks.md", "docs/objectives.md", "docs/cli.md"]
+MANUAL = ["tuning", "networks", "objectives", "cli", "serving", "cache"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,14 @@ import platform
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 from tvm.script import tirx as T
 
@@ -21,6 +24,12 @@ from tests.models import Function, assert_same
 from tests.runtime.guest import X
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 code")
+QUANTISED = """<ir_version: 9, opset_import: ["": 19]> g (float[3, 32] x) => (float[3, 10] y) {
+    q, scale, zero = DynamicQuantizeLinear(x)
+    sums = MatMulInteger(q, w, zero)
+    wide = Cast<to = 1>(sums)
+    y = Mul(wide, scale)
+}"""
 
 
 def test_each_form_is_a_good_guest_and_a_damaged_one_is_refused(tune, capfd):
@@ -94,22 +103,28 @@ def test_an_operator_stands_alone_too(command):
 
 @on_x86
 @pytest.mark.parametrize(
-    ("machine", "target", "cpus"),
+    ("machine", "target", "instruction", "cpus"),
     [
-        ("aarch64", "-mtriple=aarch64-linux-gnu -mcpu=cortex-a76", ["max", "cortex-a53"]),
-        ("x86_64", "-mcpu=haswell", ["max", "Nehalem"]),
+        ("aarch64", "-mtriple=aarch64-linux-gnu -mcpu=cortex-a76", "sdot", ["max", "cortex-a53"]),
+        ("x86_64", "-mcpu=haswell", "pmaddwd", ["max", "Nehalem"]),
     ],
 )
-def test_a_c_program_under_qemu_is_right_or_is_told_why_not(machine, target, cpus, tune):
+def test_a_c_program_under_qemu_is_right_or_is_told_why_not(
+    machine, target, instruction, cpus, tune
+):
     compiler, qemu = (
         f"{machine}-linux-gnu-gcc",
         [f"qemu-{machine}", "-L", f"/usr/{machine}-linux-gnu"],
     )
     if not (shutil.which(compiler) and shutil.which(qemu[0])):
         pytest.skip(f"needs {qemu[0]} and {compiler}")
-    model, rows = nn.Sequential(nn.Linear(32, 10), nn.Softmax(1)).eval(), torch.randn(3, 32)
-    with pytest.warns() if machine == "aarch64" else torch.no_grad():
+    model, rows = onnx.parser.parse_model(QUANTISED), torch.randn(3, 32)
+    weights = np.random.default_rng(0).integers(-128, 128, (32, 10), np.int8)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No device here")
         net = tune(model, rows, f"llvm {target} -num-cores=2")
+    assert instruction in net._compiled.kernels.inspect_source("s")
     net.export("classifier.so", standalone=True)
     source = ROOT / "tutorials" / "serve.c"
     subprocess.run([compiler, "-Wall", "-Werror", source, "-I.", "./classifier.so"], check=True)
@@ -120,7 +135,9 @@ def test_a_c_program_under_qemu_is_right_or_is_told_why_not(machine, target, cpu
             [*qemu, "-cpu", cpu, "a.out"], input=text, text=True, capture_output=True
         )
 
-    assert_same(np.loadtxt(served(cpus[0], rows).stdout.splitlines(), "f"), model, [rows])
+    (expected,) = ReferenceEvaluator(model).run(None, {"x": rows.numpy()})
+    actual = np.loadtxt(served(cpus[0], rows).stdout.splitlines(), "f")
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
     short, old = served(cpus[0], rows[:2]), served(cpus[1], rows)
     assert (short.returncode, old.returncode) == (1, 2)
     assert "has 2 elements on axis 0. Give 3." in short.stderr

@@ -185,7 +185,8 @@ def _joins(t: Tensor, places: set[_Place]) -> bool:
         computed = not place.views_only or (indexed and place.path[-1][1] == 0)
         # One step of a sequence is as plain a read as a bias.
         step = isinstance(t.op, Gather) and all(each.size == 1 for each in t.operands[1:])
-        free = not group.anchors or (step and in_product and not place.path)
+        reduces = any(isinstance(each.op, Reduce) for each in group.anchors)
+        free = not group.anchors or (step and not reduces and not place.path)
         return not others and free and computed and _keeps_rows(t)
     if others or place.views_only:
         return False
