@@ -26,6 +26,8 @@ from harl.targets.device import DeviceSpec
 
 def on_our_pool(kernels: tvm.runtime.Module) -> tvm.runtime.Module:
     """Code that TVM compiles just in time can only run on TVM's pool."""
+    if kernels.kind != "llvm":  # A network of views and constants has no kernel.
+        return kernels
     with tempfile.TemporaryDirectory(prefix="harl-") as name:
         kernels.write_to_file(f"{name}/kernels.o")
         file = Library.of(pool.link(None, Path(name), "kernels.o").read_bytes(), "the kernels")
@@ -59,8 +61,10 @@ def export_standalone(
     exported = "; ".join([*(f"{prefix}_{name}" for name in c_source.FUNCTIONS), "harl_pool_1"])
     with tempfile.TemporaryDirectory(prefix="harl-") as name:
         folder = Path(name)
-        kernels.write_to_file(f"{name}/kernels.o")
-        if b"GetFuncFromEnv" in (folder / "kernels.o").read_bytes():
+        objects = [folder / "kernels.o"] if kernels.kind == "llvm" else []
+        for each in objects:
+            kernels.write_to_file(str(each))
+        if any(b"GetFuncFromEnv" in each.read_bytes() for each in objects):
             raise HarlError("A kernel calls into TVM's own libraries, so it can't stand alone.")
         try:
             (folder / "plan.c").write_text(c_source.tables(plan, signature, prefix))
@@ -70,7 +74,7 @@ def export_standalone(
             raise unwritable(folder, error) from None
         sources: list[str | Path] = ["plan.c", pool.SOURCES / "executor.c", pool.SOURCES / "pool.c"]
         options = "-Wl,--version-script=exported,-z,defs,-z,noexecstack"
-        inputs: list[str | Path] = ["kernels.o", "weights.s", "-x", "c", *sources]
+        inputs: list[str | Path] = [*objects, "weights.s", "-x", "c", *sources]
         library.append(linked := pool.link(device.linker, folder, options, *inputs), trailer)
         with replacing(file) as draft, replacing(header) as text:
             shutil.move(linked, draft)

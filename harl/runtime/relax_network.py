@@ -61,10 +61,10 @@ class RelaxNetwork(Network):
             return with_names(results, self._signature.outputs)
 
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
-        try:
+        frame = None
+        with contextlib.suppress(IndexError):
             frame = self._frames.pop()
-        except IndexError:
-            frame = _Frame(self._main())
+        frame = frame or _Frame(self._main())
         try:
             tensors = [self._tensor(frame, n, carried(x)) for n, x in enumerate(inputs)]
             with self._in_pool():

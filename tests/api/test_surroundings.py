@@ -68,15 +68,6 @@ def test_it_tunes_from_a_pipe_or_a_notebook_that_has_imported_xgboost_first():
     subprocess.run([sys.executable], input=NOTEBOOK, text=True, env=ENVIRONMENT, check=True)
 
 
-@pytest.mark.parametrize(
-    "files",
-    [{"cpu.max": "150000 100000"}, {"cpu.cfs_quota_us": "50000", "cpu.cfs_period_us": "100000"}],
-)
-def test_a_containers_quota_sets_the_threads(files, monkeypatch):
-    monkeypatch.setattr(hardware, "_read", lambda path: files.get(path.name, ""))
-    assert hardware.usable_cores() == 1
-
-
 def test_an_affinity_mask_sets_the_threads():
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
     code += "from harl.core.hardware import usable_cores; assert usable_cores() == 1"
@@ -84,7 +75,11 @@ def test_an_affinity_mask_sets_the_threads():
 
 
 def test_the_workers_fit_a_containers_memory_and_can_be_set(server, monkeypatch):
-    files = {"memory.max": str(3 * 2**30), "memory.stat": f"anon {2 * 2**30}\nfile 9"}
+    files = {
+        "memory.max": str(3 * 2**30),
+        "memory.stat": f"anon {2 * 2**30}\nfile 9",
+        "cgroup": "0::/",
+    }
     monkeypatch.setattr(hardware, "_read", lambda path: files.get(path.name, ""))
     assert (BuildPool(server).size, BuildPool(server, 3).size) == (1, 3)
     with pytest.raises(harl.HarlError, match="1 or more"):

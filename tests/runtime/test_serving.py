@@ -80,6 +80,9 @@ def test_a_standalone_network_gives_all_that_the_tuned_one_does(tune):
     with pytest.raises(harl.HarlError, match=r"rows=1\.\.7"):
         alone(torch.ones(8, 5), torch.ones(8, 2).long())
 
+    flat = tune(Function(torch.flatten), inputs[0]).export("no kernel.so", standalone=True)
+    assert harl.load(flat)(inputs[0]).equal(inputs[0].flatten())
+
 
 @T.prim_func(s_tir=True)
 def add_into(A: T.Buffer((8, 16), "float32"), B: T.Buffer((8, 16), "float32")):
