@@ -1,6 +1,7 @@
 """A network's run: import it, check it, tune its subgraphs, and check it again."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -50,7 +51,9 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
         with run.budget.phase("compile"):
             build, before = builder.build(), [task.ranking.incumbent for task in tasks.values()]
         weights = program.weights.among(list(tasks))
-        reserve_s = build.seconds + DRIVER.choice_s * len(set(map(str, weights.choices)))
+        choices_s = DRIVER.choice_s * len(set(map(str, weights.choices)))
+        limit_s = request.limits.time_limit_s or math.inf
+        reserve_s = build.seconds + min(choices_s, DRIVER.choice_share * limit_s)
         sweeps = bool(signature.ranges and model.library and device.rpc is None)
         reserve_s += REPORT.sweep_s * sweeps
         stopped = Driver(run, list(tasks.values()), weights, reserve_s).tune()

@@ -59,9 +59,6 @@ class Driver:
         return "no new trial" if met else stopped
 
     def _search(self) -> str:
-        if self._reason_to_stop() is None:
-            for task in self._tasks:
-                _ = task.history.trials or task.is_cached or task.reference  # Built meanwhile.
         while (reason := self._reason_to_stop()) is None:
             available = [
                 not (t.exhausted or t.hopeless or t.trouble or t.at_roofline or t.is_cached)
@@ -75,6 +72,7 @@ class Driver:
                 break
             if self._current is not self._tasks[index]:
                 self._drain()
+                self._start_references(index, available)
             with self._working_on(task := self._tasks[index]):
                 if not task.required:
                     task.measure_roofline(self._deadline())
@@ -87,6 +85,18 @@ class Driver:
             self._round_s[index] = _round_s(task)
         self._drain()
         return reason
+
+    def _start_references(self, index: int, available: Sequence[bool]) -> None:
+        """While one is built, the idle workers build those of the heaviest tasks that have none."""
+        if self._tasks[index].has_reference:
+            return
+        stakes = self._stakes()
+        order = sorted(range(len(stakes)), key=lambda i: (i != index, -stakes[i]))
+        lacking = [
+            self._tasks[i] for i in order if available[i] and not self._tasks[i].has_reference
+        ]
+        for task in lacking[: self._run.pool.size]:
+            _ = task.reference
 
     def _little_is_left(self, available: Sequence[bool]) -> bool:
         """Whether the tasks that are short of their roofline have had trials, and hardly count."""

@@ -21,7 +21,8 @@ class DriverSettings:
     final_rounds: int = 4  # so many rounds of its kernels, or
     final_share: float = 1 / 25  # this much of the run: enough to outlast a disturbance.
     board_patience_s: float = 60.0  # Checked kernels aren't held back for boards that are gone.
-    choice_s: float = 0.8  # For building the ways of one step of a network, and timing them.
+    choice_s: float = 0.8  # For building the ways of one step of a network, and timing them,
+    choice_share: float = 1 / 40  # up to this much of a run: a short one tunes few steps' ways.
     exit_s: float = 0.3  # For the export of the database, and the summary.
     default_slowdown: float = 3.0  # The default schedule competes unless it is this much slower,
     default_cheap_s: float = 0.05  # and takes this long.

@@ -214,6 +214,10 @@ class Task:
     def reference(self) -> Reference:
         return Reference(self._run.pool, self._run.device, self.operator.mod, self.arguments)
 
+    @property
+    def has_reference(self) -> bool:
+        return "reference" in vars(self)
+
     @cached_property
     def measurer(self) -> Measurer:
         return Measurer(self._run.pool, self.reference, self.ranking, self._reject, self._run.say)

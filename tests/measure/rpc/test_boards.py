@@ -79,24 +79,24 @@ def test_a_board_is_detected_used_and_left_clean_and_the_winner_needs_none(rack,
     assert stored.latency_s == log_entries("work", "winner")[-1]["latency_s"]
 
 
-@pytest.mark.parametrize("mishap", ["kill", "freeze"])
-def test_a_board_that_is_lost_costs_no_trial(rack, mishap):
+def test_a_board_that_is_lost_costs_no_trial(rack):
     lost, other = rack.add(SLOW), rack.add(SLOW)
 
     def chaos():
         until(lambda: devices()[lost.name])
-        getattr(lost, mishap)()
+        lost.kill()
 
     assert_sound(tune_while(rack, chaos, max_trials=10), 10, [lost, other])
 
 
-def test_with_no_board_left_it_says_so_and_goes_on_with_one_that_joins(rack, capsys):
+def test_with_no_board_left_it_names_the_frozen_one_and_goes_on_with_one_that_joins(rack, capsys):
     fleet = [rack.add(SLOW)]
 
     def chaos():
         until(devices)
-        fleet[0].kill()
-        until(lambda: f"Waiting for a board with the key {KEY}" in capsys.readouterr().err)
+        fleet[0].freeze()
+        said, news = [], [f"Waiting for a board with the key {KEY}", f"{fleet[0].name} has stopped"]
+        until(lambda: said.append(capsys.readouterr().err) or all(n in "".join(said) for n in news))
         fleet.append(rack.add())
 
     result = tune_while(rack, chaos, max_trials=10)
