@@ -1,5 +1,6 @@
 """Writing what was tuned to files that need no HARL."""
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -55,8 +56,11 @@ def build():
 
 
 def export_network(module: tvm.runtime.Module, path: object, device: DeviceSpec) -> Path:
-    trailer = Trailer(pool.built(device.linker) if device.gpu is None else b"")
-    return export_library(module, path, device, trailer)
+    """Android's C library, say, can't build our pool. Plain TVM needs none."""
+    content = b""
+    with contextlib.suppress(HarlError):
+        content = pool.built(device.linker) if device.gpu is None else b""
+    return export_library(module, path, device, Trailer(content))
 
 
 def export_library(

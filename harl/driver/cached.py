@@ -11,7 +11,7 @@ from harl.driver.run import Run
 from harl.driver.task import Task
 from harl.measure.reference import UntunableError
 from harl.store.cache import VERSION, Cache, Key, Winner
-from harl.store.entries import CachedEntry, Effort, TrialEntry
+from harl.store.entries import CachedEntry, DefaultEntry, Effort, ScheduleEntry, TrialEntry
 from harl.store.tasks import digest
 from harl.tir.blocks import kind_of
 
@@ -67,7 +67,10 @@ class CachedWinners:
     def _winner_of(self, task: Task) -> Winner | None:
         history, best, limits = task.history, task.ranking.incumbent, self._run.request.limits
         entry = history.schedule(best.id) if best else None
-        if not isinstance(entry, TrialEntry | CachedEntry):
+        kept = isinstance(entry, DefaultEntry) and not task.required and history.trials
+        if not isinstance(entry, ScheduleEntry) or not (
+            kept or isinstance(entry, TrialEntry | CachedEntry)
+        ):
             return None
         effort = history.cached.effort if history.cached else Effort()
         if history.trials:
@@ -81,7 +84,7 @@ class CachedWinners:
             key=self._keys[task],
             name=re.sub(r"[^ -~]", "?", task.operator.name)[:200],
             target=history.task.target,
-            sketch=(entry.sketch or "")[:200],
+            sketch=(getattr(entry, "sketch", None) or "")[:200],
             trace=entry.trace,
             latency_s=task.ranking.latency_s,
             effort=effort,

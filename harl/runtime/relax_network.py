@@ -149,8 +149,9 @@ class LoadedNetwork(RelaxNetwork):
         signature = Signature.parse(text, file.name)
         gpu = 0 if signature.target["kind"] == "cuda" else None
         super().__init__(lambda: module, signature, gpu, threads)
-        if gpu is None and (trailer or pool.is_at_hand()):
-            pool.pool(trailer.pool if trailer else b"").serve(file)
+        brought = trailer.pool if trailer else b""
+        if gpu is None and (brought or pool.is_at_hand()):
+            pool.pool(brought).serve(file)
         elif gpu is None:
             claim_threads(threads or signature.target.get("num-cores", 1))
             warnings.warn(

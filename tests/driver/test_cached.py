@@ -24,7 +24,9 @@ def traces(folder, kind):
     return [entry["trace"] for entry in log_entries(folder, kind)]
 
 
-def test_an_equal_subgraph_costs_no_trial_here_or_for_a_colleague(tune, command, monkeypatch):
+def test_an_equal_subgraph_costs_no_trial_here_or_for_a_colleague(
+    tune, command, monkeypatch, no_default
+):
     tune(*models.mlp(), max_trials=3, work_dir="first", seed=None)
     (winner,) = Cache().winners()
     assert winner.trace in traces("first", "trial")
@@ -52,7 +54,7 @@ def test_an_operator_starts_from_its_winner_or_its_neighbours(simulated, no_defa
     helpers.tune("gemm:64x64x64", max_trials=0, work_dir="again", seed=None)
     assert traces("again", "cached") == [winner.trace]
     assert log_entries("again", "winner")[0]["source"] == log_entries("again", "cached")[0]["id"]
-    helpers.tune("gemm:64x128x64", work_dir="near", seed=None)
+    helpers.tune("gemm:64x64x128", work_dir="near", cache=True)
     assert "inherited" in [entry["origin"] for entry in log_entries("near", "trial")]
     helpers.tune("gemm:64x64x64", work_dir="off", seed=None, cache=False)
     assert not log_entries("off", "cached")

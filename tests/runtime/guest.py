@@ -1,5 +1,6 @@
 """What a server does to a loaded network. Usage: python guest.py FILE"""
 
+import contextlib
 import copy
 import gc
 import multiprocessing
@@ -22,8 +23,15 @@ def threads():
     return {int(each.name) for each in Path("/proc/self/task").iterdir()}
 
 
+def status(thread):
+    """Its name and its state. It may have ended."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/self/task/{thread}/stat").read_text().split()[1:3]
+    return "", ""
+
+
 def workers():
-    return [t for t in threads() if "harl" in Path(f"/proc/self/task/{t}/comm").read_text()]
+    return {each for each in threads() if status(each)[0] == "(harl-worker)"}
 
 
 def resident_bytes():
@@ -43,7 +51,8 @@ def main(path):
     if "alone" in path:
         assert not {"torch", "psutil", "ml_dtypes", "tvm_ffi", "msgspec"} & sys.modules.keys()
     assert len(workers()) == min(len(mask), 2) - 1
-    assert all(os.sched_getaffinity(each) == mask for each in threads())
+    assert all(os.sched_getaffinity(each) == mask for each in threads() - workers())
+    assert all(os.sched_getaffinity(each) <= mask for each in workers())
     assert os.environ.get("TVM_NUM_THREADS") == variables.get("TVM_NUM_THREADS")
 
     if not (child := os.fork()):
@@ -58,9 +67,7 @@ def main(path):
         together = list(many.map(called, [net] * 100, [n % 5 for n in range(100)]))
     assert all((each == called(net, n % 5)).all() for n, each in enumerate(together))
     deadline = time.monotonic() + 20
-    while any(
-        "R" in Path(f"/proc/self/task/{t}/stat").read_text().split()[2] for t in workers()
-    ) or threads() - before - {*workers()}:
+    while any(status(t)[1] == "R" for t in workers()) or threads() - before - workers():
         assert time.monotonic() < deadline, "a thread is left, or goes on spinning"
         time.sleep(0.01)
     assert len(workers()) < max(len(mask), 2)

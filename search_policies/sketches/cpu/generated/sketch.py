@@ -52,18 +52,26 @@ class CpuSketch:
 
     def recover(self, trace: TraceJson, parts: object = None) -> Ints | None:
         """The decision vector of a stored trace, or None if another sketch made it."""
+        vector = self._knobs_of(trace)
+        allowed = vector is not None and knobs.allows(self.problem, vector)
+        return self._flipped(np.array(vector)) if allowed else None
+
+    def decisions_like(self, trace: TraceJson, annotation: object = None) -> Ints | None:
+        """Those of a like task's trace, or the nearest that this one has."""
+        if (exact := self.recover(trace)) is not None or (vector := self._knobs_of(trace)) is None:
+            return exact
+        near = [
+            min(choice.values, key=lambda value: abs(value - vector[choice.slot]))
+            for choice in self.description.choices
+        ]
+        return self._flipped(np.array(near)) if knobs.allows(self.problem, near) else None
+
+    def _knobs_of(self, trace: TraceJson) -> list[int] | None:
         stored, product = traces.description(trace, _Stored), self._product
         ours = product.form, product.column, product.transformed, product.lanes
         if stored is None or (stored.form, stored.column, stored.windows, stored.lanes) != ours:
             return None
-        allowed = stored.instruction == product.instruction and knobs.allows(
-            product.problem, stored.vector()
-        )
-        return self._flipped(np.array(stored.vector())) if allowed else None
-
-    def decisions_like(self, trace: TraceJson, annotation: object = None) -> Ints | None:
-        """Those of a like task's trace, if they fit."""
-        return self.recover(trace)
+        return stored.vector() if stored.instruction == product.instruction else None
 
     def _flipped(self, decisions: Ints) -> Ints:
         problem, registers = self._product.problem, self._hardware.registers

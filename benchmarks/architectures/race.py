@@ -1,4 +1,4 @@
-"""`python -m benchmarks.architectures`."""
+"""The suite beside the engines: `python -m benchmarks.architectures.race`."""
 
 import json
 import multiprocessing
