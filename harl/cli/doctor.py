@@ -96,7 +96,7 @@ def _compiler() -> str:
 def _threads() -> str:
     typed = os.environ.get(VARIABLE)
     threads, cores = claim_threads(None), usable_cores()
-    source = f"from {VARIABLE}" if typed else f"set {VARIABLE}={threads} wherever a kernel runs"
+    source = f"from {VARIABLE}" if typed else f"for plain TVM, set {VARIABLE}={threads}"
     advice = f"; more than the cores makes timings noisy, so try {cores}" * (threads > cores)
     return f"{threads} on {units.count(cores, 'usable core')}; {source}{advice}"
 

@@ -176,3 +176,19 @@ def test_rows_that_no_tile_divides_leave_the_hot_loop_without_a_bounds_check(row
         loops = [each for each in find(body, tvm.tirx.For) if str(each.extent) == str(terms)]
         assert not all(find(loop, tvm.tirx.IfThenElse) for loop in loops)
     assert_each_way_right(model, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_recurrent_step_gathers_in_its_product_and_is_right_in_both_directions(seed):
+    torch.manual_seed(0)
+    model = models.Function(lambda x, lstm: lstm(x)[0], nn.LSTM(8, 44))
+    lowered, _ = assert_each_way_right(model, [torch.randn(6, 1, 8)], seed=seed)
+    assert any(call.backwards for step in lowered.steps for call in step.ways[0])
+    assert len(lowered.steps) <= 3 * 6 + 3
+
+
+def test_a_reduction_of_everything_goes_by_rows_and_stores_no_element():
+    model = models.Function(lambda x: (x.amin(), x.amax(), x.sum()))
+    lowered, _ = assert_each_way_right(model, [torch.rand(100, 96)])
+    assert max(step.kernel.result.size for step in lowered.steps) == 100

@@ -1,6 +1,7 @@
 import csv
 import html.parser
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -93,6 +94,20 @@ def test_a_network_lists_its_subgraphs(report, simulated):
     assert "max_pool2d" in words
     assert "Trials of each subgraph" in page
     assert len(rows) == 3
+    assert "roofline" in words
+    assert "Kernels, timed inside the network" in page
+
+
+@pytest.mark.filterwarnings("ignore:.*holds no trial")
+def test_a_reused_folder_shows_its_last_network_and_a_parent_shows_each_graph(
+    command, tune, simulated
+):
+    tune(torch.nn.Linear(8, 16).eval(), torch.ones(4, 8), max_trials=1, work_dir="graphs/one")
+    tune(torch.nn.Softmax(1).eval(), torch.ones(4, 64), work_dir="graphs/one")
+    words = command("report", "graphs/one")
+    assert re.search(r"Softmax: .* end to end.*unused.*linear", words, re.DOTALL)
+    assert re.search(r"untimed.*softmax", words)
+    assert command("report", "graphs") == words
 
 
 def test_names_and_errors_stay_text(report):

@@ -225,11 +225,13 @@ class Writer:
         return tirx.if_then_else(tirx.all(*inside), read(source, at), read(filler, []))
 
     def _joined(self, parts: Sequence[Tensor], axis: int, index: list[Expr | int]) -> Expr:
-        first = self._closed(parts[0], index)
+        """By halves, so that a part among many takes few tests."""
         if len(parts) == 1:
-            return first
-        place, size = tirx.convert(index[axis]), self._sizes.index(parts[0].shape[axis])
-        rest = self._joined(parts[1:], axis, [*index[:axis], place - size, *index[axis + 1 :]])
+            return self._closed(parts[0], index)
+        place, half = tirx.convert(index[axis]), len(parts) // 2
+        size = self._sizes.index(sum(each.shape[axis] for each in parts[:half]))
+        first = self._joined(parts[:half], axis, index)
+        rest = self._joined(parts[half:], axis, [*index[:axis], place - size, *index[axis + 1 :]])
         return tirx.if_then_else(place < size, first, rest)
 
     def _place(self, indices: Tensor, index: Index, shape: Shape, size: int) -> Expr:
