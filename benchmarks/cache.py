@@ -5,6 +5,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import torch
@@ -21,7 +22,7 @@ from harl.store.cache import VARIABLE, Cache
 @click.option("--seconds", default=60, show_default=True, help="For the first model.")
 def main(name: str, seconds: int) -> None:
     torch.set_grad_enabled(False)
-    (model, inputs), networks, ready_s = case_of(name), {}, {}
+    (model, inputs), networks, ready_s = case_of(name), dict[str, Any](), {}
     with tempfile.TemporaryDirectory() as folder:
         for side in ("Tuned", "From the cache", "From an imported cache", "With no cache"):
             if "imported" in side:

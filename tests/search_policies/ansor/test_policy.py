@@ -134,10 +134,11 @@ assert "harl" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_sketch_that_packs_its_inputs_is_searched_and_is_right(timings):
+def test_a_sketch_that_packs_its_inputs_is_searched_and_is_right():
     task = task_of(GEMM)
-    task.tune(options(24), search_policy=harl.HarlPolicy(task, seed=1, verbose=0))
-    states = [each.state for each, _ in records()]
+    search = harl.HarlPolicy(task, seed=1, verbose=0)._started()
+    only = np.eye(len(search.sketches), dtype=bool)
+    states = [each.candidate for among in only for each in search.propose(1, among=among)]
     packed = [s for s in states if any(step[0] == "CHR" for step in steps_of(task, s))]
     assert 0 < len(packed) < len(states)
     assert_state_right(task, state_of(task, steps_of(task, packed[0])))
@@ -365,7 +366,8 @@ def test_targets_match_however_their_tvm_printed_them(recorded, target, same):
 
 
 def test_the_new_tvms_names_say_which_tvm_was_found_and_what_to_use():
-    assert sorted(harl.__all__) == ["HarlAnsorScheduler", "HarlError", "HarlPolicy", "ansor_tasks"]
+    names = ["HarlAnsorScheduler", "HarlError", "HarlPolicy", "ansor_tasks", "load"]
+    assert sorted(harl.__all__) == names
     for name in ("tune", "HarlSearch", "HarlBuilder", "HarlRunner"):
         with pytest.raises(harl.HarlError, match=r"TVM 0\.\d+\S* was found.*use harl\.HarlPolicy"):
             getattr(harl, name)
