@@ -82,8 +82,9 @@ def with_packs(task: auto_scheduler.SearchTask, template: Template) -> Template 
         if not (computes(stage) and stage.op.reduce_axis and len(outline.splits) > 2):
             continue
         free = stage.op.attrs.get("layout_free_placeholders", [])
-        rewritten = {tensor.op.name for tensor in free if task.layout_rewrite_option}
-        read = {tensor.op.name for tensor in stage.op.input_tensors} - rewritten
+        if len(free) and task.layout_rewrite_option:
+            return None  # TVM's rewrite, which packs the weights, loses its stage after a copy.
+        read = {tensor.op.name for tensor in stage.op.input_tensors}
         for source, each in enumerate(stages):
             if isinstance(each.op, te.PlaceholderOp) and each.op.name in read:
                 readers.setdefault(source, []).append(index)

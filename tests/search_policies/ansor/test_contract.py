@@ -134,7 +134,7 @@ def test_a_weight_that_layout_rewrite_packs_is_described_as_packed():
     assert task.layout_rewrite_option != auto_scheduler.LayoutRewriteOption.NO_REWRITE
     for sketch in sketches_of(task):
         packed = [a.buffer for s in sketch.description.stages for a in s.accesses if a.packed]
-        assert [each.partition("#")[0] for each in packed] == ["w"]
+        assert packed == ["w#1"]
 
 
 @pytest.mark.parametrize("asks_llvm", [True, False])
