@@ -36,7 +36,7 @@ def on_our_pool(kernels: tvm.runtime.Module) -> tvm.runtime.Module:
     return module
 
 
-def require_possible(target: tvm.target.Target) -> None:
+def _require_possible(target: tvm.target.Target) -> None:
     if target.kind.name != "llvm":
         raise HarlError("A standalone export is for a CPU. For a GPU, export the usual form.")
     if architecture(target.attrs.get("mtriple")) not in ("x86_64", "aarch64"):
@@ -52,7 +52,7 @@ def export_standalone(
         destination(file.with_suffix(".h")),
         "harl_" + re.sub(r"\W", "_", file.stem, flags=re.A),
     )
-    require_possible(device.target)
+    _require_possible(device.target)
     _require_fit(plan)
     fields = {"prefix": prefix, "signature": signature.to_json()}
     trailer = Trailer(

@@ -22,7 +22,7 @@ class CachedWinners:
         wanted = Cache.is_on() and request.seed is None if request.cache is None else request.cache
         self._run, self._cache = run, Cache() if wanted and request.goal.by_latency else None
         self._keys = {task: _key(task) for task in tasks} if self._cache else {}
-        self._found: dict[Key, Winner] = {}
+        self._found: list[Key] = []
 
     def recall(self) -> None:
         """For each task that has no kernel of its own."""
@@ -43,16 +43,17 @@ class CachedWinners:
     def store(self) -> None:
         if self._cache is None:
             return
-        winners = [winner for task in self._keys if (winner := self._winner_of(task))]
+        trials = sum(len(task.history.trials) for task in self._keys)
+        winners = [winner for task in self._keys if (winner := self._winner_of(task, trials))]
         try:
             if winners:
-                self._cache.add(winners, beaten=list(self._found))
+                self._cache.add(winners, beaten=self._found)
         except HarlError as error:
             self._give_up(error)
 
     def _take(self, task: Task, winner: Winner) -> None:
         """Of another's winner only the decisions are taken, into a sketch of ours, and checked."""
-        self._found[winner.key] = winner
+        self._found.append(winner.key)
         if not winner.imported and not task.required:
             costs = winner.workspace_bytes, winner.traffic_bytes
             task.adopt(winner.sketch, winner.trace, winner.latency_s, *costs, winner.effort)
@@ -64,7 +65,8 @@ class CachedWinners:
             finally:
                 task.measurer.close()
 
-    def _winner_of(self, task: Task) -> Winner | None:
+    def _winner_of(self, task: Task, trials: int) -> Winner | None:
+        """`trials` are those of all the tasks."""
         history, best, limits = task.history, task.ranking.incumbent, self._run.request.limits
         entry = history.schedule(best.id) if best else None
         kept = isinstance(entry, DefaultEntry) and not task.required and history.trials
@@ -74,7 +76,6 @@ class CachedWinners:
             return None
         effort = history.cached.effort if history.cached else Effort()
         if history.trials:
-            trials = sum(len(each.history.trials) for each in self._keys)
             # A run that stops early has had all that its limits allow.
             seconds = limits.time_limit_s if limits.max_trials is None else None
             seconds = (seconds or self._run.budget.elapsed_s()) * bool(self._run.budget.trials)
