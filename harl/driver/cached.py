@@ -20,7 +20,11 @@ class CachedWinners:
     def __init__(self, run: Run, tasks: Sequence[Task]) -> None:
         request = run.request
         wanted = Cache.is_on() and request.seed is None if request.cache is None else request.cache
-        self._run, self._cache = run, Cache() if wanted and request.goal.by_latency else None
+        self._run = run
+        try:
+            self._cache = Cache() if wanted and request.goal.by_latency else None
+        except HarlError as error:
+            self._give_up(error)
         self._keys = {task: _key(task) for task in tasks} if self._cache else {}
         self._found: list[Key] = []
 
@@ -95,7 +99,7 @@ class CachedWinners:
 
     def _give_up(self, error: HarlError) -> None:
         self._cache = None
-        self._run.say(f"{error} The run goes on without it.")
+        self._run.say(f"{error} The run goes on without the cache.")
 
 
 def _key(task: Task) -> Key:

@@ -83,6 +83,13 @@ def test_a_damaged_or_newer_cache_costs_one_warning(simulated):
         Cache().winners()
 
 
+def test_a_cache_folder_that_the_system_refuses_costs_one_warning(simulated, monkeypatch):
+    monkeypatch.setenv("HARL_CACHE", "x" * 300)
+    with pytest.warns(UserWarning, match="too long.*goes on without") as said:
+        assert helpers.tune(cache=True).latency_s > 0
+    assert len(said) == 1
+
+
 def test_files_of_version_1_are_read_and_a_bad_one_is_refused_whole(command):
     line = (FIXTURES / "cache_v1.jsonl").read_text()
     for text, cause in (
