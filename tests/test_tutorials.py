@@ -11,8 +11,8 @@ import pytest
 import transformers
 
 from harl.core.limits import Limits
-from harl.core.settings import RANGES
 from harl.driver import request
+from harl.sizes.settings import RANGES
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.usefixtures("shared_server"), pytest.mark.filterwarnings("ignore")]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError, extra, suggestion
-from harl.core.ranges import Ranges, parse_range, require_known, text_of
+from harl.sizes.ranges import Ranges, parse_range, require_known, text_of
 
 if TYPE_CHECKING:
     import torch

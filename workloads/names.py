@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError, suggestion
-from harl.core.ranges import Ranges, Sizes, parse_range, require_known
-from harl.core.sizes import Size, highest, lowest, symbol, symbols_of, value_of
+from harl.sizes.ranges import Ranges, Sizes, parse_range, require_known
+from harl.sizes.symbolic import Size, highest, lowest, symbol, symbols_of, value_of
 from harl.workloads.catalogue import ACTIVATIONS, FAMILIES, Family, Options
 from harl.workloads.models import MODELS
 

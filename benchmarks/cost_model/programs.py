@@ -9,7 +9,7 @@ import tvm
 from torch import nn
 
 from harl.core.hardware import Hardware
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.tir.operator import operator_of
 

@@ -14,7 +14,8 @@ from harl.core.dtypes import Array, is_float
 from harl.core.errors import HarlError, brief
 from harl.graph.compile import compiled
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
-from harl.graph.importers.model import Model, model_of
+from harl.graph.importers.dispatch import model_of
+from harl.graph.importers.model import Model
 from harl.graph.program import lower
 from harl.graph.verifier import Verifier
 from harl.measure.network import run_here

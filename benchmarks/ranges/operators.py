@@ -18,7 +18,7 @@ from benchmarks.race import this_cpu
 from benchmarks.ranges.sizes import drawn, over_fastest, summed_up, timed
 from benchmarks.resuming import race_folder, result_path
 from benchmarks.turns import table
-from harl.core.ranges import Sizes
+from harl.sizes.ranges import Sizes
 from harl.workloads.names import parse
 
 WORKLOADS = ("gemm:1..512x768x768", "batch_matmul:12x1..256x1..256x64", "conv2d:7..56x7..56x64x64")

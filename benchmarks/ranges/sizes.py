@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from benchmarks.turns import PAUSE_S, paired
-from harl.core.ranges import Ranges, Sizes
 from harl.report.compare import turn_s
+from harl.sizes.ranges import Ranges, Sizes
 
 COUNT = 24
 Calls = Mapping[str, Callable[[], object]]

@@ -20,7 +20,8 @@ from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.driver.task import Task
 from harl.graph.catalogue import Subgraph
-from harl.graph.importers.model import Model, model_of
+from harl.graph.importers.dispatch import model_of
+from harl.graph.importers.model import Model
 from harl.graph.program import Program, lower
 from harl.graph.room import require_room
 from harl.graph.verifier import USUAL_EXAMPLES, Verifier, sizes_to_check

@@ -16,11 +16,11 @@ from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.limits import Limits
-from harl.core.ranges import checked
 from harl.driver.request import Request
 from harl.report.progress import Progress
 from harl.report.summary import network_summary, summary
 from harl.results import Interrupted
+from harl.sizes.ranges import checked
 from harl.targets.rpc import Rpc
 from harl.workloads import models, names, user_file
 

@@ -10,10 +10,10 @@ from tvm.target import codegen
 
 from harl.build.plan import Plan, Storage, View
 from harl.core.json_lines import Json
-from harl.core.shapes import ranges_of, sources_of
-from harl.core.sizes import to_json
 from harl.runtime.cpu import architecture
 from harl.runtime.signature import Signature
+from harl.sizes.shapes import ranges_of, sources_of
+from harl.sizes.symbolic import to_json
 
 FUNCTIONS = {
     "create": ("int", "void **network, int threads", "network, threads"),

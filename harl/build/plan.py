@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from harl.core.dtypes import Array, numpy_dtype
-from harl.core.sizes import highest
+from harl.sizes.symbolic import highest
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,6 @@ from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
 from harl.core.forks import between_forks
 from harl.core.scratch import scratch_folder
-from harl.core.shapes import sources_of
-from harl.core.sizes import symbols_of
 from harl.runtime import library, pool
 from harl.runtime.cpu import architecture
 from harl.runtime.library import Library, Trailer
@@ -22,6 +20,8 @@ from harl.runtime.network import ALIGNMENT
 from harl.runtime.relax_network import module_of
 from harl.runtime.signature import Signature
 from harl.runtime.standalone import MOST_AXES
+from harl.sizes.shapes import sources_of
+from harl.sizes.symbolic import symbols_of
 from harl.targets.device import DeviceSpec
 
 

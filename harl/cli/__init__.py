@@ -19,12 +19,12 @@ from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
 from harl.core.limits import Limits, parse_duration
-from harl.core.ranges import parse_ranges
 from harl.driver.request import Request
 from harl.graph.importers.input_shapes import InputShapes
 from harl.report import compare as comparison
 from harl.report import summary
 from harl.results import Interrupted
+from harl.sizes.ranges import parse_ranges
 from harl.store import log, stock_files
 from harl.targets.rpc import parse_rpc
 from harl.targets.text import target_config

@@ -11,7 +11,6 @@ from harl.build.plan import Plan
 from harl.core import units
 from harl.core.dtypes import Array, carried
 from harl.core.errors import HarlError
-from harl.core.shapes import sizes_in, sources_of
 from harl.driver.apply_best import Applied, apply_best, iterations_of
 from harl.driver.events import Working
 from harl.driver.run import Run
@@ -30,6 +29,7 @@ from harl.measure.rpc.visits import NoBoardError
 from harl.measure.settings import TIMEOUTS, TIMING
 from harl.runtime.relax_network import RelaxNetwork
 from harl.runtime.signature import Signature
+from harl.sizes.shapes import sizes_in, sources_of
 
 _DIRECT = "In Winograd's form the network failed its check, so its convolutions are direct."
 

@@ -9,7 +9,7 @@ from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.goal import Goal
 from harl.core.limits import Limits, require_count
-from harl.core.ranges import Ranges
+from harl.sizes.ranges import Ranges
 from harl.targets.rpc import Rpc
 from harl.targets.text import target_config
 

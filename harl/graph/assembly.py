@@ -12,8 +12,6 @@ from tvm import relax, tirx
 
 from harl.build.plan import Plan, Step, View
 from harl.core.dtypes import Array, bits
-from harl.core.shapes import ranges_of, sources_of
-from harl.core.sizes import UNBOUNDED, highest, varies
 from harl.graph.catalogue import BACKWARDS, Call, Routine, Subgraph
 from harl.graph.graph import is_weight
 from harl.graph.kernels import serial
@@ -23,6 +21,8 @@ from harl.graph.scratch import with_scratch_as_outputs
 from harl.graph.settings import GRAPH
 from harl.runtime.gpu_call import CHECK_FUNCTION
 from harl.search_policies.sketches.cpu.generated.sketch import mirrored
+from harl.sizes.shapes import ranges_of, sources_of
+from harl.sizes.symbolic import UNBOUNDED, highest, varies
 from harl.tir.dispatch import dispatching
 from harl.tir.variables import CELL_KEY, Variables, expression, variables_in
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import tvm_ffi
 from tvm import tirx
 
-from harl.core.ranges import Coverage, Ranges, Sizes, cells_of, drawn_from, holds, text_of
-from harl.core.settings import RANGES
-from harl.core.sizes import value_of
 from harl.graph.graph import is_weight
 from harl.graph.kernels.recipe import Recipe
 from harl.graph.ops.tensor import Tensor
 from harl.graph.settings import GRAPH
+from harl.sizes.ranges import Coverage, Ranges, Sizes, cells_of, drawn_from, holds, text_of
+from harl.sizes.settings import RANGES
+from harl.sizes.symbolic import value_of
 from harl.tir.variables import in_cell, variables_in
 
 BACKWARDS = "_backwards"

@@ -12,8 +12,6 @@ from tvm import relax
 from harl.build.plan import Plan
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
-from harl.core.ranges import Coverage, Ranges, Sizes
-from harl.core.shapes import ranges_of
 from harl.core.task_weights import TaskWeights
 from harl.graph.assembly import Main, Weight
 from harl.graph.catalogue import Call, Catalogue, Subgraph
@@ -32,6 +30,8 @@ from harl.graph.passes.fusion import Kernel, kernels_of
 from harl.graph.passes.integers import in_words
 from harl.graph.settings import GRAPH
 from harl.graph.work import Work, work_of
+from harl.sizes.ranges import Coverage, Ranges, Sizes
+from harl.sizes.shapes import ranges_of
 
 MAX_NAME = 48
 _NOISE = re.compile(r".*[.:]|^_|native_|scaled_dot_product_|_legit.*|_with_indices|constant_|_nd$")

@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from harl.core import units
 from harl.core.dtypes import Array, numpy_dtype
 from harl.core.errors import HarlError
-from harl.core.ranges import Sizes
 from harl.core.room import shortage
-from harl.core.shapes import shape_at, sizes_in, sources_of
 from harl.graph.graph import Graph, is_weight
 from harl.graph.ops.primitives import Contiguous, Permute, Reshape, View
 from harl.graph.ops.tensor import Tensor
+from harl.sizes.ranges import Sizes
+from harl.sizes.shapes import shape_at, sizes_in, sources_of
 
 Computation = tuple[Graph, Collection[Tensor]]
 """A graph, and those of its tensors that get memory of their own."""

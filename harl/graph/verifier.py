@@ -10,8 +10,6 @@ import numpy as np
 from harl.core.dtypes import Array, carried, is_float, is_narrow
 from harl.core.errors import HarlError
 from harl.core.gpu import Gpu
-from harl.core.ranges import Sizes, corners_of, resized
-from harl.core.shapes import ranges_of, shape_at
 from harl.graph.graph import Graph
 from harl.graph.importers.model import Model
 from harl.graph.ops.primitives import Opaque
@@ -21,6 +19,8 @@ from harl.graph.settings import TOLERANCE
 from harl.graph.tolerance import mismatch, sample_of
 from harl.runtime import arrays
 from harl.runtime.signature import sizes_of
+from harl.sizes.ranges import Sizes, corners_of, resized
+from harl.sizes.shapes import ranges_of, shape_at
 
 USUAL_EXAMPLES = 4
 """The example, and the inputs that are derived from one of floats."""

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harl.core.dtypes import bits
-from harl.core.sizes import least
 from harl.graph.catalogue import Call
 from harl.graph.graph import is_weight
 from harl.graph.ops.primitives import Contract, Gather, View
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
+from harl.sizes.symbolic import least
 
 
 @dataclass(frozen=True)

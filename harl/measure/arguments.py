@@ -10,11 +10,11 @@ import tvm
 from tvm import tirx
 
 from harl.core.errors import HarlError
-from harl.core.ranges import Sizes, measured_in, resized
 from harl.measure.check import Argument, Role
 from harl.measure.traits import Traits
 from harl.runtime import arrays
 from harl.search_policies.sketches.contraction import fuses_safely
+from harl.sizes.ranges import Sizes, measured_in, resized
 from harl.tir.blocks import blocks_of, find, identity
 from harl.tir.hazards import Arithmetic
 from harl.tir.variables import Variables

@@ -10,13 +10,13 @@ import tvm
 from harl.core.dtypes import Array, carried
 from harl.core.forks import between_forks
 from harl.core.profile import KernelTime
-from harl.core.ranges import Sizes
-from harl.core.sizes import value_of
 from harl.graph.catalogue import BACKWARDS
 from harl.graph.work import Work
 from harl.measure.machine import machine_for
 from harl.measure.settings import MACHINE
 from harl.runtime.relax_network import RelaxNetwork
+from harl.sizes.ranges import Sizes
+from harl.sizes.symbolic import value_of
 
 
 @between_forks

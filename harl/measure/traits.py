@@ -15,10 +15,10 @@ from tvm import tirx
 
 from harl.core.attention import ATTENTION_KEY
 from harl.core.dtypes import extremes, is_float, is_integer, is_narrow, numpy_dtype
-from harl.core.ranges import Sizes
 from harl.measure.check import Argument, Precision, Role
 from harl.measure.settings import CHECK
 from harl.search_policies.describe.slopes import evaluate
+from harl.sizes.ranges import Sizes
 from harl.tir.blocks import DIVISIONS, Block, blocks_of, find, identity
 from harl.tir.hazards import COMPARISONS, Arithmetic, branches_of, is_plain_product
 from harl.tir.seals import Expr, type_of

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from harl.core.errors import HarlError
-from harl.core.ranges import Sizes, along
 from harl.driver.request import Request
 from harl.report.settings import REPORT
+from harl.sizes.ranges import Sizes, along
 from harl.targets.text import target_config
 from harl.workloads import names, user_file
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from harl.core import units
 from harl.core.goal import OBJECTIVES
-from harl.core.ranges import text_of
 from harl.core.trial import Trial
 from harl.report.settings import REPORT
 from harl.report.tables import aligned, profile_table
+from harl.sizes.ranges import text_of
 
 if TYPE_CHECKING:
     from harl.report.compare import Comparison

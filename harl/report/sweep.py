@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError
-from harl.core.ranges import Ranges, Sizes, along, holds, resized
-from harl.core.shapes import ranges_of, shape_at
 from harl.core.trial import TraceJson
 from harl.report.compare import compared, turn_s
 from harl.report.settings import REPORT
+from harl.sizes.ranges import Ranges, Sizes, along, holds, resized
+from harl.sizes.shapes import ranges_of, shape_at
 from harl.store.entries import SweepEntry
 from harl.targets.text import TargetConfig
 from harl.workloads import names

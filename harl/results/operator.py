@@ -19,12 +19,12 @@ from harl.build.export import export_library, export_script
 from harl.build.standalone import export_standalone
 from harl.core.files import PathLike, destination
 from harl.core.goal import pareto_front
-from harl.core.ranges import Ranges
 from harl.core.trial import Trial, generated_text
 from harl.driver.request import Request
 from harl.measure.device_runner import DeviceRunner
 from harl.results.operator_plan import as_network
 from harl.runtime.threads import warn_of_threads
+from harl.sizes.ranges import Ranges
 from harl.store.database import ranked_records
 from harl.store.entries import StockRecord
 from harl.store.history import History

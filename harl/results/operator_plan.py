@@ -1,10 +1,10 @@
 """An operator as a network of one kernel, for a standalone export."""
 
 from harl.build.plan import Plan, Step, View
-from harl.core.sizes import symbol
 from harl.measure.arguments import arguments_of
 from harl.measure.check import Role
 from harl.runtime.signature import Input, Output, Signature
+from harl.sizes.symbolic import symbol
 from harl.targets.text import TargetConfig
 from harl.tir.blocks import blocks_of, identity
 from harl.tir.operator import Operator

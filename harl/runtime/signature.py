@@ -11,10 +11,10 @@ from typing import Any
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError
 from harl.core.json_lines import Json
-from harl.core.ranges import Ranges, Sizes
-from harl.core.shapes import ranges_of, shape_at, sizes_in, sources_of
-from harl.core.sizes import UNBOUNDED, from_json, name_of, symbol, to_json, varies
 from harl.runtime.parameters import Parameter, one_for_each
+from harl.sizes.ranges import Ranges, Sizes
+from harl.sizes.shapes import ranges_of, shape_at, sizes_in, sources_of
+from harl.sizes.symbolic import UNBOUNDED, from_json, name_of, symbol, to_json, varies
 
 FUNCTION = "harl_signature"
 VERSION = 4

@@ -12,9 +12,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Expr, Node
 
-from harl.core.ranges import Sizes
 from harl.search_policies.describe.slopes import evaluate, slope
 from harl.search_policies.describe.statement import Operand, Slopes, operation_kind
+from harl.sizes.ranges import Sizes
 from harl.tir.variables import Variables
 
 DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)

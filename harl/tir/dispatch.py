@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import tvm
 from tvm import s_tir, tirx
 
-from harl.core import sizes
-from harl.core.ranges import Ranges, text_of
+from harl.sizes import symbolic
+from harl.sizes.ranges import Ranges, text_of
 from harl.tir.blocks import find
 from harl.tir.variables import CELL_KEY, Variables, expression
 
@@ -56,7 +56,7 @@ def _without_axes(variant: tirx.PrimFunc) -> tirx.PrimFunc:
 def _guards(variant: tirx.PrimFunc, ranges: Ranges) -> list[tirx.Stmt]:
     """Past the sizes that it is tuned for, a buffer may outgrow its indices of 32 bits."""
     variables, root = Variables.of(variant), variant.body.block
-    symbols = {name: sizes.symbol(name, *ends) for name, ends in ranges.items()}
+    symbols = {name: symbolic.symbol(name, *ends) for name, ends in ranges.items()}
     wide = {name: var.astype("int64") for name, var in variables.by_name.items()}
     buffers = [*variant.params, *root.alloc_buffers]
     buffers += [each.buffer for each in find(root.body, tirx.AllocBuffer)]
@@ -64,10 +64,10 @@ def _guards(variant: tirx.PrimFunc, ranges: Ranges) -> list[tirx.Stmt]:
     text = tvm.ir.StringImm("A tensor is too large for this kernel's indices.")
     return [
         tirx.AssertStmt(
-            expression(count, wide, "int64") < tirx.const(sizes.UNBOUNDED // 2, "int64"),
+            expression(count, wide, "int64") < tirx.const(symbolic.UNBOUNDED // 2, "int64"),
             tvm.ir.StringImm(ERROR_KIND),
             [text],
         )
         for count in dict.fromkeys(counts)
-        if sizes.varies(count) and sizes.highest(count) >= sizes.UNBOUNDED // 2
+        if symbolic.varies(count) and symbolic.highest(count) >= symbolic.UNBOUNDED // 2
     ]

@@ -12,8 +12,9 @@ from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
 from harl.core.errors import HarlError
 from harl.core.hardware import free_bytes
-from harl.core.ranges import Ranges, Sizes, cells_of, measured_in, require_known, text_of
-from harl.core.settings import INPUT, RANGES
+from harl.core.settings import INPUT
+from harl.sizes.ranges import Ranges, Sizes, cells_of, measured_in, require_known, text_of
+from harl.sizes.settings import RANGES
 from harl.tir.blocks import blocks_of, find
 from harl.tir.hazards import Arithmetic
 from harl.tir.normal_form import no_blocks, normalised

@@ -11,8 +11,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr
 
-from harl.core import sizes
-from harl.core.ranges import Ranges, Sizes, middle_of
+from harl.sizes import symbolic
+from harl.sizes.ranges import Ranges, Sizes, middle_of
 
 CELL_KEY = "harl.cell"
 """The function's attribute that holds each variable's two ends."""
@@ -26,8 +26,8 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     tirx.FloorDiv: operator.floordiv,
     tirx.Mod: operator.mod,
     tirx.FloorMod: operator.mod,
-    tirx.Min: sizes.least,
-    tirx.Max: sizes.most,
+    tirx.Min: symbolic.least,
+    tirx.Max: symbolic.most,
 }
 
 
@@ -78,8 +78,10 @@ class Variables:
 
     def fewest(self, extent: Expr | int) -> int:
         """The least that it can be, at any size from the cell's on."""
-        onwards = {n: sizes.symbol(n, low, sizes.UNBOUNDED) for n, (low, _) in self.cell.items()}
-        return max(sizes.lowest(self.value(extent, onwards)), 0)
+        onwards = {
+            n: symbolic.symbol(n, low, symbolic.UNBOUNDED) for n, (low, _) in self.cell.items()
+        }
+        return max(symbolic.lowest(self.value(extent, onwards)), 0)
 
 
 def variables_in(func: tirx.PrimFunc) -> list[tirx.Var]:
@@ -99,6 +101,6 @@ def is_varying(func: tirx.PrimFunc) -> bool:
 
 
 def expression(size: int, variables: Mapping[str, Expr], dtype: str) -> Expr:
-    if not sizes.varies(size):
+    if not symbolic.varies(size):
         return tirx.IntImm(dtype, size)
-    return sizes.value_of(size, variables, tirx.min)
+    return symbolic.value_of(size, variables, tirx.min)

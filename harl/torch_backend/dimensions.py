@@ -7,13 +7,13 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import guard_bool
 
-from harl.core.ranges import Coverage, Ranges, Sizes
-from harl.core.settings import RANGES
-from harl.core.shapes import ranges_of
-from harl.core.sizes import symbol, value_of, varies
 from harl.graph.graph import Graph
 from harl.graph.importers.pytorch.registry import traced
 from harl.graph.importers.pytorch.symbols import Symbols, bounds_of, traced_at
+from harl.sizes.ranges import Coverage, Ranges, Sizes
+from harl.sizes.settings import RANGES
+from harl.sizes.shapes import ranges_of
+from harl.sizes.symbolic import symbol, value_of, varies
 
 
 def assume_alike(graph: GraphModule) -> None:

@@ -9,8 +9,8 @@ import torch
 
 from harl.core.files import cache_folder, work_folder
 from harl.core.json_lines import Json
-from harl.core.ranges import Coverage
 from harl.runtime.threads import claim_threads
+from harl.sizes.ranges import Coverage
 from harl.targets.text import target_config
 from harl.torch_backend.weights import Roles
 

@@ -11,9 +11,6 @@ from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError, brief
-from harl.core.ranges import Sizes
-from harl.core.shapes import sizes_in, sources_of
-from harl.core.sizes import symbols_of
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import RefusedError
 from harl.graph.importers.model import Model
@@ -27,6 +24,9 @@ from harl.graph.ops.fourier import Complex
 from harl.graph.ops.tensor import Tensor, placeholder
 from harl.runtime import arrays
 from harl.runtime.signature import Input, Output
+from harl.sizes.ranges import Sizes
+from harl.sizes.shapes import sizes_in, sources_of
+from harl.sizes.symbolic import symbols_of
 from harl.torch_backend.dimensions import Dimensions, coverage_of
 from harl.torch_backend.weights import Roles
 

@@ -13,8 +13,8 @@ from harl.api.tuning import tune_network
 from harl.core.errors import HarlError
 from harl.core.json_lines import Json
 from harl.core.locks import locked
-from harl.core.ranges import Sizes
 from harl.runtime.network import Network
+from harl.sizes.ranges import Sizes
 from harl.store import log
 from harl.store.entries import NetworkEntry, TrialEntry
 from harl.torch_backend.budget import NO_TRIAL, SharedTime

@@ -12,7 +12,6 @@ import tvm_ffi
 from tvm import tirx
 
 from harl.core.dtypes import HALVES, bits, is_float
-from harl.core.ranges import Sizes
 from harl.search_policies.sketches.code import Expr, Index
 from harl.search_policies.sketches.contraction import (
     Contraction,
@@ -22,6 +21,7 @@ from harl.search_policies.sketches.contraction import (
 )
 from harl.search_policies.sketches.inlining import begin
 from harl.search_policies.sketches.settings import GENERATED
+from harl.sizes.ranges import Sizes
 from harl.tir.blocks import Block, blocks_of, find, identity, limit
 from harl.tir.dot_products import BYTES_KEY
 

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.export import Dim
 
 import harl
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.runtime.network import Network
 from harl.runtime.signature import Signature
 from tests.helpers import FIXTURES

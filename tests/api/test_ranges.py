@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from tvm import te
 
 import harl
-from harl.core.settings import RANGES
 from harl.report.settings import REPORT
+from harl.sizes.settings import RANGES
 from tests import helpers
 from tests.graph.support import floats, node, onnx_model
 from tests.helpers import FIXTURES, log_entries

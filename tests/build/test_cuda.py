@@ -153,7 +153,7 @@ def test_a_remote_gpu_is_detected_and_outlives_a_fault(emulated_gpus, monkeypatc
 def test_a_network_is_tuned_exported_and_replayed_as_a_graph_on_any_stream(emulated_gpus):
     emulated_gpus(87)
     script = (
-        "from benchmarks.cuda import checks; from harl.core.settings import RANGES\n"
+        "from benchmarks.cuda import checks; from harl.sizes.settings import RANGES\n"
         "checks.network(0); vars(RANGES).update(product_cells=2); checks.ranges(0)"
     )
     environment = {**os.environ, "PYTHONPATH": ENVIRONMENT["PYTHONPATH"]}

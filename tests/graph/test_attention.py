@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from harl.build.workspace import workspace_bytes
 from harl.core.attention import ATTENTION_KEY
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.measure.arguments import arguments_of
 from harl.search_policies.engine.space import Space

@@ -8,7 +8,7 @@ import pytest
 import tvm
 from onnx.reference import ReferenceEvaluator
 
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.ops.primitives import Contract, Unpack
 from harl.graph.program import lower
 from harl.search_policies.engine.space import Space

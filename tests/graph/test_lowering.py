@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from harl.core.task_weights import TaskWeights
 from harl.graph.compile import compiled
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.runtime import arrays
 from harl.runtime.signature import Signature

@@ -1,6 +1,6 @@
 import torch
 
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.importers.pytorch.precision import exactly
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import harl
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.room import require_room
 from tests.graph.support import floats, node, onnx_model
 from tests.models import Function

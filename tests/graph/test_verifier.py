@@ -12,7 +12,7 @@ from torch import nn
 import harl
 from harl.core.task_weights import TaskWeights
 from harl.driver.network_build import NetworkBuilder
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.importers.onnx.translator import ONNX
 from harl.graph.importers.pytorch.translator import ATEN
 from harl.graph.ops.tensor import compute, evaluate_in_turn, placeholder

@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from harl.core.errors import HarlError, brief
-from harl.core.sizes import VaryingError
 from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError
+from harl.sizes.symbolic import VaryingError
 
 Value = Any
 """An argument or a result of an operator: tensors, numbers, text, or lists of those."""

@@ -1,31 +1,22 @@
-"""A model, from any of the forms that it may be given in, as a graph beside its original."""
+"""What every importer returns: a model as a graph, with a way to run its original."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-import tvm
 
 from harl.core.dtypes import Array, carried, is_float, numpy_dtype
-from harl.core.errors import HarlError, extra
-from harl.core.ranges import Coverage, Ranges, Sizes, require_known
+from harl.core.errors import HarlError
 from harl.core.room import require_free
-from harl.core.shapes import around, ranges_of, shape_at
 from harl.graph.graph import Graph
-from harl.graph.importers.input_shapes import InputShapes
 from harl.graph.ops.tensor import Origin, Tensor, evaluate, placeholder
 from harl.runtime import arrays
 from harl.runtime.parameters import Parameter
 from harl.runtime.signature import Input, Output
-from harl.workloads import models
+from harl.sizes.ranges import Coverage, Sizes
+from harl.sizes.shapes import around, ranges_of, shape_at
 
-_FORMS = (
-    "Give a torch.nn.Module, an ExportedProgram, the path of an ONNX file, a Relax module, or one "
-    f"of the names {', '.join(models.MODELS)}."
-)
 Examples = dict[str, object] | list[object] | None
 Intermediate = tuple[Origin, Tensor, Array]
 """An operator of the model, its result in the graph, and its result in the original."""
@@ -66,47 +57,6 @@ class Model:
         return all(values[each] for each in self.guards)
 
 
-def model_of(
-    model: object,
-    example_inputs: object,
-    dynamic_shapes: object = None,
-    ranges: Ranges | None = None,
-) -> Model:
-    if isinstance(model, Model):
-        return model
-    examples, name, ranges = _examples(example_inputs), None, ranges or {}
-    if dynamic_shapes is not None and not isinstance(model, torch.nn.Module):
-        raise HarlError("dynamic_shapes is for a torch.nn.Module. Give any other model ranges=.")
-    if isinstance(model, str) and models.is_name(model):
-        named, ranges = models.parse(model, ranges), {}
-        name, (model, made_up) = str(named), named.build()
-        dynamic_shapes = named.dynamic_shapes(len(made_up))
-        examples = list(made_up) if examples is None else examples
-    # Each importer's library takes seconds to load, and may not be installed.
-    if isinstance(model, tvm.IRModule):
-        from harl.graph.importers.relax.module import imported as from_relax
-
-        require_known(ranges, [])
-        found = from_relax(model, examples)
-    elif isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
-        for module in ("onnx", "onnxruntime"):
-            extra(module, "onnx", "An ONNX model")
-        from harl.graph.importers.onnx.file import imported as from_onnx
-
-        found = from_onnx(
-            model, example_inputs if isinstance(example_inputs, InputShapes) else examples, ranges
-        )
-    elif isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
-        from harl.graph.importers.pytorch.program import imported as from_torch
-
-        found = from_torch(model, examples, dynamic_shapes, ranges)
-    else:
-        raise HarlError(f"A {type(model).__name__} is not a model that can be tuned. {_FORMS}")
-    if not found.outputs:
-        raise HarlError("The model returns no tensor.")
-    return replace(found, name=name or found.name)
-
-
 def in_order(examples: Examples, names: Sequence[str]) -> list[Array] | None:
     """The examples for inputs of these names, as arrays."""
     if examples is None:
@@ -131,11 +81,3 @@ def made_up(shape: Sequence[int], dtype: str) -> Array:
     if not is_float(dtype):
         return np.ones(shape, numpy_dtype(dtype))
     return np.asarray(np.random.default_rng(0).standard_normal(shape)).astype(numpy_dtype(dtype))
-
-
-def _examples(given: object) -> Examples:
-    if isinstance(given, Mapping):
-        return dict(given)
-    if given is None:
-        return None
-    return list(given) if isinstance(given, list | tuple) else [given]

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from harl.core.ranges import Ranges
-from harl.core.sizes import UNBOUNDED, highest, lowest, symbol, symbols_of, value_of, varies
 from harl.graph.kernels.scalars import Expr
 from harl.graph.ops.primitives import View
 from harl.graph.ops.tensor import Tensor, placeholder
 from harl.graph.passes.fusion import Kernel
+from harl.sizes.ranges import Ranges
+from harl.sizes.symbolic import UNBOUNDED, highest, lowest, symbol, symbols_of, value_of, varies
 from harl.tir.variables import expression
 
 NARROW_INDICES_UP_TO = 2**30

@@ -10,7 +10,6 @@ from tvm import te, tirx
 
 from harl.core.attention import ATTENTION_KEY
 from harl.core.dtypes import bits, computed_as, is_integer
-from harl.core.sizes import varies
 from harl.graph.kernels import scalars
 from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.scalars import Expr, Scope
@@ -32,6 +31,7 @@ from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
 from harl.search_policies.sketches.cpu.attention import normalised
+from harl.sizes.symbolic import varies
 from harl.tir import seals
 from harl.tir.dot_products import BYTES_KEY, of_words
 

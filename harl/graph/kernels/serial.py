@@ -7,7 +7,6 @@ import tvm
 from tvm import tirx
 
 from harl.core.dtypes import computed_as
-from harl.core.sizes import highest
 from harl.graph.kernels import scalars
 from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.scalars import Expr, Scope
@@ -15,6 +14,7 @@ from harl.graph.ops.primitives import Argsort, Scan, Scatter
 from harl.graph.ops.tensor import Tensor, placeholder
 from harl.graph.passes.fusion import Kernel
 from harl.graph.settings import GRAPH
+from harl.sizes.symbolic import highest
 from harl.tir.seals import type_of
 
 Count: TypeAlias = "Expr | int"

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from harl.core.dtypes import Array, is_integer
-from harl.core.sizes import highest, least, most
 from harl.graph.ops.checks import forbid
 from harl.graph.ops.primitives import (
     Concat,
@@ -36,6 +35,7 @@ from harl.graph.ops.tensor import (
     where,
 )
 from harl.graph.settings import GRAPH
+from harl.sizes.symbolic import highest, least, most
 
 
 def checked(index: Tensor, size: int, *, from_end: bool = True) -> Tensor:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from harl.core.sizes import varies
 from harl.graph.ops import arithmetic, indexing, products, reductions
 from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, iota, where
+from harl.sizes.symbolic import varies
 
 
 def relu(x: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ import numpy as np
 
 from harl.core.attention import Softmax
 from harl.core.dtypes import Array, numpy_dtype
-from harl.core.ranges import Sizes
-from harl.core.shapes import shape_at
 from harl.graph.ops import scalars
+from harl.sizes.ranges import Sizes
+from harl.sizes.shapes import shape_at
 
 if TYPE_CHECKING:
     from tvm import tirx

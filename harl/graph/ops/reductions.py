@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from harl.core.dtypes import bits, extremes, is_float
-from harl.core.sizes import highest, varies
 from harl.graph.ops import arithmetic, indexing
 from harl.graph.ops.primitives import Argsort, Reduce, Scan
 from harl.graph.ops.tensor import Tensor, full, iota, node, where
 from harl.graph.settings import GRAPH
+from harl.sizes.symbolic import highest, varies
 
 Axes = Sequence[int] | None
 """None is all of them. Each reduction keeps its axes, with a size of one."""

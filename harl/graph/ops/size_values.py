@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from harl.core.dtypes import Array, bits, is_float
-from harl.core.sizes import VaryingError, highest, least, lowest, most, varies
 from harl.graph.ops.primitives import Concat, Gather, Map, Op, Permute, Reduce, Reshape, Shape, View
+from harl.sizes.symbolic import VaryingError, highest, least, lowest, most, varies
 
 
 def _is_equal(a: int, b: int) -> bool:

@@ -14,8 +14,6 @@ from numpy.typing import ArrayLike
 
 from harl.core.dtypes import HALVES, Array, computed_as, is_float, numpy_dtype
 from harl.core.room import shortage
-from harl.core.shapes import ranges_of, shape_at, sizes_in, sources_of
-from harl.core.sizes import as_size, highest, least, most, varies
 from harl.graph.ops import scalars, size_values
 from harl.graph.ops.primitives import (
     Constant,
@@ -32,6 +30,8 @@ from harl.graph.ops.primitives import (
     View,
 )
 from harl.graph.settings import GRAPH
+from harl.sizes.shapes import ranges_of, shape_at, sizes_in, sources_of
+from harl.sizes.symbolic import as_size, highest, least, most, varies
 
 
 class UnsupportedError(Exception):

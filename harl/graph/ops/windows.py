@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harl.core.dtypes import Array, extremes
-from harl.core.sizes import highest, least, most, varies
 from harl.graph.ops import indexing, products, reductions
 from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, constant, iota, where
+from harl.sizes.symbolic import highest, least, most, varies
 
 
 @dataclass(frozen=True)

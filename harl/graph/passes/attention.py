@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from harl.core.attention import Softmax
 from harl.core.hardware import Hardware
-from harl.core.sizes import highest
 from harl.graph.graph import Graph, rewrite
 from harl.graph.ops import layers
 from harl.graph.ops.primitives import Contiguous, Contract, Map, Permute
 from harl.graph.ops.tensor import Tensor, made_for, node, where
 from harl.graph.settings import GRAPH
+from harl.sizes.symbolic import highest
 
 
 def fused_attention(graph: Graph, hardware: Hardware) -> Graph:

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from harl.core.dtypes import is_integer
-from harl.core.sizes import highest
 from harl.graph.graph import Graph
 from harl.graph.ops.primitives import (
     Concat,
@@ -26,6 +25,7 @@ from harl.graph.ops.primitives import (
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.attention import chain_of
 from harl.graph.settings import GRAPH
+from harl.sizes.symbolic import highest
 
 _TESTED, _POLYNOMIAL = 4, 6
 _Turn = tuple[int, int]

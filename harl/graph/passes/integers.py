@@ -11,12 +11,12 @@ import numpy as np
 
 from harl.core.dtypes import extremes
 from harl.core.hardware import Hardware
-from harl.core.sizes import highest, varies
 from harl.graph.graph import Alone, Graph, rewrite
 from harl.graph.ops import indexing, reductions
 from harl.graph.ops.primitives import Contiguous, Contract, Map, Pad, Permute, Reshape, View, Words
 from harl.graph.ops.quantisation import BYTES
 from harl.graph.ops.tensor import Tensor, constant, full, node
+from harl.sizes.symbolic import highest, varies
 
 WORD = 4
 _MOVES = Reshape | Permute | Contiguous | View

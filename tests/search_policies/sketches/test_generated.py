@@ -12,7 +12,7 @@ from harl.core.blocking import Knob
 from harl.core.hardware import Hardware
 from harl.core.trial import generated_text
 from harl.cost_models.features import Featuriser
-from harl.graph.importers.model import model_of
+from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.search_policies.engine.space import Space
 from harl.search_policies.sketches.generated import generated_sketches, replay

@@ -8,10 +8,10 @@ import tvm
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from harl.core.settings import RANGES
 from harl.measure.arguments import arguments_of
 from harl.search_policies.engine.space import Space
 from harl.search_policies.sketches.generated import generated_sketches
+from harl.sizes.settings import RANGES
 from harl.targets.hardware import hardware_of
 from harl.tir.dispatch import dispatching
 from harl.tir.operator import operator_of

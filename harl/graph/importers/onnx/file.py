@@ -12,7 +12,6 @@ from onnx import ModelProto, TypeProto
 from harl.core.dtypes import Array, is_narrow
 from harl.core.errors import HarlError, brief, suggestion
 from harl.core.files import PathLike, typed_path
-from harl.core.ranges import Ranges
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.input_shapes import InputShapes
@@ -27,6 +26,7 @@ from harl.graph.ops.quantisation import Narrow
 from harl.graph.ops.tensor import Origin, Tensor, UnsupportedError, constant, made_for
 from harl.graph.settings import GRAPH
 from harl.runtime.signature import Input, Output
+from harl.sizes.ranges import Ranges
 from harl.workloads.models import MODELS
 
 

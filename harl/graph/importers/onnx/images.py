@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from harl.core.sizes import most
 from harl.graph.importers.converters import added
 from harl.graph.importers.onnx.pointwise import activated
 from harl.graph.importers.onnx.registry import ONNX, Given, Optional, in_float32, known, numbers
 from harl.graph.ops import arithmetic, indexing, layers, quantisation, reductions, windows
 from harl.graph.ops.tensor import Tensor, UnsupportedError, full, iota
 from harl.graph.ops.windows import Window
+from harl.sizes.symbolic import most
 
 Sizes = Sequence[int] | None
 

@@ -7,12 +7,12 @@ from onnx import TypeProto
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError
-from harl.core.ranges import Ranges, require_known
-from harl.core.shapes import shape_at
-from harl.core.sizes import symbol
 from harl.graph.importers.model import made_up
 from harl.graph.importers.onnx.registry import dtype_of
 from harl.runtime.signature import Input, sizes_of
+from harl.sizes.ranges import Ranges, require_known
+from harl.sizes.shapes import shape_at
+from harl.sizes.symbolic import symbol
 
 
 def inputs_of(

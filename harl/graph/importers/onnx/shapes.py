@@ -6,7 +6,6 @@ import numpy as np
 
 from harl.core.dtypes import Array
 from harl.core.json_lines import Json
-from harl.core.sizes import most, varies
 from harl.graph.importers.converters import OUT_OF_SCOPE
 from harl.graph.importers.onnx.registry import (
     ONNX,
@@ -29,6 +28,7 @@ from harl.graph.ops.tensor import (
     full,
     iota,
 )
+from harl.sizes.symbolic import most, varies
 
 ONNX.add_all(
     {

@@ -9,10 +9,10 @@ from torch.export.dynamic_shapes import Dim, _combine_args, _tree_map_with_path
 from torch.utils import _pytree as pytree
 
 from harl.core.errors import HarlError, brief
-from harl.core.ranges import Ranges, require_known
-from harl.core.sizes import UNBOUNDED, symbol
 from harl.graph.importers.pytorch.registry import traced
 from harl.graph.importers.pytorch.symbols import Symbols, bounds_of
+from harl.sizes.ranges import Ranges, require_known
+from harl.sizes.symbolic import UNBOUNDED, symbol
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 Axes = Mapping[int, Any]

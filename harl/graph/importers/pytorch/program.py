@@ -13,7 +13,6 @@ from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError, brief
-from harl.core.ranges import Ranges
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.model import Examples, Intermediate, Model, placeholder_for
@@ -42,6 +41,7 @@ from harl.graph.room import require_room
 from harl.runtime import arrays
 from harl.runtime.parameters import one_for_each
 from harl.runtime.signature import Input, Output, sizes_of
+from harl.sizes.ranges import Ranges
 
 _TRAINING_FLAGS = ("train", "training")
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from harl.core.dtypes import bits
-from harl.core.sizes import VaryingError, varies
 from harl.graph.importers.pytorch.registry import ATEN, Call, as_type, traced
 from harl.graph.ops import indexing
 from harl.graph.ops.checks import forbid
 from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, full, iota, where
+from harl.sizes.symbolic import VaryingError, varies
 
 ATEN.add("alias clone detach lift_fresh lift_fresh_copy _conj _conj_physical")(lambda x: x)
 ATEN.add("_to_copy prims::convert_element_type", "dtype")(lambda x, *, call: x.astype(call.dtype))

@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
-from harl.core.sizes import UNBOUNDED, highest, least, lowest, most
 from harl.graph.ops import arithmetic, checks
 from harl.graph.ops.tensor import Tensor, constant
+from harl.sizes.symbolic import UNBOUNDED, highest, least, lowest, most
 
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Formula = Any

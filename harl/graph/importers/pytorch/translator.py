@@ -12,7 +12,6 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import Array, is_narrow
-from harl.core.sizes import VaryingError, varies
 from harl.graph.importers.converters import (
     DATA_DEPENDENT,
     MISUSES,
@@ -49,6 +48,7 @@ from harl.graph.ops.tensor import (
     where,
 )
 from harl.runtime import arrays
+from harl.sizes.symbolic import VaryingError, varies
 
 _CONSTANT = ("arange", "eye", "linspace.default", "logspace.default")
 """PyTorch computes these for us, and its decompositions of them round otherwise."""

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from harl.core.dtypes import is_float
-from harl.core.sizes import VaryingError, varies
 from harl.graph.importers.pytorch.images import nearest
 from harl.graph.importers.pytorch.registry import VARYING, Call, as_type
 from harl.graph.ops import indexing
 from harl.graph.ops.tensor import Operand, Tensor, iota
+from harl.sizes.symbolic import VaryingError, varies
 
 
 @VARYING.add("arange", "end dtype")

@@ -10,9 +10,9 @@ from functools import cached_property
 from tvm import tirx
 
 from harl.core.blocking import Form, Operand, Problem
-from harl.core.ranges import Sizes
 from harl.search_policies.sketches.code import Expr, Index, Indices
 from harl.search_policies.sketches.cpu.generated.product import Product
+from harl.sizes.ranges import Sizes
 
 WORD = 4
 

@@ -12,7 +12,6 @@ import tvm
 from tvm import tirx
 
 from harl.core.blocking import Form, Operand, Problem, Varying
-from harl.core.ranges import Sizes
 from harl.search_policies.sketches.code import Code, Expr, Index, Indices, digits, least, uneven
 from harl.search_policies.sketches.contraction import Use, use_of
 from harl.search_policies.sketches.program import (
@@ -22,6 +21,7 @@ from harl.search_policies.sketches.program import (
     loads_of,
 )
 from harl.search_policies.sketches.settings import GENERATED
+from harl.sizes.ranges import Sizes
 from harl.tir.blocks import Block, find, identity
 from harl.tir.dot_products import BYTES_KEY, operand_registers
 

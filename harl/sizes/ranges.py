@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from harl.core.errors import HarlError, suggestion
-from harl.core.settings import RANGES
-from harl.core.sizes import UNBOUNDED
+from harl.sizes.settings import RANGES
+from harl.sizes.symbolic import UNBOUNDED
 
 if TYPE_CHECKING:
     from harl.core.dtypes import Array

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harl.core import ranges, sizes
 from harl.core.errors import HarlError
 from harl.graph.ops.tensor import picked
+from harl.sizes import ranges, symbolic
 
 ENDS = {"a": (1, 6), "b": (2, 9)}
-SYMBOLS = {name: sizes.symbol(name, *ends) for name, ends in ENDS.items()}
+SYMBOLS = {name: symbolic.symbol(name, *ends) for name, ends in ENDS.items()}
 POINTS = [{"a": a, "b": b} for a, b in itertools.product(range(1, 7), range(2, 10))]
-BINARY = [operator.add, operator.sub, operator.mul, sizes.least, sizes.most]
+BINARY = [operator.add, operator.sub, operator.mul, symbolic.least, symbolic.most]
 TREES = st.recursive(
     st.sampled_from([*ENDS, -3, 1, 2, 5]),
     lambda parts: (
@@ -37,10 +37,10 @@ def computed(tree, values):
 def test_a_size_has_the_values_of_its_formula_keeps_to_its_bounds_and_can_be_stored(tree):
     size = computed(tree, SYMBOLS)
     values = [computed(tree, point) for point in POINTS]
-    assert [sizes.value_of(size, point) for point in POINTS] == values
-    assert sizes.lowest(size) <= min(values) <= max(values) <= sizes.highest(size)
-    stored = sizes.from_json(json.loads(json.dumps(sizes.to_json(size))), SYMBOLS)
-    assert [sizes.value_of(stored, point) for point in POINTS] == values
+    assert [symbolic.value_of(size, point) for point in POINTS] == values
+    assert symbolic.lowest(size) <= min(values) <= max(values) <= symbolic.highest(size)
+    stored = symbolic.from_json(json.loads(json.dumps(symbolic.to_json(size))), SYMBOLS)
+    assert [symbolic.value_of(stored, point) for point in POINTS] == values
 
 
 @settings(max_examples=60)
@@ -51,14 +51,15 @@ def test_a_slice_of_a_size_that_varies_is_pythons(start, stop, step):
     first, count = picked(SYMBOLS["a"], start, stop, step)
     for point in POINTS[::8]:
         places = [
-            sizes.value_of(first + n * step, point) for n in range(sizes.value_of(count, point))
+            symbolic.value_of(first + n * step, point)
+            for n in range(symbolic.value_of(count, point))
         ]
         assert places == list(range(point["a"])[start:stop:step])
 
 
 def test_an_order_is_only_given_where_it_holds_over_the_whole_range():
     assert SYMBOLS["a"] < 7
-    with pytest.raises(sizes.VaryingError, match="whether a is less than b"):
+    with pytest.raises(symbolic.VaryingError, match="whether a is less than b"):
         _ = SYMBOLS["a"] < SYMBOLS["b"]
 
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from harl.core.ranges import Ranges, Sizes, holds
-from harl.core.sizes import symbols_of, value_of, varies
+from harl.sizes.ranges import Ranges, Sizes, holds
+from harl.sizes.symbolic import symbols_of, value_of, varies
 
 Shapes = Sequence[Sequence[int]]
 MOST_NEIGHBOURS = 1024
