@@ -1,6 +1,6 @@
 """The shipped trees, which correct the prior of generated kernels.
 
-`python -m benchmarks.cost_model.train` makes them from real timings.
+`python -m training.cost_model.train` makes them from real timings.
 """
 
 from __future__ import annotations

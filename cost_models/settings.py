@@ -39,7 +39,7 @@ class AttentionCosts:
 class BlockedCosts:
     """The cycles for each event in a generated kernel.
 
-    They lie between a core's nominal costs and what `benchmarks.cost_model.train --prior` fits to
+    They lie between a core's nominal costs and what `training.cost_model.train --prior` fits to
     one machine. The shipped trees depend on them.
     """
 
@@ -89,7 +89,7 @@ class GpuSettings:
 class RegisterCosts:
     """The registers of a GPU's thread for each thing that it holds.
 
-    `python -m benchmarks.cuda.registers` fits them to what nvcc reports.
+    `python -m training.gpu_registers` fits them to what nvcc reports.
     """
 
     base: float = 42.8

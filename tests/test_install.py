@@ -89,7 +89,9 @@ def test_nothing_installs_harl_by_its_name_which_on_pypi_is_anothers():
     )
     for name in ("harl", "harl" + "[cuda]", "-U 'HARL>=1'"):
         assert by_name.search(f"pip install {name}")
-    folders = "benchmarks cost_models docs harl search_policies tests tutorials workloads .ci"
+    folders = (
+        ".ci benchmarks cost_models docs harl search_policies tests training tutorials workloads"
+    )
     files = [*ROOT.iterdir(), *(p for each in folders.split() for p in (ROOT / each).rglob("*"))]
     texts = [p for p in files if p.is_file() and p.suffix in ("", ".md", ".py", ".toml", ".txt")]
     assert [p for p in texts if by_name.search(p.read_text(errors="replace"))] == []

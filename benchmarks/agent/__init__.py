@@ -1,1 +1,1 @@
-"""Training the agent, and finding out what each part of the search is worth."""
+"""Measures what each part of the search is worth."""

@@ -7,7 +7,6 @@ from functools import partial
 import click
 import numpy as np
 
-from benchmarks.agent.landscapes import landscapes_of
 from benchmarks.suites import REGULAR
 from benchmarks.turns import table
 from harl.core.hardware import Hardware
@@ -19,6 +18,7 @@ from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
 from harl.search_policies.engine.walk import Scorer, walk
+from training.agent.landscapes import landscapes_of
 
 BATCH = 12
 DEVICES = (Hardware(2, 32, 16), Hardware(8, 64, 32))

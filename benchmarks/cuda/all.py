@@ -13,13 +13,13 @@ from pathlib import Path
 
 import click
 
-from benchmarks.cost_model.collect import collect
 from benchmarks.cuda import checks, emulator, races
 from benchmarks.cuda.proposals import WORKLOADS
 from benchmarks.peers import ROOT
 from benchmarks.resuming import race_folder, result_path
 from harl.build.cuda import find_nvcc
 from harl.runtime.cuda import toolkits
+from training.cost_model.collect import collect
 
 STEPS = "correct", "float32", "float16", "bert", "timings"
 STEP_S = 7.75 * 60

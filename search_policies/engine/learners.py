@@ -17,7 +17,7 @@ from harl.search_policies.engine.rate import RateController
 from harl.search_policies.engine.space import Space
 
 PRETRAINED = Path(__file__).with_name("pretrained.npz")
-"""Made by `python -m benchmarks.agent.pretrain`."""
+"""Made by `python -m training.agent.pretrain`."""
 
 
 def pretrained() -> dict[str, Floats]:

@@ -1,10 +1,10 @@
 import pytest
 
-from benchmarks.agent.rates import FIXED, KL_RULE
 from harl.search_policies.engine.agent import Update
 from harl.search_policies.engine.learners import pretrained
 from harl.search_policies.engine.rate import RateController
 from harl.search_policies.engine.settings import AGENT
+from training.agent.rates import FIXED, KL_RULE
 
 
 def rate_after(weights, kl, updates):

@@ -1,4 +1,4 @@
-"""Train the shipped cost model, and judge it: `python -m benchmarks.cost_model.train`."""
+"""Train the shipped cost model, and judge it: `python -m training.cost_model.train`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -9,7 +9,6 @@ import xgboost
 from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
-from benchmarks.cost_model import timings
 from benchmarks.turns import table
 from harl.core.blocking import Problem
 from harl.core.sketch import Floats
@@ -17,6 +16,7 @@ from harl.cost_models.cpu.blocked import BlockedFeatures
 from harl.cost_models.features import Described, Featuriser
 from harl.cost_models.pretrained import TREES
 from harl.cost_models.settings import BLOCKED
+from training.cost_model import timings
 
 FOLDS, ROUNDS = 5, 240
 BOOSTER = {

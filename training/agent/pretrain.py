@@ -1,4 +1,4 @@
-"""Makes the weights that HARL ships: `python -m benchmarks.agent.pretrain`."""
+"""Makes the weights that HARL ships: `python -m training.agent.pretrain`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.agent import rates
-from benchmarks.agent.landscapes import Landscape, random_landscapes
 from benchmarks.turns import table
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.features import WIDTH
@@ -20,6 +18,8 @@ from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Agent
 from harl.search_policies.engine.learners import PRETRAINED
 from harl.search_policies.engine.walk import walk
+from training.agent import rates
+from training.agent.landscapes import Landscape, random_landscapes
 
 TRACKS = 160
 STEPS = 12

@@ -1,4 +1,4 @@
-"""Time schedules of random programs on this CPU: `python -m benchmarks.cost_model.collect`."""
+"""Time schedules of random programs on this CPU: `python -m training.cost_model.collect`."""
 
 import contextlib
 import itertools
@@ -14,8 +14,6 @@ import numpy as np
 import tvm
 from tvm import s_tir
 
-from benchmarks.cost_model import timings
-from benchmarks.cost_model.programs import Program, program
 from benchmarks.measuring import Measuring
 from benchmarks.peers import machine_name
 from harl.build.pool import BuildPool
@@ -34,6 +32,8 @@ from harl.targets.cpu import expanded
 from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
+from training.cost_model import timings
+from training.cost_model.programs import Program, program
 
 STOCK, PROPOSED, VARIED = 6, 16, 20
 """For each program: the model's choices among stock traces; then, twice, its choices among all,

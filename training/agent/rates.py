@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from benchmarks.agent.landscapes import Landscape
 from harl.core.sketch import Floats
 from harl.cost_models.features import WIDTH
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
@@ -15,6 +14,7 @@ from harl.search_policies.engine.agent import Agent
 from harl.search_policies.engine.rate import SIGNALS, RateController
 from harl.search_policies.engine.settings import AGENT, SEARCH
 from harl.search_policies.engine.walk import walk
+from training.agent.landscapes import Landscape
 
 FIXED = np.array([[0.0, 0, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
 KL_RULE = np.array([[0, 1, 0, 0, 0], [math.log(2), 0, 0, 0, 0], [0, -1, 0, 0, 0]])

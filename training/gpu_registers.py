@@ -1,4 +1,4 @@
-"""Fit the prior's count of registers to nvcc's: `python -m benchmarks.cuda.registers`."""
+"""Fit the prior's count of registers to nvcc's: `python -m training.gpu_registers`."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, astuple

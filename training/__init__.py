@@ -1,0 +1,1 @@
+"""The programs that make the models and coefficients which HARL ships."""

@@ -1,0 +1,1 @@
+"""Pretraining of the agent, and of the controller of its learning rate."""
