@@ -1,0 +1,174 @@
+"""A tensor program: stages, each of which defines every element of its buffers by an expression.
+
+A reduction is a node of an expression, so inlining a product into its activation, or into another
+reduction, is the same as inlining any stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from harl.kernels.expr import (
+    INDEX,
+    TRUE,
+    Buffer,
+    Expr,
+    Reduction,
+    Var,
+    apply,
+    every,
+    index,
+    linear,
+    load,
+    nodes,
+    substituted,
+    terms_of,
+    transformed,
+)
+
+ASSOCIATIVE = ("add", "mul", "max", "min", "and", "or", "xor")
+
+
+class UnsupportedError(Exception):
+    """A function says something that a `Program` can't. The message says what, to a user."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`outputs[n][axes] = values[n]`, for all values of the axes, whose extents are the shape."""
+
+    outputs: tuple[Buffer, ...]
+    axes: tuple[Var, ...]
+    values: tuple[Expr, ...]
+    scan: Var | None = None
+    """The axis along which the stage reads its own outputs, always at an earlier index."""
+
+    @property
+    def name(self) -> str:
+        return self.outputs[0].name
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return loads_in(self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Each buffer is an input, or the output of one stage. A stage follows those that it reads."""
+
+    arguments: tuple[Buffer, ...]
+    stages: tuple[Stage, ...]
+    sizes: Mapping[Var, int] = field(default_factory=dict)
+    """The symbolic sizes, each with a typical value. Its `low` is the least that it may be."""
+
+    def typical(self, extent: Expr) -> int:
+        """The value of a size, or of any expression of the symbolic sizes."""
+        if extent.free:
+            (extent,) = substituted([extent], {each: index(n) for each, n in self.sizes.items()})
+        return int(extent.high)
+
+
+class Fold(NamedTuple):
+    """A reduction whose step is `accumulator = op(accumulator, term)` wherever `test` holds.
+
+    Its operation is associative, so its terms may be taken in any order.
+    """
+
+    op: str
+    term: Expr
+    test: Expr
+
+    @classmethod
+    def of(cls, reduction: Reduction) -> Fold | None:
+        (total, *others), update, test = reduction.accumulators, reduction.updates[0], TRUE
+        if update.op == "select" and update.args[2] is total:
+            test, update = update.args[:2]
+        if update.op == "fma" and update.args[2] is total:
+            update = total + update.args[0] * update.args[1]
+        if others or update.op not in ASSOCIATIVE or total not in update.args:
+            return None
+        term = update.args[update.args[0] is total]
+        return None if total in term.free | test.free else cls(update.op, term, test)
+
+
+class Scatter(NamedTuple):
+    """A fold in which each step belongs to one element, as in a histogram.
+
+    Its test says that some of the stage's axes equal `places`, which don't depend on those axes.
+    So the steps are taken once for all the elements, and not once for each.
+    """
+
+    reduction: Reduction
+    fold: Fold
+    """With the rest of its test."""
+    places: Mapping[Var, Expr]
+
+    @classmethod
+    def of(cls, stage: Stage) -> Scatter | None:
+        if stage.values[1:] or stage.scan is not None or stage.values[0].op != "result":
+            return None
+        reduction = Reduction.of(stage.values[0].args[0])
+        if (fold := Fold.of(reduction)) is None:
+            return None
+        places, rest = dict[Var, Expr](), []
+        for test in conjuncts(fold.test):
+            is_equation = test.op == "eq" and test.args[0].dtype == INDEX
+            terms = terms_of(test.args[0])[0] if is_equation else {}
+            solved = [a for a in stage.axes if abs(terms.get(a, 0)) == 1 and a not in places]
+            if solved and not test.free.isdisjoint(reduction.axes):
+                places[solved[-1]] = solved[-1] - test.args[0] * terms[solved[-1]]
+            else:
+                rest.append(test)
+        if not places or any(
+            x.free & places.keys() for x in (*places.values(), *reduction.extents)
+        ):
+            return None
+        return cls(reduction, fold._replace(test=every(rest)), places)
+
+
+def folded(op: str, axes: Sequence[Var], term: Expr, start: Expr) -> Expr:
+    """The reduction of `term` over these axes, by an associative operation."""
+    total = Var("total", term.dtype)
+    extents = tuple(each.extent for each in axes)
+    return Reduction(tuple(axes), extents, (total,), (start,), (apply(op, total, term),)).results()[
+        0
+    ]
+
+
+def conjuncts(test: Expr) -> Iterator[Expr]:
+    """The tests that must all hold for this one to."""
+    parts = nodes([test], lambda each: each.op == "and")
+    return (each for each in parts if each.op != "and" and each is not TRUE)
+
+
+def loads_in(roots: Iterable[Expr]) -> list[Expr]:
+    return [node for node in nodes(roots) if node.op == "load"]
+
+
+def guarded(roots: Sequence[Expr]) -> list[Expr]:
+    """The same values, safe to compute anywhere: each load that may leave its buffer tests that.
+
+    It is for the branches of a condition, which may be computed where they are not chosen.
+    """
+    return transformed(roots, lambda x: guarded_load(x.value, x.args[1:]) if x.op == "load" else x)
+
+
+def guarded_load(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    ends = [
+        end for i, size in zip(indices, buffer.shape, strict=True) for end in (-1 - i, i - size)
+    ]
+    return load(buffer, indices, every(end < 0 for end in ends if _highest(end).high >= 0))
+
+
+def _highest(x: Expr) -> Expr:
+    """An upper bound in which the symbolic extents of its axes can cancel."""
+    terms, constant = terms_of(x)
+
+    def top(atom: Expr, n: int) -> Expr:
+        is_axis = isinstance(atom, Var) and atom.extent is not atom
+        return atom.extent - 1 if isinstance(atom, Var) and is_axis and n > 0 else atom
+
+    return linear(((top(atom, n), n) for atom, n in terms.items()), constant)
