@@ -17,4 +17,4 @@ def race_folder(given: Path | None) -> Path:
 
 
 def result_path(folder: Path, *names: object) -> Path:
-    return folder / (re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, names))) + ".json")
+    return folder / (re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, names)).lower()) + ".json")
