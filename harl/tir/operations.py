@@ -1,0 +1,191 @@
+"""The operations of a loop nest as TIR expressions, with the meaning that `kernels.expr` states.
+
+TVM's simplifier takes floats for real numbers and integers for unbounded ones, and it substitutes
+bound variables into their uses, which takes exponential time on a DAG. So each value is stored in
+a slot of an array on the stack, and each operation reads its operands from there. The simplifier
+then sees one operation at a time, on operands that it knows nothing of. LLVM's first pass turns
+the slots into registers.
+
+This module imports no TVM, since it serves both 0.19 and 0.27.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from harl.core.dtypes import bits, is_float, is_signed
+from harl.kernels.expr import INDEX
+from harl.kernels.nest import Value
+
+Node: TypeAlias = Any
+"""An expression, a statement or a buffer, of either TVM."""
+
+NODES = {
+    "add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "mod": "Mod", "min": "Min",
+    "max": "Max", "floordiv": "FloorDiv", "floormod": "FloorMod", "lt": "LT", "le": "LE",
+    "eq": "EQ", "select": "Select",
+}  # fmt: skip
+_BITWISE = {
+    "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "bitwise_not",
+    "shl": "shift_left", "shr": "shift_right",
+}  # fmt: skip
+_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "popcount": "ctpop"} | {
+    name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "round", "copysign")
+}
+_DIVISIONS = ("div", "mod", "floordiv", "floormod")
+_CURRENT_ROUNDING = 4
+"""x86's `_MM_FROUND_CUR_DIRECTION`."""
+
+
+@functools.cache
+def type_name(dtype: str, lanes: int = 1) -> str:
+    """A `bfloat16` is only moved, so its bits stand for it."""
+    name = {INDEX: "int32", "bfloat16": "uint16"}.get(dtype, dtype)
+    return name if lanes == 1 else f"{name}x{lanes}"
+
+
+class Operations(ABC):
+    tir: Any
+    """TVM's module of TIR's constructors."""
+
+    @abstractmethod
+    def intrinsic(self, dtype: str, name: str, *operands: Node) -> Node:
+        """A call of `llvm.{name}`."""
+
+    @abstractmethod
+    def read(self, value: Value, lanes: int = 1) -> Node:
+        """A defined value or a constant. A scalar is broadcast to `lanes`."""
+
+    @abstractmethod
+    def define(self, value: Value, node: Node) -> Value:
+        """Compute the expression here, and keep it as that value."""
+
+    def literal(self, number: float, dtype: str) -> Node:
+        """TVM's script rounds some floats, and it has no literal for the largest integers."""
+        if dtype in (INDEX, "bool"):
+            return self.tir.IntImm(type_name(dtype), int(number))
+        if dtype == "bfloat16":
+            return self.tir.IntImm("uint16", int(np.float32(number).view(np.uint32)) >> 16)
+        if not is_float(dtype) and -(2**63) < number < 2**63:
+            return self.tir.IntImm(dtype, int(number))
+        with np.errstate(over="ignore"):
+            item = np.array(number, dtype)
+        if is_float(dtype) and (1e-4 < abs(item) < 6e4 or not any(item.tobytes())):
+            return self.tir.FloatImm(dtype, float(item))
+        pattern = item.view(whole := f"int{bits(dtype)}")
+        inverse = self.define(Value(whole), self.tir.IntImm(whole, int(~pattern)))
+        return self.tir.reinterpret(dtype, self.tir.bitwise_not(self.read(inverse)))
+
+    def expression(self, op: str, result: Value, operands: Sequence[Value]) -> Node:
+        tir, lanes, dtype = self.tir, result.lanes, operands[-1].dtype
+        kind = type_name(result.dtype, lanes)
+        if (simpler := self._expanded(op, result, operands)) is not None:
+            return self.read(simpler, lanes)
+        if len(operands) == 2 and operands[0] is operands[1]:  # Or TVM would fold `x - x`.
+            copy = Value(dtype, operands[1].lanes)
+            operands = operands[0], self.define(copy, self.read(operands[1]))
+        args = [self.read(each, lanes) for each in operands]
+        if op == "broadcast" or (op in ("cast", "bitcast") and kind == type_name(dtype, lanes)):
+            return args[0]
+        if op in ("cast", "bitcast"):
+            return (tir.Cast if op == "cast" else tir.reinterpret)(kind, args[0])
+        if op in ("add", "mul") and dtype.endswith(("int32", "int64")):
+            # TVM tells LLVM that these never overflow. In twice the width that is true, and LLVM
+            # narrows the operation again, without the promise.
+            same, wide = (type_name(f"uint{n * bits(dtype)}", lanes) for n in (1, 2))
+            widened = (tir.Cast(wide, tir.Cast(same, each)) for each in args)
+            return tir.Cast(kind, getattr(tir, NODES[op])(*widened))
+        if op in NODES or op in _BITWISE:
+            return getattr(tir, NODES.get(op) or _BITWISE[op])(*args)
+        if op == "clz" or (op == "abs" and not is_float(dtype)):
+            name, may_be_poison = "ctlz" if op == "clz" else op, tir.IntImm("bool", 0)
+            return self.intrinsic(kind, name, *args, may_be_poison)
+        if op in _INTRINSICS:
+            return self.intrinsic(kind, _INTRINSICS[op], *args)
+        if op == "ldexp":
+            return self._scaled(args, lanes)
+        name = op + "f" * (dtype == "float32")
+        each_lane = [
+            [self.lanes_of([x], [n]) if lanes > 1 else x for x in args] for n in range(lanes)
+        ]
+        calls = [tir.call_pure_extern(dtype, name, *each) for each in each_lane]
+        return self.lanes_of(calls, range(lanes)) if lanes > 1 else calls[0]
+
+    def lanes_of(self, vectors: Sequence[Node], picks: Sequence[int]) -> Node:
+        return self.tir.Shuffle(vectors, [self.literal(n, INDEX) for n in picks])
+
+    def _scaled(self, args: Sequence[Node], lanes: int) -> Node:
+        """AVX-512's `vscalefps`, which has 4, 8 or 16 lanes."""
+        if (width := min(max(lanes, 4), 16)) != lanes:
+            parts = []
+            for first in range(0, lanes, width):
+                picks = [(first + n) % lanes for n in range(width)]
+                parts.append(self._scaled([self.lanes_of([x], picks) for x in args], width))
+            return self.lanes_of(parts, range(lanes))
+        extra = [self.tir.IntImm("int16" if lanes == 16 else "int8", -1)]
+        extra += [self.literal(_CURRENT_ROUNDING, INDEX)] * (lanes == 16)
+        name = f"x86.avx512.mask.scalef.ps.{32 * lanes}"
+        return self.intrinsic(f"float32x{lanes}", name, *args, args[0], *extra)
+
+    def _expanded(self, op: str, result: Value, operands: Sequence[Value]) -> Value | None:
+        """The result from simpler operations, where TVM lacks this one or means another by it."""
+        dtype, a, b = operands[-1].dtype, operands[0], operands[-1]
+
+        def step(op: str, *args: Value | int, to: str = dtype) -> Value:
+            values = [x if isinstance(x, Value) else Value(dtype, 1, x) for x in args]
+            value = Value("bool" if op in ("lt", "le", "eq") else to, result.lanes)
+            return self.define(value, self.expression(op, value, values))
+
+        def computed_as(wider: str) -> Value:
+            wide = step(op, *(step("cast", each, to=wider) for each in operands), to=wider)
+            return step("cast", wide, to=result.dtype)
+
+        if op == "cast" and result.dtype == "bool" and dtype != "bool":
+            return step("not", step("eq", a, 0), to="bool")
+        if op in ("broadcast", "cast", "bitcast", "select") or op in _BITWISE:
+            return None
+        if dtype == "bool":
+            return computed_as("uint8")
+        if op == "isnan":
+            return step("not", step("eq", a, a), to="bool")
+        if is_float(dtype):
+            if dtype == "float16" and op not in NODES and op not in _INTRINSICS:
+                return computed_as("float32")
+            match op:
+                case "rsqrt":
+                    return step("div", 1, step("sqrt", a))
+                case "sigmoid":
+                    return step("div", 1, step("add", 1, step("exp", step("mul", a, -1))))
+                case "floordiv":
+                    return step("floor", step("div", a, b))
+                case "floormod":
+                    return step("sub", a, step("mul", step("floordiv", a, b), b))
+            return None
+        if op == "fma":
+            return step("add", step("mul", a, operands[1]), b)
+        if dtype == INDEX:
+            return None
+        if op == "sub":
+            return step("not", step("add", step("not", a), b))
+        if not is_signed(dtype):
+            return a if op == "abs" else step(op[5:], a, b) if op in _DIVISIONS[2:] else None
+        if op not in _DIVISIONS or (op in ("div", "mod") and (b.constant or 0) > 0):
+            return None
+        # The least integer divided by -1 would trap, so the magnitudes are divided.
+        unsigned = f"u{dtype}"
+        x, y = (step("cast", step("abs", each), to=unsigned) for each in (a, b))
+        size, differ = (
+            step("cast", step("div", x, y, to=unsigned)),
+            step("lt", step("xor", a, b), 0),
+        )
+        quotient = step("select", differ, step("sub", 0, size), size)
+        if op.startswith("floor"):
+            is_exact = step("eq", step("mul", quotient, b), a)
+            rounded = step("and", differ, step("not", is_exact, to="bool"), to="bool")
+            quotient = step("sub", quotient, step("cast", rounded))
+        return quotient if op.endswith("div") else step("sub", a, step("mul", quotient, b))

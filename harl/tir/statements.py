@@ -1,0 +1,287 @@
+"""The statements of a loop nest as TIR. A subclass for each TVM gives what differs between them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from harl.core.dtypes import bits
+from harl.kernels.expr import INDEX
+from harl.kernels.nest import (
+    Address,
+    Allocate,
+    Compute,
+    If,
+    Load,
+    Loop,
+    Memory,
+    Nest,
+    Prefetch,
+    Statement,
+    Store,
+    Value,
+)
+from harl.tir.operations import NODES, Node, Operations, type_name
+
+_SLOTS = 64
+"""In each array of values. LLVM's time to split an array grows faster than its length."""
+
+
+@dataclass
+class _Thread:
+    """The function's body or a parallel loop's, each of which becomes a function in LLVM."""
+
+    outside: list[Node] = field(default_factory=list)
+    """The statements before the parallel loop."""
+    declarations: list[Node] = field(default_factory=list)
+    values: dict[Value, Node] = field(default_factory=dict)
+    slots: dict[str, tuple[Node, int]] = field(default_factory=dict)
+    """For each type, the latest array and how many of its slots are taken."""
+
+
+class Printer(Operations):
+    """It prints one nest. A declaration lasts to the end of the sequence that holds it."""
+
+    def __init__(self) -> None:
+        self._threads, self._lines = [_Thread()], list[Node]()
+        self._buffers: dict[Memory, Node] = {}
+        self._definitions: dict[Value, Compute] = {}
+        self._uses: Counter[Value | None] = Counter()
+        self._waiting: dict[Value, Node] = {}
+        """The latest values, in order, which the next statement may compute in place."""
+        self._indices: dict[float, Node] = {}
+
+    @abstractmethod
+    def sequence(self, lines: Sequence[Node]) -> Node:
+        """One statement, from any number of statements and declarations."""
+
+    @abstractmethod
+    def variable(self, value: Node, lines: list[Node]) -> Node:
+        """A new variable. This method and the next two append their declarations to `lines`."""
+
+    @abstractmethod
+    def view(self, name: str, dtype: str, size: Node, data: Node, lines: list[Node]) -> Node:
+        """A flat buffer at a pointer."""
+
+    @abstractmethod
+    def allocation(self, dtype: str, size: Node, lines: list[Node]) -> Node:
+        """A pointer to new memory."""
+
+    @abstractmethod
+    def masked_load(self, dtype: str, buffer: Node, index: Node, mask: Node) -> Node: ...
+
+    @abstractmethod
+    def masked_store(self, buffer: Node, value: Node, index: Node, mask: Node) -> Node: ...
+
+    def body(self, nest: Nest, arguments: Sequence[Node], sizes: Mapping[str, Node]) -> Node:
+        """`arguments` are the function's buffers, and `sizes` the variables in their shapes."""
+        tir, (thread,) = self.tir, self._threads
+        thread.values |= {x: sizes[name].astype("int32") for name, x in nest.sizes.items()}
+        for memory, buffer in zip(nest.arguments, arguments, strict=True):
+            size = tir.IntImm("int32", 1)
+            for extent in buffer.shape:
+                size *= extent.astype("int32")
+            self._buffers[memory] = self.view(
+                memory.name, _stored(memory.dtype), size, buffer.data, thread.declarations
+            )
+        self._count_uses(nest.body)
+        lines = self._block(nest.body)
+        return self.sequence(thread.declarations + lines)
+
+    def read(self, value: Value, lanes: int = 1) -> Node:
+        thread = self._threads[-1]
+        if value.constant is not None and value.dtype == INDEX:
+            node = self._index(value.constant)
+        elif (node := thread.values.get(value)) is None:
+            if value.constant is not None:
+                lines, self._lines = self._lines, thread.declarations
+                self._keep(value, self.literal(value.constant, value.dtype))
+                self._lines = lines
+            else:  # A parallel loop takes it by value, or all the slots would stay in memory.
+                thread.values[value] = self.variable(self._threads[0].values[value], thread.outside)
+            node = thread.values[value]
+        return node if value.lanes >= lanes else self.tir.Broadcast(node, self._index(lanes))
+
+    def define(self, value: Value, node: Node) -> Value:
+        self._keep(value, node)
+        return value
+
+    def _keep(self, value: Value, node: Node) -> None:
+        thread, dtype = self._threads[-1], _stored(value.dtype, value.lanes)
+        array, taken = thread.slots.get(dtype, (None, _SLOTS))
+        if taken == _SLOTS:
+            array, taken = self._on_stack("values", value.dtype, value.lanes, _SLOTS), 0
+        thread.slots[dtype], place = (array, taken + 1), [self._index(taken)]
+        self._lines.append(self.tir.BufferStore(array, self._to_memory(node, value), place))
+        thread.values[value] = self._from_memory(self.tir.BufferLoad(array, place), value)
+
+    def _on_stack(self, name: str, dtype: str, lanes: int, size: int) -> Node:
+        """TVM's own allocations leave the stack at 1 KiB, and may be merged with one another."""
+        lines, words = self._threads[-1].declarations, bits(_stored(dtype)) * lanes * size // 64 + 1
+        data = self.variable(self.tir.tvm_stack_alloca("shape", words), lines)
+        return self.view(name, _stored(dtype, lanes), self._index(size), data, lines)
+
+    def _index(self, number: float) -> Node:
+        if (node := self._indices.get(number)) is None:
+            node = self._indices[number] = self.literal(number, INDEX)
+        return node
+
+    def _to_memory(self, node: Node, value: Value) -> Node:
+        return self.tir.Cast(_stored("bool", value.lanes), node) if value.dtype == "bool" else node
+
+    def _from_memory(self, node: Node, value: Value) -> Node:
+        is_bool = value.dtype == "bool"
+        return self.tir.Cast(type_name("bool", value.lanes), node) if is_bool else node
+
+    def _count_uses(self, body: Iterable[Statement]) -> None:
+        for each in body:
+            if isinstance(each, Compute):
+                self._definitions[each.result] = each
+                self._uses.update(each.operands)
+            elif isinstance(each, Loop | If):
+                self._uses[each.count if isinstance(each, Loop) else each.test] += 1
+                self._count_uses(each.body)
+            elif not isinstance(each, Allocate):
+                stored = each.value if isinstance(each, Store) else None
+                self._uses.update((each.address.base, each.address.mask, stored))
+
+    def _block(self, body: Sequence[Statement]) -> list[Node]:
+        outer, self._lines = self._lines, []
+        for statement in body:
+            self._print(statement)
+        self._in_place(())
+        # TVM would let a buffer overwrite the one that it is made from, if that had no later use.
+        allocated = (
+            each.memory for each in body if isinstance(each, Allocate) and not each.registers
+        )
+        self._lines += [self.tir.Evaluate(self._buffers[each].data) for each in allocated]
+        lines, self._lines = self._lines, outer
+        return lines
+
+    def _in_place(self, operands: Sequence[Value], lanes: int = 1) -> list[Node]:
+        """The operands, with those that were defined just before them computed in place.
+
+        Any other value that waits gets its slot now, so the order of operations is kept.
+        """
+        found = {}
+        while self._waiting and (last := next(reversed(self._waiting))) in operands:
+            node = self._waiting.pop(last)
+            found[last] = node if last.lanes == lanes else self.tir.Broadcast(node, lanes)
+        for value, node in self._waiting.items():
+            self._keep(value, node)
+        self._waiting.clear()
+        return [found[x] if x in found else self.read(x, lanes) for x in operands]
+
+    def _print(self, statement: Statement) -> None:
+        tir = self.tir
+        if isinstance(statement, Compute | Load):
+            result = statement.result
+            is_load = isinstance(statement, Load)
+            node = self._load(result, statement.address) if is_load else self._compute(statement)
+            self._waiting[result] = node
+            if self._uses[result] != 1:
+                self._in_place(())
+            return
+        if isinstance(statement, Store):
+            (node,) = self._in_place([statement.value], statement.value.lanes)
+            self._lines.append(self._store(node, statement.value, statement.address))
+            return
+        self._in_place(())
+        match statement:
+            case Prefetch(address, level, write):
+                place = tir.BufferLoad(self._buffers[address.memory], [self._place(address, 1)])
+                hints = map(self._index, (int(write), 4 - level, 1))
+                call = self.intrinsic("void", "prefetch", tir.address_of(place), *hints)
+                self._lines.append(tir.Evaluate(call))
+            case Allocate(memory, size, registers=True):
+                array = self._on_stack(memory.name, memory.dtype, 1, int(self._size(size)))
+                self._buffers[memory] = array
+            case Allocate(memory, size):
+                # Through a view, or TVM would shrink it by indices that it can't follow.
+                dtype, extent = _stored(memory.dtype), self._size(size)
+                data = self.allocation(dtype, extent, self._lines)
+                self._buffers[memory] = self.view(memory.name, dtype, extent, data, self._lines)
+            case If(test, body):
+                branch = self.sequence(self._block(body))
+                self._lines.append(tir.IfThenElse(self.read(test), branch, None))
+            case Loop():
+                self._loop(statement)
+
+    def _loop(self, loop: Loop) -> None:
+        if loop.count.constant is not None and loop.count.constant <= 0:
+            return
+        if loop.parallel:
+            self._threads.append(_Thread(self._lines))
+        count = self.read(loop.count)
+        counter = self._threads[-1].values[loop.counter] = self.tir.Var("i", "int32")
+        lines = self._block(loop.body)
+        body = self.sequence(self._threads.pop().declarations + lines if loop.parallel else lines)
+        kind = self.tir.ForKind.PARALLEL if loop.parallel else self.tir.ForKind.SERIAL
+        self._lines.append(self.tir.For(counter, self._index(0), count, kind, body))
+
+    def _compute(self, compute: Compute) -> Node:
+        result, operands = compute.result, compute.operands
+        if compute.op == "fma" and "float" in result.dtype:
+            if any(each in self._waiting and each in self._definitions for each in operands):
+                self._in_place(())  # A chain of them would nest without limit.
+            args = self._in_place(operands, result.lanes)
+            return self.intrinsic(type_name(result.dtype, result.lanes), "fmuladd", *args)
+        if compute.op == "broadcast":
+            return self._in_place(operands, result.lanes)[0]
+        self._in_place(())
+        if compute.op == "iota":
+            zero = self._index(0)
+            return self.tir.Ramp(zero, self._index(1), result.lanes) if result.lanes > 1 else zero
+        if compute.op == "shuffle":
+            return self.lanes_of([self.read(each) for each in operands], compute.picks)
+        return self.expression(compute.op, result, operands)
+
+    def _size(self, value: Value) -> Node:
+        """As an expression of the symbolic sizes, since TVM moves allocations outwards."""
+        if (compute := self._definitions.get(value)) is None:
+            return self._threads[0].values[value] if value.constant is None else self.read(value)
+        return getattr(self.tir, NODES[compute.op])(*map(self._size, compute.operands))
+
+    def _place(self, address: Address, lanes: int) -> Node:
+        tir, base = self.tir, address.base
+        if base.constant is not None:
+            first = self._index(base.constant + address.offset)
+        elif address.offset:
+            first = tir.Add(self.read(base), self.read(Value(INDEX, 1, address.offset), base.lanes))
+        else:
+            first = self.read(base)
+        if lanes == base.lanes:
+            return first
+        return tir.Ramp(first, self._index(address.stride), self._index(lanes))
+
+    def _load(self, result: Value, address: Address) -> Node:
+        if address.base in self._waiting or address.mask in self._waiting:
+            self._in_place(())
+        buffer, lanes = self._buffers[address.memory], result.lanes
+        place = self._place(address, lanes)
+        if address.mask is None:
+            return self._from_memory(self.tir.BufferLoad(buffer, [place]), result)
+        mask, dtype = self.read(address.mask, lanes), _stored(result.dtype)
+        zero = self.tir.const(0, dtype)
+        if lanes == 1:
+            node = self.tir.if_then_else(mask, self.tir.BufferLoad(buffer, [place]), zero)
+        else:  # Otherwise the other lanes would be LLVM's poison.
+            node = self.masked_load(type_name(dtype, lanes), buffer, place, mask)
+            node = self.tir.Select(mask, node, self.tir.Broadcast(zero, lanes))
+        return self._from_memory(node, result)
+
+    def _store(self, node: Node, value: Value, address: Address) -> Node:
+        buffer, node = self._buffers[address.memory], self._to_memory(node, value)
+        place = self._place(address, value.lanes)
+        if address.mask is None:
+            return self.tir.BufferStore(buffer, node, [place])
+        mask = self.read(address.mask, value.lanes)
+        if value.lanes == 1:
+            return self.tir.IfThenElse(mask, self.tir.BufferStore(buffer, node, [place]), None)
+        return self.masked_store(buffer, node, place, mask)
+
+
+def _stored(dtype: str, lanes: int = 1) -> str:
+    return type_name("int8" if dtype == "bool" else dtype, lanes)

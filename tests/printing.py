@@ -1,0 +1,50 @@
+"""Building and calling a loop nest, under TVM 0.27."""
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from harl.core.dtypes import numpy_dtype
+from harl.kernels.expr import index, substituted
+from harl.tir.printer import printed
+
+HOST = {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}
+
+
+def signature_of(program):
+    """A function with the program's arguments, and an empty body."""
+    variables = {size: tirx.Var(size.value, "int64") for size in program.sizes}
+
+    def extent(x):
+        args = [extent(each) for each in x.args]
+        if x.op == "linear":
+            return sum((n * a for a, n in zip(args, x.value[0], strict=True)), x.value[1])
+        if x.op in ("const", "var"):
+            return variables[x] if x.op == "var" else tirx.IntImm("int64", x.value)
+        return args[0] * args[1] if x.op == "mul" else getattr(tirx, x.op)(*args)
+
+    params = [
+        tirx.decl_buffer(list(map(extent, each.shape)), each.dtype, each.name)
+        for each in program.arguments
+    ]
+    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr("global_symbol", "main")
+
+
+def run(nest, program, inputs, sizes=None, target=HOST):
+    """Every argument's array after the call, by name.
+
+    `inputs` are arrays by name, and any other argument starts as bytes of 0x7F. `sizes` are by name
+    or by variable, and are the typical ones unless given.
+    """
+    kernel = tvm.tirx.build(printed(nest, signature_of(program)), tvm.target.Target(target))
+    given = {getattr(size, "value", size): n for size, n in (sizes or {}).items()}
+    values = {size: index(given.get(size.value, n)) for size, n in program.sizes.items()}
+    tensors = {}
+    for each in program.arguments:
+        if (array := inputs.get(each.name)) is None:
+            shape = [n.value for n in substituted(each.shape, values)]
+            array = np.empty(shape, numpy_dtype(each.dtype))
+            array.reshape(-1).view(np.uint8)[:] = 1 if each.dtype == "bool" else 0x7F
+        tensors[each.name] = tvm.runtime.tensor(np.asarray(array))
+    kernel(*tensors.values())
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
