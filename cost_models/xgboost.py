@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from harl.core.sketch import Floats
-from harl.cost_models.features import STAGES_WIDTH, WIDTH, Described
+from harl.cost_models.features import WIDTH, Described
 from harl.cost_models.settings import MODEL
 
 if TYPE_CHECKING:
@@ -96,10 +95,6 @@ def _booster_of(trees: bytes) -> xgboost.Booster:
     import xgboost
 
     booster = xgboost.Booster({"nthread": 1}, model_file=bytearray(trees))
-    if booster.num_features() == STAGES_WIDTH:  # Of version 1. Its columns still come first.
-        model = json.loads(booster.save_raw("json"))
-        model["learner"]["learner_model_param"]["num_feature"] = str(WIDTH)
-        booster.load_model(bytearray(json.dumps(model).encode()))
     if booster.num_features() != WIDTH:
         raise ValueError(f"its trees have {booster.num_features()} features, not {WIDTH}")
     return booster

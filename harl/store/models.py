@@ -1,5 +1,6 @@
 """The cost model and the agent that a run has trained, for another run to start from."""
 
+import json
 import os
 import zipfile
 import zlib
@@ -9,7 +10,8 @@ import numpy as np
 
 from harl.core.errors import HarlError, brief
 from harl.core.files import replacing, typed_path
-from harl.search_policies.engine.learners import Learners, Saved
+from harl.cost_models.features import WIDTH
+from harl.search_policies.engine.learners import Learners, Saved, pretrained
 
 FILE_NAME = "model.npz"
 VERSION = 2
@@ -63,7 +65,23 @@ def load(source: object, device: str) -> Saved | None:
                 raise HarlError(f"{path} was trained for {stored['device']}, not for {device}.")
             agent = {n.removeprefix(_AGENT): stored[n] for n in stored if n.startswith(_AGENT)}
             saved = Saved(agent, stored["trees"].tobytes())
-        Learners(0, saved)
+        saved = _widened(saved) if version == 1 else saved
+        Learners(0, saved)  # It raises if the weights or the trees have the wrong shape.
     except _DAMAGE as error:
         raise HarlError(f"{path} is damaged, or is not HARL's ({brief(error)}).") from None
     return saved
+
+
+def _widened(saved: Saved) -> Saved:
+    """Version 1 had fewer features. They still come first, and the model ignores the later ones."""
+    import xgboost  # It is slow to load.
+
+    agent, current, trees = dict(saved.agent), pretrained(), saved.trees
+    for name, weights in agent.items():
+        if weights.ndim == 2:
+            agent[name] = np.pad(weights, [(0, 0), (0, current[name].shape[-1] - weights.shape[1])])
+    if trees:
+        model = json.loads(xgboost.Booster(model_file=bytearray(trees)).save_raw("json"))
+        model["learner"]["learner_model_param"]["num_feature"] = str(WIDTH)
+        trees = json.dumps(model).encode()
+    return Saved(agent, trees)

@@ -119,12 +119,6 @@ class _Adam:
             parameter.grad = None
 
 
-def _widened(weights: Floats, like: Tensor) -> Tensor:
-    """An agent that was saved before some inputs existed starts by ignoring those."""
-    missing = max(like.shape[-1] - weights.shape[-1], 0) * (like.ndim == 2)
-    return nn.functional.pad(torch.from_numpy(weights), (0, missing))
-
-
 class Agent:
     """Its weights don't depend on the sketch, so one agent serves every task."""
 
@@ -144,8 +138,7 @@ class Agent:
         )
         self._networks = nn.ModuleDict({"actor": self._actor, "critic": self._critic})
         if weights:
-            ours = self._networks.state_dict()
-            self._networks.load_state_dict({k: _widened(v, ours[k]) for k, v in weights.items()})
+            self._networks.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
         self._optimisers = [_Adam(self._actor), _Adam(self._critic)]
 
     def weights(self) -> dict[str, Floats]:

@@ -181,14 +181,16 @@ def test_a_run_starts_warm_from_what_another_has_learned():
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_saved_model_predicts_and_values_as_it_did(version):
-    saved = models.load(FIXTURES / f"model_v{version}.npz", "llvm")
-    stored = xgboost.Booster(model_file=bytearray(saved.trees))
+    saved = models.load(path := FIXTURES / f"model_v{version}.npz", "llvm")
+    with np.load(path) as arrays:
+        stored = xgboost.Booster(model_file=bytearray(arrays["trees"]))
+        agent = {name.removeprefix("agent."): arrays[name] for name in arrays}
     rows = np.random.default_rng(0).normal(size=(9, WIDTH)).astype(np.float32)
     known, learners = rows[:, : stored.num_features()], Learners(0, saved)
     predicted = learners.model.predict("task", Described(rows, *np.zeros((3, 9))))
     np.testing.assert_allclose(predicted, stored.inplace_predict(known))
-    hidden = np.tanh(known @ saved.agent["critic.0.weight"].T + saved.agent["critic.0.bias"])
-    values = hidden @ saved.agent["critic.2.weight"][0] + saved.agent["critic.2.bias"]
+    hidden = np.tanh(known @ agent["critic.0.weight"].T + agent["critic.0.bias"])
+    values = hidden @ agent["critic.2.weight"][0] + agent["critic.2.bias"]
     np.testing.assert_allclose(learners.agent.value(rows), values, atol=1e-5)
 
 
