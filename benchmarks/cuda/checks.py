@@ -107,7 +107,7 @@ def network(trials: int) -> str:
         with options(trials) as given:
             tuned = harl.tune_network(model, example().to(TORCH_DEVICE), "cuda", **given)
             loaded = harl.load(tuned.export(Path(given["work_dir"], "net.so")))
-        assert "cuda_graph.run_or_capture" in tuned._module["as_text"]()
+        assert "cuda_graph.run_or_capture" in tuned._network._module["as_text"]()
         device, exact = local_gpu(0), model.cpu()
         for net, stream in ((tuned, 0), (loaded, 0), (loaded, device.create_raw_stream())):
             expected = exact(x := example())

@@ -1,9 +1,12 @@
 """What `harl.tune_network` returns."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from harl.build.export import export_network
 from harl.build.standalone import export_standalone
+from harl.core.dtypes import Array
 from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.profile import KernelTime
@@ -13,15 +16,17 @@ from harl.driver.network_build import NetworkBuild
 from harl.driver.run import Run
 from harl.measure.profile import profile_of
 from harl.runtime import arrays
-from harl.runtime.relax_network import RelaxNetwork, unpickled
+from harl.runtime.network import Network
+from harl.runtime.relax_network import unpickled
 from harl.runtime.signature import sizes_of
 
 
-class TunedNetwork(RelaxNetwork):
+class TunedNetwork(Network):
     """A network whose outputs have been checked against the original's."""
 
     def __init__(self, build: NetworkBuild, run: Run, trials: list[Trial], stopped: str) -> None:
-        vars(self).update(vars(build.network))
+        super().__init__(build.network._signature, None)
+        self._network = build.network
         self.latency_s = build.latency_s
         """Seconds for one call, end to end. None if no device here could run it."""
         self.trials, self.work_dir = trials, run.log.folder
@@ -31,7 +36,7 @@ class TunedNetwork(RelaxNetwork):
         self._profile = self.profile() if self._can_profile else []
 
     def __reduce__(self) -> tuple[object, ...]:
-        """It comes back as `harl.load` would give it, with what is known of its run."""
+        """It is unpickled as a loaded network, which keeps the latency, trials and work folder."""
         with scratch_folder() as folder:
             content = self.export(folder / "network.so").read_bytes()
         known = {name: getattr(self, name) for name in ("latency_s", "trials", "work_dir")}
@@ -58,7 +63,13 @@ class TunedNetwork(RelaxNetwork):
         data = [arrays.to_numpy(each, "An input") for each in given]
         sizes = sizes_of(self._signature.inputs, data)
         self._run(data)  # It raises for a bad value.
-        return profile_of(self, self._work, data, sizes)
+        return profile_of(self._network, self._work, data, sizes)
+
+    def _outputs(self, values: Sequence[Any]) -> Any:
+        return self._network._outputs(values)
+
+    def _run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._network._run(inputs)
 
     @property
     def _can_profile(self) -> bool:

@@ -120,8 +120,8 @@ class Part(torch.nn.Module):
                 network = tune_network(model, **options | (NO_TRIAL if done else limits()))
 
         run = _passing_weights(network, device)
-        if roles.live and not gpus and network._gpu is None:
-            run = LiveNetwork(network, len(roles.live)).with_weights
+        if roles.live and not gpus and network._network._gpu is None:
+            run = LiveNetwork(network._network, len(roles.live)).with_weights
 
         def call(arguments: Sequence[torch.Tensor], sizes: Sizes) -> object:
             data = [arguments[place] for place in roles.data]
