@@ -23,7 +23,7 @@ def _in_turn(self: SubgraphBandit, _: object, available: Sequence[bool], *__: ob
 
 ROUND_ROBIN = {
     "harl.driver.driver.SubgraphBandit.choose": _in_turn,
-    "harl.driver.task.Task.measure_roofline": lambda *_: None,
+    "harl.driver.rooflines.Rooflines.measure": lambda *_: None,
 }
 
 

@@ -73,7 +73,7 @@ def tune_operator(request: Request, server: ForkServer, progress: Progress) -> R
             result = Result._of(request, operator, winners, run.log.folder, "by Ctrl-C")
             raise Interrupted(result) from None
         for task in tasks:
-            if not task.settled or task.best() is None:
+            if not task.settled or task.history.best_schedule() is None:
                 raise HarlError(_why_none(run, task))
         cached.store()
         return Result._of(request, operator, _winners(tasks), run.log.folder, stopped)
@@ -92,14 +92,14 @@ def _require_time(request: Request, largest: Operator) -> None:
 
 
 def _winners(tasks: Sequence[Task]) -> list[Variant]:
-    return [Variant(task.operator, task.history, best) for task in tasks if (best := task.best())]
+    return [Variant(t.operator, t.history, s) for t in tasks if (s := t.history.best_schedule())]
 
 
 def _weights(tasks: Sequence[Task]) -> TaskWeights:
     """A gain of a tenth is worth as much in any cell, however small its sizes are."""
     if len(tasks) == 1:
         return TaskWeights(1, {0: 1})
-    latencies_s = [task.best_s if task.best_s < math.inf else task.estimate_s for task in tasks]
+    latencies_s = [task.expected_s for task in tasks]
     latencies_s = [each if 0 < each < math.inf else 1 for each in latencies_s]
     part_s = statistics.geometric_mean(latencies_s) / len(tasks)
     return TaskWeights(len(tasks), {n: part_s / each for n, each in enumerate(latencies_s)})
@@ -143,7 +143,8 @@ def _from_elsewhere(
 
 def _why_none(run: Run, task: Task) -> str:
     request, trials = run.request, task.history.trials.values()
-    needs = [t.workspace_bytes for t in trials if t.workspace_bytes is not None] + task.cap.needs
+    needs = [t.workspace_bytes for t in trials if t.workspace_bytes is not None]
+    needs += task.proposer.cap.needs
     if needs and not request.goal.admits(min(needs)):
         return (
             f"No schedule keeps to {units.size(request.goal.max_workspace_bytes or 0)} of "

@@ -1,4 +1,4 @@
-"""A schedule for each subgraph of a network, and a way for each choice."""
+"""Picks a schedule for each subgraph, and an algorithm for each step that has several."""
 
 import math
 from collections.abc import Sequence
@@ -37,10 +37,10 @@ class Applied:
 
 
 class _Form(msgspec.Struct):
-    """Of a generated kernel."""
+    """The part of a generated kernel's description that tells whether it uses Winograd."""
 
     windows: int = 0
-    """How many pass through Winograd's transform."""
+    """The number of window axes that are transformed."""
 
 
 def apply_best(
@@ -48,16 +48,16 @@ def apply_best(
 ) -> Applied:
     """With `build_each`, a schedule from the prior is only taken once it has been built.
 
-    If `direct`, no step and no kernel has Winograd's form.
+    With `direct`, no convolution uses Winograd's algorithm.
     """
-    scheduled = {index: best for index, task in tasks.items() if (best := task.best())}
-    known_s = [0.0] * len(program.subgraphs)  # One with no task must not rule its way out.
+    scheduled = {i: best for i, task in tasks.items() if (best := task.history.best_schedule())}
+    known_s = [0.0] * len(program.subgraphs)  # A subgraph with no task counts as free.
     for index, task in tasks.items():
-        known_s[index] = task.ranking.latency_s if index in scheduled else task.inherited_s
+        known_s[index] = task.ranking.latency_s if index in scheduled else task.proposer.inherited_s
     weights = program.weights
     picks = [0] * len(weights.choices) if direct else weights.picks(known_s)
-    for number, ways in enumerate([] if direct else weights.choices):
-        if latencies_s := _timed_in_turn(run, program, ways, tasks, scheduled):
+    for number, algorithms in enumerate([] if direct else weights.choices):
+        if latencies_s := _algorithm_latencies_s(run, program, algorithms, tasks, scheduled):
             picks[number] = latencies_s.index(min(latencies_s))
     counts, measured = weights.counts(picks), set(scheduled)
     sizes = list(map(iterations_of, program.subgraphs))
@@ -67,7 +67,7 @@ def apply_best(
         for i, task in tasks.items()
         if counts[i] and (sizes[i] >= least or task.operator.ranges)
     }
-    waiting = {i: task for i, task in used.items() if i not in scheduled and task.trouble is None}
+    waiting = {i: task for i, task in used.items() if i not in scheduled and task.error is None}
     scheduled |= _untimed(run, waiting, build_each=build_each)
     winograd = [i for i, each in scheduled.items() if counts[i] and _is_winograd(each)]
     for index in winograd if direct else ():
@@ -84,7 +84,7 @@ def apply_best(
             "network, target and thread count. The cost model has scheduled those."
         )
     for index in sorted(heavy - scheduled.keys()):
-        why = tasks[index].trouble or "No sketch gives a kernel for it."
+        why = tasks[index].error or "No sketch gives a kernel for it."
         name = program.subgraphs[index].name
         warnings.append(f"The subgraph {name} is heavy, and stays unscheduled. {why}")
 
@@ -108,7 +108,7 @@ def _is_winograd(schedule: s_tir.Schedule) -> bool:
 
 
 def _direct(run: Run, task: Task) -> Task:
-    """The same task, with only the sketches that sum its terms as they are."""
+    """The same task, with only the sketches that don't use Winograd's algorithm."""
 
     def sketches(mod: tvm.IRModule, _: tvm.target.Target, hardware: Hardware) -> list[CpuSketch]:
         return [each for each in cpu_sketches(mod, hardware, 0) if not each.problem.windows]
@@ -116,18 +116,18 @@ def _direct(run: Run, task: Task) -> Task:
     return Task(run, task.operator, task.arguments, [sketches], required=False)
 
 
-def _timed_in_turn(
+def _algorithm_latencies_s(
     run: Run,
     program: Program,
-    ways: Sequence[Sequence[int]],
+    algorithms: Sequence[Sequence[int]],
     tasks: dict[int, Task],
     scheduled: Schedules,
 ) -> list[float] | None:
-    """Each way's latency, as the log has it for these very kernels, or else as it is now."""
-    tuned = [[index for index in way if index in tasks] for way in ways]
-    if not all(index in scheduled for way in tuned for index in way):
+    """Each algorithm's latency: from the log if it has these same kernels, or else timed now."""
+    tuned = [[index for index in algorithm if index in tasks] for algorithm in algorithms]
+    if not all(index in scheduled for algorithm in tuned for index in algorithm):
         return None
-    ids = [[best.id for i in way if (best := tasks[i].ranking.incumbent)] for way in tuned]
+    ids = [[best.id for i in each if (best := tasks[i].ranking.incumbent)] for each in tuned]
     for entry in run.log.entries.of(ChoiceEntry):
         if entry.ways == ids and len(entry.latencies_s) == len(ids):
             return entry.latencies_s
@@ -140,14 +140,14 @@ def _timed_in_turn(
         func = program.subgraphs[index].func.with_attr("global_symbol", "main")
         return (mod := tvm.IRModule({"main": func})), arguments_of(mod)
 
-    kernels = [list(map(kernel, way)) for way in ways]
+    kernels = [list(map(kernel, algorithm)) for algorithm in algorithms]
     if latencies_s := time_ways(kernels, run.pool, run.device, run.say, run.request.ends_at):
         run.record(ChoiceEntry(ways=ids, latencies_s=latencies_s))
     return latencies_s
 
 
 def _untimed(run: Run, tasks: dict[int, Task], *, build_each: bool) -> Schedules:
-    """Each one's most promising schedule. The network's check judges them."""
+    """Each task's most promising schedule. Only the whole network's check tests these."""
     found: Schedules = {}
     for attempt in range(DRIVER.build_attempts):
         left = {i: t.untimed(another=attempt > 0) for i, t in tasks.items() if i not in found}

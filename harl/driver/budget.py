@@ -18,7 +18,7 @@ class Budget:
         self._rounds = 0
         self._builds_s: deque[float] = deque(maxlen=DRIVER.max_batch)
         self.trials = 0
-        """Those of this run."""
+        """The number of trials in this run."""
 
     def elapsed_s(self) -> float:
         return time.monotonic() - self._request.began
@@ -32,7 +32,7 @@ class Budget:
             self._spent[name] += time.monotonic() - began
 
     def seconds(self) -> dict[str, float]:
-        """Start-up is the imports, the sketches and the references."""
+        """Seconds by phase. Start-up is the rest: imports, sketches and references."""
         return {"start_up": self.elapsed_s() - sum(self._spent.values()), **self._spent}
 
     def note_round(self) -> None:
@@ -46,7 +46,7 @@ class Budget:
         return self._spent[phase] / self.trials if self.trials else 0.0
 
     def round_s(self, size: int) -> float:
-        """What a round of this many trials is likely to take."""
+        """The time that a round of this many trials is likely to take."""
         trial_s = self.per_trial_s("build") + self.per_trial_s("timing")
         return self._spent["search"] / max(self._rounds, 1) + trial_s * size
 

@@ -1,4 +1,4 @@
-"""A run's use of the tuning cache: it starts from the winners there, and leaves its own."""
+"""A run's use of the tuning cache: it starts from the stored winners, and stores its own."""
 
 import math
 import re
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import tvm_ffi
 
 from harl.core.errors import HarlError
+from harl.core.limits import Limits
 from harl.driver.run import Run
 from harl.driver.task import Task
 from harl.measure.reference import UntunableError
@@ -25,25 +26,25 @@ class CachedWinners:
         try:
             self._cache = Cache() if wanted and request.goal.by_latency else None
         except HarlError as error:
-            self._give_up(error)
+            self._disable(error)
         self._keys = {task: _key(task) for task in tasks} if self._cache else {}
         self._found: list[Winner] = []
 
     def recall(self) -> None:
-        """For each task that has no kernel of its own."""
+        """Give each task with no kernel its cached winner, or else the nearest shape's to try."""
         for task, key in self._keys.items():
             if self._cache is None or task.ranking.finalists() or not self._run.log.writable:
                 continue
             try:
                 family = self._cache.of_family(key)
             except HarlError as error:
-                self._give_up(error)
+                self._disable(error)
                 return
             nearest = min(family, key=lambda each: _distance(each.key, key), default=None)
             if nearest is not None and nearest.key == key:
-                self._take(task, nearest)
+                self._adopt(task, nearest)
             elif nearest is not None:
-                task.neighbour = nearest.sketch, nearest.trace
+                task.proposer.first_guess = nearest.sketch, nearest.trace
 
     def store(self) -> None:
         if self._cache is None:
@@ -54,34 +55,48 @@ class CachedWinners:
             if winners:
                 self._cache.add(winners, beaten=self._found)
         except HarlError as error:
-            self._give_up(error)
+            self._disable(error)
 
-    def _take(self, task: Task, winner: Winner) -> None:
-        """Of another's winner only the decisions are taken, into a sketch of ours, and checked."""
+    def _adopt(self, task: Task, winner: Winner) -> None:
+        """An operator's or an imported winner is rebuilt from its decisions, and checked."""
         self._found.append(winner)
         if not winner.imported and not task.required:
-            costs = winner.workspace_bytes, winner.traffic_bytes
-            task.adopt(winner.sketch, winner.trace, winner.latency_s, *costs, winner.effort)
+            self._record(task, winner, winner.effort)
         elif self._run.device.at_hand:
             try:
-                task.adopt_if_right(winner.sketch, winner.trace, winner.effort)
+                proposal = task.proposer.transferred(winner.sketch, winner.trace)
+                if proposal and (trial := task.checked_trial(proposal)):
+                    self._record(task, trial, winner.effort)
             except UntunableError:
                 pass
             finally:
                 task.measurer.close()
 
+    def _record(self, task: Task, source: Winner | TrialEntry, effort: Effort) -> None:
+        entry = CachedEntry(
+            id=self._run.new_id(),
+            task=task.history.task.id,
+            sketch=source.sketch,
+            trace=source.trace,
+            latency_s=source.latency_s,
+            workspace_bytes=source.workspace_bytes,
+            traffic_bytes=source.traffic_bytes,
+            effort=effort,
+        )
+        task.history.record(entry)
+
     def _winner_of(self, task: Task, trials: int) -> Winner | None:
-        """`trials` are those of all the tasks."""
+        """`trials` is the count over all the tasks."""
         history, best, limits = task.history, task.ranking.incumbent, self._run.request.limits
         entry = history.schedule(best.id) if best else None
-        kept = isinstance(entry, DefaultEntry) and not task.required and history.trials
+        default_won = isinstance(entry, DefaultEntry) and not task.required and history.trials
         if not isinstance(entry, ScheduleEntry) or not (
-            kept or isinstance(entry, TrialEntry | CachedEntry)
+            default_won or isinstance(entry, TrialEntry | CachedEntry)
         ):
             return None
         effort = history.cached.effort if history.cached else Effort()
         if history.trials:
-            # A run that stops early has had all that its limits allow.
+            # A run that stops early counts as having spent its whole time limit.
             seconds = limits.time_limit_s if limits.max_trials is None else None
             seconds = (seconds or self._run.budget.elapsed_s()) * bool(self._run.budget.trials)
             effort = Effort(max(seconds, effort.seconds), max(trials, effort.trials))
@@ -98,9 +113,18 @@ class CachedWinners:
             traffic_bytes=entry.traffic_bytes,
         )
 
-    def _give_up(self, error: HarlError) -> None:
+    def _disable(self, error: HarlError) -> None:
         self._cache = None
         self._run.say(f"{error} The run goes on without the cache.")
+
+
+def is_cached(task: Task, limits: Limits) -> bool:
+    """Whether a subgraph has the winner of a run whose limits were no lower than these."""
+    cached = task.history.cached
+    if cached is None or task.required or task.history.trials or not task.ranking.incumbent:
+        return False
+    pairs = (limits.time_limit_s, cached.effort.seconds), (limits.max_trials, cached.effort.trials)
+    return limits.none or any(limit is not None and limit <= spent for limit, spent in pairs)
 
 
 def _key(task: Task) -> Key:

@@ -1,6 +1,6 @@
-"""The loop of a run: which task has the next round, how large that is, and when they stop.
+"""The loop of a run: which task gets the next round, how many trials it has, and when to stop.
 
-An operator is a network of one task, or of one for each cell of its ranges.
+A network has a task for each subgraph. An operator has one, or one for each cell of its ranges.
 """
 
 import contextlib
@@ -10,7 +10,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from harl.core.task_weights import TaskWeights
+from harl.driver.cached import is_cached
 from harl.driver.events import TrialEnded
+from harl.driver.rooflines import Rooflines
 from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.driver.task import Task
@@ -27,10 +29,11 @@ class Driver:
     ) -> None:
         self._run, self._tasks, self._weights, self._reserve_s = run, tasks, weights, reserve_s
         self._budget, self._limits = run.budget, run.request.limits
+        self._rooflines = Rooflines(run)
         self._current: Task | None = None
         self._last_gain, self._to_beat_s = 0, math.inf
-        self._round_s = [_round_s(task) for task in tasks]
-        """What one run of each task's finalists takes, if it is to be re-measured."""
+        self._finalists_s = [_finalists_s(task) for task in tasks]
+        """For each task, the time to run once all the kernels that are to be re-measured."""
         kinds = [(kind_of(task.operator.mod), str(task.operator.ranges)) for task in tasks]
         self._bandit = SubgraphBandit([task.operator.flops for task in tasks], kinds)
         for index, task in enumerate(tasks):
@@ -39,10 +42,10 @@ class Driver:
                 self._bandit.observe(index, best_s)
 
     def tune(self) -> str:
-        """Search, settle each task's winner, and say why the search stopped."""
-        met, required = self._trials_left() <= 0, any(task.required for task in self._tasks)
+        """Search, choose each task's winner, and return why the search stopped."""
+        at_limit, required = self._trials_left() <= 0, any(task.required for task in self._tasks)
         idle = not any(map(_unsettled, self._tasks)) or not (required or self._run.log.writable)
-        if not self._tasks or not self._run.device.at_hand or (met and idle):
+        if not self._tasks or not self._run.device.at_hand or (at_limit and idle):
             return "no new trial"
         flops = [task.operator.flops * task.required for task in self._tasks]
         self._run.announce(self._weights.total_s(flops))
@@ -55,92 +58,93 @@ class Driver:
                         task.predict()
             self._remeasure()
         finally:
-            self._turn_to(None)
-        return "no new trial" if met else stopped
+            self._switch_to(None)
+        return "no new trial" if at_limit else stopped
 
     def _search(self) -> str:
         while (reason := self._reason_to_stop()) is None:
-            available = [
-                not (t.exhausted or t.hopeless or t.trouble or t.at_roofline or t.is_cached)
-                for t in self._tasks
-            ]
-            latencies_s, floors_s = self._latencies_s(), [t.roofline_s or 0 for t in self._tasks]
+            available, latencies_s = list(map(self._is_available, self._tasks)), self._latencies_s()
+            floors_s = list(map(self._rooflines.bound_s, self._tasks))
             weights = self._weights.weights(latencies_s)
             index = self._bandit.choose(weights, available, latencies_s, floors_s)
-            if index is None or self._little_is_left(available):
-                reason = self._why_none_is_left()
+            if index is None or self._rest_is_negligible(available):
+                reason = self._early_stop_reason()
                 break
             if self._current is not self._tasks[index]:
                 self._drain()
                 self._start_references(index, available)
             with self._working_on(task := self._tasks[index]):
                 if not task.required:
-                    task.measure_roofline(self._deadline())
-                if task.at_roofline:
+                    self._rooflines.measure(task, self._deadline())
+                if self._rooflines.is_reached(task):
                     continue
                 task.prepare()
                 size, count = self._batch_size(index), len(self._tasks)
                 task.round(size, self._share_done(), self._deadline, count, self._after_trial)
-            self._bandit.observe(index, task.best_s)
-            self._round_s[index] = _round_s(task)
+            self._bandit.observe(index, task.history.best_s)
+            self._finalists_s[index] = _finalists_s(task)
         self._drain()
         return reason
 
+    def _is_available(self, task: Task) -> bool:
+        finished = self._rooflines.is_reached(task) or is_cached(task, self._limits)
+        return not (finished or task.exhausted or task.hopeless or task.error)
+
     def _start_references(self, index: int, available: Sequence[bool]) -> None:
-        """While one is built, the idle workers build those of the heaviest tasks that have none."""
+        """While this task's reference is built, idle workers build the slowest other tasks'."""
         if self._tasks[index].has_reference:
             return
-        stakes = self._stakes()
-        order = sorted(range(len(stakes)), key=lambda i: (i != index, -stakes[i]))
+        shares = self._shares()
+        order = sorted(range(len(shares)), key=lambda i: (i != index, -shares[i]))
         lacking = [
             self._tasks[i] for i in order if available[i] and not self._tasks[i].has_reference
         ]
         for task in lacking[: self._run.pool.size]:
             _ = task.reference
 
-    def _little_is_left(self, available: Sequence[bool]) -> bool:
-        """Whether the tasks that are short of their roofline have had trials, and hardly count."""
-        if not any(task.at_roofline or task.is_cached for task in self._tasks):
+    def _rest_is_negligible(self, available: Sequence[bool]) -> bool:
+        """Whether the tasks that could still gain make up a negligible share of the latency."""
+        cached = any(is_cached(task, self._limits) for task in self._tasks)
+        if not cached and not any(map(self._rooflines.is_reached, self._tasks)):
             return False
-        left = list(itertools.compress(zip(self._tasks, self._stakes(), strict=True), available))
+        left = list(itertools.compress(zip(self._tasks, self._shares(), strict=True), available))
         tried = all(task.history.trials for task, _ in left)
-        cached = any(task.is_cached for task in self._tasks)
-        return (tried or cached) and sum(stake for _, stake in left) < DRIVER.last_share
+        return (tried or cached) and sum(share for _, share in left) < DRIVER.negligible_share
 
-    def _why_none_is_left(self) -> str:
+    def _early_stop_reason(self) -> str:
         if all(task.hopeless for task in self._tasks):
             return "because every trial failed"
-        if count := sum(task.is_cached for task in self._tasks):
+        if count := sum(is_cached(task, self._limits) for task in self._tasks):
             return f"early: {count} of {len(self._tasks)} subgraphs come from the tuning cache"
-        if not (count := sum(task.at_roofline for task in self._tasks)):
+        if not (count := sum(map(self._rooflines.is_reached, self._tasks))):
             return "every schedule has been tried"
         rest = ", and the others have little or nothing to give" * (count < len(self._tasks))
         return f"early: {count} of {len(self._tasks)} subgraphs are at their roofline{rest}"
 
     def _remeasure(self) -> None:
-        """When time is short, the heaviest go first."""
-        stakes, all_s, ends_at = self._stakes(), self._final_s(), self._run.request.ends_at
-        for index in sorted(range(len(stakes)), key=lambda i: -stakes[i]):
+        """The tasks with the largest share of the latency go first, in case time runs out."""
+        shares, all_s, ends_at = self._shares(), self._final_s(), self._run.request.ends_at
+        for index in sorted(range(len(shares)), key=lambda i: -shares[i]):
             task, now = self._tasks[index], time.monotonic()
             if _unsettled(task) and (task.required or now < ends_at - self._reserve_s):
-                seconds = all_s * stakes[index] if len(stakes) > 1 else all_s
-                patience = now + DRIVER.board_patience_s + 100 * self._round_s[index]
+                seconds = all_s * shares[index] if len(shares) > 1 else all_s
+                patience = now + DRIVER.board_patience_s + 100 * self._finalists_s[index]
                 with self._working_on(task):
                     task.remeasure(seconds, min(max(ends_at + 1, now + 2 * seconds + 1), patience))
 
     @contextlib.contextmanager
     def _working_on(self, task: Task) -> Iterator[None]:
-        self._turn_to(task)
+        self._switch_to(task)
         try:
             yield
         except UntunableError as error:
             if task.required:
                 raise
-            task.trouble = str(error)
-            self._turn_to(None)
+            task.error = str(error)
+            self._switch_to(None)
 
-    def _turn_to(self, task: Task | None) -> None:
-        """One task at a time holds its data, and the boards."""
+    def _switch_to(self, task: Task | None) -> None:
+        """Only one task at a time holds its input data and the remote boards."""
         if self._current is not None and self._current is not task:
             self._current.measurer.close()
         self._current = task
@@ -157,13 +161,11 @@ class Driver:
         self._run.emit(TrialEnded(self._stored_trials(), total_s, self._budget.elapsed_s()))
 
     def _latencies_s(self) -> list[float]:
-        """Each task's best. In a network, the prior's estimate stands in for a missing one."""
-        return [
-            t.best_s if t.required or t.best_s < math.inf else t.estimate_s for t in self._tasks
-        ]
+        """Each task's best latency. A subgraph with no kernel has the prior's estimate."""
+        return [t.history.best_s if t.required else t.expected_s for t in self._tasks]
 
-    def _stakes(self) -> list[float]:
-        """Each task's share of the whole. One that is not in use counts as if called once."""
+    def _shares(self) -> list[float]:
+        """Each task's share of the total latency. An unused task counts as called once."""
         latencies_s = [each if each < math.inf else 0.0 for each in self._latencies_s()]
         counts = self._weights.counts(self._weights.picks(latencies_s))
         parts = [(count or 1) * each for count, each in zip(counts, latencies_s, strict=True)]
@@ -180,31 +182,31 @@ class Driver:
         return "once it had converged" if converged else None
 
     def _share_done(self) -> float:
-        """Of the nearer limit; with neither, of the patience for a gain."""
+        """Progress towards the nearer limit, or, with no limit, towards convergence."""
         budget, made = self._budget, self._budget.trials
         if self._limits.none:
             patience = max(DRIVER.patience, DRIVER.batch * (len(self._tasks) - 1), made / 2)
             return (made - self._last_gain) / patience
         of_trials = made / max(made + self._trials_left(), 1)
-        # A round is judged by its middle.
-        seconds = budget.elapsed_s() + self._closing_s() + budget.round_s(DRIVER.batch) / 2
+        # Progress is taken at the middle of the coming round.
+        seconds = budget.elapsed_s() + self._finishing_s() + budget.round_s(DRIVER.batch) / 2
         return max(of_trials, seconds / (self._limits.time_limit_s or math.inf))
 
     def _batch_size(self, index: int) -> int:
         task, budget, left = self._tasks[index], self._budget, self._trials_left()
-        size = min(max(DRIVER.batch, task.made // 16), DRIVER.max_batch)
-        size = size if task.made else DRIVER.first_batch
-        size, sharers = max(size, self._run.pool.size, 2 * task.measurer.fleet.size), 1
+        size = min(max(DRIVER.batch, task.new_trials // 16), DRIVER.max_batch)
+        size = size if task.new_trials else DRIVER.first_batch
+        size, untried = max(size, self._run.pool.size, 2 * task.measurer.fleet.size), 1
         if len(self._tasks) > 1 and not task.history.trials:
-            size = 1 if self._stakes()[index] < DRIVER.slight_share else size
-            # What is left must also give a first round to each task that has had none.
-            sharers = sum(not (each.history.trials or each.is_cached) for each in self._tasks)
-        size = int(min(size, max(left / sharers, 1), left - task.measurer.backlog))
+            size = 1 if self._shares()[index] < DRIVER.light_share else size
+            # The remaining budget must also give a first round to each task that has had none.
+            untried = sum(not (t.history.trials or is_cached(t, self._limits)) for t in self._tasks)
+        size = int(min(size, max(left / untried, 1), left - task.measurer.backlog))
         overdue = budget.elapsed_s() > (self._limits.time_limit_s or math.inf)
         left_s = self._deadline() - time.monotonic()
-        # The first round has a stock trace, and beside it the cost model's first choice.
-        least = min(size, 2) if task.required and not task.made else 1
-        while size > least and (overdue or budget.round_s(size) * math.sqrt(sharers) > left_s):
+        # An operator's first round needs both a stock trace and the cost model's first choice.
+        least = min(size, 2) if task.required and not task.new_trials else 1
+        while size > least and (overdue or budget.round_s(size) * math.sqrt(untried) > left_s):
             size -= 1
         return size
 
@@ -216,25 +218,24 @@ class Driver:
         return math.inf if most is None else most - self._stored_trials()
 
     def _deadline(self) -> float:
-        """When trials must end. The time limit waits for a required task's first kernel."""
-        if any(
-            t.required and t.best_s == math.inf and not t.measurer.stranded for t in self._tasks
-        ):
+        """When trials must end. There is no deadline until each required task has a kernel."""
+        waiting = (t for t in self._tasks if t.required and t.history.best_s == math.inf)
+        if any(not task.measurer.stranded for task in waiting):
             return math.inf
-        return self._run.request.ends_at - self._closing_s()
+        return self._run.request.ends_at - self._finishing_s()
 
-    def _closing_s(self) -> float:
-        """However short it is, a re-measurement checks each kernel, and times it at least twice."""
+    def _finishing_s(self) -> float:
+        """The time kept for after the search. Each finalist is run at least twice then."""
         default_s = self._budget.per_trial_s("build") + 2 * self._budget.per_trial_s("timing")
-        defaults_s = default_s * sum(bool(task.made) for task in self._tasks)
+        defaults_s = default_s * sum(bool(task.new_trials) for task in self._tasks)
         ending_s = defaults_s + self._reserve_s + DRIVER.exit_s
-        return self._final_s() + 2 * sum(self._round_s) + ending_s
+        return self._final_s() + 2 * sum(self._finalists_s) + ending_s
 
     def _final_s(self) -> float:
-        """For the final re-measurements of all the tasks."""
+        """The time for the final re-measurement of all the tasks together."""
         most_s = 10 * DRIVER.final_s * math.sqrt(len(self._tasks))
         long_s = min(DRIVER.final_share * self._budget.elapsed_s(), most_s)
-        wanted_s = max(DRIVER.final_s, DRIVER.final_rounds * sum(self._round_s), long_s)
+        wanted_s = max(DRIVER.final_s, DRIVER.final_rounds * sum(self._finalists_s), long_s)
         wanted_s = min(wanted_s, 0.1 + self._budget.trials / 50)
         return min(wanted_s, (self._limits.time_limit_s or math.inf) / 20)
 
@@ -242,9 +243,9 @@ class Driver:
 def _unsettled(task: Task) -> bool:
     if task.history.cached and not (task.required or task.history.trials):
         return False
-    return not task.settled and not task.trouble and (task.required or task.best_s < math.inf)
+    return not task.settled and not task.error and (task.required or task.history.best_s < math.inf)
 
 
-def _round_s(task: Task) -> float:
+def _finalists_s(task: Task) -> float:
     finalists = task.ranking.finalists() if _unsettled(task) else []
     return sum(each.latency_s for each in finalists if each.latency_s < math.inf)

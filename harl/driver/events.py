@@ -1,4 +1,4 @@
-"""What a run tells whoever observes it."""
+"""The events that a run sends to its observer, such as the progress display."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Working:
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that the user should learn even of a quiet run."""
+    """A message that is shown even when the run is not verbose."""
 
     text: str
 

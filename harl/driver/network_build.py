@@ -42,7 +42,7 @@ class NetworkBuild:
     plan: Plan
     latency_s: float | None
     seconds: float
-    """What compiling, running and timing it took, and will take again."""
+    """The time that compiling, running and timing it took. The final build needs as much."""
     work: dict[str, Work]
     example: Sequence[Array]
     weights: list[Weight]
@@ -57,14 +57,14 @@ class NetworkBuilder:
     signature: Signature
     verifier: Verifier
     direct: bool = False
-    """Once a network with Winograd's form has failed the check."""
+    """Set once a network that uses Winograd's algorithm has failed the check."""
     comparing_s: float = 0.0
-    """Spent on the original and on its rounding noise. Later builds reuse both."""
-    _visit_s: float = math.inf
-    """What the last check on a board took."""
+    """Time spent running the original and measuring its rounding noise, which is done once."""
+    _remote_check_s: float = math.inf
+    """How long the last check on a remote board took."""
 
     def build(self) -> NetworkBuild:
-        """Building the prior's kernels one by one is only needed if one of them doesn't build."""
+        """Untimed kernels are built one by one only on a GPU, or if the network fails to build."""
         run, latency_s, notices = self.run, None, list[str]()
         best = partial(apply_best, run, self.program, self.tasks, direct=self.direct)
         run.emit(Working("compiling the network", run.budget.elapsed_s()))
@@ -81,7 +81,7 @@ class NetworkBuilder:
             text = f"checking the network on {units.count(len(cases), 'input')}"
             run.emit(Working(text, run.budget.elapsed_s()))
             ran = self._ran(network, made, cases, TIMING.network_s)
-            # A wait for boards that are gone says nothing of the next check's length.
+            # Time spent waiting for unreachable boards doesn't predict the next check's length.
             seconds, latency_s = seconds if ran.notice else time.monotonic() - began, ran.latency_s
             if not self._passes(applied, ran):
                 del network, made, ran  # Their buffers are freed before the next take their own.
@@ -95,7 +95,7 @@ class NetworkBuilder:
         )
 
     def _passes(self, applied: Applied, ran: Ran) -> bool:
-        """A mismatch is an error unless the direct form is still to be tried."""
+        """A mismatch raises, unless the network can still be tried without Winograd's algorithm."""
         began, kernels = time.monotonic(), partial(self._by_kernel, applied)
         try:
             self.verifier.verify(ran.outcomes, None if applied.has_winograd else kernels)
@@ -121,7 +121,7 @@ class NetworkBuilder:
             return run_here(network._run, inputs, timing_s)
         library = export_library(made.for_export, server.new_path(".so"), device)
         sent = library, [list(map(carried, each)) for each in inputs], timing_s
-        limits = self._call_s(), VISITS.slowdown * self._visit_s
+        limits = self._call_s(), VISITS.slowdown * self._remote_check_s
         began = time.monotonic()
         try:
             ran = run_on_board(device, server, run.say, run.request.ends_at, *sent, *limits)
@@ -130,18 +130,18 @@ class NetworkBuilder:
                 raise
             notice = f"{error} It was checked on this machine instead, and has no latency."
             return replace(run_here(network._run, inputs, 0), notice=notice)
-        self._visit_s = time.monotonic() - began
+        self._remote_check_s = time.monotonic() - began
         outcomes = [o if isinstance(o, str) else network._restored(o) for o in ran.outcomes]
         return replace(ran, outcomes=outcomes)
 
     def _call_s(self) -> float:
-        """What the slowest board needs for one call at the largest sizes, with sending its data."""
+        """The time that a slow board needs to receive the largest inputs and make one call."""
         graph, subgraphs = self.program.graph, self.program.subgraphs
         shapes = [[x.shape for x in case.inputs] for case in self.verifier.cases]
         sizes = [sizes_in(sources_of([t.shape for t in graph.inputs]), each) for each in shapes]
         moved = max(sum(bytes_at(t, s) for t in (*graph.inputs, *graph.outputs)) for s in sizes)
-        ways = (way for step in self.program.steps for way in step.ways[:1])
-        called = [subgraphs[call.routine.subgraphs[-1]] for way in ways for call in way]
+        calls = (call for step in self.program.steps for first in step.ways[:1] for call in first)
+        called = [subgraphs[call.routine.subgraphs[-1]] for call in calls]
         iterations = sum(map(iterations_of, called))
         return moved / TIMEOUTS.bytes_per_s + iterations / VISITS.iterations_per_s
 

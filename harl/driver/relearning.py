@@ -19,7 +19,7 @@ from harl.tir.operator import Operator
 
 
 def warm_model(source: object, device: str) -> Saved | None:
-    """What `warm_start` names."""
+    """Load the model that `warm_start` names, or train it again from the log beside it."""
     if isinstance(source, str | os.PathLike):
         path = typed_path(source)
         folder = path.parent if path.name == models.FILE_NAME else path
@@ -33,7 +33,7 @@ def is_lost(folder: Path) -> bool:
 
 
 def relearned(entries: log.Entries, device: str) -> Saved | None:
-    """None if there is no trial on this kind of device. The agent is the pretrained one."""
+    """Train a cost model on the log's trials for this kind of device, if it has any."""
     modules = {each.id: each.module for each in entries.of(WorkloadEntry)}
     learners = None
     for task in entries.of(TaskEntry):

@@ -56,7 +56,7 @@ class Run:
         return f"{self._id}-{next(self._numbers)}"
 
     def record(self, entry: E) -> E:
-        """A call that only returns what is stored records nothing, not even that it ran."""
+        """The run's own entry comes with its first other one, so a mere look-up logs nothing."""
         if not self.begun:
             began_at, seed = time.time() - self.budget.elapsed_s(), self.request.seed
             seed = None if seed is None else int(seed)

@@ -1,5 +1,6 @@
 """The loop, on a simulated device."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -13,9 +14,11 @@ from harl.build.pool import Built
 from harl.core.settings import INPUT
 from harl.core.trial import Failure
 from harl.driver.events import Started, TrialEnded
+from harl.driver.rooflines import Rooflines
 from harl.driver.settings import DRIVER
-from harl.driver.task import Task
+from harl.driver.task_log import TaskLog
 from harl.report.progress import Progress
+from harl.tir.operator import operator_of
 from tests.helpers import log_entries, tune
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -138,12 +141,16 @@ def test_a_network_whose_subgraphs_are_all_at_their_roofline_ends_early(simulate
 
 
 def test_a_slight_subgraph_does_not_keep_a_run_going_when_the_rest_is_at_its_roofline(monkeypatch):
-    def is_light(task):
-        return task.operator.flops < 10**5
+    @functools.cache
+    def is_light(history):
+        return operator_of(history._mod).flops < 10**5
 
-    best_s = Task.best_s.fget
-    monkeypatch.setattr(Task, "best_s", property(lambda t: best_s(t) / (100 if is_light(t) else 1)))
-    monkeypatch.setattr(Task, "at_roofline", property(lambda t: bool(t.made) and not is_light(t)))
+    def is_reached(_, task):
+        return bool(task.new_trials) and not is_light(task.history)
+
+    best_s = TaskLog.best_s.fget
+    monkeypatch.setattr(TaskLog, "best_s", property(lambda h: best_s(h) / 100 ** is_light(h)))
+    monkeypatch.setattr(Rooflines, "is_reached", is_reached)
     model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 4)).eval()
     net = harl.tune_network(model, torch.ones(32, 64), max_trials=60, work_dir=".", verbose=False)
     assert len(net.trials) <= 2 * DRIVER.first_batch

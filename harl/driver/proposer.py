@@ -1,0 +1,102 @@
+"""The search for one task's schedules. It neither builds nor times them."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import cached_property
+
+import tvm
+from tvm import s_tir
+
+from harl.build.workspace import Cap
+from harl.core.trial import TraceJson, generated_text
+from harl.driver.run import Run
+from harl.driver.task_log import TaskLog
+from harl.search_policies.engine.search import Proposal
+from harl.search_policies.meta_schedule import spaces
+from harl.search_policies.meta_schedule.search import TraceSearch
+
+Candidate = Proposal[s_tir.Schedule]
+
+
+class Proposer:
+    """Each of the `finders` gives sketches. When those are exhausted, the next one's follow."""
+
+    def __init__(
+        self, run: Run, mod: tvm.IRModule, history: TaskLog, finders: Sequence[spaces.SketchFinder]
+    ) -> None:
+        self._run, self._mod, self._history, self._finders = run, mod, history, deque(finders)
+        self._search: TraceSearch | None = None
+        self.cap = Cap(run.request.goal, run.device.target)
+        self.queue: list[Candidate] = []
+        """Proposals that are to be measured before any new ones."""
+        self.first_guess: tuple[str, TraceJson] | None = None
+        """The sketch and the trace of a similar computation's winner, which is tried first."""
+        if any(each.stock_share is None for each in history.similar):
+            self._include_stock_sketches()
+
+    def search(self) -> TraceSearch:
+        """On first use, it finds the sketches and learns from the stored trials."""
+        device, history = self._run.device, self._history
+        while self._search is None:
+            sketches = self._finders.popleft()(self._mod, device.target, device.hardware)
+            if sketches or not self._finders:
+                learners = self._run.learners
+                self._search = TraceSearch(sketches, device.hardware, learners, self.cap.admits)
+                self._search.recall(history.labelled_traces())
+                self._search.exclude(trial.program for trial in history.conclusive_trials())
+        return self._search
+
+    def next_batch(self, size: int, share_done: float, *, pending: bool) -> list[Candidate]:
+        """Take proposals off the queue, after filling it up to `size`."""
+        if self.first_guess and (proposal := self.search().transferred(*self.first_guess)):
+            self.queue.append(proposal)
+        self.first_guess = None
+        if len(self.queue) < size:
+            self.queue += self.propose(size - len(self.queue), share_done, pending=pending)
+        batch, self.queue = self.queue[:size], self.queue[size:]
+        return batch
+
+    def propose(self, size: int, share_done: float, *, pending: bool) -> list[Candidate]:
+        """While any results are `pending`, it stays with the sketches that they are to train."""
+        while not (proposals := self.search().propose(size, share_done)):
+            if pending or self.queue or not self._finders:
+                break
+            # Plain sketches are only for what TVM refuses to schedule, such as an update in place.
+            if self._finders[0] is spaces.plain_sketches and self._history.best_s < math.inf:
+                break
+            self._search = None
+        return proposals
+
+    def observe(self, labelled: Sequence[tuple[Candidate, float | None]]) -> None:
+        if self._search is not None:
+            self._search.observe(labelled)
+
+    def transferred(self, sketch: str, trace: TraceJson) -> Candidate | None:
+        """Apply the decisions of another run's trace to this task's sketch of the same name."""
+        if generated_text(trace) is None:
+            self._include_stock_sketches()
+        return self.search().transferred(sketch, trace)
+
+    @cached_property
+    def estimate_s(self) -> float:
+        """The latency that the prior predicts for the most promising schedule."""
+        return self.search().promise_s
+
+    @cached_property
+    def inherited_s(self) -> float:
+        """The latency of a similar task's best schedule, which is queued first if it fits.
+
+        So a work folder stays useful after a release has changed which operators are fused.
+        """
+        for other in [] if self._history.trials else self._history.similar:
+            best = other.ranking.incumbent
+            if best and (trial := other.trials.get(best.id)):
+                proposal = self.search().transferred(trial.sketch or "", trial.trace)
+                self.queue[:0] = [proposal] if proposal else []
+                return best.latency_s if proposal else math.inf
+        return math.inf
+
+    def _include_stock_sketches(self) -> None:
+        if self._finders and self._finders[0] is spaces.our_sketches:
+            self._finders[0] = spaces.all_our_sketches
