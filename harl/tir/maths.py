@@ -1,39 +1,19 @@
-"""Vector forms of `exp` and its like. TVM calls the C library for each lane of a vector.
+"""The vector forms of `kernels.maths` as TIR expressions, for kernels that TVM schedules."""
 
-They are for float32, are accurate to a few units in the last place, and give what the library does
-for NaN, infinity and huge arguments. `python -m benchmarks.fit_maths` makes the coefficients.
-"""
-
-import math
-from collections.abc import Callable, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr
 
-from harl.tir import wide_maths
+from harl.kernels import expr, maths
+from harl.kernels.nest import Value
 from harl.tir.blocks import find
-from harl.tir.wide_maths import let, polynomial
-
-EXP_RANGE = (-104.0, 89.0)
-"""Beyond these, float32 has only zero and infinity."""
-NEGLIGIBLE = -80.0
-"""Beside 1, its exponential counts for nothing, and times a value it would soon be denormal."""
-LN2_HIGH = 0.693359375
-"""So few bits that its product with the exponent is exact."""
-ERF_LIMIT, TANH_LIMIT = 3.9375, 9.0625
-"""From here on they round to 1."""
-EXP = (0.499999996, 0.166665773, 0.0416668534, 0.00836314038, 0.00139012846)
-ERF = (
-    (1.12837914, 0.191069262, 0.0528218816, 0.00379022075, 0.000284758865, 2.03592217e-06),
-    (1.0, 0.502663428, 0.114369918, 0.0150188538, 0.0011672537, 3.79390112e-05),
-)
-TANH = (
-    (0.999999978, 0.133769348, 0.00349072982, 2.05291109e-05, 1.32437084e-08),
-    (1.0, 0.467102493, 0.0258584991, 0.000327768905, 7.73118264e-07),
-)
-_BIAS, _FRACTION_BITS = 127, 23
+from harl.tir.operations import Node, Operations
+from harl.tir.seals import sealed, sealed_test
 
 
 def with_vector_maths(mod: tvm.IRModule) -> tvm.IRModule:
@@ -43,6 +23,10 @@ def with_vector_maths(mod: tvm.IRModule) -> tvm.IRModule:
         if isinstance(func, tirx.PrimFunc) and not _is_emulated(func):
             mod[name] = func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _replaced)))
     return mod
+
+
+def exp_up_to_one(difference: Expr) -> Expr:
+    return _Lets().converted(maths.exp_up_to_one, difference)
 
 
 def _is_emulated(func: tirx.PrimFunc) -> bool:
@@ -56,75 +40,49 @@ def _replaced(call: Expr) -> Expr:
     operands = list(call.args)
     if name == "call_pure_extern":
         name = str(operands.pop(0).value).removesuffix("f")
-    if name not in _FORMS or str(call.ty.dtype) != "float32":
+    if name not in maths.FORMS or str(call.ty.dtype) != "float32":
         return call
-    if len(operands) == 1:
-        return let(operands[0], _FORMS[name])
-    return let(operands[0], lambda a: let(operands[1], lambda b: _FORMS[name](a, b)))
+    return _Lets().converted(maths.FORMS[name], *operands)
 
 
-def _exp(x: Expr) -> Expr:
-    """2^n e^r, where r is at most half of ln 2."""
-    low, high = map(_float, EXP_RANGE)
+class _Lets(Operations):
+    """Each value is sealed, so that TVM's simplifier sees one operation at a time.
 
-    def of_finite(y: Expr) -> Expr:
-        return let(tirx.floor(y * _float(1 / math.log(2)) + _float(0.5)), lambda n: scaled(y, n))
+    Only those that are used twice get a `Let`: TVM's passes analyse the whole tree behind each
+    bound variable, and fail on one that is a vector of `bool`.
+    """
 
-    def scaled(y: Expr, n: Expr) -> Expr:
-        rest = n * _float(LN2_HIGH - math.log(2)) + (n * _float(-LN2_HIGH) + y)
-        value = let(rest, lambda r: polynomial((1, 1, *EXP), r))
-        # In two steps, since 2^n alone may be out of range where the result is not.
-        return let(n.astype("int32"), lambda k: value * _power(k >> 1) * _power(k - (k >> 1)))
+    tir = tirx
 
-    # Masked scores are very negative, and denormal results would be slow for nothing.
-    value = let(tirx.Select(x > low, tirx.min(x, high), _float(0)), of_finite)
-    return _or_nan(x, tirx.Select(x > low, value, _float(0)))
+    def __init__(self) -> None:
+        self._values: dict[Value, Expr] = {}
 
+    def converted(self, form: Callable[..., expr.Expr], *operands: Expr) -> Expr:
+        given: dict[expr.Expr, Expr] = {expr.Var("x", "float32"): each for each in operands}
+        nodes = list(expr.nodes([form(*given)]))
+        uses, lets = Counter(each for node in nodes for each in node.args), []
+        values = {x: Value(x.dtype, 1, x.value if x.op == "const" else None) for x in nodes}
+        for node, value in values.items():
+            if node.op != "const":
+                args = [values[each] for each in node.args]
+                self.define(value, self.expression(node.op, value, args) if args else given[node])
+                if (uses[node] > 1 or not args) and node.dtype != "bool":
+                    lets.append((variable := tirx.Var("x", node.dtype), self._values[value]))
+                    self._values[value] = variable
+        return functools.reduce(lambda x, let: tirx.Let(*let, x), lets[::-1], self.read(value))
 
-def exp_up_to_one(difference: Expr) -> Expr:
-    """Of what is not positive, as in a softmax. It is zero from `NEGLIGIBLE` down."""
+    def intrinsic(self, dtype: str, name: str, *operands: Node) -> Node:
+        """TVM can vectorise only its own intrinsics."""
+        if name == "fmuladd":
+            return operands[0] * operands[1] + operands[2]
+        return getattr(tirx, {"fabs": "abs", "rint": "nearbyint"}.get(name, name))(*operands)
 
-    def scaled(x: Expr, n: Expr) -> Expr:
-        rest = n * _float(LN2_HIGH - math.log(2)) + (n * _float(-LN2_HIGH) + x)
-        value = let(rest, lambda r: polynomial((1, 1, *EXP), r)) * _power(n.astype("int32"))
-        return tirx.Select(x < _float(NEGLIGIBLE), _float(0), value)
+    def read(self, value: Value, lanes: int = 1) -> Node:
+        if value.constant is None:
+            return self._values[value]
+        return self.literal(value.constant, value.dtype)
 
-    return let(
-        difference,
-        lambda x: let(tirx.nearbyint(x * _float(1 / math.log(2))), lambda n: scaled(x, n)),
-    )
-
-
-def _odd_ratio(coefficients: Sequence[Sequence[float]], limit: float) -> Callable[[Expr], Expr]:
-    """x P(x^2) / Q(x^2), and the sign from the limit on."""
-    above, below = coefficients
-
-    def form(x: Expr) -> Expr:
-        one, edge = _float(1), _float(limit)
-        ratio = let(x * x, lambda s: x * (polynomial(above, s) / polynomial(below, s)))
-        inside = tirx.max(tirx.min(ratio, one), -one)
-        return _or_nan(x, tirx.Select(x >= edge, one, tirx.Select(x <= -edge, -one, inside)))
-
-    return form
-
-
-def _or_nan(x: Expr, value: Expr) -> Expr:
-    """TVM's simplifier takes `x > a` for the opposite of `x <= a`, so no comparison finds a NaN."""
-    return tirx.Select(tirx.isnan(x), x, value)
-
-
-def _power(exponent: Expr) -> Expr:
-    return tirx.reinterpret("float32", (exponent + _BIAS) << _FRACTION_BITS)
-
-
-def _float(value: float) -> Expr:
-    return tirx.const(float(value), "float32")
-
-
-_FORMS: dict[str, Callable[..., Expr]] = {
-    **wide_maths.FORMS,
-    "exp": _exp,
-    "erf": _odd_ratio(ERF, ERF_LIMIT),
-    "tanh": _odd_ratio(TANH, TANH_LIMIT),
-    "sigmoid": lambda x: _float(1) / (_float(1) + let(-x, _exp)),
-}
+    def define(self, value: Value, node: Node) -> Value:
+        is_test = value.dtype == "bool"
+        self._values[value] = sealed_test(node) if is_test else sealed(node, always=True)
+        return value

@@ -34,7 +34,7 @@ def test_each_output_is_judged_on_its_own_scale():
 
 
 def test_a_wrong_kernel_is_named_before_any_trial(tune, monkeypatch):
-    monkeypatch.setattr("harl.tir.maths._FORMS", {"erf": lambda x: x})
+    monkeypatch.setattr("harl.kernels.maths.FORMS", {"erf": lambda x: x})
     with pytest.raises(
         harl.HarlError, match=r"on the example: .*first operator that differs is gelu at 1"
     ):

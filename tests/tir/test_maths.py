@@ -7,7 +7,7 @@ from scipy import special
 from tvm import s_tir, te, tirx
 
 from harl.graph.ops.scalars import APPROXIMATE
-from harl.tir import wide_maths
+from harl.kernels import wide_maths
 from harl.tir.maths import with_vector_maths
 from tests.helpers import this_machine
 
@@ -49,7 +49,7 @@ def test_each_is_vector_code_that_is_right_to_a_few_units_in_the_last_place(name
         assert abs(actual[finite]).max() == 1
 
 
-WIDE = {name: APPROXIMATE[name] for name in wide_maths.FORMS}
+WIDE = {name: APPROXIMATE[name] for name in [*wide_maths.FORMS, "log", "pow"]}
 ENDS = [0.5, 1, 1 + 2**-23, 1 - 2**-24, 2, 3, math.pi, math.pi / 2, 2**24 + 2, 127, 128, 149]
 
 

@@ -345,7 +345,7 @@ def test_a_graph_that_had_no_trial_is_tuned_later(simulated):
 
 
 def test_a_graph_that_fails_its_check_runs_eagerly_and_is_not_tuned(monkeypatch):
-    monkeypatch.setattr("harl.tir.maths._FORMS", {"erf": lambda x: x})
+    monkeypatch.setattr("harl.kernels.maths.FORMS", {"erf": lambda x: x})
     model, (x,) = models.mlp()
     with torch.no_grad(), pytest.warns(UserWarning, match="eagerly.*differs is gelu"):
         assert_same(compiled(model)(x), model, [x])

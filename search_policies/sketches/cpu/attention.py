@@ -28,6 +28,7 @@ from harl.core.attention import ATTENTION_KEY, Attention, AttentionKnob, Softmax
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Ints, Realised, Sketch
 from harl.core.trial import TraceJson
+from harl.kernels.maths import NEGLIGIBLE
 from harl.search_policies.sketches.code import (
     Code,
     Expr,
@@ -147,7 +148,7 @@ class _Job:
             start = block * self._block
             count = code.opaque(least(self._keys - start, self._block))
             self._multiply_keys(start, count)
-            with code.only_if([self._finish_scores(start, count) > _float(maths.NEGLIGIBLE)]):
+            with code.only_if([self._finish_scores(start, count) > _float(NEGLIGIBLE)]):
                 self._share(count)
                 self._weigh(start, count)
         self._give_results()
