@@ -27,7 +27,13 @@ def signature_of(program):
         tirx.decl_buffer(list(map(extent, each.shape)), each.dtype, each.name)
         for each in program.arguments
     ]
-    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr("global_symbol", "main")
+    return _empty(params)
+
+
+def _empty(params):
+    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr(
+        {"global_symbol": "main", "s_tir": True}
+    )
 
 
 def run(nest, program, inputs, sizes=None, target=HOST):
@@ -48,3 +54,19 @@ def run(nest, program, inputs, sizes=None, target=HOST):
         tensors[each.name] = tvm.runtime.tensor(np.asarray(array))
     kernel(*tensors.values())
     return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+
+def function_of(nest, arrays):
+    """A function with an empty body, and with arguments of these arrays' shapes."""
+    pairs = zip(nest.arguments, arrays, strict=True)
+    params = [tirx.decl_buffer(array.shape, each.dtype, each.name) for each, array in pairs]
+    return _empty(params)
+
+
+def call(nest, arrays, build=lambda mod: tirx.build(mod, tvm.target.Target(HOST))):
+    """The arrays after the call. Those of `bfloat16` are given and returned as their bits."""
+    kernel = build(printed(nest, function_of(nest, arrays)))
+    pairs = zip(nest.arguments, arrays, strict=True)
+    tensors = [tvm.runtime.tensor(array.view(numpy_dtype(each.dtype))) for each, array in pairs]
+    kernel(*tensors)
+    return [x.numpy().view(array.dtype) for x, array in zip(tensors, arrays, strict=True)]

@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 
 from harl.core.goal import Goal
 from harl.search_policies.describe.slopes import evaluate
+from harl.tir.blocks import identity
 from harl.tir.traces import ignoring_schedule_errors
 from harl.tir.variables import Variables
 
@@ -25,6 +26,7 @@ class Meter:
         self._least = STACK_BYTES if target.kind.name == "llvm" else 0
         self.found: list[int] = []
         self._largest = Variables.of(func).largest if func else {}
+        self._bound: dict[int, tvm.ir.Expr] = {}
 
     def run_before_pass(self, mod: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
         if info.name == _ALLOCATING_PASS:
@@ -33,10 +35,8 @@ class Meter:
     def _peak(self, node: tirx.Stmt) -> int:
         """A buffer lives to the end of the sequence that allocates it."""
         if isinstance(node, tirx.For):
-            shared = node.kind == tirx.ForKind.PARALLEL
-            return self._peak(node.body) * (
-                min(self._threads, self._count(node.extent)) if shared else 1
-            )
+            threads = self._threads if node.kind == tirx.ForKind.PARALLEL else 1
+            return self._peak(node.body) * min(threads, self._count(node.extent, threads))
         if isinstance(node, tirx.IfThenElse):
             return max(self._peak(node.then_case), self._peak(node.else_case))
         if not isinstance(node, tirx.SeqStmt | tirx.AllocBuffer):
@@ -50,13 +50,21 @@ class Meter:
                 on_stack = size < self._least and statement.buffer.scope() == "global"
                 held += 0 if on_stack else size
                 peak = max(peak, held)
-            else:
+            elif isinstance(statement, tirx.Bind):
+                self._bound[identity(statement.var)] = statement.value
+            elif not isinstance(statement, tirx.BufferStore):
                 peak = max(peak, held + self._peak(statement))
         return peak
 
-    def _count(self, extent: tvm.ir.Expr) -> int:
-        """Lowering makes the variables anew, so they are known by their names."""
-        return evaluate(extent, lambda var: self._largest.get(str(var.name))) or 1
+    def _count(self, extent: tvm.ir.Expr, unknown: int = 1) -> int:
+        return evaluate(extent, self._value) or unknown
+
+    def _value(self, var: tirx.Var) -> int | None:
+        """Lowering makes the sizes anew, so they are known by their names. It also binds common
+        subexpressions to variables."""
+        if (size := self._largest.get(str(var.name))) is not None:
+            return size
+        return evaluate(self._bound.get(identity(var)), self._value)
 
 
 class Cap:

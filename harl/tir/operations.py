@@ -111,12 +111,14 @@ class Operations(ABC):
             return self._scaled(args, lanes)
         name = op + "f" * (dtype == "float32")
         each_lane = [
-            [self.lanes_of([x], [n]) if lanes > 1 else x for x in args] for n in range(lanes)
+            [self.lanes_of([x], [n], lanes) if lanes > 1 else x for x in args] for n in range(lanes)
         ]
         calls = [tir.call_pure_extern(dtype, name, *each) for each in each_lane]
-        return self.lanes_of(calls, range(lanes)) if lanes > 1 else calls[0]
+        return self.lanes_of(calls, range(lanes), lanes) if lanes > 1 else calls[0]
 
-    def lanes_of(self, vectors: Sequence[Node], picks: Sequence[int]) -> Node:
+    def lanes_of(self, vectors: Sequence[Node], picks: Sequence[int], total: int) -> Node:
+        """The vectors have `total` lanes. They are repeated, as TVM refuses to pick more."""
+        vectors = [*vectors] * -(-len(picks) // total)
         return self.tir.Shuffle(vectors, [self.literal(n, INDEX) for n in picks])
 
     def _scaled(self, args: Sequence[Node], lanes: int) -> Node:
@@ -125,8 +127,8 @@ class Operations(ABC):
             parts = []
             for first in range(0, lanes, width):
                 picks = [(first + n) % lanes for n in range(width)]
-                parts.append(self._scaled([self.lanes_of([x], picks) for x in args], width))
-            return self.lanes_of(parts, range(lanes))
+                parts.append(self._scaled([self.lanes_of([x], picks, lanes) for x in args], width))
+            return self.lanes_of(parts, range(lanes), lanes)
         extra = [self.tir.IntImm("int16" if lanes == 16 else "int8", -1)]
         extra += [self.literal(_CURRENT_ROUNDING, INDEX)] * (lanes == 16)
         name = f"x86.avx512.mask.scalef.ps.{32 * lanes}"
@@ -147,6 +149,14 @@ class Operations(ABC):
 
         if op == "cast" and result.dtype == "bool" and dtype != "bool":
             return step("not", step("eq", a, 0), to="bool")
+        if op == "cast" and (dtype, result.dtype) == ("float64", "float16"):
+            # TVM 0.19 links a faulty function for this. Rounding to an odd float32 loses nothing.
+            back = step("cast", near := step("cast", a, to="float32"))
+            is_above, is_exact = step("lt", step("abs", a), step("abs", back)), step("eq", a, back)
+            whole = functools.partial(step, to="uint32")
+            below = whole("sub", whole("bitcast", near), whole("cast", is_above))
+            odd = whole("or", below, whole("cast", step("not", is_exact, to="bool")))
+            return step("cast", step("bitcast", odd, to="float32"), to="float16")
         if op in ("broadcast", "cast", "bitcast", "select") or op in _BITWISE:
             return None
         if dtype == "bool":

@@ -11,11 +11,15 @@ from harl.tir.operations import Node
 from harl.tir.statements import Printer
 from harl.tir.variables import variables_in
 
+PRINTED_KEY = "harl.printed"
+"""The root block's annotation, which says that the function has only what this module writes."""
+
 
 def printed(nest: Nest, func: tirx.PrimFunc) -> tvm.IRModule:
     """`func` with the nest for its body, under a root block."""
     sizes = {str(var.name): var for var in variables_in(func)}
-    root = s_tir.SBlock([], [], [], "root", _Printer().body(nest, func.params, sizes))
+    body = _Printer().body(nest, func.params, sizes)
+    root = s_tir.SBlock([], [], [], "root", body, annotations={PRINTED_KEY: True})
     func = func.with_body(s_tir.SBlockRealize([], True, root))
     return tvm.IRModule({"main": func.with_attr("tirx.noalias", True)})
 
@@ -29,17 +33,14 @@ class _Printer(Printer):
     def sequence(self, lines: Sequence[Node]) -> Node:
         return tirx.SeqStmt(lines) if len(lines) > 1 else lines[0] if lines else tirx.Evaluate(0)
 
-    def variable(self, value: Node, lines: list[Node]) -> Node:
-        lines.append(tirx.Bind(var := tirx.Var("x", value.ty), value))
-        return var
-
     def view(self, name: str, dtype: str, size: Node, data: Node, lines: list[Node]) -> Node:
         buffer = tirx.decl_buffer([size], dtype, name, layout=None)
         lines.append(tirx.DeclBuffer(buffer, data=data))
         return buffer
 
     def allocation(self, dtype: str, size: Node, lines: list[Node]) -> Node:
-        lines.append(tirx.AllocBuffer(buffer := tirx.decl_buffer([size], dtype, "memory")))
+        buffer = tirx.decl_buffer([size], dtype, "memory", layout=None)
+        lines.append(tirx.AllocBuffer(buffer))
         return buffer.data
 
     def masked_load(self, dtype: str, buffer: Node, index: Node, mask: Node) -> Node:

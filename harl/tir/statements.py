@@ -27,6 +27,9 @@ from harl.tir.operations import NODES, Node, Operations, type_name
 
 _SLOTS = 64
 """In each array of values. LLVM's time to split an array grows faster than its length."""
+_DEEPEST = 8
+"""How far values are nested in one expression. Some of TVM's passes are quadratic in that."""
+_OF_FLOATS = ("add", "sub", "mul", "div", "min", "max", "lt", "le", "eq")
 
 
 @dataclass
@@ -37,12 +40,14 @@ class _Thread:
     """The statements before the parallel loop."""
     declarations: list[Node] = field(default_factory=list)
     values: dict[Value, Node] = field(default_factory=dict)
-    slots: dict[str, tuple[Node, int]] = field(default_factory=dict)
-    """For each type, the latest array and how many of its slots are taken."""
+    slots: dict[tuple[str, str, int], tuple[Node, int]] = field(default_factory=dict)
+    """By name, type and lanes: the latest array, and how many of its slots are taken."""
 
 
 class Printer(Operations):
     """It prints one nest. A declaration lasts to the end of the sequence that holds it."""
+
+    boolean = "bool"
 
     def __init__(self) -> None:
         self._threads, self._lines = [_Thread()], list[Node]()
@@ -51,6 +56,8 @@ class Printer(Operations):
         self._uses: Counter[Value | None] = Counter()
         self._waiting: dict[Value, Node] = {}
         """The latest values, in order, which the next statement may compute in place."""
+        self._depths: Counter[Value] = Counter()
+        self._places: dict[tuple[object, ...], Node] = {}
         self._indices: dict[float, Node] = {}
 
     @abstractmethod
@@ -58,16 +65,12 @@ class Printer(Operations):
         """One statement, from any number of statements and declarations."""
 
     @abstractmethod
-    def variable(self, value: Node, lines: list[Node]) -> Node:
-        """A new variable. This method and the next two append their declarations to `lines`."""
-
-    @abstractmethod
     def view(self, name: str, dtype: str, size: Node, data: Node, lines: list[Node]) -> Node:
-        """A flat buffer at a pointer."""
+        """A flat buffer at a pointer. Its declaration is appended to `lines`."""
 
     @abstractmethod
     def allocation(self, dtype: str, size: Node, lines: list[Node]) -> Node:
-        """A pointer to new memory."""
+        """A pointer to new memory. Its declaration is appended to `lines`."""
 
     @abstractmethod
     def masked_load(self, dtype: str, buffer: Node, index: Node, mask: Node) -> Node: ...
@@ -95,32 +98,38 @@ class Printer(Operations):
         if value.constant is not None and value.dtype == INDEX:
             node = self._index(value.constant)
         elif (node := thread.values.get(value)) is None:
+            lines, self._lines = self._lines, thread.declarations
             if value.constant is not None:
-                lines, self._lines = self._lines, thread.declarations
-                self._keep(value, self.literal(value.constant, value.dtype))
-                self._lines = lines
-            else:  # A parallel loop takes it by value, or all the slots would stay in memory.
-                thread.values[value] = self.variable(self._threads[0].values[value], thread.outside)
-            node = thread.values[value]
+                self.define(value, self.literal(value.constant, value.dtype))
+            else:
+                self.define(value, self._shared(value))
+            node, self._lines = thread.values[value], lines
         return node if value.lanes >= lanes else self.tir.Broadcast(node, self._index(lanes))
 
     def define(self, value: Value, node: Node) -> Value:
-        self._keep(value, node)
+        thread = self._threads[-1]
+        thread.values[value] = self._slot(value, node, thread, self._lines)
         return value
 
-    def _keep(self, value: Value, node: Node) -> None:
-        thread, dtype = self._threads[-1], _stored(value.dtype, value.lanes)
-        array, taken = thread.slots.get(dtype, (None, _SLOTS))
-        if taken == _SLOTS:
-            array, taken = self._on_stack("values", value.dtype, value.lanes, _SLOTS), 0
-        thread.slots[dtype], place = (array, taken + 1), [self._index(taken)]
-        self._lines.append(self.tir.BufferStore(array, self._to_memory(node, value), place))
-        thread.values[value] = self._from_memory(self.tir.BufferLoad(array, place), value)
+    def _shared(self, value: Value) -> Node:
+        """An array that a parallel loop reads stays in memory, so it holds no other values."""
+        outer, inner = self._threads
+        return self._slot(value, outer.values[value], outer, inner.outside)
 
-    def _on_stack(self, name: str, dtype: str, lanes: int, size: int) -> Node:
+    def _slot(self, value: Value, node: Node, thread: _Thread, lines: list[Node]) -> Node:
+        """Store the expression in a new slot of that thread's, and give the load of it."""
+        name = "values" if thread is self._threads[-1] else "shared"
+        array, taken = thread.slots.get(key := (name, value.dtype, value.lanes), (None, _SLOTS))
+        if taken == _SLOTS:
+            array, taken = self._on_stack(*key, _SLOTS, thread.declarations), 0
+        thread.slots[key], place = (array, taken + 1), [self._index(taken)]
+        lines.append(self.tir.BufferStore(array, self._to_memory(node, value), place))
+        return self._from_memory(self.tir.BufferLoad(array, place), value)
+
+    def _on_stack(self, name: str, dtype: str, lanes: int, size: int, lines: list[Node]) -> Node:
         """TVM's own allocations leave the stack at 1 KiB, and may be merged with one another."""
-        lines, words = self._threads[-1].declarations, bits(_stored(dtype)) * lanes * size // 64 + 1
-        data = self.variable(self.tir.tvm_stack_alloca("shape", words), lines)
+        words = bits(_stored(dtype)) * lanes * size // 64 + 1
+        data = self.tir.tvm_stack_alloca("shape", words)
         return self.view(name, _stored(dtype, lanes), self._index(size), data, lines)
 
     def _index(self, number: float) -> Node:
@@ -133,7 +142,7 @@ class Printer(Operations):
 
     def _from_memory(self, node: Node, value: Value) -> Node:
         is_bool = value.dtype == "bool"
-        return self.tir.Cast(type_name("bool", value.lanes), node) if is_bool else node
+        return self.tir.Cast(type_name(self.boolean, value.lanes), node) if is_bool else node
 
     def _count_uses(self, body: Iterable[Statement]) -> None:
         for each in body:
@@ -170,7 +179,7 @@ class Printer(Operations):
             node = self._waiting.pop(last)
             found[last] = node if last.lanes == lanes else self.tir.Broadcast(node, lanes)
         for value, node in self._waiting.items():
-            self._keep(value, node)
+            self.define(value, node)
         self._waiting.clear()
         return [found[x] if x in found else self.read(x, lanes) for x in operands]
 
@@ -181,7 +190,7 @@ class Printer(Operations):
             is_load = isinstance(statement, Load)
             node = self._load(result, statement.address) if is_load else self._compute(statement)
             self._waiting[result] = node
-            if self._uses[result] != 1:
+            if self._uses[result] != 1 or self._depths[result] >= _DEEPEST:
                 self._in_place(())
             return
         if isinstance(statement, Store):
@@ -196,8 +205,8 @@ class Printer(Operations):
                 call = self.intrinsic("void", "prefetch", tir.address_of(place), *hints)
                 self._lines.append(tir.Evaluate(call))
             case Allocate(memory, size, registers=True):
-                array = self._on_stack(memory.name, memory.dtype, 1, int(self._size(size)))
-                self._buffers[memory] = array
+                count, lines = int(self._size(size)), self._threads[-1].declarations
+                self._buffers[memory] = self._on_stack(memory.name, memory.dtype, 1, count, lines)
             case Allocate(memory, size):
                 # Through a view, or TVM would shrink it by indices that it can't follow.
                 dtype, extent = _stored(memory.dtype), self._size(size)
@@ -214,7 +223,8 @@ class Printer(Operations):
             return
         if loop.parallel:
             self._threads.append(_Thread(self._lines))
-        count = self.read(loop.count)
+        is_shared = loop.parallel and loop.count.constant is None
+        count = self._shared(loop.count) if is_shared else self.read(loop.count)
         counter = self._threads[-1].values[loop.counter] = self.tir.Var("i", "int32")
         lines = self._block(loop.body)
         body = self.sequence(self._threads.pop().declarations + lines if loop.parallel else lines)
@@ -223,20 +233,27 @@ class Printer(Operations):
 
     def _compute(self, compute: Compute) -> Node:
         result, operands = compute.result, compute.operands
+        inner = [self._depths[each] for each in operands if each in self._waiting]
+        self._depths[result] = 1 + max(inner, default=0)
         if compute.op == "fma" and "float" in result.dtype:
-            if any(each in self._waiting and each in self._definitions for each in operands):
-                self._in_place(())  # A chain of them would nest without limit.
             args = self._in_place(operands, result.lanes)
             return self.intrinsic(type_name(result.dtype, result.lanes), "fmuladd", *args)
         if compute.op == "broadcast":
             return self._in_place(operands, result.lanes)[0]
+        if compute.op in _OF_FLOATS and "float" in operands[0].dtype and self._is_opaque(operands):
+            return getattr(self.tir, NODES[compute.op])(*self._in_place(operands, result.lanes))
         self._in_place(())
         if compute.op == "iota":
-            zero = self._index(0)
-            return self.tir.Ramp(zero, self._index(1), result.lanes) if result.lanes > 1 else zero
+            return self._ramp(self._index(0), 1, result.lanes)
         if compute.op == "shuffle":
-            return self.lanes_of([self.read(each) for each in operands], compute.picks)
+            total = sum(each.lanes for each in operands)
+            return self.lanes_of([self.read(each) for each in operands], compute.picks, total)
         return self.expression(compute.op, result, operands)
+
+    def _is_opaque(self, operands: Sequence[Value]) -> bool:
+        """Whether just one waits, and is a load or a call, which the simplifier can't rearrange."""
+        waiting = [self._definitions.get(each) for each in operands if each in self._waiting]
+        return len(waiting) == 1 and (waiting[0] is None or waiting[0].op == "fma")
 
     def _size(self, value: Value) -> Node:
         """As an expression of the symbolic sizes, since TVM moves allocations outwards."""
@@ -247,14 +264,17 @@ class Printer(Operations):
     def _place(self, address: Address, lanes: int) -> Node:
         tir, base = self.tir, address.base
         if base.constant is not None:
-            first = self._index(base.constant + address.offset)
-        elif address.offset:
-            first = tir.Add(self.read(base), self.read(Value(INDEX, 1, address.offset), base.lanes))
-        else:
-            first = self.read(base)
-        if lanes == base.lanes:
-            return first
-        return tir.Ramp(first, self._index(address.stride), self._index(lanes))
+            key = base.constant + address.offset, address.stride, lanes
+            if (place := self._places.get(key)) is None:
+                place = self._places[key] = self._ramp(self._index(key[0]), *key[1:])
+            return place
+        first = self.read(base)
+        if address.offset:
+            first = tir.Add(first, self.read(Value(INDEX, 1, address.offset), base.lanes))
+        return self._ramp(first, address.stride, lanes // base.lanes)
+
+    def _ramp(self, first: Node, stride: int, lanes: int) -> Node:
+        return self.tir.Ramp(first, self._index(stride), self._index(lanes)) if lanes > 1 else first
 
     def _load(self, result: Value, address: Address) -> Node:
         if address.base in self._waiting or address.mask in self._waiting:
