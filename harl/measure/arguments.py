@@ -1,5 +1,6 @@
 """What a program's arguments are to it."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import tvm
 from tvm import tirx
 
 from harl.core.errors import HarlError
+from harl.kernels.program import UnsupportedError
 from harl.measure.check import Argument, Role
 from harl.measure.traits import Traits
 from harl.runtime import arrays
@@ -17,6 +19,7 @@ from harl.search_policies.sketches.contraction import fuses_safely
 from harl.sizes.ranges import Sizes, measured_in, resized
 from harl.tir.blocks import blocks_of, find, identity
 from harl.tir.hazards import Arithmetic
+from harl.tir.reader import program_of
 from harl.tir.variables import Variables
 
 
@@ -31,6 +34,7 @@ def arguments_of(
     sizes = sizes or variables.typical
     outputs: set[int] = set()
     read: set[int] = set()
+    updated: set[int] = set()
     for block in blocks_of(mod):
         loads = {identity(load.source) for load in find(block.node.body, tvm.ir.TensorLoad)}
         stores = {identity(access.buffer) for access in block.accesses if access.write}
@@ -38,6 +42,11 @@ def arguments_of(
         before = find([*starts, *(r.predicate for r in block.realizes)], tvm.ir.TensorLoad)
         read |= {identity(load.source) for load in before} | (loads - stores if starts else loads)
         outputs |= stores - read
+        updated |= stores & read
+    if updated:  # A scan or a scatter reads its output, but only what it has written there.
+        with contextlib.suppress(UnsupportedError):
+            program_of(mod["main"])
+            outputs |= updated
 
     arguments, bounds = [], _index_bounds(mod, sizes)
     for buffer in mod["main"].params:
@@ -82,7 +91,7 @@ def calls_of(
 
 
 def _index_bounds(mod: tvm.IRModule, sizes: Sizes) -> dict[int, int]:
-    """For each buffer whose values end up in an index, what they must be less than."""
+    """For each buffer whose values end up in an index or an extent, what they must be less than."""
     bounds: dict[int, int] = {}
     arithmetic = functools.cache(lambda: Arithmetic.of(mod["main"]))
 
@@ -101,6 +110,10 @@ def _index_bounds(mod: tvm.IRModule, sizes: Sizes) -> dict[int, int]:
             key = identity(load.source)
             bounds[key] = min(size, bounds.get(key, size))
 
+    for loop in find(mod["main"].body, tirx.For):
+        bounds |= dict.fromkeys(
+            (identity(x.source) for x in find(loop.extent, tvm.ir.TensorLoad)), 1
+        )
     for block in (each.at(sizes) for each in reversed(blocks_of(mod))):
         for access in block.accesses:
             for index, size in zip(access.indices, access.shape, strict=True):

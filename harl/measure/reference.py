@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import tvm
+from tvm import tirx
 
 from harl.build.pool import BuildPool, Built
 from harl.build.workers import WorkerError
@@ -21,7 +22,8 @@ from harl.measure.traits import Traits
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
 from harl.targets.text import allows_tf32
-from harl.tir.blocks import blocks_of
+from harl.tir.blocks import blocks_of, find
+from harl.tir.entry_checks import with_entry_checks
 from harl.tir.sealing import sealed_function
 from harl.tir.unscheduled import reference_schedule
 
@@ -58,6 +60,10 @@ class Reference:
         judge = self.schedule.mod
         if thorough:  # So that a hazard which was overlooked fails a kernel.
             judge = tvm.IRModule({"main": sealed_function(judge["main"])})
+            if steering := [each for each in arguments if each.steers]:
+                _require_extents(mod, steering)
+                # It runs on each set of inputs first, so no kernel gets an index outside its table.
+                judge = with_entry_checks(judge, mod, on_gpu=False)
         self._build = pool.submit(judge, self._here, TIMEOUTS.long_build_s)
 
     @property
@@ -89,9 +95,14 @@ class Reference:
             server.require_room()
             if self._answers:  # It can't take some other made-up data, and is checked without.
                 return self._answers.seconds
+            held = "".join(
+                f" {each.name} holds values from {each.sample.min()} to {each.sample.max()}."
+                for each in self._arguments
+                if each.steers and each.sample is not None
+            )
             raise UntunableError(
-                f"The unscheduled program fails on its data: {error}. If it needs particular "
-                "values, give them as inputs=."
+                f"The unscheduled program fails on its data: {str(error).rstrip('.')}.{held} If it "
+                "needs particular values, give them as inputs=."
             ) from None
 
     @cached_property
@@ -101,3 +112,13 @@ class Reference:
             cause = built.failure.reason if built and built.failure else ""
             raise UntunableError(f"TVM can't compile the unscheduled program. {cause}")
         return built
+
+
+def _require_extents(mod: tvm.IRModule, steering: Sequence[Argument]) -> None:
+    """Made-up rows would say nothing of a kernel's speed, and little of its correctness."""
+    extents = [loop.extent for loop in find(mod["main"].body, tirx.For)]
+    if (loads := find(extents, tvm.ir.TensorLoad)) and any(a.sample is None for a in steering):
+        raise UntunableError(
+            f"The values of {loads[0].source.name} decide how long the loops are, so tuning needs "
+            "an example of them. Give an array for each input, as inputs=[...]."
+        )

@@ -11,6 +11,7 @@ from functools import cached_property
 import ml_dtypes
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from harl.core.attention import ATTENTION_KEY
@@ -19,7 +20,7 @@ from harl.measure.check import Argument, Precision, Role
 from harl.measure.settings import CHECK
 from harl.search_policies.describe.slopes import evaluate
 from harl.sizes.ranges import Sizes
-from harl.tir.blocks import DIVISIONS, Block, blocks_of, find, identity
+from harl.tir.blocks import DIVISIONS, Block, blocks_of, find, identity, uses
 from harl.tir.hazards import COMPARISONS, Arithmetic, branches_of, is_plain_product
 from harl.tir.seals import Expr, type_of
 
@@ -65,7 +66,9 @@ class Traits:
             logical=any(_dtype(block) == "bool" for block in selecting),
             product=max(map(_length, products), default=0),
             sums=self._sums,
-            rounds=(outgrows and self._sums) or (inexact and (self._sums or len(self._blocks) > 1)),
+            rounds=self._carries_floats
+            or (outgrows and self._sums)
+            or (inexact and (self._sums or len(self._blocks) > 1)),
             peak=peak,
             takes_any_data=not self._every(tirx.While),
             thorough=self._thorough,
@@ -107,11 +110,16 @@ class Traits:
         return tuple(values)
 
     @cached_property
+    def _carries_floats(self) -> bool:
+        """Whether it has a scan of floats, in which a rounding may grow from step to step."""
+        return any(_is_recurrence(each) and is_float(_dtype(each)) for each in self._reductions)
+
+    @cached_property
     def _sums(self) -> bool:
         """Whether it has a sum of floats, whose rounding depends on the order of its terms."""
         updates = [s.value for b in self._reductions for s in find(b.node.body, tirx.BufferStore)]
         updates += [each.value for b in self._reductions for each in find(b.node.body, tirx.Bind)]
-        return any(
+        return self._carries_floats or any(
             isinstance(each, tirx.Add) and is_float(type_of(each))
             for update in updates
             for each in [update, *getattr(update, "args", [])]
@@ -252,7 +260,48 @@ def _read(
 
 
 def _length(block: Block) -> int:
-    return math.prod(extent for extent, reduces in block.domain if reduces)
+    """The most terms of one element, also from loops inside the block."""
+    own = math.prod(extent for extent, reduces in block.domain if reduces)
+    loops = [] if isinstance(block.node.body, tirx.BufferStore) else find(block.node.body, tirx.For)
+    if not loops:
+        return own
+
+    def count(loop: tirx.For) -> int:
+        """A loaded extent is no longer than any dimension that its loop indexes."""
+        if block.variables.knows(loop.extent):
+            return block.count(loop.extent)
+        pairs = (pair for x in block.accesses for pair in zip(x.indices, x.shape, strict=True))
+        return min(
+            (n for i, n in pairs if _moves_with(i, loop)),
+            default=max(block.accesses[-1].shape, default=1),
+        )
+
+    lengths = [max(map(count, loops))] if _is_recurrence(block) else []
+    for store in find(block.node.body, tirx.BufferStore):
+        around = (x for x in loops if any(map(store.same_as, find(x, tirx.BufferStore))))
+        lengths.append(math.prod(count(x) for x in around if not _moves_with(store.indices, x)))
+    return own * max(lengths)
+
+
+def _moves_with(index: object, loop: tirx.For) -> bool:
+    """Whether it has the loop's variable other than in the index of a load."""
+    bare = tvm_ffi.structural_map(index, (tvm.ir.TensorLoad, lambda x: tirx.Var("x", x.ty)))
+    return uses(bare, [loop.loop_var])
+
+
+def _is_recurrence(block: Block) -> bool:
+    """Whether it loads an element of its output that it doesn't store in the same step."""
+    stores = find(block.node.body, tirx.BufferStore)
+    for load in find(block.node.body, tvm.ir.TensorLoad):
+        places = [each.indices for each in stores if each.buffer.same_as(load.source)]
+        if places and not any(tvm_ffi.structural_equal(load.indices, each) for each in places):
+            return True
+    return False
+
+
+def _update(block: Block) -> Expr:
+    """The value of its last store."""
+    return find(block.node.body, tirx.BufferStore)[-1].value
 
 
 def _name(x: Expr) -> str:
@@ -261,7 +310,7 @@ def _name(x: Expr) -> str:
 
 
 def _term(block: Block) -> Expr | None:
-    return getattr(getattr(block.node.body, "value", None), "b", None)
+    return getattr(_update(block), "b", None)
 
 
 def _dtype(block: Block) -> str:
@@ -270,7 +319,7 @@ def _dtype(block: Block) -> str:
 
 def _reducer(block: Block) -> type | None:
     """`Add` or `Mul`. None for one that selects among its terms, as a maximum or an `any` does."""
-    value = getattr(block.node.body, "value", None)
+    value = _update(block)
     while isinstance(value, tirx.Cast | tvm.ir.prim.BitwiseNot):  # An integer's product is sealed.
         value = value.value if isinstance(value, tirx.Cast) else value.a
     return (

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -231,6 +231,16 @@ def changed(block: s_tir.SBlock, **changes: object) -> s_tir.SBlock:
     names = "iter_vars", "reads", "writes", "name_hint", "body", "init", "alloc_buffers"
     fields = {name: getattr(block, name) for name in (*names, "match_buffers", "annotations")}
     return s_tir.SBlock(**fields | changes)
+
+
+def uses(node: Node, variables: Sequence[Expr]) -> bool:
+    return not set(map(identity, variables)).isdisjoint(map(identity, find(node, tirx.Var)))
+
+
+def substituted(node: Node, variables: Sequence[Expr], values: Sequence[Expr]) -> Node:
+    pairs = zip(variables, values, strict=True)
+    new = {identity(var): value.astype(str(var.ty.dtype)) for var, value in pairs}
+    return tvm_ffi.structural_map(node, (tirx.Var, lambda var: new.get(identity(var), var)))
 
 
 def identity(node: Node) -> int:

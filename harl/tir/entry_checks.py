@@ -13,7 +13,16 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from harl.core.dtypes import is_integer
-from harl.tir.blocks import DIVISIONS, Block, blocks_of, changed, find, identity, size_of
+from harl.tir.blocks import (
+    DIVISIONS,
+    blocks_of,
+    changed,
+    find,
+    identity,
+    size_of,
+    substituted,
+    uses,
+)
 from harl.tir.dispatch import ERROR_KIND
 from harl.tir.hazards import Arithmetic, branches_of
 from harl.tir.seals import Expr, sealed, type_of
@@ -24,6 +33,8 @@ _UNION_VALUE = 15
 """TVM's `kTVMFFIAnyUnionValue`."""
 _LARGEST_TEST = 1000
 """In expression nodes, once the stages that it reads are inlined."""
+_Loop = tuple[tirx.Var, Expr, Expr]
+"""A variable, its first value, and its extent."""
 
 
 def with_entry_checks(kernel: tvm.IRModule, program: tvm.IRModule, *, on_gpu: bool) -> tvm.IRModule:
@@ -108,19 +119,25 @@ def _early_checks(program: tvm.IRModule) -> list[tirx.Stmt] | None:
     def inlined(load: Expr) -> Expr:
         if (stage := stages.get(identity(load.source))) is None:
             return load
-        return _substituted(stage[1], stage[0], load.indices)
+        return substituted(stage[1], stage[0], load.indices)
 
     for block in blocks_of(program):
         store, predicate = block.node.body, block.realizes[-1].predicate
         is_whole = isinstance(predicate, tirx.IntImm) and len(block.realizes) == 2
-        if not is_whole or not isinstance(store, tirx.BufferStore):
+        if not is_whole:
             continue
-        for fault, text in _faults(store, arithmetic):
-            fault = tvm_ffi.structural_map(fault, (tvm.ir.TensorLoad, inlined))
-            loaded = {identity(x.source) for x in find(fault, tvm.ir.TensorLoad)}
-            if not written & loaded and not find(fault, tirx.Let):
-                checks += _nowhere(block, fault, text)
-                count -= 1
+        outer = [(loop.loop_var, loop.min, loop.extent) for loop in block.loops]
+        outer += [(axis.var, axis.dom.min, axis.dom.extent) for axis in block.axes]
+        for part, loops in _parts(store, outer):
+            for fault, text in _faults(part, arithmetic):
+                test = _nowhere(loops, fault, text)
+                test = tvm_ffi.structural_map(test, (tvm.ir.TensorLoad, inlined))
+                loaded = {identity(x.source) for x in find(test, tvm.ir.TensorLoad)}
+                if not written & loaded and not find(test, tirx.Let):
+                    checks += test
+                    count -= 1
+        if not isinstance(store, tirx.BufferStore):
+            continue
         value = tvm_ffi.structural_map(store.value, (tvm.ir.TensorLoad, inlined))
         axes = [axis.var for axis in block.axes]
         maps = sorted(map(identity, axes)) == sorted(map(identity, store.indices))
@@ -129,12 +146,24 @@ def _early_checks(program: tvm.IRModule) -> list[tirx.Stmt] | None:
     return None if count else checks
 
 
+def _parts(node: tirx.Stmt, loops: list[_Loop]) -> Iterator[tuple[object, list[_Loop]]]:
+    """A block's stores and its loops' ranges, each with the loops around it."""
+    if isinstance(node, tirx.For):
+        yield [node.min, node.extent], loops
+        yield from _parts(node.body, [*loops, (node.loop_var, node.min, node.extent)])
+    elif isinstance(node, tirx.BufferStore):
+        yield node, loops
+    elif isinstance(node, tirx.SeqStmt) and not find(node, (tirx.Bind, tirx.AllocBuffer)):
+        for each in node.seq:
+            yield from _parts(each, loops)
+
+
 def _with_late_checks(root: s_tir.SBlock, arithmetic: Arithmetic) -> s_tir.SBlock:
     """Before each statement. TVM can't vectorise a loop that has one."""
 
     def checked(statement: tirx.Stmt) -> tirx.Stmt:
-        is_test = isinstance(statement, tirx.IfThenElse | tirx.While)
-        faults = _faults(statement.condition if is_test else statement, arithmetic)
+        head = [statement.min, statement.extent] if isinstance(statement, tirx.For) else statement
+        faults = _faults(getattr(statement, "condition", head), arithmetic)
         checks = [_assertion(tirx.Not(x), text) for x, text in faults if not find(x, tirx.Let)]
         return tirx.SeqStmt([*checks, statement]) if checks else statement
 
@@ -144,7 +173,9 @@ def _with_late_checks(root: s_tir.SBlock, arithmetic: Arithmetic) -> s_tir.SBloc
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
     kinds = tirx.BufferStore, tirx.Bind, tirx.IfThenElse, tirx.While
-    return tvm_ffi.structural_map(root, [(kinds, checked), (tirx.For, serial)])
+    return tvm_ffi.structural_map(
+        root, [(kinds, checked), (tirx.For, lambda x: checked(serial(x)))]
+    )
 
 
 def _faults(
@@ -167,11 +198,17 @@ def _faults(
             found.extend(_faults(x.indices, arithmetic, reached))
             for index, size in zip(x.indices, x.source.shape, strict=True):
                 low, high = arithmetic.bounds(index)
-                if _has_data(index) and not (low >= 0 and high < getattr(size, "value", 0)):
+                if arithmetic.is_loaded(index) and not (
+                    low >= 0 and high < getattr(size, "value", 0)
+                ):
                     wide = sealed(index.astype("int64"), always=True)
                     text = f"An index into {x.source.name} is outside of it."
                     found.append((guarded(tirx.Or(wide < 0, wide >= size)), text))
-        elif isinstance(x, DIVISIONS) and is_integer(dtype := type_of(x)) and _has_data(x.b):
+        elif (
+            isinstance(x, DIVISIONS)
+            and is_integer(dtype := type_of(x))
+            and arithmetic.is_loaded(x.b)
+        ):
             found.extend(_faults([x.a, x.b], arithmetic, reached))
             found.append((guarded(tirx.EQ(x.b, tirx.const(0, dtype))), "A divisor is zero."))
             if dtype.startswith("int"):
@@ -185,25 +222,18 @@ def _faults(
     return found
 
 
-def _nowhere(block: Block, fault: Expr, text: str) -> Iterator[tirx.Stmt]:
-    """In loops over only the axes that it depends on. With no exit, LLVM vectorises them."""
-    used = set(map(identity, find(fault, tirx.Var)))
-    axes = [axis for axis in block.axes if identity(axis.var) in used]
-    steps = [tirx.Var("i", axis.var.ty) for axis in axes]
+def _nowhere(loops: Sequence[_Loop], fault: Expr, text: str) -> list[tirx.Stmt]:
+    """In only the loops that it depends on, or that may be empty. LLVM vectorises them."""
     flag = tirx.decl_buffer([1], "int32", "faults", scope="local")
-    fault = _substituted(fault, [axis.var for axis in axes], steps).astype("int32")
-    loops: tirx.Stmt = tirx.BufferStore(flag, tirx.bitwise_or(flag[0], fault), [0])
-    for axis, step in reversed(list(zip(axes, steps, strict=True))):
-        loops = tirx.For(step, axis.dom.min, axis.dom.extent, tirx.ForKind.SERIAL, loops)
-    yield from (tirx.AllocBuffer(flag), tirx.BufferStore(flag, tirx.const(0), [0]), loops)
-    yield _assertion(tirx.EQ(flag[0], tirx.const(0)), text)
-
-
-def _substituted(x: Expr, variables: Sequence[Expr], values: Sequence[Expr]) -> Expr:
-    pairs = zip(variables, values, strict=True)
-    new = {identity(var): value.astype(type_of(var)) for var, value in pairs}
-    return tvm_ffi.structural_map(x, (tirx.Var, lambda var: new.get(identity(var), var)))
-
-
-def _has_data(x: Expr) -> bool:
-    return bool(find(x, tvm.ir.TensorLoad))
+    body = tirx.BufferStore(flag, tirx.bitwise_or(flag[0], fault.astype("int32")), [0])
+    for var, low, extent in reversed(loops):
+        is_loaded = bool(find(extent, tvm.ir.TensorLoad))
+        if is_loaded or uses(body, [var]) or uses(extent, [each[0] for each in loops]):
+            step = tirx.Var("i", var.ty)
+            body = tirx.For(
+                step, low, extent, tirx.ForKind.SERIAL, substituted(body, [var], [step])
+            )
+        if is_loaded:  # The first row that is too long ends the test.
+            body = tirx.SeqStmt([body, _assertion(tirx.EQ(flag[0], tirx.const(0)), text)])
+    start = tirx.AllocBuffer(flag), tirx.BufferStore(flag, tirx.const(0), [0])
+    return [*start, body, _assertion(tirx.EQ(flag[0], tirx.const(0)), text)]

@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from harl.core.dtypes import extremes, is_float, is_narrow
-from harl.tir.blocks import find, identity
+from harl.tir.blocks import find, identity, uses
 from harl.tir.seals import Expr, type_of
 from harl.tir.variables import variables_in
 
@@ -99,7 +99,9 @@ class Arithmetic:
         self._with_data: set[int] = set()
         for size in sizes:
             self._analyzer.update(size, tvm.sym.ConstIntBound(1, _ANY_SIZE), True)
+        self._loaded_axes: list[tirx.Var] = []
         for axis in axes:
+            self._loaded_axes += [axis.var] * self.is_loaded([axis.dom.min, axis.dom.extent])
             low, high = self.bounds(axis.dom.min)[0], self.bounds(axis.dom.min + axis.dom.extent)[1]
             if math.isfinite(low) and math.isfinite(high):
                 self._analyzer.update(axis.var, tvm.sym.ConstIntBound(low, high - 1), True)
@@ -109,6 +111,11 @@ class Arithmetic:
         blocks, loops = find(func.body, s_tir.SBlock), find(func.body, tirx.For)
         starts = {
             identity(s) for block in blocks if block.init for s in find(block.init, tirx.Stmt)
+        }
+        stores = find(func.body, tirx.BufferStore)
+        totals = {identity(each.buffer) for each in stores if term_of(each) is not None}
+        starts |= {
+            identity(s) for s in stores if identity(s.buffer) in totals and term_of(s) is None
         }
         stages = []
         for store in find(func.body, (tirx.BufferStore, tirx.Bind)):
@@ -167,6 +174,12 @@ class Arithmetic:
         computed = (self.bounds(each) for each in self._outcomes(term) if not load_of(each))
         most = _INTEGERS[type_of(term)][1] / _MOST_TERMS
         return term.ty.dtype.bits > 16 and any(max(-low, high) > most for low, high in computed)
+
+    def is_loaded(self, x: object) -> bool:
+        """Whether it has a load of TIR's, or an axis whose range has one."""
+        return bool(find(x, tvm.ir.TensorLoad)) or (
+            bool(self._loaded_axes) and uses(x, self._loaded_axes)
+        )
 
     def bounds(self, x: Expr) -> tuple[float, float]:
         found = self._analyzer.const_int_bound(x)

@@ -11,7 +11,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from harl.core.errors import HarlError
-from harl.tir.blocks import changed, find, identity
+from harl.tir.blocks import changed, find, identity, substituted
+from harl.tir.ragged import with_plain_loops
 from harl.tir.seals import Expr
 
 ROOT = "root"
@@ -21,6 +22,9 @@ def normalised(func: tirx.PrimFunc) -> tirx.PrimFunc:
     _require_dense(func)
     body = _with_root(func.body)
     body = tvm_ffi.structural_map(body, (tirx.For, _counted_from_zero))
+    nests = body.block.body.seq if isinstance(body.block.body, tirx.SeqStmt) else [body.block.body]
+    statements = tirx.stmt_seq(*map(with_plain_loops, nests))
+    body = s_tir.SBlockRealize([], True, changed(body.block, body=statements))
     taken, loops = {ROOT}, {identity(loop.loop_var): loop for loop in find(body, tirx.For)}
     for realize in find(body, s_tir.SBlockRealize):  # A callback's error would lose its type.
         _always_started(_axes_from_zero(realize), loops)
@@ -90,7 +94,7 @@ def _counted_from_zero(loop: tirx.For) -> tirx.For:
     step = 1 if loop.step is None else getattr(loop.step, "value", loop.step)
     if _is_zero(loop.min) and isinstance(step, int) and step == 1:
         return loop
-    body = _substituted(loop.body, loop.loop_var, loop.loop_var * step + loop.min)
+    body = substituted(loop.body, [loop.loop_var], [loop.loop_var * step + loop.min])
     extent, zero = (loop.extent + step - 1) // step, loop.extent * 0
     return tirx.For(
         loop.loop_var, zero, extent, loop.kind, body, loop.thread_binding, loop.annotations
@@ -104,7 +108,7 @@ def _axes_from_zero(realize: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
             domain = tvm.ir.Range.from_min_extent(start * 0, axis.dom.extent)
             axes[number] = tirx.IterVar(domain, axis.var, axis.iter_type)
             values[number] = tvm.sym.Analyzer().simplify(values[number] - start)
-            moved = _substituted(changed(block, iter_vars=[]), axis.var, axis.var + start)
+            moved = substituted(changed(block, iter_vars=[]), [axis.var], [axis.var + start])
             block = changed(moved, iter_vars=axes)
     return s_tir.SBlockRealize(values, realize.predicate, block)
 
@@ -171,10 +175,6 @@ def _declared(realize: s_tir.SBlockRealize, name: str) -> s_tir.SBlockRealize:
     reads = [*block.reads, *lacking(loaded, [*block.reads, *writes])]
     block = changed(block, name_hint=name, reads=reads, writes=writes)
     return s_tir.SBlockRealize(realize.iter_values, realize.predicate, block)
-
-
-def _substituted(node: tirx.Stmt, var: tirx.Var, value: Expr) -> tirx.Stmt:
-    return tvm_ffi.structural_map(node, (tirx.Var, lambda x: value if x.same_as(var) else x))
 
 
 def _names(func: tirx.PrimFunc) -> list[str]:

@@ -173,7 +173,7 @@ def _require_known_extents(func: tirx.PrimFunc) -> None:
             if not variables.knows(axis.dom.extent):
                 raise HarlError(
                     f"{block.name_hint} has the symbolic extent {axis.dom.extent}, which doesn't "
-                    "follow from the arguments' shapes. Give a number instead."
+                    "follow from the arguments' shapes. Only a reduction's axis may have one."
                 )
     for param, extent in ((each, e) for each in func.params for e in each.shape):
         size = variables.value(extent, lowest) if variables.knows(extent) else 0

@@ -1,6 +1,7 @@
 """A function from TE tensors, with all that they say.
 
-`te.create_prim_func` drops a reduction's `init=` and `where=`, and simplifies each stage's value.
+`te.create_prim_func` drops a reduction's `init=` and `where=`, simplifies each stage's value, and
+refuses a `te.scan`.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from tvm import te, tirx
 
 from harl.core.errors import HarlError, brief
 from harl.core.settings import INPUT
-from harl.tir.blocks import find, identity, size_of
+from harl.tir.blocks import find, identity, size_of, substituted
 from harl.tir.hazards import Arithmetic, Stage, key_of
+from harl.tir.scans import as_extern
 from harl.tir.sealing import Sealer
 from harl.tir.seals import Expr, type_of
 from harl.tir.traces import ignoring_schedule_errors
@@ -23,15 +25,14 @@ _NEUTRAL = {tirx.Add: 0, tirx.Mul: 1, tirx.Or: False, tirx.And: True}
 
 def function_of(tensors: Sequence[te.Tensor]) -> tirx.PrimFunc:
     operations = _in_order(tensors)
-    _require_readable(operations)
     computed = [op for op in operations if isinstance(op, te.ComputeOp)]
     arithmetic = _arithmetic(computed, operations)
     sealing = Sealer(arithmetic) if arithmetic.has_hazard() else None
-    if sealing or any(map(_is_read_wrongly, computed)):
+    if sealing or any(map(_is_read_wrongly, operations)):
         new: dict[Hashable, te.Tensor] = {}
         for op in operations:
             outputs = _outputs(_rebuilt(op, new, sealing))
-            new |= dict(zip(map(key_of, _outputs(op)), outputs, strict=True))
+            new |= dict(zip(map(key_of, _outputs(op)), outputs, strict=False))
         tensors = [new[key_of(each)] for each in tensors]
     try:
         return te.create_prim_func(list(tensors))
@@ -68,15 +69,6 @@ def _in_order(tensors: Sequence[te.Tensor]) -> list[te.Operation]:
     return list(done.values())
 
 
-def _require_readable(operations: Sequence[te.Operation]) -> None:
-    for op in operations:
-        if not isinstance(op, te.PlaceholderOp | te.ComputeOp | te.ExternOp):
-            raise HarlError(
-                f"{op.name} is a te.scan, of which TVM makes no function. Write it as a PrimFunc "
-                "with a serial loop, or with topi.cumsum."
-            )
-
-
 def _arithmetic(computed: Sequence[te.ComputeOp], every: Sequence[te.Operation]) -> Arithmetic:
     stages = []
     for op in computed:
@@ -91,8 +83,10 @@ def _arithmetic(computed: Sequence[te.ComputeOp], every: Sequence[te.Operation])
     return Arithmetic(stages, [a for op in computed for a in (*op.axis, *op.reduce_axis)], sizes)
 
 
-def _is_read_wrongly(op: te.ComputeOp) -> bool:
-    return any(r.init or _condition(r) or any(map(_offset, r.axis)) for r in _reductions(op))
+def _is_read_wrongly(op: te.Operation) -> bool:
+    return isinstance(op, te.ScanOp) or any(
+        r.init or _condition(r) or any(map(_offset, r.axis)) for r in _reductions(op)
+    )
 
 
 def _rebuilt(
@@ -105,6 +99,8 @@ def _rebuilt(
 
     if isinstance(op, te.PlaceholderOp):
         return op
+    if isinstance(op, te.ScanOp):
+        return as_extern(op, moved, _in_order(list(moved(op.update))))
     name, tag, attributes = op.name, op.tag, moved(op.attrs)
     if isinstance(op, te.ExternOp):
         buffers = op.input_placeholders, op.output_placeholders
@@ -141,20 +137,13 @@ def _reduction(r: tirx.Reduce, with_start: bool, sealing: Sealer | None) -> list
         results = [
             tirx.if_then_else(test, *each) for each in zip(results, combiner.lhs, strict=True)
         ]
-    axes = [
-        te.reduce_axis((axis.dom.extent * 0, axis.dom.extent), str(axis.var.name))
-        if _offset(axis)
-        else axis
-        for axis in r.axis
-    ]
-    shifts = {
-        identity(old.var): axis.var + old.dom.min
-        for old, axis in zip(r.axis, axes, strict=True)
-        if _offset(old)
-    }
-    sources, results, test = tvm_ffi.structural_map(
-        [sources, results, test], (tirx.Var, lambda var: shifts.get(identity(var), var))
-    )
+    axes, old, shifted = list[tirx.IterVar](), [axis.var for axis in r.axis], list[Expr]()
+    for axis in r.axis:  # The range of one may depend on those before it.
+        low, extent = substituted([axis.dom.min, axis.dom.extent], old[: len(shifted)], shifted)
+        is_kept = not _offset(axis) and extent.same_as(axis.dom.extent)
+        axes.append(axis if is_kept else te.reduce_axis((extent * 0, extent), str(axis.var.name)))
+        shifted.append(axes[-1].var + low)
+    sources, results, test = substituted([sources, results, test], old, shifted)
     combiner = tirx.CommReducer(
         combiner.lhs, combiner.rhs, results, start or combiner.identity_element
     )

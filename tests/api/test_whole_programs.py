@@ -257,12 +257,6 @@ def copy_of(buffer):
     return tirx.PrimFunc([*func.params, buffer], func.body, attrs=func.attrs)
 
 
-def scan():
-    x, state = te.placeholder((4, 4)), te.placeholder((4, 4))
-    first = te.compute((1, 4), lambda _, j: x[0, j])
-    return [x, te.scan(first, te.compute((4, 4), lambda t, j: state[t - 1, j] + x[t, j]), state)]
-
-
 def squared_often():
     x = te.placeholder((4,))
 
@@ -278,7 +272,6 @@ def squared_often():
 @pytest.mark.parametrize(
     ("workload", "cause"),
     [
-        (scan, "te.scan"),
         (no_terms, "over 0 terms"),
         (lambda: never_started, "late may skip the first step"),
         (squared_often, "power has an expression of over 100,000"),
