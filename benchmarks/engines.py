@@ -16,13 +16,17 @@ Engine = Callable[[Feed], list[Any]]
 WARM_UP_S = 0.1
 
 
-def engines_for(path: Path | str, threads: int) -> dict[str, Engine]:
-    import openvino
-
+def onnx_runtime(path: Path | str, threads: int) -> Engine:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [each.name for each in session.get_inputs()]
+    return lambda feed: session.run(None, dict(zip(names, feed, strict=True)))
+
+
+def engines_for(path: Path | str, threads: int) -> dict[str, Engine]:
+    import openvino
+
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
@@ -31,7 +35,7 @@ def engines_for(path: Path | str, threads: int) -> dict[str, Engine]:
     }
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
     return {
-        "ONNX Runtime": lambda feed: session.run(None, dict(zip(names, feed, strict=True))),
+        "ONNX Runtime": onnx_runtime(path, threads),
         "OpenVINO": lambda feed: list(request.infer(list(feed), share_inputs=True).values()),
     }
 

@@ -32,6 +32,10 @@ STOCK_BUILD_TIMEOUT_S = 30.0
 COLD_BUILD_TIMEOUT_S = 120.0
 
 
+class NoWinner(RuntimeError):
+    """Every trial has failed."""
+
+
 def _build(job: tuple[tvm.IRModule, tvm.target.Target]) -> str:
     mod = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(job[0])
     export = tvm.get_global_func("s_tir.meta_schedule.builder.default_export")
@@ -86,7 +90,18 @@ def main(
 ) -> None:
     """Tune WORKLOAD for TARGET (JSON), and write the winning trace to OUTPUT."""
     func = tvm.te.create_prim_func(parse(workload).tensors())
-    config = json.loads(target)
+    output.write_text(tuned(func, json.loads(target), variant, trials, seconds))
+
+
+def tuned(
+    func: tvm.tirx.PrimFunc,
+    config: dict[str, Any],
+    variant: str,
+    trials: int,
+    seconds: float,
+    runner: Any = "local",
+) -> str:
+    """The winner, as the JSON of a `PeerRun`. The seconds count from the start of the process."""
     cores = config.get("num-cores") or usable_cores()
     if variant != "stock":
         import_intrinsics()
@@ -102,6 +117,7 @@ def main(
                 builder=ms.builder.LocalBuilder(max_workers=cores, timeout_sec=COLD_BUILD_TIMEOUT_S)
                 if variant == "stock"
                 else WarmBuilder(cores),
+                runner=runner,
                 measure_callbacks=[
                     *ms.MeasureCallback.create("default"),
                     Clock(checkpoints, ends_at),
@@ -116,11 +132,13 @@ def main(
         # Droplet writes to the folder, not to the database that `tune_tir` returns.
         database = ms.database.JSONDatabase(work_dir=folder)
         winner = ms.tir_integration.compile_tir(database, func, tvm.target.Target(config))
+        if winner is None:
+            raise NoWinner("MetaSchedule has found no schedule that builds and runs.")
         tvm.tirx.build(winner.mod, target=tvm.target.Target(config))
         lines = (Path(folder) / "database_tuning_record.json").read_text().splitlines()
     checkpoints = [each for each in checkpoints if each["trials"] < len(lines)]
     result = {"trials": len(lines), "trace": winner.trace.as_json(), "checkpoints": checkpoints}
-    output.write_text(json.dumps(result, default=lambda number: number.value))
+    return json.dumps(result, default=lambda number: number.value)
 
 
 if __name__ == "__main__":

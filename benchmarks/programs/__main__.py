@@ -1,52 +1,57 @@
-"""HARL beside eager PyTorch and Inductor on them: `python -m benchmarks.programs`."""
+"""HARL beside PyTorch, Halide and MetaSchedule on them: `python -m benchmarks.programs`."""
 
-import json
-import statistics
-import subprocess
-import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
-from benchmarks.programs.suite import FAMILIES, PROGRAMS
+from benchmarks.heats import heat_result, report_failures
+from benchmarks.peers import machine_name
+from benchmarks.programs.metaschedule import metaschedule_run
+from benchmarks.programs.report import report, row
+from benchmarks.programs.suite import FAMILIES, PROGRAMS, chosen
+from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder, result_path
-from benchmarks.turns import paired, table
-
-SIDES = ("HARL", "Eager", "Inductor")
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice([*FAMILIES, *PROGRAMS]))
+@click.argument("names", nargs=-1, type=click.Choice([*FAMILIES, *PROGRAMS]), metavar="[NAMES]...")
 @click.option("--seconds", default=30.0, show_default=True, help="For each. 0 is no trial.")
+@click.option("--halide/--no-halide", default=True, help="It is a peer on the stencils.")
+@click.option("--metaschedule", is_flag=True, help="Add it as a peer, with ten times the seconds.")
+@click.option("--collect", is_flag=True, help="Only make and store MetaSchedule's runs.")
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
-def main(names: tuple[str, ...], seconds: float, folder: Path | None) -> None:
-    """Race on the programs or the families with these NAMES, or else on all."""
-    folder, rows, ratios = race_folder(folder), [], []
-    for name in (each for given in names or FAMILIES for each in FAMILIES.get(given, [given])):
-        result = _result(name, seconds, result_path(folder, name, seconds))
-        if "refusal" in result:
-            rows.append([name, f"Refused: {result['refusal']}", "", "", "", ""])
-        else:
-            times = result["seconds"]
-            ratios.append(min(paired(times[peer], times["HARL"]) for peer in SIDES[1:]))
-            medians = (f"{statistics.median(times[side]) * 1e3:.3g} ms" for side in SIDES)
-            rows.append([name, f"{ratios[-1]:.2f}", *medians, str(result["trials"])])
-        click.echo(" ".join(rows[-1]), err=True)
-    click.echo(table(["", "Over the faster peer", *SIDES, "Trials"], rows))
-    if ratios:
-        click.echo(
-            f"\nOf the {len(ratios)} that are not refused, the geometric mean is "
-            f"{statistics.geometric_mean(ratios):.2f}, and the least {min(ratios):.2f}."
-        )
+def main(
+    names: tuple[str, ...],
+    seconds: float,
+    halide: bool,
+    metaschedule: bool,
+    collect: bool,
+    folder: Path | None,
+) -> None:
+    """Race on the programs or the families with these NAMES, or else on all but `held_out`.
 
-
-def _result(name: str, seconds: float, path: Path) -> Any:
-    """In a process of its own, so that no peer's threads are left for the next run."""
-    if not path.exists():
-        heat = [sys.executable, "-m", "benchmarks.programs.heat", name, str(seconds), str(path)]
-        subprocess.run(heat, check=True)
-    return json.loads(path.read_text())
+    MetaSchedule's runs take hours on a new CPU. Each is stored in benchmarks/peer_runs as it ends.
+    """
+    target, programs = this_cpu(), chosen(names)
+    pipelines = {*programs} & {*FAMILIES["stencils"]} if halide and not collect else set()
+    if pipelines and not find_spec("halide"):
+        raise click.UsageError("Halide is missing. Run `pip install halide`, or add --no-halide.")
+    for name in programs if metaschedule or collect else []:
+        run = metaschedule_run(name, target, seconds)
+        outcome = run.failure or f"{run.trials} trials in {run.wall_s:.0f} s"
+        click.echo(f"MetaSchedule on {name}: {outcome}", err=True)
+    if collect:
+        return
+    folder, results = race_folder(folder), dict[str, Any]()
+    for name in programs:
+        peers = ["--halide"] * (name in pipelines) + ["--metaschedule"] * metaschedule
+        path = result_path(folder, name, seconds, *peers)
+        results[name] = heat_result("benchmarks.programs.heat", *peers, name, seconds, path=path)
+        click.echo(" ".join(filter(None, row(name, results[name]))), err=True)
+    click.echo(f"{machine_name(target)}\n\n{report(results)}\n")
+    report_failures(results)
 
 
 if __name__ == "__main__":

@@ -12,13 +12,17 @@ Expr: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Program:
-    definition: object
-    """TE tensors or a PrimFunc, with one output, which comes last."""
+    definition: Sequence[te.Tensor]
+    """The inputs, and then the one output."""
     function: Callable[..., torch.Tensor]
     """The same, as a user of PyTorch would write it."""
     inputs: Sequence[torch.Tensor]
     decided_by_data: bool = False
     """Whether its work depends on its inputs, so that a tuner must be given them."""
+
+    def expected(self) -> torch.Tensor:
+        """PyTorch's output, computed in float64."""
+        return self.function(*(x.double() if x.is_floating_point() else x for x in self.inputs))
 
 
 def dense(definition: Sequence[te.Tensor], function: Callable[..., torch.Tensor]) -> Program:

@@ -1,10 +1,11 @@
 """The programs, by family."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from benchmarks.programs import (
+    held_out,
     irregular,
     layers,
     pairwise,
@@ -17,9 +18,25 @@ from benchmarks.programs.program import Program
 
 FAMILIES: dict[str, Mapping[str, Callable[[], Program]]] = {
     module.__name__.rpartition(".")[2]: module.PROGRAMS
-    for module in (tvm_workloads, stencils, products, pairwise, irregular, recurrences, layers)
+    for module in (
+        tvm_workloads,
+        stencils,
+        products,
+        pairwise,
+        irregular,
+        recurrences,
+        layers,
+        held_out,
+    )
 }
+DEFAULT = [family for family in FAMILIES if family != "held_out"]
 PROGRAMS = {name: make for family in FAMILIES.values() for name, make in family.items()}
+
+
+def chosen(names: Sequence[str]) -> list[str]:
+    """The programs with these names or in these families, or else those of the default run."""
+    members = (each for name in names or DEFAULT for each in FAMILIES.get(name, [name]))
+    return list(dict.fromkeys(members))
 
 
 def program(name: str) -> Program:
