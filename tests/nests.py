@@ -257,6 +257,7 @@ def accesses(w, dtype, lanes):
         expect = functools.partial(w.expect, place=place)
         places = w.op("add", w.op("iota", lanes=lanes), place)
         mask = w.op("lt", places, 37)
+        expect("literal", w.op("cast", 300, dtype="int8", lanes=lanes), np.int8(44))
         expect("from outside", two, a[2])
         expect("unaligned", w.load(source, lanes, place, 3), a[i + 3])
         expect("strided", w.load(source, lanes, w.op("mul", place, -2), 150, -2), a[150 - 2 * i])

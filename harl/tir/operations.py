@@ -86,9 +86,11 @@ class Operations(ABC):
         kind = type_name(result.dtype, lanes)
         if (simpler := self._expanded(op, result, operands)) is not None:
             return self.read(simpler, lanes)
-        if len(operands) == 2 and operands[0] is operands[1]:  # Or TVM would fold `x - x`.
-            copy = Value(dtype, operands[1].lanes)
-            operands = operands[0], self.define(copy, self.read(operands[1]))
+        # TVM would fold `x - x`, and would refuse to convert a literal to a type that is too small.
+        is_literal = op.endswith("cast") and dtype == INDEX and operands[0].constant is not None
+        if is_literal or (len(operands) == 2 and operands[0] is operands[1]):
+            copy = Value(dtype, operands[-1].lanes)
+            operands = *operands[:-1], self.define(copy, self.read(operands[-1]))
         args = [self.read(each, lanes) for each in operands]
         if op == "broadcast" or (op in ("cast", "bitcast") and kind == type_name(dtype, lanes)):
             return args[0]

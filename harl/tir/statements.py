@@ -162,10 +162,9 @@ class Printer(Operations):
             self._print(statement)
         self._in_place(())
         # TVM would let a buffer overwrite the one that it is made from, if that had no later use.
-        allocated = (
-            each.memory for each in body if isinstance(each, Allocate) and not each.registers
-        )
-        self._lines += [self.tir.Evaluate(self._buffers[each].data) for each in allocated]
+        for each in body:
+            if isinstance(each, Allocate) and not each.registers:
+                self._lines.append(self.tir.Evaluate(self._buffers[each.memory].data))
         lines, self._lines = self._lines, outer
         return lines
 
@@ -187,9 +186,9 @@ class Printer(Operations):
         tir = self.tir
         if isinstance(statement, Compute | Load):
             result = statement.result
-            is_load = isinstance(statement, Load)
-            node = self._load(result, statement.address) if is_load else self._compute(statement)
-            self._waiting[result] = node
+            self._waiting[result] = (
+                self._load(statement) if isinstance(statement, Load) else self._compute(statement)
+            )
             if self._uses[result] != 1 or self._depths[result] >= _DEEPEST:
                 self._in_place(())
             return
@@ -276,7 +275,8 @@ class Printer(Operations):
     def _ramp(self, first: Node, stride: int, lanes: int) -> Node:
         return self.tir.Ramp(first, self._index(stride), self._index(lanes)) if lanes > 1 else first
 
-    def _load(self, result: Value, address: Address) -> Node:
+    def _load(self, load: Load) -> Node:
+        result, address = load.result, load.address
         if address.base in self._waiting or address.mask in self._waiting:
             self._in_place(())
         buffer, lanes = self._buffers[address.memory], result.lanes
