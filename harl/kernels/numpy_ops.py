@@ -45,7 +45,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
         for f in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
     },
     "fma": lambda a, b, c: a * b + c,
-    "pow": np.power,
+    "pow": np.float_power,  # `power` takes a root for 0.5, which differs at minus infinity.
     "round": lambda a: np.copysign(np.floor(abs(a)) + (abs(a) % 1 >= 0.5), a),
     "nearbyint": np.rint,
     "rsqrt": lambda a: 1 / np.sqrt(a),
