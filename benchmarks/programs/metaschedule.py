@@ -1,6 +1,6 @@
 """Warm MetaSchedule on a program, for ten times HARL's wall time. Each run is stored.
 
-It stops after the first batch of trials that ends past its time, so it never has less.
+It stops after the first batch of trials that ends past its time, or once it finds no new schedule.
 """
 
 import json
