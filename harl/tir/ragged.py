@@ -50,7 +50,7 @@ def with_plain_loops(nest: tirx.Stmt) -> tirx.Stmt:
     if not (is_plain and ragged and ragged <= reduced):
         return nest
 
-    # TVM puts the loop over a row's blocks inside those over one block, which reads them in strides.
+    # TVM nests the loop over a sparse row's blocks inside those over a block, so it strides.
     inside = [each.loop_var for each in steps]
     steps.sort(key=lambda x: identity(x.loop_var) not in ragged or uses(x.extent, inside))
     for loop in reversed(steps):

@@ -8,6 +8,7 @@ import torch
 import tvm
 from tvm import te, tirx, topi
 
+import harl
 from harl.tir.entry_checks import with_entry_checks
 from harl.tir.operator import operator_of
 from tests.helpers import tune
@@ -97,3 +98,31 @@ def test_so_are_those_that_the_kernel_finds_on_its_way():
         for bad, cause in [(order * 10**6, "index into"), (order * 0, "divisor is zero")]:
             with pytest.raises((ValueError, RuntimeError), match=cause):
                 built["main"](x, bad, flipped, shares)
+
+
+def test_sparse_rows_are_tuned_on_valid_examples_only():
+    x, starts = te.placeholder((9, 4), name="x"), te.placeholder((5,), "int32", "starts")
+
+    def element(i, j):
+        k = te.reduce_axis((starts[i], starts[i + 1]))
+        return te.sum(x[k, j], k)
+
+    state, rows = te.placeholder((4, 4)), te.compute((4, 4), element, "rows")
+    step = te.compute((4, 4), lambda t, j: state[t - 1, j] * 0.5 + rows[t, j])
+    workload = [x, starts, te.scan(te.compute((1, 4), lambda t, j: rows[t, j]), step, state)]
+    data, valid, beyond = (
+        torch.randn(9, 4),
+        *torch.tensor([[0, 2, 2, 6, 9], [0, 2, 2, 6, 10]]).int(),
+    )
+    with pytest.raises(harl.HarlError, match="values of starts decide"):
+        tune(workload, max_trials=0)
+    with pytest.raises(harl.HarlError, match=r"index into x .* starts holds values from 0 to 10"):
+        tune(workload, max_trials=0, inputs=[data, beyond])
+
+    kernel = tune(workload, max_trials=0, inputs=[data, valid]).build()["main"]
+    kernel(data, valid, out := torch.full((4, 4), 7.0))
+    decays = (0.5 ** (torch.arange(4)[:, None] - torch.arange(4))).tril()
+    sums = torch.stack([each.sum(0) for each in data.split([2, 0, 4, 3])])
+    torch.testing.assert_close(out, decays @ sums)
+    with pytest.raises(ValueError, match="index into x"):
+        kernel(data, beyond, out)

@@ -89,8 +89,8 @@ class Expressions:
                     request = stack[-1][1].send(value)  # type: ignore[arg-type]
                     break
                 except StopIteration as stop:
-                    (node, *manner), value = stack.pop()[0], as_index(stop.value)
-                    self._known[(identity(node), *manner)] = node, value
+                    (node, guarded, narrow), value = stack.pop()[0], as_index(stop.value)
+                    self._known[identity(node), guarded, narrow] = node, value
             else:
                 assert value is not None
                 return value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -58,9 +57,10 @@ class Statements:
 
     def _declare(self, buffer: tirx.Buffer, loops: tuple[Var, ...]) -> Buffer:
         """A buffer that is allocated inside loops gets a dimension for each of them."""
-        given = str(buffer.name)
-        names = (f"{given}_{number}" if number else given for number in itertools.count())
-        self._names.add(name := next(each for each in names if each not in self._names))
+        name = given = str(buffer.name)
+        while name in self._names:
+            name = f"{given}_{len(self._names)}" if name == given else f"{name}_"
+        self._names.add(name)
         shape = *(each.extent for each in loops), *map(self.expressions.index, buffer.shape)
         if any(each.free - self.sizes.keys() or loads_in([each]) for each in shape):
             raise UnsupportedError(
@@ -95,11 +95,11 @@ class Statements:
             self._block(node, loops, test)
         elif isinstance(node, tirx.IfThenElse):
             chosen = self.expressions.read(node.condition)
-            for case, holds in ((node.then_case, chosen), (node.else_case, ~chosen)):
-                if case is not None:
-                    with self._evaluated([chosen], loops):
+            with self._evaluated([chosen], loops):
+                for case, holds in ((node.then_case, chosen), (node.else_case, ~chosen)):
+                    if case is not None:
                         self._read(case, loops, test & holds)
-                    self._close()
+                        self._close()
         elif isinstance(node, tirx.SeqStmt):
             self._read(node, loops, test)
         elif not (isinstance(node, tirx.Evaluate) and isinstance(node.value, tirx.IntImm)):
