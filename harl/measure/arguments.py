@@ -19,7 +19,7 @@ from harl.search_policies.sketches.contraction import fuses_safely
 from harl.sizes.ranges import Sizes, measured_in, resized
 from harl.tir.blocks import blocks_of, find, identity
 from harl.tir.hazards import Arithmetic
-from harl.tir.reader import program_of
+from harl.tir.reader.functions import program_of
 from harl.tir.variables import Variables
 
 

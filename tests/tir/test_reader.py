@@ -12,7 +12,7 @@ from harl.kernels.evaluator import evaluate
 from harl.kernels.expr import TRUE, Reduction, nodes
 from harl.kernels.program import Fold, Scatter, UnsupportedError
 from harl.tir.operator import operator_of
-from harl.tir.reader import program_of
+from harl.tir.reader.functions import program_of
 
 RNG = np.random.default_rng(5)
 

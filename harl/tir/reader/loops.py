@@ -13,6 +13,7 @@ from harl.kernels.expr import LARGEST, TRUE, Buffer, Expr, Var, axis, every, ind
 from harl.kernels.program import UnsupportedError, conjuncts, loads_in
 from harl.tir.blocks import identity
 from harl.tir.reader.expressions import Expressions, checked_type, stored
+from harl.tir.seals import type_of
 from harl.tir.variables import Variables
 
 _KINDS = {"While": "a while loop", "Evaluate": "a call that writes memory, such as a sort"}
@@ -38,7 +39,7 @@ class Write:
 
 class Statements:
     def __init__(self, func: tirx.PrimFunc) -> None:
-        self.expressions, self._names = Expressions(), set[str]()
+        self.expressions, self._names = Expressions(type_of, identity), set[str]()
         self.writes: list[Write] = []
         self.sizes: dict[Var, int] = {}
         self._is_open = False

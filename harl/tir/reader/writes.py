@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from harl.core.dtypes import extremes
 from harl.kernels.expr import (
@@ -25,7 +26,9 @@ from harl.kernels.expr import (
 )
 from harl.kernels.program import ASSOCIATIVE, UnsupportedError, conjuncts, guarded, loads_in
 from harl.tir.reader.indices import inside
-from harl.tir.reader.loops import Write
+
+if TYPE_CHECKING:  # `reduced` also serves TVM 0.19, which can't import this.
+    from harl.tir.reader.loops import Write
 
 
 class Solved:
