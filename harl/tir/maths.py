@@ -15,13 +15,18 @@ from harl.tir.blocks import find
 from harl.tir.operations import Node, Operations
 from harl.tir.seals import sealed, sealed_test
 
+_LARGEST_TREE = 300_000
+"""TVM's code generator substitutes each `Let` into its uses, so the time to build nested functions
+grows exponentially. One that would have more nodes than this stays a call of the C library."""
+
 
 def with_vector_maths(mod: tvm.IRModule) -> tvm.IRModule:
     """Schedule first: TVM's rules would take a polynomial for cheap, and compute it twice."""
     mod = mod.clone()
     for name, func in list(mod.functions_items()):
         if isinstance(func, tirx.PrimFunc) and not _is_emulated(func):
-            mod[name] = func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _replaced)))
+            replace = functools.partial(_replaced, {})
+            mod[name] = func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, replace)))
     return mod
 
 
@@ -35,14 +40,23 @@ def _is_emulated(func: tirx.PrimFunc) -> bool:
     return any(dtype.startswith(("bfloat", "float8")) for dtype in loaded)
 
 
-def _replaced(call: Expr) -> Expr:
+def _replaced(sizes: dict[Expr, int], call: Expr) -> Expr:
+    """`sizes` has the nodes of each earlier replacement, written out as a tree."""
     name = str(getattr(call.op, "name", "")).rpartition(".")[2]
     operands = list(call.args)
     if name == "call_pure_extern":
         name = str(operands.pop(0).value).removesuffix("f")
     if name not in maths.FORMS or str(call.ty.dtype) != "float32":
         return call
-    return _Lets().converted(maths.FORMS[name], *operands)
+    inner = (sum(sizes.get(let.var, 0) for let in find(x, tirx.Let)) for x in operands)
+    size: dict[expr.Expr, int] = {expr.Var("x", "float32"): n + 1 for n in inner}
+    for node in expr.nodes([maths.FORMS[name](*size)]):
+        size.setdefault(node, 1 + sum(size[each] for each in node.args))
+    if size[node] > _LARGEST_TREE:
+        return call
+    result = _Lets().converted(maths.FORMS[name], *operands)
+    sizes[result.var] = size[node]
+    return result
 
 
 class _Lets(Operations):

@@ -81,3 +81,15 @@ def test_each_rarer_function_is_vector_code_that_is_right_to_one_unit(name):
         )
     np.testing.assert_allclose(actual, exact, 2**-23, 2e-45)
     assert (np.signbit(actual) == np.signbit(exact))[~np.isnan(exact)].all()
+
+
+def test_deeply_nested_functions_build():
+    values = np.linspace(-3, 3, 16, dtype="float32")
+    x = te.placeholder(values.shape)
+    y = te.compute(x.shape, lambda i: te.log(te.exp(te.sin(te.exp(te.tanh(x[i]))))))
+    built = tvm.tirx.build(
+        with_vector_maths(tvm.IRModule({"main": te.create_prim_func([x, y])})), "llvm"
+    )
+    tensors = [tvm.runtime.tensor(values) for _ in "xy"]
+    built["main"](*tensors)
+    np.testing.assert_allclose(tensors[1].numpy(), np.sin(np.exp(np.tanh(values))), 1e-5)
