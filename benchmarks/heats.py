@@ -20,18 +20,26 @@ from benchmarks.turns import paired
 
 TOLERANCE = 1e-3
 """Of an element, plus the output's root mean square."""
+ALLOWANCE_S = 900
+"""Beyond HARL's budget, for the peers' compilation and the timing."""
 Times = Mapping[str, list[float]]
 """The seconds of a call, for each side in each round."""
 
 
-def heat_result(module: str, *arguments: object, path: Path) -> Any:
-    """What a module's command writes to the path that is its last argument, unless it is there.
+def heat_result(module: str, *arguments: object, seconds: float, path: Path) -> Any:
+    """The result in `path`. If there is none, a module's command is run to write it.
 
-    A command that fails stores nothing, so a race that is continued runs it again.
+    Its last arguments are HARL's `seconds` and the path. A command that fails or hangs stores
+    nothing, so a race that is continued runs it again.
     """
-    command = [sys.executable, "-m", module, *map(str, arguments), str(path)]
-    if not path.exists() and (status := subprocess.run(command).returncode):
-        return {"failure": f"Failed with exit status {status}"}
+    command = [sys.executable, "-m", module, *map(str, (*arguments, seconds, path))]
+    try:
+        if not path.exists():
+            subprocess.run(command, check=True, timeout=seconds + ALLOWANCE_S)
+    except subprocess.CalledProcessError as error:
+        return {"failure": f"Failed with exit status {error.returncode}"}
+    except subprocess.TimeoutExpired as error:
+        return {"failure": f"Stopped after {error.timeout:.0f} s"}
     return json.loads(path.read_text())
 
 

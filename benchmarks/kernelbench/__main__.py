@@ -36,7 +36,7 @@ def main(clone: Path, numbers: tuple[int, ...], seconds: float, folder: Path | N
         name = files[number].stem
         path = result_path(folder, name, seconds)
         results[name] = heats.heat_result(
-            "benchmarks.kernelbench.heat", files[number], seconds, path=path
+            "benchmarks.kernelbench.heat", files[number], seconds=seconds, path=path
         )
         ratios.append(heats.speed_over(results[name].get("seconds", {}), list(ENGINES)))
         rows.append([name, heats.ratio_cell(ratios[-1]), *_cells(results[name])])

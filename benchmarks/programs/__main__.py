@@ -48,7 +48,9 @@ def main(
     for name in programs:
         peers = ["--halide"] * (name in pipelines) + ["--metaschedule"] * metaschedule
         path = result_path(folder, name, seconds, *peers)
-        results[name] = heat_result("benchmarks.programs.heat", *peers, name, seconds, path=path)
+        results[name] = heat_result(
+            "benchmarks.programs.heat", *peers, name, seconds=seconds, path=path
+        )
         click.echo(" ".join(filter(None, row(name, results[name]))), err=True)
     click.echo(f"{machine_name(target)}\n\n{report(results)}\n")
     report_failures(results)

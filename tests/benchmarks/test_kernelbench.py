@@ -40,7 +40,7 @@ def test_a_problem_is_the_same_at_each_load_and_in_onnx_runtime(clone):
 def test_the_multiples_of_six_are_raced_unless_others_are_named(clone, monkeypatch, numbers, raced):
     times = {"HARL": [1.0], "Eager": [4.0], "Inductor": [3.0], "ONNX Runtime": [2.0]}
     result = {"seconds": times, "ready_s": 1, "trials": 0, "kernels": []}
-    monkeypatch.setattr(heats, "heat_result", lambda *_, path: result)
+    monkeypatch.setattr(heats, "heat_result", lambda *_, seconds, path: result)
     monkeypatch.setattr(command, "this_cpu", lambda: {"mcpu": "generic", "num-cores": 1})
     done = CliRunner().invoke(command.main, [str(clone), *numbers, "--folder", str(clone / "race")])
     rows = [line for line in done.stdout.splitlines() if "_Linear | 2.00 |" in line]

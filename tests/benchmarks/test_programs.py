@@ -47,12 +47,12 @@ def test_a_ratio_is_over_the_fastest_peer_and_a_mean_says_how_many_it_covers():
 
 def test_a_failed_heat_is_reported_and_not_stored(tmp_path):
     path = tmp_path / "result.json"
-    result = heats.heat_result("no_such_module", path=path)
+    result = heats.heat_result("no_such_module", seconds=0, path=path)
     assert not path.exists()
     with pytest.raises(ClickException, match="leave out blur"):
         heats.report_failures({"blur": result})
     path.write_text('{"trials": 3}')
-    assert heats.heat_result("no_such_module", path=path) == {"trials": 3}
+    assert heats.heat_result("no_such_module", seconds=0, path=path) == {"trials": 3}
 
 
 @pytest.mark.parametrize(("wrong", "right"), [(1.01, 1.0), (float("nan"), 1.0), (10_001, 10_000)])
