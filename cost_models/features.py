@@ -14,15 +14,17 @@ import numpy as np
 
 from harl.core.attention import Attention
 from harl.core.blocking import Problem
+from harl.core.gpu_tiles import Matmul, Reduction
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Head, Ints, Sketch
 from harl.core.stagewise import Stagewise
-from harl.cost_models.cpu import attention, blocked, stagewise
+from harl.cost_models.cpu import attention, blocked, plans, stagewise
 from harl.cost_models.cpu import features as cpu_features
 from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.gpu import generated
 from harl.cost_models.gpu.features import GpuFeatures
 from harl.cost_models.pretrained import correction
+from harl.kernels.plan import Knobs
 
 OTHER_KNOBS = 4
 REGISTER_TILE = slice(1, 3)
@@ -65,11 +67,13 @@ class Featuriser:
             self._columns = [*range(REGISTER_TILE.stop), *range(STAGES_WIDTH, WIDTH)]
             if isinstance(sketch.problem, Problem):
                 self._estimate = blocked.BlockedFeatures(sketch.problem, hardware)
+            elif isinstance(sketch.problem, Knobs):
+                self._estimate = plans.PlanFeatures(sketch.problem, hardware)
             elif isinstance(sketch.problem, Stagewise):
                 self._estimate = partial(stagewise.estimate, sketch.problem, hardware)
             elif isinstance(sketch.problem, Attention):
                 self._estimate = partial(attention.estimate, sketch.problem, hardware)
-            elif hardware.gpu is not None:
+            elif isinstance(sketch.problem, Matmul | Reduction) and hardware.gpu is not None:
                 self._estimate = partial(generated.estimate, sketch.problem, hardware.gpu)
             return
         self._others = [c.slot for c in sketch.choices if c.head is Head.OTHER][:OTHER_KNOBS]

@@ -65,6 +65,29 @@ class BlockedCosts:
 
 
 @dataclass(frozen=True)
+class PlanCosts:
+    """The cycles for each event in a plan's kernel."""
+
+    bound: float = 1.0  # A cycle of the arithmetic, the loads or the latency, whichever is longest.
+    load: float = 0.08
+    spill: float = 0.8  # Of a register, in one step.
+    iteration: float = 0.3  # Of an innermost loop.
+    loop: float = 3.0  # Entering a reduction's loop.
+    resume: float = 2.5  # Storing an accumulator after a block of its reduction, and loading it.
+    tile: float = 2.0  # Starting a register tile.
+    call: float = 12.0  # Starting a stage's region.
+    near_line: float = 0.3  # From the second cache.
+    far_line: float = 1.0  # From beyond it.
+    memory_line: float = 4.0  # From beyond the third.
+    stall: float = 1.0  # A cycle by which those transfers outlast the arithmetic.
+    run: float = 6.0  # A new stretch of lines, which the hardware's prefetcher has to find.
+    decode: float = (
+        0.3  # A cycle of `bound`, in code as large as the cache of decoded instructions.
+    )
+    launch: float = 5000.0  # Waking the other threads.
+
+
+@dataclass(frozen=True)
 class GpuSettings:
     """One multiprocessor of a recent NVIDIA GPU. None of these is fitted to a timing."""
 
@@ -111,6 +134,7 @@ class ModelSettings:
 
 CPU = CpuSettings()
 BLOCKED = BlockedCosts()
+PLAN = PlanCosts()
 GPU = GpuSettings()
 REGISTERS = RegisterCosts()
 MODEL = ModelSettings()

@@ -15,11 +15,6 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from harl.core.attention import Attention
-from harl.core.blocking import Problem
-from harl.core.gpu_tiles import Matmul, Reduction
-from harl.core.stagewise import Stagewise
-
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating]
 Mask = NDArray[np.bool_]
@@ -188,8 +183,10 @@ class Sketch:
     limits: tuple[Limit, ...] = ()
     buffers: int = 1
     """The copies of each shared tile that a software pipeline keeps."""
-    problem: Problem | Stagewise | Attention | Matmul | Reduction | None = None
-    """In place of the stages, for a generated kernel. Its slots are that problem's knobs."""
+    problem: object = None
+    """In place of the stages, what the cost model needs to know of a generated kernel."""
+    starts: tuple[tuple[int, ...], ...] = ()
+    """Decision vectors that are known to be promising."""
 
     @property
     def width(self) -> int:

@@ -259,6 +259,14 @@ def every(tests: Iterable[Expr]) -> Expr:
     return functools.reduce(Expr.__and__, tests, TRUE)
 
 
+def flat(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """An element's number in a dense array."""
+    number = index(0)
+    for each, size in zip(indices, shape, strict=True):
+        number = number * size + each
+    return number
+
+
 def terms_of(x: Expr) -> tuple[dict[Expr, int], int]:
     """An index as the coefficient of each of its terms, and a constant."""
     if x.op == "linear":

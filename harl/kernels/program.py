@@ -160,10 +160,10 @@ def guarded_load(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     ends = [
         end for i, size in zip(indices, buffer.shape, strict=True) for end in (-1 - i, i - size)
     ]
-    return load(buffer, indices, every(end < 0 for end in ends if _highest(end).high >= 0))
+    return load(buffer, indices, every(end < 0 for end in ends if highest(end).high >= 0))
 
 
-def _highest(x: Expr) -> Expr:
+def highest(x: Expr) -> Expr:
     """An upper bound in which the symbolic extents of its axes can cancel."""
     terms, constant = terms_of(x)
 

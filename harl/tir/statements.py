@@ -258,7 +258,10 @@ class Printer(Operations):
         """As an expression of the symbolic sizes, since TVM moves allocations outwards."""
         if (compute := self._definitions.get(value)) is None:
             return self._threads[0].values[value] if value.constant is None else self.read(value)
-        return getattr(self.tir, NODES[compute.op])(*map(self._size, compute.operands))
+        a, b = map(self._size, compute.operands)
+        if compute.op in ("shr", "and"):  # By a power of two. TVM can't bound these.
+            return a // 2 ** int(b) if compute.op == "shr" else a % (int(b) + 1)
+        return getattr(self.tir, NODES[compute.op])(a, b)
 
     def _place(self, address: Address, lanes: int) -> Node:
         tir, base = self.tir, address.base

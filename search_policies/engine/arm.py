@@ -27,6 +27,7 @@ class Arm:
         self._tried: set[bytes] = set()
         self._elites: list[tuple[float, tuple[int, ...]]] = []
         self.shortlist = np.zeros((0, sketch.width), np.int64)
+        self.starts = np.array(sketch.starts, np.int64).reshape(len(sketch.starts), sketch.width)
         self.described = self.describe(sketch.outermost()[None])[:0]
         self.scores: Floats = np.zeros(0)
         self.origins: list[Origin] = []

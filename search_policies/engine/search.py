@@ -63,7 +63,7 @@ class Search(Generic[Candidate]):
         self._update: Update | None = None
         with learners.alone():
             for arm in self._arms:
-                arm.consider({arm.fresh_origin: arm.fresh(learners.rng)})
+                arm.consider({Origin.CLIMB: arm.starts, arm.fresh_origin: arm.fresh(learners.rng)})
                 self._climb(arm)
         promise = np.array([arm.scores.max(initial=-1e9) for arm in self._arms])
         shares = np.exp(promise - promise.max(initial=-1e9))

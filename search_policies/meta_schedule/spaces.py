@@ -12,6 +12,7 @@ from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
+from harl.search_policies.sketches.cpu.plans import plan_sketches
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
 from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
 from harl.tir.blocks import blocks_of
@@ -43,7 +44,7 @@ def sketches_for(
     """Those that `harl.tune` searches. A rule of TVM's that raises costs only its own sketches."""
     # A trace tiles only fixed extents, and would hold all of attention's scores.
     if is_varying(mod["main"]) or ATTENTION_KEY in mod["main"].attrs:
-        return list(generated_sketches(mod, hardware, 0))
+        return _with_generated([], mod, hardware)
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
     contexts = stock_contexts(mod, target)
@@ -55,7 +56,15 @@ def sketches_for(
             sketches += sketches_of(context, new, hardware, len(sketches))
     ours = added_spaces(mod, target, hardware)
     sketches += sketches_of(contexts[0], ours, hardware, len(sketches))
-    return [*sketches, *generated_sketches(mod, hardware, len(sketches))]
+    return _with_generated(sketches, mod, hardware)
+
+
+def _with_generated(
+    traces: Sequence[TraceSketch], mod: tvm.IRModule, hardware: Hardware
+) -> list[AnySketch]:
+    sketches = [*traces, *generated_sketches(mod, hardware, len(traces))]
+    is_planned = hardware.gpu is None and ATTENTION_KEY not in mod["main"].attrs
+    return [*sketches, *(plan_sketches(mod, hardware, len(sketches)) if is_planned else ())]
 
 
 def our_sketches(

@@ -13,6 +13,7 @@ from harl.search_policies.sketches.cpu.attention import (
     attention_sketches,
 )
 from harl.search_policies.sketches.cpu.generated.sketch import CpuSketch, cpu_kernel, cpu_sketches
+from harl.search_policies.sketches.cpu.plans import PlanSketch, plan_kernel
 from harl.search_policies.sketches.cpu.stagewise import (
     StagewiseSketch,
     stagewise_kernel,
@@ -22,7 +23,7 @@ from harl.search_policies.sketches.gpu.sketch import GpuSketch, gpu_kernel, gpu_
 from harl.tir import traces
 from harl.tir.variables import is_varying
 
-GeneratedSketch = CpuSketch | StagewiseSketch | AttentionSketch | GpuSketch
+GeneratedSketch = PlanSketch | CpuSketch | StagewiseSketch | AttentionSketch | GpuSketch
 
 
 def generated_sketches(
@@ -43,7 +44,7 @@ def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     """The schedule that any stored trace makes."""
     if generated_text(trace) is None:
         return traces.replay(mod, trace)
-    for written in (cpu_kernel, stagewise_kernel, attention_kernel, gpu_kernel):
+    for written in (plan_kernel, cpu_kernel, stagewise_kernel, attention_kernel, gpu_kernel):
         if schedule := written(mod, trace):
             return schedule
     raise traces.TraceError("Its trace describes no kernel that this HARL can write.")

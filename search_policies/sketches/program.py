@@ -22,7 +22,7 @@ from harl.search_policies.sketches.contraction import (
 from harl.search_policies.sketches.inlining import begin
 from harl.search_policies.sketches.settings import GENERATED
 from harl.sizes.ranges import Sizes
-from harl.tir.blocks import Block, blocks_of, find, identity, limit
+from harl.tir.blocks import DIVISIONS, Block, blocks_of, constant, find, identity, limit
 from harl.tir.dot_products import BYTES_KEY
 
 _REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
@@ -110,7 +110,7 @@ def structure_of(mod: tvm.IRModule) -> list[Block]:
 
 def program_of(mod: tvm.IRModule) -> Program | None:
     """None for any other program, and for one whose stages can't each run in any order."""
-    given = structure_of(mod)
+    given = structure_of(mod := _with_plain_indices(mod))
     sums = [block for block in given if any(block.reductions)]
     if len(sums) != 1 or not is_dataflow(mod["main"], given):
         return None
@@ -128,6 +128,25 @@ def program_of(mod: tvm.IRModule) -> Program | None:
     if after and apart.only_for(after[0], _written(main)) and _keeps_places(after[0], main):
         return Program(apart.func, before, main, contraction, after[0], after[1:])
     return apart
+
+
+def _with_plain_indices(mod: tvm.IRModule) -> tvm.IRModule:
+    """An index such as `co // 64 * 32 + ci`, of a convolution with one group, is just `ci`."""
+    analyzer = tvm.sym.Analyzer()
+    for axis in (each for block in blocks_of(mod) for each in block.axes):
+        if constant(axis.dom.extent) > 1:
+            analyzer.bind(axis.var, axis.dom, True)
+
+    def plain(index: Expr) -> Expr:
+        new = analyzer.simplify(index) if find(index, DIVISIONS) else index
+        return index if find(new, DIVISIONS) else new
+
+    def load(old: Expr) -> Expr:
+        return old.source[tuple(map(plain, old.indices))] if find(old.indices, DIVISIONS) else old
+
+    func = mod["main"]
+    body = tvm_ffi.structural_map(func.body, (tvm.ir.TensorLoad, load))
+    return tvm.IRModule({"main": func.with_body(body)})
 
 
 def at(block: Block, expr: Expr, axes: Mapping[int, Index]) -> Expr:

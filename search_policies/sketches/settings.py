@@ -46,6 +46,18 @@ class GeneratedSettings:
 
 
 @dataclass(frozen=True)
+class StructureSettings:
+    effort: int = 300  # The stages that are judged for one program, in about a second.
+    most: int = 6  # The structures that become sketches.
+    within: float = 1.6  # One that is estimated to be so much slower than the best gets none.
+    start_within: float = 3.0  # And one that starts this much slower is not improved.
+    vector_axes: int = 3  # That are tried for a stage.
+    pack_from: float = 4.0  # Uses of each element, from which packing an operand may pay.
+    rounds: int = 6  # Of the descent on a group's knobs.
+    tilings: int = 96  # Random ones, in each of its rounds.
+
+
+@dataclass(frozen=True)
 class GpuKnobSettings:
     """The values of a GPU's knobs. Stored kernels are held to them, so none may go."""
 
@@ -68,5 +80,6 @@ class GpuKnobSettings:
 
 GPU_KNOBS = GpuKnobSettings()
 GENERATED = GeneratedSettings()
+STRUCTURES = StructureSettings()
 RULES = RuleSettings()
 TILES = TileSettings()

@@ -1,0 +1,208 @@
+"""The instructions of a stage's register tile, and the cycles that they take."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from harl.core.hardware import Hardware
+from harl.core.sketch import Floats, Ints
+from harl.cost_models.settings import CPU
+from harl.kernels.cpu.memory import NEAR
+from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, load, nodes, substituted
+from harl.kernels.plan import MemberPlan
+from harl.kernels.program import Program
+from harl.kernels.regions import Reach, reach_of
+from harl.kernels.structure import Layout, Member, lane_axes
+from harl.kernels.work import instructions, mean_extents, scatter_of, with_loops
+
+_ARITHMETIC, _LOADS, _STORES, _HELD, _ACCUMULATORS, _BY_ROWS, _BY_STEPS = range(7)
+"""What is counted. The last two are vectors that are transposed, among rows or among steps."""
+_ROW, _VECTOR, _SHARED = 1, 2, 4
+"""The bits of a node's class: it differs from row to row, or from vector to vector; or it is shared
+by the unrolled steps of the reduction around its own."""
+_WINDOW = 32
+"""The steps of a loop that a core can overlap with the next loop's."""
+
+
+@dataclass
+class _Body:
+    """The steps of the reductions that share their loops, or what lies outside all of them."""
+
+    depth: int
+    steps: float = 1
+    """For one register tile."""
+    innermost: float = 1
+    latency: float = 0
+    counts: Floats = field(default_factory=lambda: np.zeros((7, 8)))
+
+
+class TileCost(NamedTuple):
+    """Of one register tile, for each plan of a batch."""
+
+    events: dict[str, Floats]
+    code_size: Floats
+
+
+class Instructions:
+    """`layout` gives that of each buffer that the member reads."""
+
+    def __init__(
+        self, program: Program, member: Member, layouts: Mapping[Buffer, Layout | None]
+    ) -> None:
+        self._program, self._member, self._layouts = program, member, layouts
+        stage, style, values = member.stage, member.style, member.interior.values
+        self._across = lane_axes(stage, style)
+        self._row = None if style.row is None else stage.axes[style.row]
+        self._bodies: dict[object, _Body] = {}
+        # A stencil's next row needs much of what this one has computed.
+        ahead = [] if self._row is None else substituted(values, {self._row: self._row + 1})
+        self._reused = set(nodes(ahead))
+        self._users = defaultdict[Expr, list[Expr]](list)
+        for node, _ in (every := list(with_loops(values))):
+            for each in node.args:
+                self._users[each].append(node)
+        for node, loops in every:
+            self._count(node, loops)
+        for output in stage.outputs:
+            place = load(output, stage.axes)
+            self._access(place, self._body(()), self._class(place, ()) | _ROW, _STORES)
+        if stage.scan is not None:
+            self._body(()).latency = 2 * CPU.accumulate_cycles
+
+    def __call__(
+        self,
+        plan: MemberPlan,
+        rows: Floats,
+        vectors: Floats,
+        blocks: Ints | int,
+        hardware: Hardware,
+    ) -> TileCost:
+        """`rows` and `vectors` are a tile's on average, peeled ones included. Its reductions are
+        taken in so many `blocks`."""
+        along, lanes, one = self._member.style.along, self._member.lanes, np.ones(len(rows))
+        widths = one if along else vectors
+        classes = np.array([one, rows, widths, rows * widths])
+        largest = np.array([one, plan.rows, plan.vectors, plan.rows * plan.vectors])
+        events: dict[str, Floats] = defaultdict(lambda: 0 * one)
+        size = 0 * one
+        for body in self._bodies.values():
+            outer = plan.unroll[0] if body.depth > 1 else one
+            unroll = plan.unroll[body.depth > 1] if body.depth else one
+            unroll = plan.vectors if along and body.depth == 1 else unroll
+            counts = body.counts[:, :4] @ classes + body.counts[:, 4:] @ classes / outer
+            arithmetic, loads = counts[_ARITHMETIC], counts[_LOADS] + 2 * counts[_STORES]
+            for kind, run in ((_BY_ROWS, plan.rows), (_BY_STEPS, unroll)):
+                if body.counts[kind].any():
+                    rounds = np.minimum(np.floor(np.log2(run)), math.log2(lanes))
+                    parts = lanes / 2**rounds * (1 + (run % 2**rounds > 0))
+                    arithmetic = arithmetic + counts[kind] * (rounds + parts - 1)
+                    loads = loads + counts[kind] * parts * 1.5
+            latency = body.latency / (unroll if along and body.depth == 1 else outer)
+            bound = np.maximum(arithmetic / CPU.arithmetic_pipes, loads / CPU.load_pipes)
+            held = body.counts[[_HELD, _ACCUMULATORS], :4] + body.counts[[_HELD, _ACCUMULATORS], 4:]
+            operands = np.minimum(
+                held[0, _ROW] * plan.rows * outer, held[0, _VECTOR] * plan.vectors
+            )
+            live = held[1] @ largest * outer + operands + held[0, 0] + 1
+            events["bound"] += body.steps * np.maximum(bound, latency)
+            if body.depth == 1:
+                events["resume"] += held[1] @ classes * (blocks - 1)
+                events["loop"] += blocks - 1
+            events["load"] += body.steps * loads
+            events["spill"] += body.steps / outer * np.maximum(live - hardware.registers, 0)
+            events["iteration"] += body.steps / outer / unroll
+            events["loop"] += body.steps / outer / body.innermost * (body.innermost > unroll)
+            size = size + (arithmetic + loads) * outer * unroll
+        return TileCost(events, size)
+
+    def _body(self, loops: tuple[Expr, ...]) -> _Body:
+        extents = [mean_extents(self._program, each) or [1] for each in loops]
+        if extents and Reduction.of(loops[0]).axes[-1:] and loops[0].value[0][-1] in self._across:
+            extents[0][-1] = math.ceil(extents[0][-1] / self._member.lanes)
+        steps = math.prod(n for each in extents for n in each)
+        body = _Body(len(loops), steps, max(extents[-1][-1], 1) if extents else 1)
+        return self._bodies.setdefault(tuple(map(tuple, extents)), body)
+
+    def _class(self, node: Expr, loops: tuple[Expr, ...]) -> int:
+        """An accumulator differs wherever its reduction does."""
+        free = node.free.union(*(each.free for each in loops if node.free & set(each.value[1])))
+        is_shared = len(loops) > 1 and free.isdisjoint(loops[0].value[0])
+        by_rows = self._row in free and node not in self._reused
+        return _ROW * by_rows + _VECTOR * bool(free & self._across) + _SHARED * is_shared
+
+    def _count(self, node: Expr, loops: tuple[Expr, ...]) -> None:
+        body, kind = self._body(loops), self._class(node, loops)
+        if node.op == "reduce":
+            self._reduction(node, loops, kind)
+        elif node.op == "load":
+            self._access(node, body, kind, _LOADS)
+        elif node.dtype != INDEX or (kind & _VECTOR and node.op != "linear"):
+            body.counts[_ARITHMETIC, kind] += instructions(node)
+        if node.op not in ("const", "var", "reduce") and node.dtype != INDEX:
+            wider = any(self._class(user, loops) & 3 > kind & 3 for user in self._users[node])
+            body.counts[_HELD, kind] += wider
+
+    def _reduction(self, node: Expr, loops: tuple[Expr, ...], kind: int) -> None:
+        reduction, inner, outer = Reduction.of(node), self._body((*loops, node)), self._body(loops)
+        is_spread = not loops and not self._across.isdisjoint(reduction.axes)
+        inner.counts[_ACCUMULATORS, kind | _VECTOR * is_spread] += len(reduction.starts)
+        outer.counts[_ARITHMETIC, kind] += 1 + is_spread * 3 * math.log2(self._member.lanes)
+        chain: dict[Expr, float] = dict.fromkeys(reduction.accumulators, 0)
+        for each in nodes(reduction.updates):
+            if before := [chain[x] for x in each.args if x in chain]:
+                is_slow = each.op in ("add", "mul", "fma") and "float" in each.dtype
+                chain[each] = max(before) + (CPU.accumulate_cycles if is_slow else 2)
+        latency = max(chain.values()) * min(inner.innermost / _WINDOW + 0.5, 1)
+        inner.latency = max(inner.latency, latency)
+        if (fold := reduction.updates[0]).op == "add" and fold.args[1].op == "mul":
+            inner.counts[_ARITHMETIC, self._class(fold, (*loops, node))] -= instructions(fold)
+        if scatter_of(self._member.stage):
+            inner.counts[[_LOADS, _STORES], kind] += 1
+
+    def _access(self, node: Expr, body: _Body, kind: int, counted: int) -> None:
+        counts, lanes = body.counts, self._member.lanes
+        counts[_ARITHMETIC, kind] += node.args[0] is not TRUE
+        if node.free.isdisjoint(self._across):
+            counts[counted, kind] += 1
+            return
+        stride = self._stride(node, lambda each: each in self._across)
+        if stride == 1:
+            counts[counted, kind] += 1 + self._crosses_lines(node) * lanes / 16
+        elif stride < NEAR and counted == _LOADS and node.args[0] is TRUE:
+            counts[_LOADS, kind] += max(stride, 1)
+            counts[_ARITHMETIC, kind] += max(stride - 1, 1)
+        elif stride < math.inf and self._stride(node, lambda each: each is self._row) == 1:
+            counts[_BY_ROWS, kind] += 1
+        elif stride < math.inf and self._stride(node, self._is_innermost_step) == 1:
+            counts[_BY_STEPS, kind] += 1
+        else:
+            counts[[_ARITHMETIC, counted], kind] += lanes * (1 + (stride == math.inf))
+
+    def _is_innermost_step(self, axis: Var) -> bool:
+        return any(axis in each.axes[-1:] for depth in self._member.reductions for each in depth)
+
+    def _stride(self, node: Expr, moves: Callable[[Var], bool]) -> float:
+        """The elements from one index of these axes to the next. Infinite for a gather."""
+        known = {each: Reach(((0, 1),)) for each in node.free if moves(each)}
+        stride, pitch, shape = 0.0, 1, node.value.shape
+        for number in reversed(self._layouts[node.value] or range(len(shape))):
+            if not (index := node.args[1 + number]).free.isdisjoint(known):
+                stride += float(reach_of(index, known).slope(0) or math.inf) * pitch
+            pitch *= self._program.typical(shape[number])
+        return stride
+
+    def _crosses_lines(self, node: Expr) -> bool:
+        """Whether its vectors may start anywhere. The rows of a scratch buffer are aligned."""
+        layout, lanes, shape = self._layouts[node.value], self._member.lanes, node.value.shape
+        last = (layout or range(len(shape)))[-1]
+        (offset,) = substituted(
+            [node.args[1 + last]], {each: each * lanes for each in self._across}
+        )
+        is_uneven = not layout and len(shape) > 1 and (shape[last] % lanes).high > 0
+        return is_uneven or (offset % lanes).high > 0

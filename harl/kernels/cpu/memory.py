@@ -1,0 +1,278 @@
+"""The loads and stores of a register tile.
+
+Adjacent lanes are one instruction. Lanes that lie a few elements apart are shuffled out of whole
+vectors. Where lanes lie far apart but the tile's rows are adjacent, a block is transposed. Only
+what is left is moved lane by lane.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from harl.kernels.cpu.builder import Builder, Lane, lane_of
+from harl.kernels.expr import TRUE, Expr, flat, index, linear, nodes, select, substituted, terms_of
+from harl.kernels.nest import Address, Memory, Value
+
+NEAR = 4
+"""Lanes are shuffled out of whole vectors if they lie within this many of those."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where a buffer's elements lie. With no `pitches`, they lie as its shape says."""
+
+    memory: Memory
+    pitches: Sequence[Expr] = ()
+    origins: Sequence[Expr] = ()
+    ring: tuple[int, int] | None = None
+    """A dimension that wraps around, and after how many indices."""
+
+    def offset(self, shape: Sequence[Expr], indices: Sequence[Expr]) -> Expr:
+        if not self.pitches:
+            return flat(indices, shape)
+        places = [i - origin for i, origin in zip(indices, self.origins, strict=True)]
+        if self.ring:
+            places[self.ring[0]] = indices[self.ring[0]] % self.ring[1]
+        return linear((place * pitch, 1) for place, pitch in zip(places, self.pitches, strict=True))
+
+
+class _Lanes(NamedTuple):
+    """Each lane that is in use lies at `base` plus its own constant."""
+
+    memory: Memory
+    base: Expr
+    lane: Lane
+    offsets: tuple[int, ...]
+
+    @property
+    def stride(self) -> int | None:
+        first, *others = self.offsets
+        stride = others[0] - first if others else 1
+        return stride if all(x == first + n * stride for n, x in enumerate(others, 1)) else None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is known which lanes are in use."""
+        return self.lane.width.op == "const"
+
+
+class Accesses:
+    def __init__(self, builder: Builder, storages: Mapping[str, Storage]) -> None:
+        self._builder, self._storages = builder, storages
+        self._planned: dict[Expr, Callable[[], Value]] = {}
+        builder.load = self._load
+
+    def expect(self, values: Iterable[Expr]) -> None:
+        """These are computed next, so their loads may share instructions."""
+        self._planned, together = {}, defaultdict[object, dict[Expr, _Lanes]](dict)
+        for node in nodes(values, lambda each: not self._builder.knows(each)):
+            if node.op == "load" and node.args[0] is TRUE and not self._builder.knows(node):
+                lanes = self._lanes(node)
+                if lanes and lanes.is_whole and lanes.stride != 1:
+                    together[lanes[:3]][node] = lanes
+        for loads in together.values():
+            for block in _blocks(loads):
+                for number, node in enumerate(block):
+                    self._planned[node] = partial(self._column, block, loads[block[0]], number)
+            near = {
+                x: each for x, each in loads.items() if x not in self._planned and _is_near(each)
+            }
+            windows = _windows(near.values())
+            self._planned |= {x: partial(self._picked, each, windows) for x, each in near.items()}
+
+    def store(self, places: Sequence[Expr], values: Sequence[Expr]) -> None:
+        """Each place is given as a load. A value is stored as soon as it can be."""
+        builder, by_place = self._builder, dict(zip(places, values, strict=True))
+        together = defaultdict[object, dict[Expr, _Lanes]](dict)
+        for place in places:
+            if (lanes := self._lanes(place)) and lanes.is_whole and lanes.stride != 1:
+                together[lanes[:3]][place] = lanes
+        blocks = {
+            block[0]: (block, each[block[0]])
+            for each in together.values()
+            for block in _blocks(each)
+        }
+        for place in places:
+            if place in blocks:
+                block, first = blocks[place]
+                columns = [builder.value(by_place.pop(each)) for each in block]
+                self._store_block(first, [builder.spread(x, first.lane.lanes) for x in columns])
+            elif place in by_place and not any(place in block for block, _ in blocks.values()):
+                self._store(place, builder.value(by_place[place]))
+
+    def fresh(self, node: Expr) -> Value:
+        """A load that must see the stores before it."""
+        return self._load(node)
+
+    def _place(self, node: Expr) -> tuple[Memory, Expr]:
+        storage = self._storages[node.value.name]
+        return storage.memory, storage.offset(node.value.shape, node.args[1:])
+
+    def _lanes(self, node: Expr) -> _Lanes | None:
+        memory, offset = self._place(node)
+        if (lane := lane_of(offset)) is None:
+            return None
+        terms, constant = terms_of(offset)
+        varying = {atom: n for atom, n in terms.items() if lane in atom.free}
+        if any(len(atom.free) > 1 or _reads(atom) for atom in varying):
+            return None
+        part, count = linear(varying.items(), constant), int(lane.high) + 1
+        if varying.keys() == {lane}:
+            offsets = [constant + n * varying[lane] for n in range(count)]
+        else:
+            offsets = [substituted([part], {lane: index(n)})[0].value for n in range(count)]
+        return _Lanes(memory, offset - part, lane, tuple(offsets))
+
+    def _address(self, memory: Memory, offset: Expr, stride: int = 1, mask: Expr = TRUE) -> Address:
+        builder, constant = self._builder, terms_of(offset)[1]
+        lanes = None if mask is TRUE else builder.value(mask)
+        return Address(memory, builder.value(offset - constant), constant, stride, lanes)
+
+    def _load(self, node: Expr) -> Value:
+        if node in self._planned:
+            return self._planned[node]()
+        builder, guard, (memory, offset) = self._builder, node.args[0], self._place(node)
+        lanes, lane = self._lanes(node), lane_of(node)
+        in_use = builder.in_use(lane)
+        if lanes and lanes.stride == 1:
+            first = lanes.base + lanes.offsets[0]
+            if lane_of(guard) is None and in_use is TRUE and guard is TRUE:
+                return builder.read(self._address(memory, first), lanes.lane.lanes)
+            mask = builder.variable(
+                builder.spread(builder.value(guard & in_use), lanes.lane.lanes), node
+            )
+            return builder.read(self._address(memory, first, mask=mask), lanes.lane.lanes)
+        if lanes and lanes.stride and (guard & in_use) is TRUE:
+            first = lanes.base + lanes.offsets[0]
+            return builder.read(self._address(memory, first, lanes.stride), lanes.lane.lanes)
+        if lane_of(offset) is None and lane_of(guard):  # One address, which some lanes may use.
+            wanted = builder.across("or", builder.value(guard & in_use))
+            guard, in_use = builder.variable(wanted, node), TRUE
+        base = builder.value(safe := select(guard & in_use, offset, 0))
+        return builder.read(
+            Address(memory, base) if lane_of(safe) else self._address(memory, safe), base.lanes
+        )
+
+    def _store(self, place: Expr, value: Value) -> None:
+        builder, (memory, offset) = self._builder, self._place(place)
+        lanes, lane = self._lanes(place), lane_of(offset)
+        in_use = builder.in_use(lane)
+        if lane is None:
+            builder.write(self._address(memory, offset), value)
+        elif lanes and lanes.stride and (lanes.stride == 1 or in_use is TRUE):
+            address = self._address(memory, lanes.base + lanes.offsets[0], lanes.stride, in_use)
+            builder.write(address, builder.spread(value, lane.lanes))
+        else:
+            for number in range(int(lane.high) + 1):
+                for _ in builder.only_if(lane.width > number):
+                    (own,) = substituted([offset], {lane: index(number)})
+                    element = builder.shuffle([value], [number]) if value.lanes > 1 else value
+                    builder.write(self._address(memory, own), element)
+
+    def _run(self, lanes: _Lanes, first: int, count: int, width: int) -> Address:
+        """Of `count` adjacent elements, in a vector of `width` lanes."""
+        mask = self._builder.in_use(self._builder.lane(width, index(count)))
+        return self._address(lanes.memory, lanes.base + first, mask=mask)
+
+    def _picked(self, lanes: _Lanes, windows: Sequence[range]) -> Value:
+        builder, width = self._builder, lanes.lane.lanes
+        offsets = [*lanes.offsets, *[lanes.offsets[-1]] * width][:width]
+        sources = [next(each for each in windows if offset in each) for offset in offsets]
+        result = None
+        picks = [offset - source.start for offset, source in zip(offsets, sources, strict=True)]
+        for window in dict.fromkeys(sources):
+            read = partial(builder.read, self._run(lanes, window.start, len(window), width), width)
+            vector = builder.once((*lanes[:2], window, width), read)
+            if result is not None:
+                merged = [n + width * (x is window) for n, x in zip(picks, sources, strict=True)]
+                vector = builder.shuffle([result, vector], merged)
+                done = list(dict.fromkeys(sources))
+                done = done[: done.index(window) + 1]
+                picks = [n if x in done else picks[n] for n, x in enumerate(sources)]
+            result = vector
+        assert result is not None
+        return builder.shuffle([result], picks)
+
+    def _column(self, block: Sequence[Expr], first: _Lanes, number: int) -> Value:
+        """Each lane's run is loaded, and rounds of shuffles part the even from the odd elements."""
+        builder, width, count = self._builder, first.lane.lanes, len(block)
+        if first.stride == count:
+            total = count * len(first.offsets)
+            runs = [
+                (min(n, total - 1), max(min(total - n, width), 1))
+                for n in range(0, count * width, width)
+            ]
+            parts = [
+                builder.read(self._run(first, first.offsets[0] + n, size, width), width)
+                for n, size in runs
+            ]
+        else:
+            parts = [
+                builder.read(self._run(first, each, count, count), count) for each in first.offsets
+            ]
+            parts += parts[-1:] * (width - len(parts))
+        while parts[0].lanes < width:
+            parts = [
+                builder.shuffle(x, range(2 * x[0].lanes))
+                for x in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        for _ in range(count.bit_length() - 1):
+            pairs = list(zip(parts[::2], parts[1::2], strict=True))
+            parts = [builder.shuffle(x, range(odd, 2 * width, 2)) for odd in (0, 1) for x in pairs]
+        for node, column in zip(block, parts, strict=True):
+            builder.define(node, column)
+        return parts[number]
+
+    def _store_block(self, first: _Lanes, parts: list[Value]) -> None:
+        builder, width, count = self._builder, first.lane.lanes, len(parts)
+        mixes = [[(n + start) // 2 + n % 2 * width for n in range(width)] for start in (0, width)]
+        for _ in range(count.bit_length() - 1):
+            pairs = zip(parts[: count // 2], parts[count // 2 :], strict=True)
+            parts = [builder.shuffle(pair, mix) for pair in pairs for mix in mixes]
+        if first.stride == count:
+            total = count * len(first.offsets)
+            for start, part in zip(range(0, total, width), parts, strict=False):
+                run = self._run(first, first.offsets[0] + start, min(total - start, width), width)
+                builder.write(run, part)
+            return
+        for number, offset in enumerate(first.offsets):
+            source, start = divmod(number * count, width)
+            row = builder.shuffle([parts[source]], range(start, start + count))
+            builder.write(self._run(first, offset, count, count), row)
+
+
+def _reads(x: Expr) -> bool:
+    return any(each.op in ("load", "cast", "result") for each in nodes([x]))
+
+
+def _is_near(lanes: _Lanes) -> bool:
+    return max(lanes.offsets) - min(lanes.offsets) < NEAR * lanes.lane.lanes
+
+
+def _blocks(accesses: Mapping[Expr, _Lanes]) -> Iterator[list[Expr]]:
+    """Runs of accesses, each one element after the one before, whose lengths are powers of two."""
+    starts = {(x.stride, x.offsets[0]): node for node, x in accesses.items() if (x.stride or 0) > 1}
+    while starts:
+        stride, first = min(starts)
+        assert stride is not None
+        count, most = 1, min(accesses[starts[stride, first]].lane.lanes, stride)
+        while 2 * count <= most and all((stride, first + n) in starts for n in range(2 * count)):
+            count *= 2
+        block = [starts.pop((stride, first + n)) for n in range(count)]
+        if count > 1 and (count == stride or stride > NEAR):
+            yield block
+
+
+def _windows(loads: Iterable[_Lanes]) -> list[range]:
+    """Vectors that cover these loads' elements, and reach neither before nor past them."""
+    every = list(loads)
+    offsets, windows = sorted({x for each in every for x in each.offsets}), list[range]()
+    for offset in offsets:
+        if not windows or offset not in windows[-1]:
+            start = max(min(offset, offsets[-1] + 1 - every[0].lane.lanes), offsets[0])
+            windows.append(range(start, min(start + every[0].lane.lanes, offsets[-1] + 1)))
+    return windows

@@ -1,0 +1,272 @@
+"""A group's knobs, and the sizes that they come to.
+
+The emitter and the cost model both read their sizes here, the cost model for many plans at once.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from harl.core.sketch import Ints
+from harl.kernels.expr import Reduction
+from harl.kernels.program import Program
+from harl.kernels.regions import Region
+from harl.kernels.structure import Group, Member, Structure
+from harl.kernels.work import mean_extents, scatter_of
+
+MOST_ROWS, MOST_VECTORS, MOST_UNROLL = 16, 8, 32
+
+
+class Knob(enum.Enum):
+    """Logs hold these names, so their meanings are fixed. The first six belong to a group."""
+
+    TILE = "tile"
+    """The extent of a job's tile along one axis of the group's last stage."""
+    STEP = "step"
+    """The extent of a step, along the axis on which a tile slides."""
+    THREADS = "threads"
+    """A `Threads`."""
+    COLUMNS_FIRST = "columns_first"
+    """Whether jobs are numbered with the last axis outermost."""
+    CLIP = "clip"
+    """Whether the last tile along an axis is smaller, instead of overlapping the one before."""
+    ROWS = "rows"
+    """Of a stage's register tile."""
+    VECTORS = "vectors"
+    UNROLL = "unroll"
+    """The steps of a reduction in one iteration of its loop. Number 1 is for nested reductions."""
+    VECTOR_OUTSIDE = "vector_outside"
+    """Whether the loop over the vector axis is the stage's outermost, instead of its innermost."""
+    OVERLAP = "overlap"
+    """Whether the last register tile overlaps the one before, instead of being peeled."""
+
+
+class Threads(enum.IntEnum):
+    ONE = 0
+    RUNS = 1
+    """Each thread takes a run of adjacent jobs."""
+    TURNS = 2
+    """The threads take the jobs in turn, which evens out a triangle's."""
+
+
+class Slot(NamedTuple):
+    """One knob of one stage."""
+
+    stage: str
+    knob: Knob
+    number: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.stage}:{self.knob.value}{self.number or ''}"
+
+
+Decisions = Mapping[Slot, Ints]
+"""Each slot's value in a batch of plans."""
+
+
+@dataclass(frozen=True)
+class MemberPlan:
+    """Each field has a value for each plan of a batch."""
+
+    held: list[Ints]
+    """The extents of its scratch buffer's region."""
+    computed: list[Ints]
+    """What one call computes of those, once a ring buffer is full."""
+    rows: Ints
+    vectors: Ints
+    unroll: list[Ints]
+    vector_outside: Ints
+    overlap: Ints
+
+
+class GroupPlan:
+    """A knob that asks for more than there is gets all there is."""
+
+    def __init__(self, program: Program, group: Group, decisions: Decisions, count: int) -> None:
+        self._decisions, self._one, self._program = decisions, np.ones(count, np.int64), program
+        last, self.group = group.last, group
+        self.extents = list(map(program.typical, group.extents))
+        self.tile = [
+            np.minimum(self._knob(last, Knob.TILE, size, n), size) if reach else size * self._one
+            for n, (size, reach) in enumerate(
+                itertools.zip_longest(self.extents, group.regions[-1])
+            )
+        ]
+        self.counts = list(map(ceil_div, self.extents, self.tile))
+        self.jobs: Ints = math.prod(self.counts, start=self._one)
+        self.step, self.steps = list(self.tile), self._one
+        if (slide := group.slide) is not None:
+            self.step[slide] = np.minimum(
+                self._knob(last, Knob.STEP, self.extents[slide]), self.tile[slide]
+            )
+            self.steps = ceil_div(self.tile[slide], self.step[slide])
+        self.threads = self._knob(last, Knob.THREADS, Threads.ONE) * (self.jobs > 1)
+        self.columns_first = self._knob(last, Knob.COLUMNS_FIRST, 0)
+        # Where tiles overlap, two jobs would scatter into one element.
+        self.clip = self._knob(last, Knob.CLIP, 0) | bool(scatter_of(last.stage))
+        is_cut = [each > 1 for each in self.counts]
+        self.columns_first = self.columns_first * (sum(is_cut) > 1)
+        parts = zip(group.members, group.regions, group.rings, strict=True)
+        self.members = [self._member(*each) for each in parts]
+
+    @property
+    def applied(self) -> dict[Slot, Ints]:
+        """Its decisions as they take effect. Knobs that change nothing are at their lowest."""
+        name, slide = self.group.last.stage.name, self.group.slide
+        pairs = [
+            *zip(self.extents, self.tile, strict=True),
+            *zip(self.tile, self.step, strict=True),
+        ]
+        is_ragged = sum(whole % part > 0 for whole, part in pairs) > 0
+        found = {
+            Slot(name, Knob.THREADS): np.where(self.jobs > 1, self.threads, Threads.ONE),
+            Slot(name, Knob.COLUMNS_FIRST): self.columns_first,
+            Slot(name, Knob.CLIP): self.clip * is_ragged,
+            **({} if slide is None else {Slot(name, Knob.STEP): self.step[slide]}),
+        }
+        for member, plan in zip(self.group.members, self.members, strict=True):
+            style, name = member.style, member.stage.name
+            sides = [(style.row, plan.rows), (style.vector, plan.vectors * member.lanes)]
+            is_ragged = sum(plan.computed[n] % size > 0 for n, size in sides if n is not None) > 0
+            found[Slot(name, Knob.ROWS)], found[Slot(name, Knob.VECTORS)] = plan.rows, plan.vectors
+            found[Slot(name, Knob.OVERLAP)] = plan.overlap * is_ragged
+        return found
+
+    def _knob(self, member: Member, knob: Knob, default: int, number: int = 0) -> Ints:
+        found = self._decisions.get(Slot(member.stage.name, knob, number))
+        return default * self._one if found is None else found
+
+    def _member(self, member: Member, region: Region, ring: int | None) -> MemberPlan:
+        style, sizes = member.style, [self._program.typical(a.extent) for a in member.stage.axes]
+        held = [
+            (reach.extent(self.step) if reach else size) * self._one
+            for reach, size in zip(region, sizes, strict=True)
+        ]
+        computed = list(map(np.minimum, held, sizes))
+        if ring is not None and (reach := region[ring]) and (slide := self.group.slide) is not None:
+            slope = reach.slope(slide)
+            advance = ceil_div(self.step[slide] * slope.numerator, slope.denominator)
+            computed[ring] = np.minimum(computed[ring], advance)
+        transposes = member.is_pack and style.row is not None
+        rows = self._knob(member, Knob.ROWS, member.lanes if transposes else 1)
+        vectors = self._knob(member, Knob.VECTORS, 4 if member.is_pack and not transposes else 1)
+        overlap = self._knob(member, Knob.OVERLAP, 0)
+        # Where register tiles overlap, an accumulator in memory would take a step twice.
+        overlap = overlap * (
+            not (scatter_of(member.stage) or (member is self.group.last and self.group.blocked))
+        )
+        if style.row is not None:
+            rows = _evened(rows, computed[style.row], overlap)
+        if style.vector is not None:
+            vectors = _evened(vectors, ceil_div(computed[style.vector], member.lanes), overlap)
+        unroll = [self._knob(member, Knob.UNROLL, 1, depth) for depth in (0, 1)]
+        outside = self._knob(member, Knob.VECTOR_OUTSIDE, int(transposes))
+        return MemberPlan(held, computed, rows, vectors, unroll, outside, overlap)
+
+
+class Knobs:
+    """The knobs of some groups, as the columns of a decision vector."""
+
+    def __init__(self, structure: Structure, groups: Sequence[Group], cores: int) -> None:
+        self.structure, self.groups = structure, groups
+        self.values = dict(x for each in groups for x in _knobs_of(structure.program, each, cores))
+        """Of each slot, in ascending order."""
+
+    def canonical(self, decisions: Ints) -> Ints:
+        """The same kernel's decision vector, with each knob at the value that takes effect."""
+        applied = {
+            x: n.item() for plan in self.plans(decisions[None]) for x, n in plan.applied.items()
+        }
+        return np.array(list(map(applied.get, self.values, decisions)), np.int64)
+
+    def plans(self, decisions: Ints) -> list[GroupPlan]:
+        by_slot, program = dict(zip(self.values, decisions.T, strict=True)), self.structure.program
+        return [GroupPlan(program, each, by_slot, len(decisions)) for each in self.groups]
+
+
+def _knobs_of(program: Program, group: Group, cores: int) -> Iterator[tuple[Slot, list[int]]]:
+    """Those of a group that have more than one value, with their values in ascending order."""
+    every = [(group.last, each) for each in _group_knobs(program, group, cores)]
+    for member in (each for each in group.members if not each.is_pack):
+        every += [(member, each) for each in _member_knobs(program, member)]
+    for member, (knob, number, values) in every:
+        if len(set(values)) > 1:
+            yield Slot(member.stage.name, knob, number), sorted(set(values))
+
+
+def ceil_div(a: Ints | int, b: Ints | int) -> Ints:
+    quotient: Ints = -np.floor_divide(-a, b)
+    return quotient
+
+
+def _evened(most: Ints, count: Ints, overlap: Ints) -> Ints:
+    """Register tiles that overlap are no larger than their number requires."""
+    evened: Ints = np.where(
+        overlap, ceil_div(count, ceil_div(count, most)), np.minimum(most, count)
+    )
+    return evened
+
+
+def _group_knobs(
+    program: Program, group: Group, cores: int
+) -> Iterator[tuple[Knob, int, list[int]]]:
+    sizes = list(map(program.typical, group.extents))
+    cut = [number for number, reach in enumerate(group.regions[-1]) if reach and sizes[number] > 1]
+    for number in range(len(sizes)):
+        granule = 1
+        for member, region in zip(group.members, group.regions, strict=True):
+            reach = None if member.style.vector is None else region[member.style.vector]
+            if reach and (slope := reach.slope(number)):
+                granule = max(granule, math.ceil(member.lanes / slope))
+        values = _extents(sizes[number], granule, cores)
+        if number in cut:
+            yield Knob.TILE, number, values
+        if number == group.slide:
+            yield Knob.STEP, 0, values
+    if cut:
+        yield Knob.THREADS, 0, list(range(len(Threads) if cores > 1 else 1))
+        yield Knob.COLUMNS_FIRST, 0, [0, int(len(cut) > 1)]
+        yield Knob.CLIP, 0, [0, 1]
+
+
+def _extents(size: int, granule: int, cores: int) -> list[int]:
+    """Multiples of the granule that grow by about half, and those that share the size evenly."""
+    ladder = [base << shift for base in (1, 3) for shift in range(30)]
+    shares = [math.ceil(size / granule / count) for count in (cores, 2 * cores, 4 * cores)]
+    shares += [size // count for count in (5, 7) if size % count == 0 and granule == 1]
+    return [size, *(n * granule for n in (*ladder, *shares) if 0 < n * granule < size)]
+
+
+def _member_knobs(program: Program, member: Member) -> Iterator[tuple[Knob, int, list[int]]]:
+    style, sizes = member.style, [program.typical(each.extent) for each in member.stage.axes]
+    if style.row is not None:
+        yield Knob.ROWS, 0, list(range(1, min(MOST_ROWS, sizes[style.row]) + 1))
+    if style.vector is not None:
+        most = min(MOST_VECTORS, math.ceil(sizes[style.vector] / member.lanes))
+        yield Knob.VECTORS, 0, list(range(1, most + 1))
+        yield Knob.VECTOR_OUTSIDE, 0, [0, int(len(sizes) > 1)]
+    elif style.along:
+        yield Knob.VECTORS, 0, [1, 2, 3, 4, 6, 8]
+    for depth, reductions in enumerate(member.reductions):
+        if reductions and not (style.along and depth == 0):
+            yield Knob.UNROLL, depth, _unrollings(program, reductions[0], member, depth)
+    if style.row is not None or style.vector is not None:
+        yield Knob.OVERLAP, 0, [0, 1]
+
+
+def _unrollings(program: Program, reduction: Reduction, member: Member, depth: int) -> list[int]:
+    """Short inner loops are unrolled whole. A square of steps lets strided loads be transposed."""
+    values, whole = [1], 1
+    for extent in reversed(mean_extents(program, reduction.results()[0].args[0])):
+        parts = [2, 3, 4, 6, 8, member.lanes] if whole == 1 and depth == 0 else [2, 4]
+        values += [whole * n for n in parts if n < extent]
+        whole *= max(math.ceil(extent), 1)
+        values.append(whole)
+    return [each for each in values if each <= MOST_UNROLL]

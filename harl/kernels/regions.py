@@ -1,0 +1,133 @@
+"""The part of each stage that a tile of its group's last stage needs, halo included."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
+
+from harl.kernels.expr import LARGEST, Expr, Var, terms_of
+from harl.kernels.program import Stage, highest
+from harl.kernels.work import scatter_of
+
+Rational: TypeAlias = Any
+"""An `int` or a `Fraction`."""
+
+
+class Reach(NamedTuple):
+    """An index lies between `low` and `high`, plus multiples of the axes of the last stage.
+
+    Each slope is given with its axis's number. An axis may have one of each sign, since two indices
+    that follow it may come from opposite ends of a tile.
+    """
+
+    slopes: tuple[tuple[int, Rational], ...] = ()
+    low: Rational = 0
+    high: Rational = 0
+
+    @property
+    def denominator(self) -> int:
+        parts = self.low, self.high, *(slope for _, slope in self.slopes)
+        return math.lcm(*(each.denominator for each in parts))
+
+    def extent(self, tile: Sequence[Any]) -> Any:
+        """The most indices that a tile of these sizes needs. They may be arrays or expressions."""
+        scale = self.denominator
+        span = sum((tile[a] - 1) * int(abs(slope) * scale) for a, slope in self.slopes)
+        return (span + int((self.high - self.low) * scale)) // scale + 1
+
+    def ends(self, firsts: Sequence[Expr], lasts: Sequence[Expr]) -> tuple[Any, Any]:
+        """The first and the last index for the tile between these corners."""
+        scale = self.denominator
+        first, last = (
+            sum(
+                (rising if slope > 0 else falling)[a] * int(slope * scale)
+                for a, slope in self.slopes
+            )
+            for rising, falling in ((firsts, lasts), (lasts, firsts))
+        )
+        return (first + int(self.low * scale) + scale - 1) // scale, (
+            last + int(self.high * scale)
+        ) // scale
+
+    def slope(self, number: int | None) -> Rational:
+        """Along one axis, however that is signed."""
+        return sum(abs(slope) for each, slope in self.slopes if each == number)
+
+
+Region = tuple[Reach | None, ...]
+"""For each axis of a stage. None stands for all of it."""
+
+
+def regions(stages: Sequence[Stage], blocked: Sequence[Var]) -> list[Region]:
+    """Of a group's stages. Only later ones among these read a stage, unless it is the last.
+
+    The `blocked` axes of the last stage's reductions count as one more axis of that stage.
+    """
+    needed: dict[str, list[Region]] = {}
+    found = []
+    for stage in reversed(stages):
+        uses = [each for output in stage.outputs for each in needed.get(output.name, [])]
+        if stage is stages[-1]:
+            uses = [tuple(Reach(((n, 1),)) for n in range(len(stage.axes)))]
+        whole = whole_axes(stage)
+        region = tuple(
+            None if each in whole else _union(reaches, each.extent)
+            for each, reaches in zip(stage.axes, zip(*uses, strict=True), strict=True)
+        )
+        found.append(region)
+        known = {a: reach for a, reach in zip(stage.axes, region, strict=True) if reach}
+        if stage is stages[-1]:
+            known |= dict.fromkeys(blocked, Reach(((len(stage.axes), 1),)))
+        for each in stage.loads if stage is not stages[0] else ():
+            needed.setdefault(each.value.name, []).append(
+                tuple(reach_of(index, known) for index in each.args[1:])
+            )
+    return found[::-1]
+
+
+def whole_axes(stage: Stage) -> set[Var]:
+    """Those that can't be cut into tiles: a scatter's places, and what a scan reads across."""
+    own = [each.args[1:] for each in stage.loads if each.value in stage.outputs]
+    crossed = {a for indices in own for a, i in zip(stage.axes, indices, strict=True) if i is not a}
+    return crossed | set(scatter.places if (scatter := scatter_of(stage)) else ())
+
+
+def _union(reaches: Sequence[Reach], size: Expr) -> Reach | None:
+    low, high = min(each.low for each in reaches), max(each.high for each in reaches)
+    is_whole = high - low >= min(size.high - 1, LARGEST // 4)
+    if is_whole or any(each.slopes != reaches[0].slopes for each in reaches):
+        return None
+    return Reach(reaches[0].slopes, low, high)
+
+
+def reach_of(index: Expr, known: Mapping[Any, Reach]) -> Reach:
+    """Of an index, from those of some of its axes. The others may have any of their values."""
+    terms, constant = terms_of(index)
+    slopes: dict[tuple[int, bool], Rational] = {}
+    low: Rational = constant
+    high: Rational = constant
+    for atom, factor in terms.items():
+        part = known.get(atom) or _reach_of_atom(atom, known)
+        for number, slope in part.slopes:
+            key = number, slope * factor > 0
+            slopes[key] = slopes.get(key, 0) + slope * factor
+        low += factor * (part.low if factor > 0 else part.high)
+        high += factor * (part.high if factor > 0 else part.low)
+    return Reach(tuple(sorted((number, slope) for (number, _), slope in slopes.items())), low, high)
+
+
+def _reach_of_atom(atom: Expr, known: Mapping[Any, Reach]) -> Reach:
+    if atom.op == "floordiv" and atom.args[1].op == "const" and atom.args[1].value > 0:
+        inner, by = reach_of(atom.args[0], known), atom.args[1].value
+        slopes = tuple((number, Fraction(slope, by)) for number, slope in inner.slopes)
+        return Reach(slopes, Fraction(inner.low - by + 1, by), Fraction(inner.high, by))
+    if atom.op in ("min", "max"):  # A clamp moves an index by as much as it can be outside.
+        free, limit = sorted(atom.args, key=lambda each: each.free.isdisjoint(known))
+        moved = int(max(highest(limit - free if atom.op == "max" else free - limit).high, 0))
+        inner = reach_of(free, known)
+        if moved < atom.high - atom.low:
+            down, up = (0, moved) if atom.op == "max" else (moved, 0)
+            return Reach(inner.slopes, inner.low - down, inner.high + up)
+    return Reach((), int(atom.low), int(atom.high))

@@ -1,0 +1,299 @@
+"""A sketch's structure: the groups of its stages, their packed operands, and their vector axes.
+
+A group is one nest of tiles over its last stage. Each earlier stage is computed for each tile, into
+a scratch buffer. A packed operand is such a stage too: a copy, laid out as its reader wants it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import msgspec
+
+from harl.core.dtypes import bits
+from harl.kernels.borders import Interior
+from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes, transformed
+from harl.kernels.program import Fold, Program, Stage, loads_in
+from harl.kernels.regions import Region, regions, whole_axes
+from harl.kernels.work import outermost, scatter_of, with_loops
+
+MOST_MEMBERS = 16
+"""Of a group. It keeps the time to plan a program linear in its stages."""
+Layout = tuple[int, ...]
+"""A buffer's dimensions in the order of memory, outermost first."""
+
+
+class Style(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How one stage is computed. Axes are given by their numbers. Logs hold these fields."""
+
+    vector: int | None = None
+    """The axis across a vector's lanes. It is innermost in the stage's own buffer."""
+    along: bool = False
+    """Whether the lanes are steps of its reductions instead."""
+    row: int | None = None
+    """The register tile's other axis."""
+    fused: bool = False
+    """Whether it joins its readers' group, if they are all in one."""
+    slide: int | None = None
+    """Of a group's last stage, the axis along which a tile is computed in steps. The number after
+    its last axis stands for the first axis of its reductions, which are then taken in blocks."""
+    packs: tuple[tuple[str, bool], ...] = ()
+    """The operands that are copied first, each with whether one copy serves all tiles."""
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A stage in its group."""
+
+    stage: Stage
+    style: Style
+    interior: Interior
+    lanes: int
+    layout: Layout
+    is_pack: bool
+
+    @cached_property
+    def reductions(self) -> list[list[Reduction]]:
+        """The outermost ones, and those directly inside them."""
+        found = [(x, len(loops)) for x, loops in with_loops(self.stage.values) if x.op == "reduce"]
+        return [[Reduction.of(x) for x, own in found if own == depth] for depth in (0, 1)]
+
+    def loop_order(self, *, vector_outside: bool) -> list[int]:
+        """Its axes, outermost first. With the vector axis outside, a panel stays in the cache."""
+        stage, vector, row = self.stage, self.style.vector, self.style.row
+        crossed = stage.scan is not None and len(whole_axes(stage)) > 1
+
+        def rank(number: int) -> int:
+            if crossed and stage.axes[number] is stage.scan:
+                return -2
+            if number == vector:
+                return -1 if vector_outside else 1
+            return int(vector_outside and number == row)
+
+        return sorted(range(len(stage.axes)), key=rank)
+
+
+@dataclass(frozen=True)
+class Group:
+    members: tuple[Member, ...]
+
+    @property
+    def last(self) -> Member:
+        return self.members[-1]
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        return regions([each.stage for each in self.members], self.blocked)
+
+    @cached_property
+    def blocked(self) -> list[Var]:
+        """The axes of the last stage's reductions that are taken in blocks."""
+        is_blocked = self.last.style.slide == len(self.last.stage.axes)
+        return [each.axes[0] for each in self.last.reductions[0] if is_blocked]
+
+    @cached_property
+    def extents(self) -> list[Expr]:
+        """Of the last stage's axes, and of the blocked one."""
+        return [each.extent for each in (*self.last.stage.axes, *self.blocked[:1])]
+
+    @cached_property
+    def slide(self) -> int | None:
+        if (number := self.last.style.slide) is None or self.blocked:
+            return number
+        usable = self.regions[-1][number] and len(self.members) > 1
+        return number if usable and not scatter_of(self.last.stage) else None
+
+    @cached_property
+    def slides(self) -> list[bool]:
+        """For each member, whether it is computed at each step, and not once for the tile."""
+        moving = [any(x and x.slope(self.slide) for x in part) for part in self.regions[:-1]]
+        return [*moving, self.slide is not None]
+
+    @cached_property
+    def rings(self) -> list[int | None]:
+        """For each member, the dimension along which it keeps its halo from step to step."""
+        found = []
+        for member, region in zip(self.members, self.regions, strict=True):
+            moving = [(n, each) for n, each in enumerate(region) if each and each.slope(self.slide)]
+            number, reach = moving[0] if len(moving) == 1 else (None, None)
+            keeps = reach and reach.high > reach.low and all(slope > 0 for _, slope in reach.slopes)
+            found.append(number if keeps and number != member.layout[-1] else None)
+        return found
+
+
+class Structure:
+    """`styles` has one for each stage."""
+
+    def __init__(self, program: Program, styles: Sequence[Style], vector_bytes: int) -> None:
+        self.program, self.styles, self.vector_bytes = program, tuple(styles), vector_bytes
+        self.layouts: dict[str, Layout] = {}
+        """Of the buffers that are not arguments."""
+        arguments, members = {each.name for each in program.arguments}, list[Member]()
+        for stage, style in zip(program.stages, styles, strict=True):
+            read = tuple(self.layouts.get(name) for name, _ in style.packs)
+            is_argument = any(each.name in arguments for each in stage.outputs)
+            for member in _members(program, stage, style, read, is_argument, vector_bytes):
+                members.append(member)
+                self.layouts |= {each.name: member.layout for each in member.stage.outputs}
+        self.layouts = {name: each for name, each in self.layouts.items() if name not in arguments}
+        self.groups = _groups(members, arguments)
+
+    def layout(self, buffer: Buffer) -> Layout:
+        return self.layouts.get(buffer.name) or tuple(range(len(buffer.shape)))
+
+
+def is_valid(stage: Stage, style: Style) -> bool:
+    """Whether a stored style makes a right kernel of this stage."""
+    if style.slide is not None and not 0 <= style.slide < slide_count(stage):
+        return False
+    if style.vector is not None and (style.along or style.vector not in vector_axes(stage)):
+        return False
+    if style.row is not None and (style.row == style.vector or style.row not in row_axes(stage)):
+        return False
+    names = [name for name, _ in style.packs]
+    packable = len(set(names)) == len(names) and all(packed_buffer(stage, n) for n in names)
+    return packable and (not style.along or folds_along(stage))
+
+
+def slide_count(stage: Stage) -> int:
+    """One more than its axes, if its outermost reductions can be taken in the same blocks."""
+    found = outermost(stage.values)
+    firsts = {(each.extents[:1], tuple(a.extent for a in each.axes[:1])) for each in found}
+    totals = [total for each in found for total in each.accumulators]
+    inner = outermost([x for each in found for x in (*each.extents, *each.starts, *each.updates)])
+    is_plain = len(firsts) == 1 and all(given and given == own for given, own in firsts)
+    is_plain &= len(set(totals)) == len(totals) and not set(found) & set(inner)
+    is_plain &= not any(
+        loads_in(each.extents[:1]) or each.extents[0].free & set(stage.axes)
+        for each in found
+        if each.axes
+    )
+    return len(stage.axes) + (is_plain and stage.scan is None and not scatter_of(stage))
+
+
+def vector_axes(stage: Stage) -> list[int]:
+    scatter = scatter_of(stage)
+    fixed = {stage.scan, *_in_inner_extents(stage)}
+    if scatter:  # Each step must go to the same place in every lane.
+        parts = *scatter.places.values(), *scatter.reduction.extents
+        fixed = {*scatter.places, *(each for part in parts for each in part.free)}
+    return [number for number, each in enumerate(stage.axes) if each not in fixed]
+
+
+def row_axes(stage: Stage) -> list[int]:
+    """The rows of a scan's tile take their values from one another, not from memory."""
+    scatter, fixed = scatter_of(stage), set[Var]()
+    if scatter:
+        fixed = {*scatter.places, *(x for part in scatter.reduction.extents for x in part.free)}
+    elif stage.scan is not None:
+        own = (
+            x.args[1 + stage.axes.index(stage.scan)]
+            for x in stage.loads
+            if x.value in stage.outputs
+        )
+        is_plain = len(whole_axes(stage)) == 1 and all((i - stage.scan).op == "const" for i in own)
+        fixed = set() if is_plain else {stage.scan}
+    return [number for number, each in enumerate(stage.axes) if each not in fixed]
+
+
+def folds_along(stage: Stage) -> bool:
+    """Whether it has reductions whose steps can be spread over lanes."""
+    across = lane_axes(stage, Style(along=True))
+    return not scatter_of(stage) and bool(across) and across.isdisjoint(_in_inner_extents(stage))
+
+
+def _in_inner_extents(stage: Stage) -> set[Var]:
+    """Only a reduction's first extent may differ from lane to lane."""
+    reductions = (Reduction.of(node) for node in nodes(stage.values) if node.op == "reduce")
+    return {x for each in reductions for extent in each.extents[1:] for x in extent.free}
+
+
+def packed_buffer(stage: Stage, name: str) -> Buffer | None:
+    """The operand of this name, if it can be packed."""
+    views = {each.value for each in stage.loads if each.value.name == name}
+    found = views.pop() if len(views) == 1 else None
+    return found if found and found.shape and found not in stage.outputs else None
+
+
+def lane_axes(stage: Stage, style: Style) -> frozenset[Var]:
+    """The axes that vary across a vector's lanes."""
+    if style.vector is not None:
+        return frozenset([stage.axes[style.vector]])
+    folds = (each for each in outermost(stage.values) if Fold.of(each)) if style.along else ()
+    return frozenset(each.axes[-1] for each in folds if each.axes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _members(
+    program: Program,
+    stage: Stage,
+    style: Style,
+    read: tuple[Layout | None, ...],
+    is_argument: bool,
+    vector_bytes: int,
+) -> list[Member]:
+    """The stage's packs, then itself. `read` has the layouts of the operands that it packs."""
+
+    def member(stage: Stage, style: Style, *, is_pack: bool) -> Member:
+        order = range(len(stage.axes))
+        layout = sorted(order, key=lambda n: n == style.vector and (is_pack or not is_argument))
+        lanes = _lanes(program, stage, style, vector_bytes)
+        return Member(stage, style, _interior(program, stage), lanes, tuple(layout), is_pack)
+
+    found, copies, across = [], dict[Buffer, Buffer](), lane_axes(stage, style)
+    for (name, shared), layout in zip(style.packs, read, strict=True):
+        source = packed_buffer(stage, name)
+        assert source is not None
+        copies[source] = source._replace(name=f"{stage.name}.{name}")
+        axes = tuple(axis("i", size) for size in source.shape)
+        indices = next(each.args[1:] for each in stage.loads if each.value == source)
+        innermost = layout[-1] if layout else len(axes) - 1
+        vector = max((n for n, i in enumerate(indices) if i.free & across), default=innermost)
+        copy = Stage((copies[source],), axes, (load(source, axes),))
+        own = Style(vector, row=None if vector == innermost else innermost, fused=not shared)
+        found.append(member(copy, own, is_pack=True))
+
+    def packed(node: Expr) -> Expr:
+        is_packed = node.op == "load" and node.value in copies
+        return load(copies[node.value], node.args[1:], node.args[0]) if is_packed else node
+
+    if copies:
+        stage = replace(stage, values=tuple(transformed(stage.values, packed)))
+    return [*found, member(stage, style, is_pack=False)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _interior(program: Program, stage: Stage) -> Interior:
+    return Interior(stage.values, ()) if scatter_of(stage) else Interior.of(program, stage)
+
+
+def _lanes(program: Program, stage: Stage, style: Style, vector_bytes: int) -> int:
+    """A 64-bit integer is mostly an index beside narrower data, and then takes two registers."""
+    if not (across := lane_axes(stage, style)):
+        return 1
+    dtypes = {each.dtype for each in nodes(stage.values) if each.op != "const"} - {"tuple", INDEX}
+    widest = max((bits(each) // 8 for each in dtypes), default=4)
+    widest = 4 if widest == 8 and "float64" not in dtypes and "float32" in dtypes else widest
+    longest = max(program.typical(each.extent) for each in across)
+    return max(min(vector_bytes // widest, 1 << (longest - 1).bit_length()), 1)
+
+
+def _groups(members: Sequence[Member], arguments: set[str]) -> list[Group]:
+    groups: list[list[Member]] = []
+    readers: Mapping[str, set[int]] = defaultdict(set)
+    for member in reversed(members):
+        names = {each.name for each in member.stage.outputs}
+        users = {number for name in names for number in readers[name]}
+        number = users.pop() if len(users) == 1 else None
+        may_join = member.style.fused and not names & arguments
+        if number is None or not may_join or len(groups[number]) >= MOST_MEMBERS:
+            number = len(groups)
+            groups.append([])
+        groups[number].append(member)
+        for each in member.stage.loads:
+            readers[each.value.name].add(number)
+    return [Group(tuple(reversed(each))) for each in reversed(groups)]

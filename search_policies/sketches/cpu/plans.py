@@ -1,0 +1,144 @@
+"""A structure's plans as a sketch, and the trace that stands for one in a log."""
+
+import hashlib
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import tvm
+from tvm import s_tir
+
+from harl.core.hardware import Hardware
+from harl.core.sketch import Choice, Head, Ints, Realised, Sketch
+from harl.core.trial import TraceJson
+from harl.kernels.cpu.emitter import emitted
+from harl.kernels.plan import Knob, Knobs
+from harl.kernels.program import UnsupportedError
+from harl.kernels.rewrites import Rewrite, rewritten
+from harl.kernels.structure import Structure, Style, is_valid
+from harl.search_policies.sketches.cpu.structures import Found, structures_of
+from harl.search_policies.sketches.settings import STRUCTURES
+from harl.tir import traces
+from harl.tir.entry_checks import has_late_checks
+from harl.tir.printer import printed
+from harl.tir.reader.functions import program_of
+
+_HEADS = {
+    **dict.fromkeys((Knob.ROWS, Knob.VECTORS, Knob.UNROLL, Knob.OVERLAP), Head.UNROLL),
+    **dict.fromkeys((Knob.TILE, Knob.THREADS, Knob.COLUMNS_FIRST), Head.PARALLEL),
+    **dict.fromkeys((Knob.STEP, Knob.VECTOR_OUTSIDE), Head.COMPUTE_AT),
+}
+
+
+class _Stored(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    """All that the kernel depends on beside its program, so it is the same on any machine."""
+
+    version: Literal[2]
+    vector_bytes: Annotated[int, msgspec.Meta(ge=16, le=64, multiple_of=16)]
+    cores: Annotated[int, msgspec.Meta(ge=1, le=2**16)]
+    rewrites: tuple[Rewrite, ...]
+    styles: tuple[Style, ...]
+    knobs: dict[str, int]
+
+
+class PlanSketch:
+    """Implements `HostSketch`."""
+
+    def __init__(self, number: int, mod: tvm.IRModule, found: Found, hardware: Hardware) -> None:
+        structure, cores = found.structure, hardware.cores
+        self._mod, self._knobs = mod, Knobs(structure, structure.groups, cores)
+        self._stored = _Stored(
+            2, hardware.vector_bytes, cores, found.rewrites, structure.styles, {}
+        )
+        choices = tuple(
+            Choice(n, tuple(map(int, values)), _HEADS.get(slot.knob, Head.OTHER))
+            for n, (slot, values) in enumerate(self._knobs.values.items())
+        )
+        start = tuple(found.knobs[slot] for slot in self._knobs.values)
+        name = f"{number}:{_name(found)}"
+        self.description = Sketch(name, (), choices, (), problem=self._knobs, starts=(start,))
+
+    def realise(self, decisions: Ints) -> Realised[s_tir.Schedule]:
+        decisions = self._knobs.canonical(decisions)
+        knobs = dict(zip(map(str, self._knobs.values), decisions.tolist(), strict=True))
+        stored = msgspec.structs.replace(self._stored, knobs=knobs)
+        key = hashlib.sha256(msgspec.json.encode(stored)).hexdigest()[:16]
+        return Realised(_schedule(self._mod, self._knobs, stored), decisions, key)
+
+    def recover(self, trace: TraceJson, parts: object = None) -> Ints | None:
+        """The decision vector of a stored trace, or None if another sketch made it."""
+        stored = self._of_this_sketch(trace)
+        is_allowed = stored and _allows(self._knobs, stored)
+        return np.array(list(stored.knobs.values()), np.int64) if stored and is_allowed else None
+
+    def decisions_like(self, trace: TraceJson, annotation: object = None) -> Ints | None:
+        """Those of a similar task's trace, or the nearest that this one has."""
+        if (stored := self._of_this_sketch(trace)) is None:
+            return None
+        pairs = zip(self._knobs.values.items(), self.description.starts[0], strict=True)
+        wanted = [(values, stored.knobs.get(str(slot), usual)) for (slot, values), usual in pairs]
+        return np.array([min(values, key=lambda x: abs(x - n)) for values, n in wanted], np.int64)
+
+    def _of_this_sketch(self, trace: TraceJson) -> _Stored | None:
+        stored = traces.description(trace, _Stored)
+        return (
+            stored if stored and msgspec.structs.replace(stored, knobs={}) == self._stored else None
+        )
+
+
+def plan_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[PlanSketch]:
+    try:
+        program = program_of(mod["main"])
+    except UnsupportedError:
+        return []
+    if has_late_checks(mod):  # Those are put into a kernel's own statements, which must be scalar.
+        return []
+    found = structures_of(program, hardware, STRUCTURES.effort)
+    return [PlanSketch(n, mod, each, hardware) for n, each in enumerate(found, first)]
+
+
+def plan_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
+    """None unless the trace describes one of this program's."""
+    if (stored := traces.description(trace, _Stored)) is None:
+        return None
+    try:
+        program = rewritten(program_of(mod["main"]), stored.rewrites, stored.cores)
+    except UnsupportedError:
+        return None
+    if len(stored.styles) != len(program.stages) or not all(
+        map(is_valid, program.stages, stored.styles)
+    ):
+        return None
+    structure = Structure(program, stored.styles, stored.vector_bytes)
+    knobs = Knobs(structure, structure.groups, stored.cores)
+    return _schedule(mod, knobs, stored) if _allows(knobs, stored) else None
+
+
+def _allows(knobs: Knobs, stored: _Stored) -> bool:
+    if list(stored.knobs) != list(map(str, knobs.values)):
+        return False
+    return all(
+        own[0] <= n <= own[-1]
+        for own, n in zip(knobs.values.values(), stored.knobs.values(), strict=True)
+    )
+
+
+def _schedule(mod: tvm.IRModule, knobs: Knobs, stored: _Stored) -> s_tir.Schedule:
+    values = dict(zip(knobs.values, stored.knobs.values(), strict=True))
+    nest = emitted(knobs.structure, values, stored.cores, ldexp=stored.vector_bytes == 64)
+    return traces.generated(printed(nest, mod["main"]), stored)
+
+
+def _name(found: Found) -> str:
+    """Such as `plan(pack @1, @1/0)`: each group's vector axes, and the axis on which it slides."""
+    groups = []
+    for group in found.structure.groups:
+        axes = (
+            "pack" if x.is_pack else "along" if x.style.along else f"@{x.style.vector}"
+            for x in group.members
+        )
+        groups.append(
+            " ".join(axes).replace("@None", "scalar")
+            + ("" if group.slide is None else f"/{group.slide}")
+        )
+    return "+".join([f"plan({', '.join(groups)[:60]})", *found.rewrites])
