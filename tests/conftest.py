@@ -17,6 +17,7 @@ os.environ["TVM_NUM_THREADS"] = str(usable_cores())
 os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
 os.environ["TVM_BIND_THREADS"] = "0"
 os.environ["HARL_CACHE"] = "off"
+gc.set_threshold(50_000, 20, 20)
 
 # The two TVMs never share an environment. Each runs its own host's tests; the new one, the rest.
 if installed_host() is Host.ANSOR:
@@ -28,12 +29,24 @@ def pytest_addoption(parser):
     parser.addoption("--stress-seconds", type=float, default=1, help="Of test_stress.py.")
 
 
+class _QuickCallable:
+    """`collections.abc.Callable`, without the checks of each subscript."""
+
+    def __getitem__(self, _):
+        return self
+
+    def __instancecheck__(self, value):
+        return callable(value)
+
+
 def pytest_collection_finish():
+    # Each export evaluates an annotation in `py_impl` thousands of times.
+    if operators := sys.modules.get("torch._ops"):
+        operators.Callable = _QuickCallable()
     # Each export would list torch's operators three times. No test adds a composite one.
     if utils := sys.modules.get("torch._export.utils"):
         utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
     gc.freeze()  # Each full collection would walk all of torch, transformers and TVM.
-    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_ignore_collect(collection_path):
@@ -68,6 +81,14 @@ def override(monkeypatch):
             monkeypatch.setitem(vars(settings), name, value)
 
     return change
+
+
+@pytest.fixture
+def workers_without_torch(monkeypatch):
+    """TVM's stock builder and runner start processes that would each import it for nothing."""
+    from tests.helpers import WITHOUT_TORCH
+
+    monkeypatch.setenv("PYTHONPATH", WITHOUT_TORCH["PYTHONPATH"])
 
 
 @pytest.fixture

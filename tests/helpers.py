@@ -13,6 +13,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 GEMM = "gemm:16x16x16"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 """For a subprocess that is to import this checkout."""
+WITHOUT_TORCH = {**ENVIRONMENT, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'no_torch'}"}
 
 
 def tune(workload=GEMM, target=None, **options):

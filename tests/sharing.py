@@ -8,6 +8,8 @@ from harl.build.pool import BuildPool
 from harl.build.workers import Worker
 from harl.driver.settings import DRIVER
 from harl.measure.settings import TIMING
+from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
+from harl.search_policies.engine.settings import AGENT
 from harl.search_policies.meta_schedule import spaces
 from harl.tir.traces import program_key
 
@@ -38,6 +40,10 @@ def install(server, monkeypatch, override):
     monkeypatch.setattr(Worker, "__init__", noted)
     monkeypatch.setattr(BuildPool, "_build", _built_once)
     monkeypatch.setattr("harl.api.operator.sketches_for", _described_once)
+    # The engine's own tests make whole walks. Here, two rounds of stopping reach all its code.
+    short = functools.partial(AdaptiveStopping, window=2, max_steps=5)
+    monkeypatch.setattr("harl.search_policies.engine.search.AdaptiveStopping", short)
+    override(AGENT, max_minibatches=2)
     override(DRIVER, final_s=0.02)
     override(TIMING, network_runs=2, batch_final_s=0.02, ways_s=0.02)
 

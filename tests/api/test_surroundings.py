@@ -136,8 +136,8 @@ def test_an_operator_that_outlasts_the_least_timeout_has_no_false_one(override, 
         return stock(runner, 60 if runs_no_kernel else timeout_s, method, *arguments)
 
     monkeypatch.setattr(DeviceRunner, "_run", run)
-    override(TIMEOUTS, run_s=0.1)
-    x, k = tvm.te.placeholder((2,), name="x"), tvm.te.reduce_axis((0, 2**24), "k")
+    override(TIMEOUTS, run_s=0.025)
+    x, k = tvm.te.placeholder((2,), name="x"), tvm.te.reduce_axis((0, 2**22), "k")
     y = tvm.te.compute(
         (2,), lambda i: tvm.te.max(tvm.te.sin(x[i] + k.astype("float32")), axis=k), "y"
     )

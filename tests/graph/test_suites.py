@@ -24,6 +24,17 @@ def test_no_case_of_a_slice_is_wrong_and_nearly_all_are_right(suite, count):
     assert sum(verdict == RIGHT for verdict, _ in verdicts.values()) > 0.8 * len(cases)
 
 
+TWO_OPERATORS = """
+import gc
+gc.disable()
+from onnx.backend.test.case import node
+from onnx.backend.test.case.node import abs, neg
+node.import_recursive = lambda _: None  # Making the cases of all other operators takes seconds.
+from benchmarks.operators.__main__ import main
+main()
+"""
+
+
 def test_the_command_goes_on_where_it_was_stopped(tmp_path):
     entry = {"suite": "onnx", "operator": "Neg", "why": ""}
     lines = [
@@ -31,14 +42,6 @@ def test_the_command_goes_on_where_it_was_stopped(tmp_path):
         entry | {"case": "test_neg_example", "verdict": None},
     ]
     (path := tmp_path / "results.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.operators",
-        "--results",
-        path,
-        "--only",
-        "onnx Neg$",
-    ]
+    command = [sys.executable, "-c", TWO_OPERATORS, "--results", path, "--only", "onnx Neg$"]
     done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, check=True, capture_output=True)
     assert b"| 1 | 0 | 0 | 1 | 0 | 50.0% |" in done.stdout

@@ -45,6 +45,7 @@ def test_a_crash_or_a_hang_costs_one_trial_and_keeps_its_reason(builder, overrid
     assert later.error_msg is None
 
 
+@pytest.mark.usefixtures("workers_without_torch")
 def test_the_stock_runner_takes_our_artifacts(builder):
     failed, built = build(builder, bad_kernels.unbuildable(), GEMM)
     assert failed.artifact_path is None

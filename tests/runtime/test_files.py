@@ -20,7 +20,7 @@ import harl
 from harl.build.standalone import on_our_pool
 from harl.runtime import pool
 from tests import helpers
-from tests.helpers import ENVIRONMENT, FIXTURES
+from tests.helpers import ENVIRONMENT, FIXTURES, WITHOUT_TORCH
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 code")
 X, Y = np.arange(4, dtype="f"), [1, 3, 5, 7]
@@ -81,7 +81,7 @@ if not (child := os.fork()):
     os._exit(int((net(x) != wanted).any()))
 sys.exit(os.waitpid(child, 0)[1] != 0)
 """
-    done = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True)
+    done = subprocess.run([sys.executable, "-c", script], env=WITHOUT_TORCH, capture_output=True)
     assert b"runs on TVM's" in done.stderr
     assert done.returncode == 0
 

@@ -20,7 +20,7 @@ import harl
 from harl.core import hardware
 from harl.runtime.library import machine_of
 from tests import helpers
-from tests.helpers import ENVIRONMENT, FIXTURES, ROOT
+from tests.helpers import FIXTURES, ROOT, WITHOUT_TORCH
 from tests.models import Function, assert_same
 from tests.runtime.guest import X
 
@@ -37,7 +37,7 @@ def test_each_form_is_a_good_guest_and_a_damaged_one_is_refused(tune, capfd):
     model = nn.Sequential(nn.Linear(96, 700), nn.LayerNorm(700)).eval()
     net = tune(model, x := torch.from_numpy(X))
     assert_same(pickle.loads(pickle.dumps(net))(x), model, [x])
-    clean = {name: value for name, value in ENVIRONMENT.items() if not name.startswith("TVM_")}
+    clean = {name: value for name, value in WITHOUT_TORCH.items() if not name.startswith("TVM_")}
     for name in ("usual.so", "alone.so"):
         content = net.export(name, standalone=name == "alone.so").read_bytes()
         assert not capfd.readouterr().err

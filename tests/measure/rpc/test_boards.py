@@ -22,7 +22,7 @@ from harl.measure.settings import BOARDS, TIMEOUTS
 from harl.report.progress import Progress
 from harl.store.entries import TrialEntry
 from harl.store.log import Log
-from tests.helpers import ROOT, assert_same_output, log_entries, sabotage
+from tests.helpers import ROOT, WITHOUT_TORCH, assert_same_output, log_entries, sabotage
 from tests.measure import bad_kernels
 
 GEMM = bad_kernels.WORKLOAD
@@ -234,7 +234,8 @@ def test_dispatch_learns_to_prefer_boards_that_are_fast_quiet_and_steady():
 def test_the_tutorial_runs_against_tvms_own_command(rack, monkeypatch, capsys):
     address = ["--host", HOST, "--port", str(free_port()), "--port-end", "65535"]
     command = [sys.executable, "-m", "tvm.exec.rpc_server", "--tracker", str(rack.rpc), *address]
-    server = subprocess.Popen([*command, "--key", KEY, "--silent"], start_new_session=True)
+    command += ["--key", KEY, "--silent"]
+    server = subprocess.Popen(command, env=WITHOUT_TORCH, start_new_session=True)
     try:
         until(lambda: boards_by_key(rack.rpc))
         monkeypatch.setattr(sys, "argv", ["", HOST, str(rack.rpc.port), KEY, "llvm", "2"])

@@ -43,6 +43,7 @@ def context(mod, seed=1, target=None, strategy=None):
     )
 
 
+@pytest.mark.usefixtures("workers_without_torch")
 def test_it_is_the_only_changed_argument_beside_the_stock_builder_runner_and_model(
     tmp_path, monkeypatch
 ):
