@@ -16,7 +16,7 @@ from harl.cost_models.settings import CPU
 from harl.kernels.cpu.memory import NEAR
 from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, load, nodes, substituted
 from harl.kernels.plan import MemberPlan
-from harl.kernels.program import Program
+from harl.kernels.program import Program, loads_in
 from harl.kernels.regions import Reach, reach_of
 from harl.kernels.structure import Layout, Member, lane_axes
 from harl.kernels.work import instructions, mean_extents, scatter_of, with_loops
@@ -39,6 +39,8 @@ class _Body:
     """For one register tile."""
     innermost: float = 1
     latency: float = 0
+    ragged: int = 0
+    """As a class: whether its count of steps differs among rows, or among lanes."""
     counts: Floats = field(default_factory=lambda: np.zeros((7, 8)))
 
 
@@ -110,6 +112,8 @@ class Instructions:
                 held[0, _ROW] * plan.rows * outer, held[0, _VECTOR] * plan.vectors
             )
             live = held[1] @ largest * outer + operands + held[0, 0] + 1
+            if body.ragged:
+                bound = bound * np.where((body.ragged & _VECTOR) | (plan.rows > 1), 2, 1)
             events["bound"] += body.steps * np.maximum(bound, latency)
             if body.depth == 1:
                 events["resume"] += held[1] @ classes * (blocks - 1)
@@ -164,6 +168,12 @@ class Instructions:
             inner.counts[_ARITHMETIC, self._class(fold, (*loops, node))] -= instructions(fold)
         if scatter_of(self._member.stage):
             inner.counts[[_LOADS, _STORES], kind] += 1
+            inner.latency = 0
+        elif loads_in(reduction.extents[:1]) and reduction.extents[0].op != "select":
+            # Rows or lanes with extents of their own take as many steps as the longest, each tested.
+            inner.ragged = bool(reduction.extents[0].free & self._across) * 2 + (
+                self._row in reduction.extents[0].free
+            )
 
     def _access(self, node: Expr, body: _Body, kind: int, counted: int) -> None:
         counts, lanes = body.counts, self._member.lanes
@@ -172,12 +182,13 @@ class Instructions:
             counts[counted, kind] += 1
             return
         stride = self._stride(node, lambda each: each in self._across)
+        by_rows = self._stride(node, lambda each: each is self._row) == 1
         if stride == 1:
             counts[counted, kind] += 1 + self._crosses_lines(node) * lanes / 16
-        elif stride < NEAR and counted == _LOADS and node.args[0] is TRUE:
-            counts[_LOADS, kind] += max(stride, 1)
+        elif stride <= NEAR and node.args[0] is TRUE and (counted == _LOADS or by_rows):
+            counts[counted, kind] += 1 if by_rows else max(stride, 1)
             counts[_ARITHMETIC, kind] += max(stride - 1, 1)
-        elif stride < math.inf and self._stride(node, lambda each: each is self._row) == 1:
+        elif stride < math.inf and by_rows:
             counts[_BY_ROWS, kind] += 1
         elif stride < math.inf and self._stride(node, self._is_innermost_step) == 1:
             counts[_BY_STEPS, kind] += 1

@@ -179,8 +179,6 @@ class _GroupCounts:
             )
         visits = np.vstack([counts.prod(axis=0) * calls, self._jobs])
         tiles, cost = visits[0] / blocks, instructions(own, rows, vectors, blocks, self._hardware)
-        if scatter := scatter_of(member.stage):
-            tiles = tiles / math.prod(program.typical(each.extent) for each in scatter.places)
         tiles = tiles * self._slowdown(member, boxes[:, 0], sizes)
         for kind, count in cost.events.items():
             self._events[kind] += count * tiles
@@ -222,10 +220,12 @@ class _GroupCounts:
     def _boxes(self, member: Member, own: MemberPlan, of_job: list[Ints | int]) -> Floats:
         """[axis, level, plan]: what one iteration covers at each level."""
         boxes = np.ones((len(own.computed), _JOB + 1, len(own.rows)))
+        scatter = scatter_of(member.stage)
         orders = [member.loop_order(vector_outside=each)[::-1] for each in (False, True)]
         for axis, extent in enumerate(own.computed):
             first = own.rows if axis == member.style.row else 1
             first = own.vectors * member.lanes if axis == member.style.vector else first
+            first = extent if scatter and member.stage.axes[axis] in scatter.places else first
             depth = np.where(own.vector_outside, orders[1].index(axis), orders[0].index(axis))
             inside = np.arange(_CALL)[:, None] > depth
             boxes[axis, :_CALL] = np.where(inside, extent, np.minimum(first, extent))

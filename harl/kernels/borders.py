@@ -1,4 +1,4 @@
-"""A stage's interior: where its tests of indices and its clamps all go the same way."""
+"""A stage's interior: where its tests of indices, its clamps and its wraps all go the same way."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Interior:
     values: tuple[Expr, ...]
     """The stage's, without those tests and clamps."""
     margins: tuple[Expr, ...]
-    """Linear in the stage's axes. The interior is where none is negative."""
+    """Each of their terms rises or falls with one axis. The interior is where none is negative."""
 
     @classmethod
     def of(cls, program: Program, stage: Stage) -> Interior:
@@ -39,7 +39,7 @@ class Interior:
         middle = {a: (index(n // 4), index(n - 1 - n // 4)) for a, n in sizes.items()}
 
         def holds(margin: Expr) -> bool:
-            if not terms_of(margin)[0].keys() <= known | steps:
+            if not all(_axis_of(atom) in known | steps for atom in terms_of(margin)[0]):
                 return False
             margin = _lowest(margin, {a: (index(0), a.extent - 1) for a in margin.free & steps})
             if program.typical(_lowest(margin, middle)) < 0:
@@ -49,6 +49,13 @@ class Interior:
             return True
 
         def change(node: Expr) -> Expr:
+            if node.op == "floormod" and node.dtype == INDEX and node.free <= known | steps:
+                (x, period), before = node.args, dict(margins)  # It wraps only at the borders.
+                for turns in (0, 1, -1):
+                    if holds(x - period * turns) and holds(period * (turns + 1) - 1 - x):
+                        return x - period * turns
+                    margins.clear()
+                    margins.update(before)
             if node.op not in ("lt", "min", "max") or node.args[0].dtype != INDEX:
                 return node
             a, b = node.args
@@ -66,7 +73,14 @@ class Interior:
         return every(_lowest(each, corners) >= 0 for each in self.margins)
 
 
+def _axis_of(term: Expr) -> Expr:
+    """A quotient rises with its axis, as a merged image's pixel does with its element."""
+    is_quotient = term.op == "floordiv" and term.args[1].op == "const" and term.args[1].value > 0
+    return term.args[0] if is_quotient else term
+
+
 def _lowest(margin: Expr, corners: Mapping[Var, tuple[Expr, Expr]]) -> Expr:
     terms, constant = terms_of(margin)
-    ends = {a: corners[a][terms[a] < 0] for a in margin.free if a in corners}
-    return linear(zip(substituted(list(terms), ends), terms.values(), strict=True), constant)
+    ends = [{a: corners[a][n < 0] for a in atom.free if a in corners} for atom, n in terms.items()]
+    parts = (substituted([atom], end)[0] for atom, end in zip(terms, ends, strict=True))
+    return linear(zip(parts, terms.values(), strict=True), constant)

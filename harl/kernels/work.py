@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from harl.core.dtypes import is_float
 from harl.kernels.expr import INDEX, Expr, Reduction, Var, nodes
-from harl.kernels.program import Program, Scatter, Stage
+from harl.kernels.program import Program, Scatter, Stage, loads_in
 
 _FREE = ("const", "var", "load", "reduce", "result", "bitcast")
 _SIMPLE = {"add", "sub", "min", "max", "lt", "le", "eq", "and", "or", "xor", "not", "shl", "shr"}
@@ -49,15 +49,24 @@ def outermost(values: Sequence[Expr]) -> list[Reduction]:
 def mean_extents(program: Program, node: Expr) -> list[float]:
     """Of a reduction's axes. Where the data decide, it is a guess."""
 
+    reduction = Reduction.of(node)
+
     def mean(extent: Expr) -> float:
-        if extent.free <= program.sizes.keys() and not any(x.op == "load" for x in nodes([extent])):
+        if extent.free <= program.sizes.keys() and not loads_in([extent]):
             return program.typical(extent)
         if extent.op == "select":  # A fallback, which ordinary data don't need.
             return 0
-        is_bounded = extent.high - extent.low < 2**24
-        return (max(extent.low, 0) + extent.high) / 2 if is_bounded else _LOADED_EXTENT
+        if extent.high - extent.low < 2**24:
+            return (max(extent.low, 0) + extent.high) / 2
+        # As in a sparse matrix: the rows share out the array that their steps run along.
+        steps = {a for a, own in zip(*reduction[:2], strict=True) if own is extent}
+        arrays = [x for x in loads_in(reduction.updates) if x.args[1:] and steps & x.args[1].free]
+        rows = [x for x in loads_in([extent]) if x.args[1:]]
+        if not arrays or not rows:
+            return _LOADED_EXTENT
+        return program.typical(arrays[0].value.shape[0]) / program.typical(rows[0].value.shape[0])
 
-    return list(map(mean, Reduction.of(node).extents))
+    return list(map(mean, reduction.extents))
 
 
 def steps(program: Program, loops: Sequence[Expr]) -> float:

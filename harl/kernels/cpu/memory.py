@@ -68,13 +68,11 @@ class Accesses:
 
     def expect(self, values: Iterable[Expr]) -> None:
         """These are computed next, so their loads may share instructions."""
-        self._planned, together = {}, defaultdict[object, dict[Expr, _Lanes]](dict)
-        for node in nodes(values, lambda each: not self._builder.knows(each)):
-            if node.op == "load" and node.args[0] is TRUE and not self._builder.knows(node):
-                lanes = self._lanes(node)
-                if lanes and lanes.is_whole and lanes.stride != 1:
-                    together[lanes[:3]][node] = lanes
-        for loads in together.values():
+        builder, self._planned = self._builder, {}
+        new = (
+            x for x in nodes(values, lambda each: not builder.knows(each)) if not builder.knows(x)
+        )
+        for loads in self._clusters(x for x in new if x.op == "load" and x.args[0] is TRUE):
             for block in _blocks(loads):
                 for number, node in enumerate(block):
                     self._planned[node] = partial(self._column, block, loads[block[0]], number)
@@ -86,27 +84,33 @@ class Accesses:
 
     def store(self, places: Sequence[Expr], values: Sequence[Expr]) -> None:
         """Each place is given as a load. A value is stored as soon as it can be."""
-        builder, by_place = self._builder, dict(zip(places, values, strict=True))
-        together = defaultdict[object, dict[Expr, _Lanes]](dict)
-        for place in places:
-            if (lanes := self._lanes(place)) and lanes.is_whole and lanes.stride != 1:
-                together[lanes[:3]][place] = lanes
-        blocks = {
-            block[0]: (block, each[block[0]])
-            for each in together.values()
-            for block in _blocks(each)
-        }
-        for place in places:
-            if place in blocks:
-                block, first = blocks[place]
-                columns = [builder.value(by_place.pop(each)) for each in block]
-                self._store_block(first, [builder.spread(x, first.lane.lanes) for x in columns])
-            elif place in by_place and not any(place in block for block, _ in blocks.values()):
-                self._store(place, builder.value(by_place[place]))
+        by_place, plans = dict(zip(places, values, strict=True)), dict[Expr, Callable[[], None]]()
+        for stores in self._clusters(places):
+            offsets = {x for each in stores.values() for x in each.offsets}
+            is_dense = max(offsets) - min(offsets) < len(offsets) and len(stores) > 1
+            if is_dense and all(map(_is_near, stores.values())):
+                own = [(each, by_place[place]) for place, each in stores.items()]
+                plans |= dict.fromkeys(stores, partial(self._interleave, own))
+                continue
+            for block in _blocks(stores):
+                write = partial(self._transpose, stores[block[0]], [by_place[x] for x in block])
+                plans |= dict.fromkeys(block, write)
+        for plan in dict.fromkeys(
+            plans.get(x, partial(self._store, x, by_place[x])) for x in places
+        ):
+            plan()
 
     def fresh(self, node: Expr) -> Value:
         """A load that must see the stores before it."""
         return self._load(node)
+
+    def _clusters(self, accesses: Iterable[Expr]) -> Iterable[dict[Expr, _Lanes]]:
+        """Those whose lanes are not adjacent, by the place that they lie at known distances from."""
+        clusters = defaultdict[object, dict[Expr, _Lanes]](dict)
+        for node in accesses:
+            if (lanes := self._lanes(node)) and lanes.is_whole and lanes.stride != 1:
+                clusters[lanes[:3]][node] = lanes
+        return clusters.values()
 
     def _place(self, node: Expr) -> tuple[Memory, Expr]:
         storage = self._storages[node.value.name]
@@ -157,8 +161,9 @@ class Accesses:
             Address(memory, base) if lane_of(safe) else self._address(memory, safe), base.lanes
         )
 
-    def _store(self, place: Expr, value: Value) -> None:
+    def _store(self, place: Expr, stored: Expr) -> None:
         builder, (memory, offset) = self._builder, self._place(place)
+        value = builder.value(stored)
         lanes, lane = self._lanes(place), lane_of(offset)
         in_use = builder.in_use(lane)
         if lane is None:
@@ -178,48 +183,45 @@ class Accesses:
         mask = self._builder.in_use(self._builder.lane(width, index(count)))
         return self._address(lanes.memory, lanes.base + first, mask=mask)
 
+    def _gathered(self, elements: Sequence[tuple[Value, int]]) -> Value:
+        """A vector of these lanes of other vectors. The last is repeated to fill it."""
+        result, *others = dict.fromkeys(vector for vector, _ in elements)
+        elements = [*elements, *[elements[-1]] * (result.lanes - len(elements))]
+        picks = [lane * (vector is result) for vector, lane in elements]
+        for other in others:
+            pairs = zip(elements, picks, strict=True)
+            picks = [result.lanes + lane if vector is other else n for (vector, lane), n in pairs]
+            result, picks = self._builder.shuffle([result, other], picks), list(range(len(picks)))
+        return self._builder.shuffle([result], picks)
+
     def _picked(self, lanes: _Lanes, windows: Sequence[range]) -> Value:
-        builder, width = self._builder, lanes.lane.lanes
-        offsets = [*lanes.offsets, *[lanes.offsets[-1]] * width][:width]
-        sources = [next(each for each in windows if offset in each) for offset in offsets]
-        result = None
-        picks = [offset - source.start for offset, source in zip(offsets, sources, strict=True)]
-        for window in dict.fromkeys(sources):
+        builder, width, elements = self._builder, lanes.lane.lanes, []
+        for offset in lanes.offsets:
+            window = next(each for each in windows if offset in each)
             read = partial(builder.read, self._run(lanes, window.start, len(window), width), width)
-            vector = builder.once((*lanes[:2], window, width), read)
-            if result is not None:
-                merged = [n + width * (x is window) for n, x in zip(picks, sources, strict=True)]
-                vector = builder.shuffle([result, vector], merged)
-                done = list(dict.fromkeys(sources))
-                done = done[: done.index(window) + 1]
-                picks = [n if x in done else picks[n] for n, x in enumerate(sources)]
-            result = vector
-        assert result is not None
-        return builder.shuffle([result], picks)
+            elements.append(
+                (builder.once((*lanes[:2], window, width), read), offset - window.start)
+            )
+        return self._gathered(elements)
+
+    def _interleave(self, stores: Sequence[tuple[_Lanes, Expr]]) -> None:
+        """Between them, their lanes fill a stretch of memory."""
+        builder, first, elements = self._builder, stores[0][0], dict[int, tuple[Value, int]]()
+        for lanes, value in stores:
+            vector = builder.spread(builder.value(value), width := first.lane.lanes)
+            elements |= {offset: (vector, lane) for lane, offset in enumerate(lanes.offsets)}
+        for start in range(min(elements), max(elements) + 1, width):
+            run = [elements[each] for each in range(start, start + width) if each in elements]
+            builder.write(self._run(first, start, len(run), width), self._gathered(run))
 
     def _column(self, block: Sequence[Expr], first: _Lanes, number: int) -> Value:
         """Each lane's run is loaded, and rounds of shuffles part the even from the odd elements."""
         builder, width, count = self._builder, first.lane.lanes, len(block)
-        if first.stride == count:
-            total = count * len(first.offsets)
-            runs = [
-                (min(n, total - 1), max(min(total - n, width), 1))
-                for n in range(0, count * width, width)
-            ]
-            parts = [
-                builder.read(self._run(first, first.offsets[0] + n, size, width), width)
-                for n, size in runs
-            ]
-        else:
-            parts = [
-                builder.read(self._run(first, each, count, count), count) for each in first.offsets
-            ]
-            parts += parts[-1:] * (width - len(parts))
-        while parts[0].lanes < width:
-            parts = [
-                builder.shuffle(x, range(2 * x[0].lanes))
-                for x in zip(parts[::2], parts[1::2], strict=True)
-            ]
+        parts = [builder.read(self._run(first, x, count, count), count) for x in first.offsets]
+        parts += parts[-1:] * (width - len(parts))
+        while (size := parts[0].lanes) < width:
+            pairs = list(zip(parts[::2], parts[1::2], strict=True))
+            parts = [builder.shuffle(pair, range(2 * size)) for pair in pairs]
         for _ in range(count.bit_length() - 1):
             pairs = list(zip(parts[::2], parts[1::2], strict=True))
             parts = [builder.shuffle(x, range(odd, 2 * width, 2)) for odd in (0, 1) for x in pairs]
@@ -227,18 +229,14 @@ class Accesses:
             builder.define(node, column)
         return parts[number]
 
-    def _store_block(self, first: _Lanes, parts: list[Value]) -> None:
-        builder, width, count = self._builder, first.lane.lanes, len(parts)
+    def _transpose(self, first: _Lanes, columns: Sequence[Expr]) -> None:
+        """Rounds of shuffles interleave the vectors, and each lane's run is then stored."""
+        builder, width, count = self._builder, first.lane.lanes, len(columns)
+        parts = [builder.spread(builder.value(each), width) for each in columns]
         mixes = [[(n + start) // 2 + n % 2 * width for n in range(width)] for start in (0, width)]
         for _ in range(count.bit_length() - 1):
             pairs = zip(parts[: count // 2], parts[count // 2 :], strict=True)
             parts = [builder.shuffle(pair, mix) for pair in pairs for mix in mixes]
-        if first.stride == count:
-            total = count * len(first.offsets)
-            for start, part in zip(range(0, total, width), parts, strict=False):
-                run = self._run(first, first.offsets[0] + start, min(total - start, width), width)
-                builder.write(run, part)
-            return
         for number, offset in enumerate(first.offsets):
             source, start = divmod(number * count, width)
             row = builder.shuffle([parts[source]], range(start, start + count))
@@ -263,7 +261,7 @@ def _blocks(accesses: Mapping[Expr, _Lanes]) -> Iterator[list[Expr]]:
         while 2 * count <= most and all((stride, first + n) in starts for n in range(2 * count)):
             count *= 2
         block = [starts.pop((stride, first + n)) for n in range(count)]
-        if count > 1 and (count == stride or stride > NEAR):
+        if count > 1 and stride > NEAR:
             yield block
 
 

@@ -28,6 +28,7 @@ from harl.kernels.expr import (
     transformed,
 )
 from harl.kernels.program import Program, Stage
+from harl.kernels.regions import Reach, reach_of
 from harl.kernels.work import scatter_of
 
 _SHORT = 8
@@ -219,10 +220,12 @@ def _place_in(node: Expr, pair: _Pair) -> int | None:
     places = [n for n, each in enumerate(indices) if each.free & {pair.outer, pair.inner}]
     if len(places) != 2 or places[1] != places[0] + 1 or indices[places[1]] is not pair.inner:
         return None
-    offset = indices[places[0]] - pair.outer
+    # Beside a short axis, a border's clamp or wrap goes in the stage's interior.
+    row = indices[places[0]]
+    is_shifted = pair.inner.extent.value <= _SHORT and pair.inner not in row.free
+    is_shifted &= reach_of(row, {pair.outer: Reach(((0, 1),))}).slopes == ((0, 1),)
     fits = node.value.shape[places[1]] is pair.inner.extent
-    fits &= offset is index(0) or pair.inner.extent.value <= _SHORT
-    return places[0] if fits and not offset.free & {pair.outer, pair.inner} else None
+    return places[0] if fits and (row is pair.outer or is_shifted) else None
 
 
 def _links(
@@ -235,7 +238,8 @@ def _links(
     if pair not in _pairs(pair.stage, stage):
         return None
     outside = [*stage.values, *(each.args[0] for each in stage.loads)]
-    if not both.isdisjoint(nodes(outside, lambda each: each.op != "load")):
+    tested = both.intersection(nodes(outside, lambda each: each.op != "load"))
+    if tested - ({pair.outer} if pair.inner.extent.value <= _SHORT else set()):
         return None
     for node in stage.loads:
         if both.isdisjoint(nodes(node.args[1:], lambda each: each.op != "load")):

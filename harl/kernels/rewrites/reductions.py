@@ -138,6 +138,41 @@ def factored(program: Program) -> Program:
     return _with_folds(program, "factor", in_pairs)
 
 
+def separable(program: Program) -> Program:
+    """A fold over a window of several axes, such as a box filter, takes one axis after another.
+
+    Overlapping windows then share the results of their rows.
+    """
+
+    def by_rows(stage: Stage, node: Expr, fold: Fold, name: str) -> tuple[list[Stage], Expr] | None:
+        reduction = Reduction.of(node)
+        if fold.test is not TRUE or not reduction.axes[1:]:
+            return None
+        first, *others = reduction.axes
+        for each, stride in itertools.product(stage.axes, (1, 2)):
+            row = axis(each.value, (each.extent - 1) * stride + first.extent)
+            window, place = Var("i"), Var("i")
+            (term,) = substituted([fold.term], {each: window, first: place - window * stride})
+            if window in term.free or each not in fold.term.free or first.extent.low <= stride:
+                continue
+            rows = folded(
+                fold.op,
+                others,
+                substituted([term], {place: row})[0],
+                identity(fold.op, reduction.starts[0]),
+            )
+            if each in rows.free:
+                return None
+            new = _stage(name, [row if a is each else a for a in stage.axes], rows)
+            element = load(
+                new.outputs[0], [a * stride + first if a is each else a for a in stage.axes]
+            )
+            return [new], folded(fold.op, [first], element, reduction.starts[0])
+        return None
+
+    return _with_folds(program, "rows", by_rows)
+
+
 def identity(op: str, start: Expr) -> Expr:
     """What a part of a fold starts from. A maximum may take its start twice, but a sum may not."""
     neutral = {"add": -0.0, "xor": 0, "mul": 1}.get(op)
@@ -167,7 +202,9 @@ def _with_folds(
             pairs = zip(each.axes, each.extents, strict=True)
             is_plain = all(a.extent is n and _is_size(program, n) for a, n in pairs)
             if is_plain and (
-                found := change(stage, node, fold, f"{stage.name}.{suffix}{len(new)}")
+                found := change(
+                    stage, node, fold, f"{stage.name}.{suffix}{len(program.stages)}.{len(new)}"
+                )
             ):
                 stages += found[0]
                 new[each.results()[0]] = found[1]
