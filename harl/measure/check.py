@@ -113,6 +113,23 @@ def mismatch(
     )
 
 
+def margin_of(expected: Array, precision: Precision, slack: Array | None) -> Array:
+    """How far each element of a float output may be off. It is kept, as it is slow to compute."""
+    allowed = np.fmax(
+        _allowed_error(expected.astype(np.float64), precision), 0 if slack is None else slack
+    )
+    with np.errstate(over="ignore"):
+        margin = (allowed * 0.99).astype(expected.dtype)
+    return np.where(np.isfinite(expected) & np.isfinite(margin), margin, 0)
+
+
+def is_within(actual: Array, expected: Array, margin: Array) -> bool:
+    """If it is, there is no `mismatch`."""
+    with np.errstate(all="ignore"):
+        others = ~(abs(actual - expected) <= margin)
+    return np.array_equal(actual[others], expected[others], equal_nan=True)
+
+
 def slack_of(expected: Array, nudged: Sequence[Array], precision: Precision) -> Array | None:
     """How far each element may be off for its sensitivity. None if the tolerance covers that.
 

@@ -19,7 +19,7 @@ from harl.build.workers import WorkerError
 from harl.core.dtypes import Array
 from harl.measure import timing
 from harl.measure.answers import Answers
-from harl.measure.check import Argument, Precision, Role, mismatch, slack_of
+from harl.measure.check import Argument, Precision, Role, is_within, margin_of, mismatch, slack_of
 from harl.measure.probes import Inputs, Kind, Outputs, Probe, chosen
 from harl.measure.settings import CHECK, TIMING
 from harl.runtime.cuda import local_gpu
@@ -67,6 +67,7 @@ class TimingWorker:
         self._tensors: list[Tensor] = []
         self._inputs = Inputs(setup.arguments, setup.precision)
         self._answers: dict[Probe, Outputs] = {}
+        self._margins: dict[tuple[Probe, int], Array] = {}
         self._holds: dict[int, Probe] = {}
         """The arguments that are known to be as some probe starts them."""
         self._modules: dict[Kernel, Module] = {}
@@ -178,6 +179,12 @@ class TimingWorker:
         is_shared = not self._far and expected.dtype.isbuiltin == 1
         actual = np.from_dlpack(tensor) if is_shared else tensor.numpy()
         name, slack = self._setup.arguments[index].name, self._slack[probe].get(index)
+        if index in self._answers[probe] and expected.dtype in ("float32", "float64"):
+            if (probe, index) not in self._margins and not np.array_equal(actual, expected):
+                self._margins[probe, index] = margin_of(expected, self._setup.precision, slack)
+            margin = self._margins.get((probe, index))
+            if margin is None or is_within(actual, expected, margin):
+                return None
         return mismatch(name, actual, expected, self._setup.precision, slack)
 
     def _module(self, kernel: Kernel) -> Module:

@@ -14,7 +14,6 @@ from tvm.s_tir.meta_schedule import schedule_rule
 
 from harl.core.sketch import ROOT
 from harl.search_policies.sketches.inlining import is_bent, too_costly_to_inline
-from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import blocks_of
 
 _INLINING = (schedule_rule.AutoInline, schedule_rule.RandomComputeLocation)
@@ -22,12 +21,14 @@ _WAYS = 5
 """The most sketches that TVM's rules give one reduction."""
 
 
-def bounded(rules: Sequence[ms.ScheduleRule], mod: tvm.IRModule) -> list[ms.ScheduleRule]:
+def bounded(
+    rules: Sequence[ms.ScheduleRule], mod: tvm.IRModule, effort: int
+) -> list[ms.ScheduleRule]:
     kept, blocks = too_costly_to_inline(mod), blocks_of(mod)
     sums = [block for block in blocks if any(block.reductions)]
     # Describing a sketch takes a replay of all its blocks for each level of each tiling.
     levels = sum(2 if reduces else 4 for block in sums for _, reduces in block.domain)
-    further = RULES.describing_effort // max(levels * len(blocks), 1)
+    further = effort // max(levels * len(blocks), 1)
     if not kept and _WAYS ** len(sums) <= further:
         return list(rules)
     allowance = itertools.repeat(True, further)

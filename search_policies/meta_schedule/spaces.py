@@ -12,9 +12,10 @@ from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
-from harl.search_policies.sketches.cpu.plans import plan_sketches
+from harl.search_policies.sketches.cpu.plans import plan_sketches, why_not_planned
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
 from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
+from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import blocks_of
 from harl.tir.intrinsics import import_intrinsics
 from harl.tir.traces import ignoring_schedule_errors, mark_unscheduled
@@ -47,7 +48,10 @@ def sketches_for(
         return _with_generated([], mod, hardware)
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
-    contexts = stock_contexts(mod, target)
+    is_planned = hardware.gpu is None and why_not_planned(mod) is None
+    contexts = stock_contexts(
+        mod, target, RULES.effort_beside_plans if is_planned else RULES.describing_effort
+    )
     for context in contexts:
         with ignoring_schedule_errors():
             spaces = {str(space.trace): space for space in context.generate_design_space()}
@@ -101,7 +105,9 @@ def plain_sketches(
     return sketches_of(context, context.generate_design_space(), hardware)
 
 
-def stock_contexts(mod: tvm.IRModule, target: tvm.target.Target) -> list[ms.TuneContext]:
+def stock_contexts(
+    mod: tvm.IRModule, target: tvm.target.Target, effort: int = RULES.describing_effort
+) -> list[ms.TuneContext]:
     """TVM's own rules, for kernels that take their arguments as they are laid out.
 
     `TuneContext(...)` imports the tensor intrinsics, which takes seconds. They are all for 8-bit
@@ -126,7 +132,9 @@ def stock_contexts(mod: tvm.IRModule, target: tvm.target.Target) -> list[ms.Tune
     contexts = []
     for rules, postprocs in rule_sets:
         postprocs = [p for p in postprocs if not isinstance(p, ms.postproc.RewriteLayout)]
-        generator = ms.space_generator.PostOrderApply(None, bounded(rules, mod), postprocs, {})
+        generator = ms.space_generator.PostOrderApply(
+            None, bounded(rules, mod, effort), postprocs, {}
+        )
         contexts.append(quiet_context(mod, target, generator))
     return contexts
 

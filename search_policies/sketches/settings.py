@@ -13,7 +13,8 @@ class RuleSettings:
     max_unroll: int = 4  # Of the reduction. More only lengthens the build.
     inlined_growth: int = 256  # The expression nodes that inlining one stage may add.
     inlined_nesting: int = 2  # Of indices that divide or gather, in one another.
-    describing_effort: int = 4000  # The blocks that are replayed for TVM's sketches, in about 3 s.
+    describing_effort: int = 4000  # The blocks that are replayed for TVM's sketches, in about 3 s,
+    effort_beside_plans: int = 600  # and where those serve only the stock database.
 
 
 @dataclass(frozen=True)

@@ -86,14 +86,22 @@ class PlanSketch:
         )
 
 
-def plan_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[PlanSketch]:
+def why_not_planned(mod: tvm.IRModule) -> str | None:
+    """Why the generator has no kernel for a program, in a user's terms. None if it has."""
     try:
-        program = program_of(mod["main"])
-    except UnsupportedError:
+        program_of(mod["main"])
+    except UnsupportedError as error:
+        return str(error)
+    # Those checks are put into a kernel's own statements, which must then be scalar.
+    return (
+        "an index or a divisor can only be checked while it runs" if has_late_checks(mod) else None
+    )
+
+
+def plan_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[PlanSketch]:
+    if why_not_planned(mod) is not None:
         return []
-    if has_late_checks(mod):  # Those are put into a kernel's own statements, which must be scalar.
-        return []
-    found = structures_of(program, hardware, STRUCTURES.effort)
+    found = structures_of(program_of(mod["main"]), hardware, STRUCTURES.effort)
     return [PlanSketch(n, mod, each, hardware) for n, each in enumerate(found, first)]
 
 
