@@ -28,6 +28,7 @@ from harl.graph.passes import layout, weights
 from harl.graph.passes.attention import fused_attention
 from harl.graph.passes.fusion import Kernel, kernels_of
 from harl.graph.passes.integers import in_words
+from harl.graph.passes.regions import in_regions, with_forms_chosen
 from harl.graph.settings import GRAPH
 from harl.graph.work import Work, work_of
 from harl.sizes.ranges import Coverage, Ranges, Sizes
@@ -112,14 +113,16 @@ class Program:
 def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) -> Program:
     """Choose layouts, fold, pack weights and fuse."""
     coverage = coverage or Coverage.of(ranges_of([each.shape for each in graph.inputs]))
-    graph, messages = _with_flags(without_repeats(graph))
+    graph, messages = _with_flags(without_repeats(with_forms_chosen(graph, hardware)))
     graph = without_repeats(layout.in_memory_order(graph))
     graph = weights.folded(without_repeats(in_words(graph, hardware)))
     graph = fused_attention(weights.packed(graph, hardware), hardware)
     catalogue, steps = Catalogue(coverage), []
-    for kernel in kernels_of(graph):
+    for kernel in in_regions(kernels_of(graph), graph, hardware):
         ways = [[recipe := _recipe(kernel, hardware, coverage.tuned)]]
-        ways += filter(None, [] if recipe.extents else [winograd(kernel, hardware)])
+        ways += filter(
+            None, [] if recipe.extents or kernel.stages else [winograd(kernel, hardware)]
+        )
         steps.append(Step(kernel, [[catalogue.call(each) for each in way] for way in ways]))
     on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())

@@ -20,6 +20,9 @@ from harl.kernels.expr import (
 )
 from harl.kernels.program import Program, Stage
 
+_SHORTEST = 48
+"""Along a shorter axis, most register tiles would touch a border."""
+
 
 @dataclass(frozen=True)
 class Interior:
@@ -32,7 +35,8 @@ class Interior:
     def of(cls, program: Program, stage: Stage) -> Interior:
         """A test counts if it goes the same way over the middle half of each axis."""
         margins: dict[Expr, int] = {}
-        known = {*stage.axes, *program.sizes}
+        long = (each for each in stage.axes if program.typical(each.extent) >= _SHORTEST)
+        known = {*long, *program.sizes}
         loops = (node for node in nodes(stage.values) if node.op == "reduce")
         steps = {a for node in loops for a in node.value[0] if a.extent.op == "const"}
         sizes = {each: program.typical(each.extent) for each in stage.axes}

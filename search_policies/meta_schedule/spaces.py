@@ -12,7 +12,7 @@ from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
-from harl.search_policies.sketches.cpu.plans import plan_sketches, why_not_planned
+from harl.search_policies.sketches.cpu.plans import REGION_KEY, plan_sketches, why_not_planned
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
 from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
 from harl.search_policies.sketches.settings import RULES
@@ -75,6 +75,8 @@ def our_sketches(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> Sequence[AnySketch]:
     """A network's subgraphs start with these alone. The others take longer to describe."""
+    if REGION_KEY in mod["main"].attrs and (plans := plan_sketches(mod, hardware, 0)):
+        return plans
     return generated_sketches(mod, hardware, 0) or all_our_sketches(mod, target, hardware)
 
 

@@ -16,12 +16,14 @@ from harl.graph.kernels.scalars import Expr, Scope
 from harl.graph.ops.primitives import (
     Concat,
     Contract,
+    Dilate,
     Gather,
     Iota,
     Map,
     Pad,
     Permute,
     Reduce,
+    Reshape,
     Shape,
     SizeValues,
     Unpack,
@@ -30,7 +32,9 @@ from harl.graph.ops.primitives import (
 from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
+from harl.search_policies.sketches.code import digits, flat
 from harl.search_policies.sketches.cpu.attention import normalised
+from harl.search_policies.sketches.cpu.plans import REGION_KEY
 from harl.sizes.symbolic import varies
 from harl.tir import seals
 from harl.tir.dot_products import BYTES_KEY, of_words
@@ -61,11 +65,13 @@ class Writer:
     def function(self, parameters: Sequence[Tensor]) -> tirx.PrimFunc:
         result = self._kernel.result
         arguments = [self.buffer(each) for each in parameters]
-        if isinstance(result.op, Reduce | Contract) and result.dtype == computed_as(result.dtype):
-            self._reader(result)
-            output = self._buffers[result]
-        else:
-            output = self._stage(result, result.dtype, "result")
+        for t in self._kernel.stages or [result]:
+            if isinstance(t.op, Reduce | Contract) and t.dtype == computed_as(t.dtype):
+                self._reader(t)
+            else:
+                self.provide(t, self._stage(t, t.dtype, "result"))
+        output = self._buffers[result]
+        self._attributes |= {REGION_KEY: 1} if self._kernel.stages else {}
         func = te.create_prim_func([*arguments, output, *map(self.buffer, self._sizes.carriers)])
         return func.with_attr(self._attributes) if self._attributes else func
 
@@ -136,6 +142,14 @@ class Writer:
                 return scalars.applied(function, values, scope)
             case Pad(before):
                 return self._padded(t, before, index, self._closed)
+            case Dilate(starts, steps):
+                places = [tirx.convert(i) - start for i, start in zip(index, starts, strict=True)]
+                tests, inside = [], [i // step for i, step in zip(places, steps, strict=True)]
+                for i, step, size in zip(places, steps, source.shape, strict=True):
+                    tests += [i >= 0, i < size * step, *[tirx.EQ(i % step, 0)] * (step > 1)]
+                return tirx.if_then_else(
+                    tirx.all(*tests), self._closed(source, inside), seals.number(0, t.dtype)
+                )
             case Concat(axis):
                 return self._joined(t.operands, axis, list(index))
             case Gather(axes):
@@ -177,9 +191,11 @@ class Writer:
         return value
 
     def _moved(self, t: Tensor, index: Index) -> Index:
-        """The index into the operand of a permutation, a view or a copy."""
+        """The index into the operand of a permutation, a reshape, a view or a copy."""
         if isinstance(t.op, Permute):
             return [index[t.op.order.index(axis)] for axis in range(t.rank)]
+        if isinstance(t.op, Reshape):
+            return digits(flat(index, t.shape), t.operands[0].shape)
         if not isinstance(t.op, View):
             return index
         places = list(map(self._sizes.index, t.op.starts))

@@ -177,6 +177,35 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
+class Dilate(Op):
+    """Zeros, but for its operand's elements: element `i` is at `starts + i * steps`, if that fits."""
+
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
+        source, dilated = operands[0], np.zeros(shape, operands[0].dtype)
+        places = [
+            s + np.arange(n) * d
+            for s, n, d in zip(self.starts, source.shape, self.steps, strict=True)
+        ]
+        fits = [(each >= 0) & (each < size) for each, size in zip(places, shape, strict=True)]
+        dilated[np.ix_(*map(np.compress, fits, places))] = source[np.ix_(*fits)]
+        return dilated
+
+
+@dataclass(frozen=True, eq=False)
+class Alternative(Contiguous):
+    """Its first operand. `form` computes the same from the others, with no large intermediate."""
+
+    form: Callable[..., Any]
+    intermediate: int
+    """The elements of the largest one that the first operand needs."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
 

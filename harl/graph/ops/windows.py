@@ -8,7 +8,8 @@ import numpy as np
 
 from harl.core.dtypes import Array, extremes
 from harl.graph.ops import indexing, products, reductions
-from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, constant, iota, where
+from harl.graph.ops.primitives import Alternative, Dilate
+from harl.graph.ops.tensor import Operand, Tensor, UnsupportedError, constant, iota, node, where
 from harl.sizes.symbolic import highest, least, most, varies
 
 
@@ -100,15 +101,14 @@ def transposed_convolution(x: Tensor, weights: Tensor, window: Window, groups: i
     axes = zip(x.shape[2:], window.strides, window.spans, window.before, window.after, strict=True)
     image = [(size - 1) * stride + span - b - a for size, stride, span, b, a in axes]
     weights = weights.unflatten(0, (groups, -1))
+    before, after = (
+        [span - 1 - width for span, width in zip(window.spans, widths, strict=True)]
+        for widths in (window.before, window.after)
+    )
     if max(window.strides) == 1:
-        for axis in range(-window.rank, 0):
-            weights = weights.slice(axis, None, None, -1)
-        before, after = (
-            [span - 1 - width for span, width in zip(window.spans, widths, strict=True)]
-            for widths in (window.before, window.after)
+        return convolution(
+            x, _mirrored(weights), replace(window, before=before, after=after), groups
         )
-        mirrored = replace(window, before=before, after=after)
-        return convolution(x, weights.move(2, 1).flatten(0, 1), mirrored, groups)
     # One product gives each pixel's share of each tap, and the shares are then added up.
     rank, filters = window.rank, groups * weights.shape[2]
     ones, zeros = [1] * rank, [0] * rank
@@ -117,7 +117,30 @@ def transposed_convolution(x: Tensor, weights: Tensor, window: Window, groups: i
     shares = convolution(x, matrix.reshape((*matrix.shape, *[1] * rank)), pointwise, groups)
     shares = shares.move(1, -1).unflatten(-1, (groups, *window.sizes, -1)).move(rank + 1, -2)
     shares = shares.reshape((*shares.shape[:-2], filters))
-    return _overlap_added(shares, window, image, first=1).move(-1, 1)
+    added = _overlap_added(shares, window, image, first=1).move(-1, 1)
+
+    def directly(x: Tensor, weights: Tensor) -> Tensor:
+        """As a convolution of the dilated image, whose zeros the generator skips."""
+        sizes = (size + span - 1 for size, span in zip(image, window.spans, strict=True))
+        op, shape = (
+            Dilate((0, *before, 0), (1, *window.strides, 1)),
+            (x.shape[0], *sizes, x.shape[1]),
+        )
+        dilated = node(op, [x.move(1, -1).contiguous()], shape, x.dtype).move(-1, 1)
+        return convolution(
+            dilated, _mirrored(weights), Window(window.sizes, ones, window.dilations, zeros, zeros)
+        )
+
+    if groups > 1 or max(window.dilations) > 1:
+        return added
+    return node(Alternative(directly, shares.size), [added, x, weights], added.shape, added.dtype)
+
+
+def _mirrored(weights: Tensor) -> Tensor:
+    """A transposed convolution's [group, channel, filter, taps...], as a convolution's."""
+    for axis in range(3, weights.rank):
+        weights = weights.slice(axis, None, None, -1)
+    return weights.move(2, 1).flatten(0, 1)
 
 
 def fold(patches: Tensor, window: Window, image: Sequence[int]) -> Tensor:

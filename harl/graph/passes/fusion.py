@@ -38,6 +38,8 @@ class Kernel:
     members: Sequence[Tensor]
     """What it computes, each after its operands. The last is its result."""
     parameters: Sequence[Tensor]
+    stages: Sequence[Tensor] = ()
+    """Of a region, the members that are stages of its program."""
 
     @property
     def result(self) -> Tensor:

@@ -27,9 +27,9 @@ from harl.kernels.expr import (
     terms_of,
     transformed,
 )
-from harl.kernels.program import Program, Stage
+from harl.kernels.program import Program, Stage, guarded
 from harl.kernels.regions import Reach, reach_of
-from harl.kernels.work import scatter_of
+from harl.kernels.work import outermost, scatter_of
 
 _SHORT = 8
 """A stencil's axis is merged only with one as short as this, such as an image's colours."""
@@ -64,6 +64,7 @@ def squeezed(program: Program) -> Program:
 
 
 def split(program: Program) -> Program:
+    program = _padded(program)
     stages, readers = list(program.stages), _readers(program)
     for number in range(len(stages)):
         refused: set[Var] = set()
@@ -74,7 +75,8 @@ def split(program: Program) -> Program:
             if old in stage.axes:
                 place = stage.axes.index(old)
                 reads = (x for n in users for x in stages[n].loads if x.value in stage.outputs)
-                if not all(_splits_too(x.args[1 + place], factor) for x in reads):
+                is_phase = old in _phases(stage)
+                if not is_phase and not all(_splits_too(x.args[1 + place], factor) for x in reads):
                     refused.add(old)
                     continue
                 for user in users:
@@ -152,6 +154,48 @@ def _divided(stage: Stage) -> Iterator[tuple[Var, int]]:
                     and (len(terms) == 1 or terms[atom] > 1)
                 ):
                     yield atom, factor
+
+
+def _phases(stage: Stage) -> dict[Var, int]:
+    """The axes whose remainders decide a sum's steps, as a transposed convolution's do."""
+    found = {}
+    for each in outermost(stage.values) if stage.scan is None and not scatter_of(stage) else ():
+        for node in nodes([*each.extents, *each.updates]):
+            if node.op == "floormod" and node.args[1].op == "const" and len(node.free) == 1:
+                (own,), period = node.free, node.args[1].value
+                if (
+                    own in stage.axes
+                    and own.extent.op == "const"
+                    and 1 < period <= min(_SHORT // 2, own.extent.value)
+                ):
+                    found[own] = period
+    return found
+
+
+def _padded(program: Program) -> Program:
+    """Each phase gets equally many elements, so that its axis can be split."""
+    stages, arguments = list[Stage](), {each.name for each in program.arguments}
+    larger: dict[Buffer, Buffer] = {}
+    for stage in program.stages:
+        if any(each.value in larger for each in stage.loads):
+            stage = _with_loads(
+                stage, lambda x: load(larger.get(x.value, x.value), x.args[1:], x.args[0])
+            )
+        odd = {a: period for a, period in _phases(stage).items() if a.extent.value % period}
+        if odd and not stage.outputs[1:]:
+            axes = {
+                a: axis(a.value, a.extent + -a.extent % odd[a]) if a in odd else a
+                for a in stage.axes
+            }
+            (old,), shape = stage.outputs, tuple(each.extent for each in axes.values())
+            larger[old] = Buffer(f"{old.name}.padded", old.dtype, shape)
+            values = guarded(substituted(stage.values, axes))
+            stages.append(Stage((larger[old],), tuple(axes.values()), tuple(values)))
+            if old.name not in arguments:
+                continue
+            stage = Stage((old,), stage.axes, (load(larger[old], stage.axes),))
+        stages.append(stage)
+    return replace(program, stages=tuple(stages))
 
 
 def _splits_too(place: Expr, factor: int) -> bool:

@@ -23,6 +23,8 @@ from harl.tir.entry_checks import has_late_checks
 from harl.tir.printer import printed
 from harl.tir.reader.functions import program_of
 
+REGION_KEY = "harl.region"
+"""The attribute of a network's function that is for the generator alone."""
 _HEADS = {
     **dict.fromkeys((Knob.ROWS, Knob.VECTORS, Knob.UNROLL, Knob.OVERLAP), Head.UNROLL),
     **dict.fromkeys((Knob.TILE, Knob.THREADS, Knob.COLUMNS_FIRST), Head.PARALLEL),

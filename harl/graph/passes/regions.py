@@ -1,0 +1,142 @@
+"""Kernels that pass large tensors to one another become one program of several stages.
+
+The generator then decides which of those stages share their tiles, so that a convolution, its norm,
+its activation and its pooling can run with no intermediate leaving the cache.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from harl.core.dtypes import bits
+from harl.core.hardware import Hardware
+from harl.graph.graph import Alone, Graph, is_weight, rewrite
+from harl.graph.ops.primitives import (
+    Alternative,
+    Concat,
+    Contiguous,
+    Contract,
+    Dilate,
+    Gather,
+    Map,
+    Pad,
+    Permute,
+    Reduce,
+    Reshape,
+    View,
+)
+from harl.graph.ops.tensor import Tensor
+from harl.graph.passes.fusion import Kernel
+from harl.graph.settings import GRAPH
+from harl.kernels.expr import LARGEST
+from harl.sizes.symbolic import varies
+
+_COPIES = Permute, Contiguous, View
+_PLAIN = *_COPIES, Map, Pad, Dilate, Concat, Gather, Reduce, Contract
+
+
+def with_forms_chosen(graph: Graph, hardware: Hardware) -> Graph:
+    """An operator takes its form for the generator where its usual one has a large intermediate."""
+
+    def chosen(t: Tensor, _: Alone) -> Tensor:
+        if not isinstance(t.op, Alternative):
+            return t
+        usual, *operands = t.operands
+        suits = t.dtype == "float32" and not varies(*t.shape) and t.size <= LARGEST
+        return (
+            t.op.form(*operands) if suits and _is_large(t.op.intermediate * 4, hardware) else usual
+        )
+
+    return rewrite(graph, chosen)
+
+
+def in_regions(kernels: Sequence[Kernel], graph: Graph, hardware: Hardware) -> list[Kernel]:
+    """From the outputs back, a kernel joins the region that alone reads it."""
+    regions: list[list[Kernel]] = []
+    readers = defaultdict[Tensor, set[int | None]](set, {_stored(t): {None} for t in graph.results})
+    for kernel in reversed(kernels):
+        number, *others = readers[kernel.result] or {None}
+        if others or number is None or not _joins(kernel, regions[number], hardware):
+            number = len(regions)
+            regions.append([])
+        regions[number].append(kernel)
+        for each in kernel.parameters:
+            readers[_stored(each)].add(number)
+    return [_merged(each[::-1], hardware) for each in reversed(regions)]
+
+
+def _stored(t: Tensor) -> Tensor:
+    while isinstance(t.op, Reshape):
+        (t,) = t.operands
+    return t
+
+
+def _is_large(size_bytes: int, hardware: Hardware) -> bool:
+    return hardware.gpu is None and size_bytes > GRAPH.cached_bytes
+
+
+def _moves_much(kernel: Kernel, hardware: Hardware) -> bool:
+    data = (t for t in (*kernel.parameters, kernel.result) if not is_weight(t))
+    return _is_large(max(t.size * bits(t.dtype) // 8 for t in data), hardware)
+
+
+def _products(kernels: Sequence[Kernel]) -> list[Tensor]:
+    return [t for each in kernels for t in each.members if isinstance(t.op, Contract)]
+
+
+def _is_plain(kernel: Kernel) -> bool:
+    """Whether it has fixed sizes, and any product of its is an ordinary one."""
+    tensors = *kernel.parameters, *kernel.members
+    if any(varies(*t.shape, *t.op.sizes) for t in tensors):
+        return False
+    ordinary = all(t.dtype == "float32" and t.op.softmax is None for t in _products([kernel]))  # type: ignore[attr-defined]
+    return (
+        ordinary
+        and all(isinstance(t.op, _PLAIN) for t in kernel.members)
+        and all(
+            t.size <= LARGEST
+            for t in (*kernel.parameters, kernel.result)
+            if not isinstance(t.op, Dilate)
+        )
+    )
+
+
+def _is_thin(kernel: Kernel) -> bool:
+    """Whether its sums are so short that moving their results takes as long as computing them."""
+    is_dilated = any(isinstance(t.op, Dilate) for t in kernel.parameters)
+    for t in _products([kernel]):
+        assert isinstance(t.op, Contract)
+        sizes = zip(t.op.left, t.operands[0].shape, strict=True)
+        if math.prod(size for label, size in sizes if label in t.op.terms) > GRAPH.thin_terms:
+            return is_dilated
+    return True
+
+
+def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool:
+    if isinstance(kernel.result.op, Dilate):
+        return True
+    if not all(_is_plain(each) and _is_thin(each) for each in (kernel, region[0])):
+        return False
+    if len(region) >= GRAPH.most_kernels or len(_products([kernel, *region])) > 1:
+        return False
+    is_copy = all(isinstance(t.op, _COPIES) for t in kernel.members)
+    return _moves_much(kernel, hardware) or (is_copy and len(region) > 1)
+
+
+def _merged(kernels: Sequence[Kernel], hardware: Hardware) -> Kernel:
+    first, *others = kernels
+    if not others and not (
+        _is_plain(first) and not _products(kernels) and _moves_much(first, hardware)
+    ):
+        return first
+    results = [each.result for each in kernels]
+    members, parameters = dict[Tensor, None](), dict[Tensor, None]()
+    for kernel in kernels:
+        for t in kernel.parameters:
+            chain = [t]
+            while isinstance(chain[0].op, Reshape):
+                chain.insert(0, chain[0].operands[0])
+            members |= dict.fromkeys(chain if chain[0] in results else [])
+            parameters |= {} if chain[0] in results else {t: None}
+        members |= dict.fromkeys(kernel.members)
+    return Kernel(list(members), list(parameters), results)
