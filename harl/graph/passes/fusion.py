@@ -25,6 +25,7 @@ from harl.graph.ops.primitives import (
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.attention import chain_of
 from harl.graph.settings import GRAPH
+from harl.kernels.maths import FORMS
 from harl.sizes.symbolic import highest
 
 _TESTED, _POLYNOMIAL = 4, 6
@@ -148,7 +149,7 @@ def _reads(t: Tensor, position: int) -> int:
     """How often TVM visits an operand, which a condition tests or a polynomial repeats."""
     if not isinstance(t.op, Map):
         return 1
-    if t.op.function in ("exp", "erf", "tanh", "sigmoid"):
+    if t.op.function in FORMS:
         return _POLYNOMIAL
     if t.op.function in ("cast", "divide", "abs", "fmod", "shift_left", "shift_right"):
         return _TESTED if is_integer(t.dtype) else 1
