@@ -25,6 +25,7 @@ PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
     [
         ("first_gemm", "gemm.so"),
         ("own_operator", "shortest_paths.py"),
+        ("pipeline", "agrees with NumPy"),
         ("metaschedule_gemm", "sch.split"),
         ("memory_cap", "bytes of scratch memory"),
         ("bert", "HARL"),

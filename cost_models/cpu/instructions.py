@@ -170,7 +170,7 @@ class Instructions:
             inner.counts[[_LOADS, _STORES], kind] += 1
             inner.latency = 0
         elif loads_in(reduction.extents[:1]) and reduction.extents[0].op != "select":
-            # Rows or lanes with extents of their own take as many steps as the longest, each tested.
+            # Rows or lanes with extents of their own all take the steps of the longest.
             inner.ragged = bool(reduction.extents[0].free & self._across) * 2 + (
                 self._row in reduction.extents[0].free
             )

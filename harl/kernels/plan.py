@@ -179,6 +179,11 @@ class Knobs:
         self.values = dict(x for each in groups for x in _knobs_of(structure.program, each, cores))
         """Of each slot, in ascending order."""
 
+    def nearest(self, wanted: Mapping[Slot, int]) -> Ints:
+        """The decision vector whose values are the nearest to these."""
+        pairs = self.values.items()
+        return np.array([min(own, key=lambda x: abs(x - wanted[slot])) for slot, own in pairs], int)
+
     def canonical(self, decisions: Ints) -> Ints:
         """The same kernel's decision vector, with each knob at the value that takes effect."""
         applied = {

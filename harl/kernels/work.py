@@ -88,4 +88,11 @@ def work(program: Program, stage: Stage) -> float:
     )
 
 
+@functools.lru_cache(maxsize=64)
+def by_work(program: Program) -> list[int]:
+    """The numbers of its stages, the one with the most work first."""
+    totals = [work(program, each) * elements(program, each) for each in program.stages]
+    return sorted(range(len(totals)), key=lambda number: -totals[number])
+
+
 scatter_of = functools.lru_cache(maxsize=4096)(Scatter.of)

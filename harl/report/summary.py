@@ -17,7 +17,7 @@ from harl.sizes.ranges import text_of
 if TYPE_CHECKING:
     from harl.report.compare import Comparison
     from harl.results.network import TunedNetwork
-    from harl.search_policies.sketches.cpu.plans import why_not_planned
+    from harl.search_policies.sketches.cpu.plans.sketch import why_not_planned
 from harl.results.operator import Result
 
 

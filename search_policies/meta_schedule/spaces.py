@@ -12,7 +12,11 @@ from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
-from harl.search_policies.sketches.cpu.plans import REGION_KEY, plan_sketches, why_not_planned
+from harl.search_policies.sketches.cpu.plans.sketch import (
+    REGION_KEY,
+    plan_sketches,
+    why_not_planned,
+)
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
 from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
 from harl.search_policies.sketches.settings import RULES

@@ -13,7 +13,7 @@ from harl.search_policies.sketches.cpu.attention import (
     attention_sketches,
 )
 from harl.search_policies.sketches.cpu.generated.sketch import CpuSketch, cpu_kernel, cpu_sketches
-from harl.search_policies.sketches.cpu.plans import PlanSketch, plan_kernel
+from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch, plan_kernel
 from harl.search_policies.sketches.cpu.stagewise import (
     StagewiseSketch,
     stagewise_kernel,

@@ -52,8 +52,10 @@ class StructureSettings:
     most: int = 6  # The structures that become sketches.
     within: float = 1.6  # One that is estimated to be so much slower than the best gets none.
     start_within: float = 3.0  # And one that starts this much slower is not improved.
-    vector_axes: int = 3  # That are tried for a stage.
+    vector_axes: int = 3  # That are tried for a stage; and as many for its rows and its steps.
     pack_from: float = 4.0  # Uses of each element, from which packing an operand may pay.
+    least_gain: float = 0.005  # For which a change is kept.
+    most_knobs: int = 48  # That a run searches: those of the stages with the most work.
     rounds: int = 6  # Of the descent on a group's knobs.
     tilings: int = 96  # Random ones, in each of its rounds.
 

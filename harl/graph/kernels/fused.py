@@ -34,7 +34,7 @@ from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
 from harl.search_policies.sketches.code import digits, flat
 from harl.search_policies.sketches.cpu.attention import normalised
-from harl.search_policies.sketches.cpu.plans import REGION_KEY
+from harl.search_policies.sketches.cpu.plans.sketch import REGION_KEY
 from harl.sizes.symbolic import varies
 from harl.tir import seals
 from harl.tir.dot_products import BYTES_KEY, of_words

@@ -178,7 +178,7 @@ class Pad(Op):
 
 @dataclass(frozen=True)
 class Dilate(Op):
-    """Zeros, but for its operand's elements: element `i` is at `starts + i * steps`, if that fits."""
+    """Zeros, with its operand's element `i` at `starts + i * steps`, where that fits."""
 
     starts: tuple[int, ...]
     steps: tuple[int, ...]
@@ -201,6 +201,8 @@ class Alternative(Contiguous):
     form: Callable[..., Any]
     intermediate: int
     """The elements of the largest one that the first operand needs."""
+    largest: int
+    """Those of the largest tensor in `form`, which the generator must be able to index."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 

@@ -119,21 +119,21 @@ def transposed_convolution(x: Tensor, weights: Tensor, window: Window, groups: i
     shares = shares.reshape((*shares.shape[:-2], filters))
     added = _overlap_added(shares, window, image, first=1).move(-1, 1)
 
+    sizes = [size + span - 1 for size, span in zip(image, window.spans, strict=True)]
+    shape = x.shape[0], *sizes, x.shape[1]
+
     def directly(x: Tensor, weights: Tensor) -> Tensor:
         """As a convolution of the dilated image, whose zeros the generator skips."""
-        sizes = (size + span - 1 for size, span in zip(image, window.spans, strict=True))
-        op, shape = (
-            Dilate((0, *before, 0), (1, *window.strides, 1)),
-            (x.shape[0], *sizes, x.shape[1]),
-        )
+        op = Dilate((0, *before, 0), (1, *window.strides, 1))
         dilated = node(op, [x.move(1, -1).contiguous()], shape, x.dtype).move(-1, 1)
         return convolution(
             dilated, _mirrored(weights), Window(window.sizes, ones, window.dilations, zeros, zeros)
         )
 
-    if groups > 1 or max(window.dilations) > 1:
+    if groups > 1 or max(window.dilations) > 1 or varies(*x.shape):
         return added
-    return node(Alternative(directly, shares.size), [added, x, weights], added.shape, added.dtype)
+    op = Alternative(directly, shares.size, max(added.size, math.prod(shape)))
+    return node(op, [added, x, weights], added.shape, added.dtype)
 
 
 def _mirrored(weights: Tensor) -> Tensor:

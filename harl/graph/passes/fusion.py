@@ -85,12 +85,12 @@ def kernels_of(graph: Graph) -> list[Kernel]:
     order = graph.tensors()
     stored = _stored(order, graph)
     for t in order:
-        stored -= {*chain_of(t.operands[0])} if _attends(t) else set()
+        stored -= {*chain_of(t.operands[0])} if attends(t) else set()
         stored -= {t} if isinstance(t.op, Unpack) else set()
     return [_kernel(t, stored) for t in order if t in stored and _is_computed(t)]
 
 
-def _attends(t: Tensor) -> bool:
+def attends(t: Tensor) -> bool:
     return isinstance(t.op, Contract) and t.op.softmax is not None
 
 
@@ -240,7 +240,7 @@ def _epilogues(order: Sequence[Tensor], uses: Counter[Tensor]) -> dict[Tensor, T
     for place, t in enumerate(order):
         latest[t] = max((latest[each] for each in t.operands), default=(0, -1))
         number = latest[t][0] + 1, place
-        if isinstance(t.op, Contract) and not _attends(t):
+        if isinstance(t.op, Contract) and not attends(t):
             chains[number], follows[t], latest[t] = [t], number, number
         elif isinstance(t.op, Reduce | Contract) or (
             t.operands and not isinstance(t.op, (*_FUSIBLE, Reshape, Unpack, Words))

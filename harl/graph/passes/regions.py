@@ -26,7 +26,7 @@ from harl.graph.ops.primitives import (
     View,
 )
 from harl.graph.ops.tensor import Tensor
-from harl.graph.passes.fusion import Kernel
+from harl.graph.passes.fusion import Kernel, attends
 from harl.graph.settings import GRAPH
 from harl.kernels.expr import LARGEST
 from harl.sizes.symbolic import varies
@@ -42,7 +42,7 @@ def with_forms_chosen(graph: Graph, hardware: Hardware) -> Graph:
         if not isinstance(t.op, Alternative):
             return t
         usual, *operands = t.operands
-        suits = t.dtype == "float32" and not varies(*t.shape) and t.size <= LARGEST
+        suits = t.dtype == "float32" and t.op.largest <= LARGEST
         return (
             t.op.form(*operands) if suits and _is_large(t.op.intermediate * 4, hardware) else usual
         )
@@ -89,16 +89,11 @@ def _is_plain(kernel: Kernel) -> bool:
     tensors = *kernel.parameters, *kernel.members
     if any(varies(*t.shape, *t.op.sizes) for t in tensors):
         return False
-    ordinary = all(t.dtype == "float32" and t.op.softmax is None for t in _products([kernel]))  # type: ignore[attr-defined]
-    return (
-        ordinary
-        and all(isinstance(t.op, _PLAIN) for t in kernel.members)
-        and all(
-            t.size <= LARGEST
-            for t in (*kernel.parameters, kernel.result)
-            if not isinstance(t.op, Dilate)
-        )
-    )
+    products = (t for t in kernel.members if isinstance(t.op, Contract))
+    if any(t.dtype != "float32" or attends(t) for t in products):
+        return False
+    fits = all(t.size <= LARGEST for t in (*kernel.parameters, kernel.result))
+    return fits and all(isinstance(t.op, _PLAIN) for t in kernel.members)
 
 
 def _is_thin(kernel: Kernel) -> bool:

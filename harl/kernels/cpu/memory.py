@@ -105,7 +105,7 @@ class Accesses:
         return self._load(node)
 
     def _clusters(self, accesses: Iterable[Expr]) -> Iterable[dict[Expr, _Lanes]]:
-        """Those whose lanes are not adjacent, by the place that they lie at known distances from."""
+        """Those whose lanes are not adjacent, in sets that lie known distances apart."""
         clusters = defaultdict[object, dict[Expr, _Lanes]](dict)
         for node in accesses:
             if (lanes := self._lanes(node)) and lanes.is_whole and lanes.stride != 1:

@@ -267,7 +267,8 @@ def _place_in(node: Expr, pair: _Pair) -> int | None:
     # Beside a short axis, a border's clamp or wrap goes in the stage's interior.
     row = indices[places[0]]
     is_shifted = pair.inner.extent.value <= _SHORT and pair.inner not in row.free
-    is_shifted &= reach_of(row, {pair.outer: Reach(((0, 1),))}).slopes == ((0, 1),)
+    unwrapped = row.args[0] if row.op == "floormod" else row
+    is_shifted &= reach_of(unwrapped, {pair.outer: Reach(((0, 1),))}).slopes == ((0, 1),)
     fits = node.value.shape[places[1]] is pair.inner.extent
     return places[0] if fits and (row is pair.outer or is_shifted) else None
 

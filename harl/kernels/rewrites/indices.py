@@ -1,4 +1,4 @@
-"""An index that is computed with floats, as a resize's is, becomes a plain one where that is exact."""
+"""An index that is computed with floats, as a resize's is, becomes plain where that is exact."""
 
 from dataclasses import replace
 

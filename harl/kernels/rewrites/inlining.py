@@ -50,7 +50,15 @@ def _pays(program: Program, stage: Stage, readers: list[Stage], extra: float, ne
                 return False
             if depth and scatter_of(reader):
                 return False
-            uses[(reader, *node.args)] = elements(program, reader) * steps(program, loops)
+            count = elements(program, reader) * steps(program, loops)
+            # A border around a stage repeats none of its work.
+            is_border = (
+                not loops and node.free >= set(reader.axes) and all(map(_is_affine, node.args[1:]))
+            )
+            is_border &= node.args[0] is not TRUE and len(reader.axes) == len(stage.axes)
+            uses[(reader, *node.args)] = (
+                min(count, elements(program, stage)) if is_border else count
+            )
     repeats = sum(uses.values()) / max(elements(program, stage), 1)
     if depth:
         return repeats <= 1 and len(readers) == 1

@@ -16,7 +16,8 @@ from harl.kernels.plan import Knob, Knobs
 from harl.kernels.program import UnsupportedError
 from harl.kernels.rewrites import Rewrite, rewritten
 from harl.kernels.structure import Structure, Style, is_valid
-from harl.search_policies.sketches.cpu.structures import Found, structures_of
+from harl.kernels.work import by_work
+from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
 from harl.search_policies.sketches.settings import STRUCTURES
 from harl.tir import traces
 from harl.tir.entry_checks import has_late_checks
@@ -52,11 +53,16 @@ class PlanSketch:
         self._stored = _Stored(
             2, hardware.vector_bytes, cores, found.rewrites, structure.styles, {}
         )
+        program, self._start = structure.program, found.knobs
+        ranks = {program.stages[n].name: rank for rank, n in enumerate(by_work(program))}
+        searched = sorted(self._knobs.values, key=lambda slot: ranks.get(slot.stage, len(ranks)))
+        values = {slot: [found.knobs[slot]] for slot in self._knobs.values}
+        values |= {slot: self._knobs.values[slot] for slot in searched[: STRUCTURES.most_knobs]}
         choices = tuple(
-            Choice(n, tuple(map(int, values)), _HEADS.get(slot.knob, Head.OTHER))
-            for n, (slot, values) in enumerate(self._knobs.values.items())
+            Choice(number, tuple(own), _HEADS.get(slot.knob, Head.OTHER))
+            for number, (slot, own) in enumerate(values.items())
         )
-        start = tuple(found.knobs[slot] for slot in self._knobs.values)
+        start = tuple(found.knobs[slot] for slot in values)
         name = f"{number}:{_name(found)}"
         self.description = Sketch(name, (), choices, (), problem=self._knobs, starts=(start,))
 
@@ -77,9 +83,7 @@ class PlanSketch:
         """Those of a similar task's trace, or the nearest that this one has."""
         if (stored := self._of_this_sketch(trace)) is None:
             return None
-        pairs = zip(self._knobs.values.items(), self.description.starts[0], strict=True)
-        wanted = [(values, stored.knobs.get(str(slot), usual)) for (slot, values), usual in pairs]
-        return np.array([min(values, key=lambda x: abs(x - n)) for values, n in wanted], np.int64)
+        return self._knobs.nearest({x: stored.knobs.get(str(x), n) for x, n in self._start.items()})
 
     def _of_this_sketch(self, trace: TraceJson) -> _Stored | None:
         stored = traces.description(trace, _Stored)
@@ -103,7 +107,7 @@ def why_not_planned(mod: tvm.IRModule) -> str | None:
 def plan_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[PlanSketch]:
     if why_not_planned(mod) is not None:
         return []
-    found = structures_of(program_of(mod["main"]), hardware, STRUCTURES.effort)
+    found = structures_of(program_of(mod["main"]), hardware)
     return [PlanSketch(n, mod, each, hardware) for n, each in enumerate(found, first)]
 
 

@@ -1,0 +1,234 @@
+"""What happens in one group of a plan, and how often: instructions, loops and cache misses."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from harl.core.dtypes import bits
+from harl.core.hardware import Hardware
+from harl.core.sketch import Floats, Ints
+from harl.cost_models.cpu.footprints import Footprints
+from harl.cost_models.cpu.instructions import Instructions
+from harl.cost_models.nest import LINE_BYTES
+from harl.cost_models.settings import PLAN
+from harl.kernels.expr import INDEX, Buffer, Var, nodes
+from harl.kernels.plan import GroupPlan, MemberPlan, Threads
+from harl.kernels.program import Program
+from harl.kernels.structure import Layout, Member, Structure
+from harl.kernels.work import scatter_of
+
+_CALL, _JOB = 3, 4
+"""Levels of loops. The first three are a register tile, and the two loops around it."""
+_DECODED = 2048
+"""About so many decoded instructions fit a core's cache of them."""
+_LINE_CYCLES = (1.0, 2.5, 8.0)
+"""The least that a line takes to come from the second cache, from the third, and from memory."""
+
+
+class _Traffic(NamedTuple):
+    """Of one member. The arrays are [access, level, plan], as `Footprints` gives them."""
+
+    number: int
+    footprints: Footprints
+    touched: Floats
+    """The lines that one core touches, if nothing stays cached from one iteration to the next."""
+    runs: Floats
+    room: Floats
+    busy: Floats
+    """The cycles of its arithmetic, which may hide the transfers."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _analysed(
+    program: Program,
+    member: Member,
+    layouts: tuple[tuple[Buffer, Layout | None], ...],
+    blocked: tuple[Var, ...],
+) -> tuple[Instructions, Footprints]:
+    return Instructions(program, member, dict(layouts)), Footprints(
+        program, member, dict(layouts), blocked
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _argument_lines(program: Program) -> float:
+    sizes = (math.prod(map(program.typical, x.shape)) * bits(x.dtype) for x in program.arguments)
+    return sum(sizes) / 8 / LINE_BYTES
+
+
+class GroupCounts:
+    """`events` is [kind, plan], on the busiest core. Footprints are in cache lines."""
+
+    def __init__(self, structure: Structure, plan: GroupPlan, hardware: Hardware) -> None:
+        self.plan, self._structure, self._hardware = plan, structure, hardware
+        group, zero = plan.group, np.zeros(len(plan.jobs))
+        self._threads = np.where(plan.threads > 0, np.minimum(plan.jobs, hardware.cores), 1)
+        self._jobs = self._busiest()
+        self._scratch = {x.name for each in group.members[:-1] for x in each.stage.outputs}
+        self._events: dict[str, Floats] = defaultdict(lambda: zero.copy())
+        self.code_size, self.step_lines, self.job_lines = zero.copy(), zero + 1, zero + 1
+        # What a member's transfers cost depends on all the members' footprints.
+        for traffic in list(map(self._member, range(len(group.members)))):
+            self._transfers(traffic)
+        self._events["decode"] = self._events["bound"] * self.code_size / _DECODED
+        self._events["launch"] = (plan.threads > 0) + 0.01
+        self.events: Floats = np.array([self._events[kind] for kind in vars(PLAN)])
+
+    def _busiest(self) -> Floats:
+        """The jobs of the core that has the most work, counted in whole tiles."""
+        plan = self.plan
+        jobs: Floats = np.ceil(plan.jobs / self._threads)
+        whole = math.prod(
+            (n / size for n, size in zip(plan.extents, plan.tile, strict=True)), start=1.0
+        )
+        # Clipped tiles are smaller, but mostly fall to one core.
+        clipped = jobs - (plan.jobs - whole) / self._threads**2
+        jobs = np.where(plan.clip, np.clip(clipped, whole / self._threads, whole), jobs)
+        axes = {each for member in plan.group.members for each in member.stage.axes}
+        reductions = (x for member in plan.group.members for x in member.reductions[0])
+        if any(
+            x.free & axes and x.op != "select" and x.high < 2**24
+            for each in reductions
+            for x in each.extents
+        ):
+            lead = np.where(plan.threads == Threads.TURNS, 1 / jobs, 1) * (1 - 1 / self._threads)
+            jobs = jobs * (1 + lead)  # The last rows of a triangle are the longest.
+        return jobs
+
+    def _member(self, number: int) -> _Traffic:
+        """Count its instructions, and add its footprints to the group's."""
+        plan, group, program = self.plan, self.plan.group, self._structure.program
+        member, own, region = group.members[number], plan.members[number], group.regions[number]
+        buffers = dict.fromkeys(
+            [*member.stage.outputs, *(each.value for each in member.stage.loads)]
+        )
+        layouts = tuple((each, self._structure.layouts.get(each.name)) for each in buffers)
+        blocked = tuple(group.blocked) if member is group.last else ()
+        instructions, footprints = _analysed(program, member, layouts, blocked)
+        sizes = [program.typical(each.extent) for each in member.stage.axes]
+        of_job = [
+            np.minimum(x.extent(plan.tile), n) if x else n
+            for x, n in zip(region, sizes, strict=True)
+        ]
+        boxes = self._boxes(member, own, of_job)
+        if blocked:
+            boxes = np.vstack([boxes, [[*[plan.step[-1]] * _JOB, plan.tile[-1]]]])
+        blocks = plan.steps if blocked else 1
+        calls = self._jobs * (plan.steps if group.slides[number] else 1)
+        if (ring := group.rings[number]) is not None:
+            calls = calls + self._jobs * (own.held[ring] / own.computed[ring] - 1)
+        counts = np.ceil(boxes[:, _CALL, None] / boxes[:, :_JOB])
+        rows, vectors = own.rows * 1.0, own.vectors * 1.0
+        if (axis := member.style.row) is not None:
+            rows = np.where(own.overlap, rows, own.computed[axis] / counts[axis, 0])
+        if (axis := member.style.vector) is not None:
+            vectors = np.where(
+                own.overlap, vectors, np.ceil(own.computed[axis] / member.lanes) / counts[axis, 0]
+            )
+        visits = np.vstack([counts.prod(axis=0) * calls, self._jobs])
+        tiles, cost = visits[0] / blocks, instructions(own, rows, vectors, blocks, self._hardware)
+        tiles = tiles * self._slowdown(member, boxes[:, 0], sizes)
+        for kind, count in cost.events.items():
+            self._events[kind] += count * tiles
+        self._events["tile"] += tiles
+        self._events["call"] += calls
+        peeled = (rows < own.rows) * 0.6 + (vectors < own.vectors) * 0.6
+        self.code_size += cost.code_size * (1 + peeled + plan.clip / 2)
+        lines, runs, room = footprints(boxes)
+        # Each scratch buffer is counted half by its writer and half by a reader.
+        shares = np.array([0.5 if each.name in self._scratch else 1 for each in footprints.buffers])
+        self.step_lines += shares @ lines[:, _CALL] * (group.slide is None or group.slides[number])
+        of_tile = np.where(shares[:, None] < 1, lines[:, _CALL] / 2, lines[:, _JOB])
+        self.job_lines += of_tile.sum(axis=0)
+        return _Traffic(
+            number, footprints, lines * visits, runs, room, cost.events["bound"] * tiles
+        )
+
+    def _slowdown(self, member: Member, tile: Floats, sizes: list[int]) -> Floats | float:
+        """Register tiles on the border are cut into single vectors, some of them masked."""
+        if not member.interior.margins:
+            return 1.0
+        inside, unmasked, is_clamped = np.ones(tile.shape[1]), 1.0, False
+        for number, (axis, size) in enumerate(zip(member.stage.axes, sizes, strict=True)):
+            sides = sum(axis in each.free for each in member.interior.margins)
+            width = member.lanes if number == member.style.vector else 1
+            inside *= np.maximum(1 - sides / np.ceil(size / tile[number]), 0)
+            unmasked *= max(1 - sides / math.ceil(size / width), 0)
+            clamps = (
+                x for x in nodes(member.stage.values) if x.op in ("min", "max") and x.dtype == INDEX
+            )
+            is_clamped |= width > 1 and any(axis in each.free for each in clamps)
+        slowdown: Floats = 2 - inside + (1 - unmasked) * (member.lanes if is_clamped else 2)
+        return slowdown
+
+    def _boxes(self, member: Member, own: MemberPlan, of_job: list[Ints | int]) -> Floats:
+        """[axis, level, plan]: what one iteration covers at each level."""
+        boxes = np.ones((len(own.computed), _JOB + 1, len(own.rows)))
+        scatter = scatter_of(member.stage)
+        orders = [member.loop_order(vector_outside=each)[::-1] for each in (False, True)]
+        for axis, extent in enumerate(own.computed):
+            first = own.rows if axis == member.style.row else 1
+            first = own.vectors * member.lanes if axis == member.style.vector else first
+            first = extent if scatter and member.stage.axes[axis] in scatter.places else first
+            depth = np.where(own.vector_outside, orders[1].index(axis), orders[0].index(axis))
+            inside = np.arange(_CALL)[:, None] > depth
+            boxes[axis, :_CALL] = np.where(inside, extent, np.minimum(first, extent))
+            boxes[axis, _CALL], boxes[axis, _JOB] = extent, of_job[axis]
+        return boxes
+
+    def _transfers(self, traffic: _Traffic) -> None:
+        """Data that an outer loop uses again are still cached if one iteration's footprint fits."""
+        number, footprints, touched, runs, room, busy = traffic
+        plan, layouts = self.plan, self._structure.layouts
+        is_outer = np.array([each.name not in self._scratch for each in footprints.buffers])[
+            :, None
+        ]
+        region = (*plan.group.regions[number], None)[: footprints.moves.shape[1]]
+        # Along which axes of the jobs an access moves. The last column stands for a single job.
+        follows = np.array(
+            [[bool(x and x.slope(n)) for n in range(len(plan.tile))] for x in region]
+        ).reshape(footprints.moves.shape[1], len(plan.tile))
+        moves = np.hstack([footprints.moves @ follows, np.ones((len(is_outer), 1), bool)])
+        is_cut = np.array([*(each > 1 for each in plan.counts), plan.jobs == 1])
+        earliest, latest = is_cut.argmax(axis=0), len(is_cut) - 1 - is_cut[::-1].argmax(axis=0)
+        slowest, fastest = np.where(plan.columns_first, [latest, earliest], [earliest, latest])
+        is_shared_out = np.where(
+            plan.threads == Threads.TURNS, moves[:, fastest], moves[:, slowest]
+        )
+        # Each line comes once to the core, again for its later jobs, and again within a job.
+        own = np.minimum(
+            footprints.whole_lines / np.where(is_shared_out, self._threads, 1), touched[:, _JOB]
+        )
+        again = np.maximum(touched[:, :-1] - touched[:, 1:], 0)
+        again[:, _CALL] = np.where(is_outer, again[:, _CALL], touched[:, _CALL])
+        later, apart = (touched[:, _JOB] - own) * is_outer, self.job_lines + own * moves[:, fastest]
+        everything = _argument_lines(self._structure.program)
+        # What another group has written may lie in another core's cache.
+        is_handed_on = np.array([each.name in layouts for each in footprints.buffers])[:, None]
+        distances = np.vstack([room[:, :_CALL].sum(axis=0), self.step_lines])
+        transfers = []
+        for size in self._hardware.cache_bytes[:2]:
+
+            def missed(lines: Floats, size: int = size) -> Floats:
+                share: Floats = np.clip(lines * LINE_BYTES / size - 0.6, 0, 1)
+                return share
+
+            first = np.maximum(
+                missed(everything / self._threads + own), is_handed_on * (self._threads > 1) / 2
+            )
+            reused = (again * missed(distances)).sum(axis=1)
+            transfers.append(reused + later * missed(apart) + own * first * is_outer)
+        beyond = min(max(everything * LINE_BYTES / self._hardware.cache_bytes[2] - 0.5, 0), 1)
+        lines = [each.sum(axis=0) for each in (*transfers, own * is_outer * beyond)]
+        for kind, count in zip(("near_line", "far_line", "memory_line"), lines, strict=True):
+            self._events[kind] += count
+        self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)
+        least = np.max(
+            [count * cycles for count, cycles in zip(lines, _LINE_CYCLES, strict=True)], axis=0
+        )
+        self._events["stall"] += np.maximum(least - busy, 0) / 2

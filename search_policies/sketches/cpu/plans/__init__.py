@@ -1,0 +1,1 @@
+"""The generator's sketches: promising structures of a program, each with its knobs."""

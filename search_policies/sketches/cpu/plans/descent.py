@@ -1,0 +1,82 @@
+"""A quick descent on the cost model, which finds good knobs for one group."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from harl.core.hardware import Hardware
+from harl.core.sketch import Ints
+from harl.cost_models.cpu.plans import PlanFeatures
+from harl.kernels.plan import Knob, Knobs, Slot, Threads
+from harl.search_policies.sketches.settings import STRUCTURES
+
+_KEEP = -1
+"""In a move, a knob that stays as it is."""
+_USUAL = {Knob.ROWS: 4, Knob.VECTORS: 2, Knob.UNROLL: 1, Knob.THREADS: Threads.RUNS, Knob.STEP: 8}
+_OF_TILINGS = Knob.TILE, Knob.STEP, Knob.COLUMNS_FIRST, Knob.THREADS
+
+
+def descended(
+    knobs: Knobs, hardware: Hardware, near: Mapping[Slot, int]
+) -> tuple[dict[Slot, int], float]:
+    """The best knobs that it finds, and their cycles. It starts from those of a `near` structure.
+
+    A round tries every change of one knob, random tiles, and the last round's gains together.
+    """
+    cycles_of, moves = PlanFeatures(knobs, hardware).cycles, _moves(knobs)
+    best = knobs.nearest(
+        {slot: _usual(slot, own) for slot, own in knobs.values.items()} | dict(near)
+    )
+    rng, combined = np.random.default_rng(0), best[None]
+    for turn in range(STRUCTURES.rounds):
+        # Small tiles would cut the register tiles short, so those are chosen first.
+        is_warm = bool(turn or near)
+        tilings = _tilings(knobs, combined[-1], rng) if is_warm else combined
+        rows = np.vstack([best, combined, tilings, np.where(moves == _KEEP, best, moves)])
+        cycles = cycles_of(rows)
+        order = np.argsort(cycles, kind="stable")
+        combined = _combined(best, rows[order], int((cycles < cycles[0]).sum()))
+        best, lowest = rows[order[0]], float(cycles[order[0]])
+        if is_warm and lowest > (1 - STRUCTURES.least_gain) * cycles[0]:
+            break
+    return dict(zip(knobs.values, best.tolist(), strict=True)), lowest
+
+
+def _usual(slot: Slot, values: Sequence[int]) -> int:
+    if slot.knob is Knob.TILE:
+        return values[max(len(values) - 3, 0) if values[-1] > 64 else -1]
+    return _USUAL.get(slot.knob, 0)
+
+
+def _combined(start: Ints, ranked: Ints, gains: int) -> Ints:
+    """The best row, with ever more of the other gains, since those in different knobs add up."""
+    rows = [ranked[0]]
+    for row in ranked[1 : min(gains, STRUCTURES.tilings)]:
+        if not ((row != start) & (rows[-1] != start)).any():
+            rows.append(np.where(row != start, row, rows[-1]))
+    return np.array(rows)
+
+
+def _moves(knobs: Knobs) -> Ints:
+    """Each sets one knob, or both sides of a register tile that is about as large as fits."""
+    changes = [{slot: value} for slot, values in knobs.values.items() for value in values]
+    for rows in (each for each in knobs.values if each.knob is Knob.ROWS):
+        vectors = rows._replace(knob=Knob.VECTORS)
+        tiles = itertools.product(knobs.values[rows], knobs.values.get(vectors, ()))
+        changes += [{rows: a, vectors: b} for a, b in tiles if 12 <= a * b < 30]
+    moves = [[each.get(slot, _KEEP) for slot in knobs.values] for each in changes]
+    return np.array(moves, np.int64).reshape(len(changes), len(knobs.values))
+
+
+def _tilings(knobs: Knobs, start: Ints, rng: np.random.Generator) -> Ints:
+    """Random tiles, since changes of one knob can't trade one axis for another."""
+    rows = np.tile(start, (STRUCTURES.tilings, 1))
+    for number, (slot, values) in enumerate(knobs.values.items()):
+        if slot.knob in _OF_TILINGS:
+            options = np.broadcast_arrays(
+                start[number], values[-1], values[0], rng.choice(values, len(rows))
+            )
+            shares = [0.7, 0.1, 0, 0.2] if slot.knob is Knob.THREADS else [0.25, 0.25, 0.15, 0.35]
+            rows[:, number] = np.choose(rng.choice(len(options), len(rows), p=shares), options)
+    return rows

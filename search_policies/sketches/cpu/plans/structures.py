@@ -1,0 +1,157 @@
+"""The most promising structures of a program, found by a local search on the cost model.
+
+Each rewriting of the program starts from a few choices of vector axes. One stage's style is then
+changed at a time, and each structure is judged by the best knobs that a descent finds for it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from harl.core.hardware import Hardware
+from harl.kernels.expr import Var, nodes
+from harl.kernels.plan import Knobs, Slot
+from harl.kernels.program import Program
+from harl.kernels.rewrites import Rewrite, rewritten
+from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes
+from harl.kernels.work import by_work
+from harl.search_policies.sketches.cpu.plans.descent import descended
+from harl.search_policies.sketches.cpu.plans.styles import Styles
+from harl.search_policies.sketches.settings import STRUCTURES
+
+_REWRITINGS: list[tuple[Rewrite, ...]] = [(), ("keep",), ("recompute",), ("factor",), ("split",)]
+
+
+@dataclass(frozen=True)
+class Found:
+    rewrites: tuple[Rewrite, ...]
+    structure: Structure
+    knobs: dict[Slot, int]
+    cycles: float
+
+
+def structures_of(program: Program, hardware: Hardware) -> list[Found]:
+    """Best first."""
+    searches: dict[object, _Search] = {}
+    for rewrites in _REWRITINGS:
+        new = rewritten(program, rewrites, hardware.cores)
+        sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
+        if sizes not in searches:
+            searches[sizes] = _Search(new, rewrites, hardware)
+    starts = [(each.judged(seed, {}), each) for each in searches.values() for seed in each.seeds()]
+    starts.sort(key=lambda each: each[0].cycles)
+    ends = []
+    for start, search in starts:
+        left = STRUCTURES.effort - sum(each.spent for each in searches.values())
+        if start.cycles <= STRUCTURES.start_within * starts[0][0].cycles:
+            ends.append(search.improved(start, search.spent + left // 2))
+    return _varied(ends, [each for search in searches.values() for each in search.found.values()])
+
+
+def _varied(ends: Sequence[Found], others: Sequence[Found]) -> list[Found]:
+    """The searches' ends, and then the best that differ from them in what matters most."""
+    ranked = [x for part in (ends, others) for x in sorted(part, key=lambda each: each.cycles)]
+    chosen: dict[object, Found] = {}
+    for each in (x for x in ranked if x.cycles <= STRUCTURES.within * ranked[0].cycles):
+        main = each.structure.styles[by_work(each.structure.program)[0]]
+        groups = tuple((len(group.members), group.slide) for group in each.structure.groups)
+        chosen.setdefault((each.rewrites, main.vector, main.row, main.packs, groups), each)
+    return sorted(list(chosen.values())[: STRUCTURES.most], key=lambda each: each.cycles)
+
+
+class _Search:
+    """Among the structures of one rewriting."""
+
+    def __init__(self, program: Program, rewrites: tuple[Rewrite, ...], hardware: Hardware) -> None:
+        self._program, self._rewrites, self._hardware = program, rewrites, hardware
+        self._writers = {x.name: n for n, each in enumerate(program.stages) for x in each.outputs}
+        self._styles = [
+            Styles(program, x, hardware.lanes(4), self._writers) for x in program.stages
+        ]
+        self._groups: dict[object, tuple[dict[Slot, int], float]] = {}
+        self.found: dict[tuple[Style, ...], Found] = {}
+        self.spent = 0
+        """The stages that it has judged."""
+
+    def seeds(self) -> Iterator[tuple[Style, ...]]:
+        """One for each vector axis of the heaviest stage, with all stages fused but for those that
+        every tile would compute whole."""
+        heaviest = by_work(self._program)[0]
+        for first in self._styles[heaviest].usual:
+            styles = self._following(heaviest, first)
+            whole = {
+                member.stage.name
+                for group in Structure(self._program, styles, self._hardware.vector_bytes).groups
+                for member, region in zip(group.members, group.regions, strict=True)
+                if not any(each and each.slopes for each in region)
+            }
+            pairs = zip(styles, self._program.stages, strict=True)
+            yield tuple(replace(style, fused=stage.name not in whole) for style, stage in pairs)
+
+    def judged(self, styles: tuple[Style, ...], near: Mapping[Slot, int]) -> Found:
+        if styles not in self.found:
+            structure = Structure(self._program, styles, self._hardware.vector_bytes)
+            parts = [self._tuned(structure, each, near) for each in structure.groups]
+            knobs = {slot: value for own, _ in parts for slot, value in own.items()}
+            self.found[styles] = Found(self._rewrites, structure, knobs, sum(x for _, x in parts))
+            self.spent += len(styles) // MOST_MEMBERS
+        return self.found[styles]
+
+    def improved(self, best: Found, limit: int) -> Found:
+        """By two passes over the stages, the heaviest first, until `spent` reaches the limit."""
+        for _, number in itertools.product(range(2), by_work(self._program)):
+            if self.spent >= limit:
+                break
+            own, name = self._styles[number], self._program.stages[number].name
+            changes = own.other_fusion, own.other_packs, own.other_slides, own.other_vectors
+            for change in (*changes, own.other_rows, own.other_packs):
+                old, groups = best.structure.styles, best.structure.groups
+                if change == own.other_slides and all(x.last.stage.name != name for x in groups):
+                    continue
+                for style in change(old[number]) if self.spent < limit else ():
+                    other = self.judged((*old[:number], style, *old[number + 1 :]), best.knobs)
+                    best = (
+                        other if other.cycles < best.cycles * (1 - STRUCTURES.least_gain) else best
+                    )
+        return best
+
+    def _tuned(
+        self, structure: Structure, group: Group, near: Mapping[Slot, int]
+    ) -> tuple[dict[Slot, int], float]:
+        read = (x.value.name for each in group.members for x in each.stage.loads)
+        if (key := (group, *map(structure.layouts.get, read))) not in self._groups:
+            knobs = Knobs(structure, [group], self._hardware.cores)
+            self._groups[key] = descended(knobs, self._hardware, near)
+            self.spent += len(group.members)
+        return self._groups[key]
+
+    def _following(self, first: int, style: Style) -> list[Style]:
+        """Each other stage's lanes run along the same data as a neighbour's, if they can.
+
+        A later product is exempt, since it can broadcast what it reads.
+        """
+        stages, chosen, left = self._program.stages, {first: style}, [first]
+        neighbours: list[list[tuple[int, dict[Var, Var]]]] = [[] for _ in stages]
+        for number, stage in enumerate(stages):
+            for node in stage.loads:
+                if (writer := self._writers.get(node.value.name, number)) != number:
+                    indices = zip(stages[writer].axes, node.args[1:], strict=True)
+                    pairs = [
+                        (a, x) for a, i in indices for x in sorted(i.free, key=lambda v: v.order)
+                    ]
+                    neighbours[writer].append((number, dict(pairs)))
+                    neighbours[number].append((writer, {x: a for a, x in pairs}))
+        while left:
+            number = left.pop()
+            for other, same in (each for each in neighbours[number] if each[0] not in chosen):
+                own, axes = self._styles[other], stages[other].axes
+                across = set(map(same.get, lane_axes(stages[number], chosen[number])))
+                linked = (x for x in own.usual if x.vector is not None and axes[x.vector] in across)
+                is_exempt = other > number and any(map(own.reused, own.usual))
+                chosen[other] = own.usual[0] if is_exempt else next(linked, own.usual[0])
+                left.append(other)
+        return [chosen.get(number, own.usual[0]) for number, own in enumerate(self._styles)]

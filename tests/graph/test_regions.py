@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from harl.graph.settings import GRAPH
+from tests.graph.test_lowering import assert_each_way_right, lowered_for
+
+
+@pytest.fixture
+def _small_caches(monkeypatch):
+    monkeypatch.setattr("harl.graph.passes.regions.GRAPH", replace(GRAPH, cached_bytes=256))
+
+
+def pooled():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.MaxPool2d(2))
+
+
+def upsampled(stride, padding, extra):
+    convolution = nn.ConvTranspose2d(3, 8, 3, stride, padding, extra)
+    return nn.Sequential(convolution, nn.Tanh(), nn.AvgPool2d(2))
+
+
+@pytest.mark.usefixtures("_small_caches")
+@pytest.mark.parametrize("model", [pooled(), upsampled(2, 1, 0), upsampled((3, 2), (3, 0), 1)])
+def test_a_thin_convolution_and_what_follows_are_one_right_kernel(model):
+    torch.manual_seed(0)
+    lowered, scheduled = assert_each_way_right(model, (torch.randn(2, 3, 9, 12),))
+    assert len(lowered.steps) == len(scheduled) == 1
+
+
+def test_tensors_that_fit_the_cache_keep_their_kernels():
+    lowered, _ = lowered_for(pooled(), (torch.randn(2, 3, 9, 12),))
+    assert not any(step.kernel.stages for step in lowered.steps)
+
+
+@pytest.mark.usefixtures("_small_caches")
+def test_an_output_and_a_product_with_long_sums_stay_apart():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.thin, self.wide = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 4, 3, 2)
+
+        def forward(self, x):
+            return (y := self.thin(x)), self.wide(y.softmax(1)).amax(2)
+
+    lowered, _ = assert_each_way_right(Model(), (torch.randn(1, 3, 9, 9),))
+    products = [
+        s.kernel for s in lowered.steps if any("Contract" in str(t.op) for t in s.kernel.members)
+    ]
+    assert [bool(each.stages) for each in products] == [True, False]
