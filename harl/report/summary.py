@@ -17,8 +17,7 @@ from harl.sizes.ranges import text_of
 if TYPE_CHECKING:
     from harl.report.compare import Comparison
     from harl.results.network import TunedNetwork
-    from harl.search_policies.sketches.cpu.plans.sketch import why_not_planned
-from harl.results.operator import Result
+    from harl.results.operator import Result
 
 
 def summary(result: Result) -> str:
@@ -56,7 +55,7 @@ def summary(result: Result) -> str:
     ]
     if operator.ranges:
         return "\n".join(lines)
-    if result.target.kind.name == "llvm" and (why := why_not_planned(operator.mod)):
+    if why := result._why_not_planned:
         lines.append(f"HARL's generator has no kernel for this program, since {why}.")
     lines.append("Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).")
     if (share := result._stock_share) is not None:

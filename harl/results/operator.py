@@ -24,6 +24,7 @@ from harl.driver.request import Request
 from harl.measure.device_runner import DeviceRunner
 from harl.results.operator_plan import as_network
 from harl.runtime.threads import warn_of_threads
+from harl.search_policies.sketches.cpu.plans.sketch import why_not_planned
 from harl.sizes.ranges import Ranges
 from harl.store.database import ranked_records
 from harl.store.entries import StockRecord
@@ -165,6 +166,10 @@ class Result:
     def pareto(self) -> list[Trial]:
         """The trials that no other beats in latency, workspace and traffic. Fastest first."""
         return pareto_front(self.trials)
+
+    @cached_property
+    def _why_not_planned(self) -> str | None:
+        return why_not_planned(self._operator.mod) if self.target.kind.name == "llvm" else None
 
     @property
     def _config(self) -> TargetConfig:

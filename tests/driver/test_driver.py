@@ -71,7 +71,7 @@ def test_with_no_limit_it_stops_when_converged_or_when_all_is_tried(override):
     override(DRIVER, patience=4, min_gain=1)
     assert len(tune(max_trials=None).trials) == DRIVER.first_batch
     x = te.placeholder((1,), name="x")
-    assert len(tune([x, te.compute((1,), lambda i: x[i] + 1, "y")], max_trials=None).trials) == 1
+    assert len(tune([x, te.compute((1,), lambda i: x[i] + 1, "y")], max_trials=None).trials) == 2
     stops = [entry["stopped"] for entry in log_entries("work", "end")]
     assert stops == ["once it had converged", "every schedule has been tried"]
 

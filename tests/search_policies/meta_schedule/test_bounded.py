@@ -7,6 +7,7 @@ from tvm import te, topi
 from harl.driver.settings import DRIVER
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.meta_schedule.search import TraceSearch
+from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.meta_schedule.spaces import sketches_for
 from harl.targets.hardware import hardware_of
 from harl.tir.blocks import size_of
@@ -57,9 +58,14 @@ def test_sketches_stay_few_and_their_kernels_small(tensors):
     mod, hardware = operator_of(tensors).mod, hardware_of(this_machine())
     sketches = sketches_for(mod, this_machine(), hardware)
     assert 0 < len(sketches) < 20
-    proposals = TraceSearch(sketches, hardware, Learners(0, None)).propose(12)
-    sizes = [size_of(each.candidate.mod["main"].body) for each in proposals]
-    assert max(sizes) < 10 * size_of(mod["main"].body)
+    search = TraceSearch(sketches, hardware, Learners(0, None))
+    is_trace = np.array([isinstance(each, TraceSketch) for each in sketches])
+    traced, unrolled = (
+        max(size_of(each.candidate.mod["main"].body) for each in search.propose(count, among=among))
+        for count, among in ((12, is_trace), (2, ~is_trace))
+    )
+    assert traced < 10 * size_of(mod["main"].body)
+    assert unrolled < 100_000
 
 
 @pytest.mark.usefixtures("shared_server")

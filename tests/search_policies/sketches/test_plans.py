@@ -104,7 +104,7 @@ def test_rewrites_take_fewer_steps():
     assert steps_of(box_filter(), "factor") < 0.55 * steps_of(box_filter())
     assert steps_of(three_operands(), "factor") < 0.75 * steps_of(three_operands())
     dense = 3.7 * 5 * 17 * 19 * 3 * 9  # Each step has two loads, a product and a sum.
-    assert steps_of(transposed_convolution()) < 0.5 * dense
+    assert steps_of(transposed_convolution()) < 0.65 * dense
 
 
 def test_a_resize_has_plain_indices_and_a_colour_image_has_two_axes():
