@@ -26,6 +26,7 @@ class CpuSettings:
     ragged_cycles: int = 2  # An element of a wide vector that is no power of two: LLVM crawls.
     usable_share: tuple[float, ...] = (0.9, 0.7, 0.5)  # Outer caches miss before they fill.
     evicted_cost: int = 6  # Of a strided line from beyond the second cache, over one from it.
+    uncounted: float = 1.15  # About what a plan's kernel takes, over the cycles of its events.
     prefetch_bytes: int = 96  # Lost at a new stretch, before the prefetcher follows.
 
 

@@ -69,7 +69,7 @@ class PlanFeatures:
             columns += [np.array(-1 if each is None else each) / 4 for each in axes]
         code_size = np.sum([each.code_size for each in groups], axis=0) / 8
         traffic = events[list(vars(PLAN)).index("far_line")] * LINE_BYTES * hardware.cores
-        return Estimate(columns, cycles / CPU.clock_hz, code_size, traffic)
+        return Estimate(columns, cycles * CPU.uncounted / CPU.clock_hz, code_size, traffic)
 
     def _counts(self, decisions: Ints) -> list[GroupCounts]:
         plans = self._knobs.plans(decisions)

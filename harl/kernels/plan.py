@@ -25,7 +25,7 @@ MOST_ROWS, MOST_VECTORS, MOST_UNROLL = 16, 8, 32
 
 
 class Knob(enum.Enum):
-    """Logs hold these names, so their meanings are fixed. The first six belong to a group."""
+    """Logs hold these names, so their meanings are fixed. The first five belong to a group."""
 
     TILE = "tile"
     """The extent of a job's tile along one axis of the group's last stage."""

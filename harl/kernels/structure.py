@@ -162,16 +162,14 @@ def is_valid(stage: Stage, style: Style) -> bool:
 def slide_count(stage: Stage) -> int:
     """One more than its axes, if its outermost reductions can be taken in the same blocks."""
     found = outermost(stage.values)
-    firsts = {(each.extents[:1], tuple(a.extent for a in each.axes[:1])) for each in found}
+    firsts = {(each.extents[0], each.axes[0].extent) if each.axes else None for each in found}
+    if len(firsts) != 1 or (first := firsts.pop()) is None:
+        return len(stage.axes)
     totals = [total for each in found for total in each.accumulators]
     inner = outermost([x for each in found for x in (*each.extents, *each.starts, *each.updates)])
-    is_plain = len(firsts) == 1 and all(given and given == own for given, own in firsts)
+    is_plain = first[0] is first[1] and first[0].low > 0 and not loads_in(first)
+    is_plain &= first[0].free.isdisjoint(stage.axes)
     is_plain &= len(set(totals)) == len(totals) and not set(found) & set(inner)
-    is_plain &= not any(
-        loads_in(each.extents[:1]) or each.extents[0].free & set(stage.axes)
-        for each in found
-        if each.axes
-    )
     return len(stage.axes) + (is_plain and stage.scan is None and not scatter_of(stage))
 
 

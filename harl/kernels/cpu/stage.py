@@ -49,13 +49,8 @@ class StageWriter:
         plan: MemberPlan,
         block: Block | None,
     ) -> None:
-        self._block = block
-        self._builder, self._accesses, self._member, self._stage = (
-            builder,
-            accesses,
-            member,
-            member.stage,
-        )
+        self._builder, self._accesses, self._block = builder, accesses, block
+        self._member, self._stage = member, member.stage
         self._rows, self._vectors = plan.rows.item(), plan.vectors.item()
         self._overlap = bool(plan.overlap.item())
         self._order = member.loop_order(vector_outside=bool(plan.vector_outside.item()))
@@ -111,6 +106,7 @@ class StageWriter:
         ]
 
     def _compute(self, points: Sequence[Point], values: Sequence[Expr]) -> None:
+        """In a block, the reductions go on from their partial results, and the last ends them."""
         if self._block is None:
             self._store(points, self._stage.outputs, values)
             return
@@ -123,10 +119,8 @@ class StageWriter:
             if node.op != "reduce" or node.value[1][0] not in partial:
                 return node
             old = Reduction.of(node)
-            buffers, moved = (
-                [partial[each] for each in old.accumulators],
-                {old.axes[0]: old.axes[0] + start},
-            )
+            buffers = [partial[each] for each in old.accumulators]
+            moved = {old.axes[0]: old.axes[0] + start}
             new = old._replace(
                 extents=(extent, *substituted(old.extents[1:], moved)),
                 starts=tuple(

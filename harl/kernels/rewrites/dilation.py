@@ -109,10 +109,7 @@ def _skipping(node: Expr) -> Expr:
             extents[place] = (extents[place] - first + period - 1) // period
             tests.remove(test)
         (term,) = substituted([select(every(tests), value, 0) * other], steps)
-        updates = (old.accumulators[0] + term,)
-        return (
-            old._replace(axes=tuple(axes), extents=tuple(extents), updates=updates)
-            .results()[0]
-            .args[0]
-        )
+        total, starts = old.accumulators[0], old.starts
+        new = Reduction(tuple(axes), tuple(extents), (total,), starts, (total + term,))
+        return new.results()[0].args[0]
     return node

@@ -37,7 +37,7 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     """All that the kernel depends on beside its program, so it is the same on any machine."""
 
     version: Literal[2]
-    vector_bytes: Annotated[int, msgspec.Meta(ge=16, le=64, multiple_of=16)]
+    vector_bytes: int
     cores: Annotated[int, msgspec.Meta(ge=1, le=2**16)]
     rewrites: tuple[Rewrite, ...]
     styles: tuple[Style, ...]
@@ -113,7 +113,8 @@ def plan_sketches(mod: tvm.IRModule, hardware: Hardware, first: int) -> list[Pla
 
 def plan_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
     """None unless the trace describes one of this program's."""
-    if (stored := traces.description(trace, _Stored)) is None:
+    stored = traces.description(trace, _Stored)
+    if stored is None or stored.vector_bytes not in (16, 32, 64):
         return None
     try:
         program = rewritten(program_of(mod["main"]), stored.rewrites, stored.cores)

@@ -37,18 +37,22 @@ class Found:
 def structures_of(program: Program, hardware: Hardware) -> list[Found]:
     """Best first."""
     searches: dict[object, _Search] = {}
-    for rewrites in _REWRITINGS:
+    starts = list[tuple[Found, _Search]]()
+
+    def effort_left() -> int:
+        return STRUCTURES.effort - sum(each.spent for each in searches.values())
+
+    for rewrites in (each for each in _REWRITINGS if effort_left() > 0):
         new = rewritten(program, rewrites, hardware.cores)
         sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
         if sizes not in searches:
-            searches[sizes] = _Search(new, rewrites, hardware)
-    starts = [(each.judged(seed, {}), each) for each in searches.values() for seed in each.seeds()]
+            search = searches[sizes] = _Search(new, rewrites, hardware)
+            starts += [(search.judged(x, {}), search) for x in search.seeds() if effort_left() > 0]
     starts.sort(key=lambda each: each[0].cycles)
     ends = []
     for start, search in starts:
-        left = STRUCTURES.effort - sum(each.spent for each in searches.values())
         if start.cycles <= STRUCTURES.start_within * starts[0][0].cycles:
-            ends.append(search.improved(start, search.spent + left // 2))
+            ends.append(search.improved(start, search.spent + effort_left() // 2))
     return _varied(ends, [each for search in searches.values() for each in search.found.values()])
 
 
