@@ -6,6 +6,7 @@ reduction, is the same as inlining any stage.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -63,6 +64,15 @@ class Program:
     stages: tuple[Stage, ...]
     sizes: Mapping[Var, int] = field(default_factory=dict)
     """The symbolic sizes, each with a typical value. Its `low` is the least that it may be."""
+
+    @cached_property
+    def readers(self) -> Mapping[str, set[int]]:
+        """By a buffer's name, the numbers of the stages that load it."""
+        readers = defaultdict[str, set[int]](set)
+        for number, stage in enumerate(self.stages):
+            for each in stage.loads:
+                readers[each.value.name].add(number)
+        return readers
 
     def typical(self, extent: Expr) -> int:
         """The value of a size, or of any expression of the symbolic sizes."""

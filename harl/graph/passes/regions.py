@@ -89,8 +89,7 @@ def _is_plain(kernel: Kernel) -> bool:
     tensors = *kernel.parameters, *kernel.members
     if any(varies(*t.shape, *t.op.sizes) for t in tensors):
         return False
-    products = (t for t in kernel.members if isinstance(t.op, Contract))
-    if any(t.dtype != "float32" or attends(t) for t in products):
+    if any(t.dtype != "float32" or attends(t) for t in _products([kernel])):
         return False
     fits = all(t.size <= LARGEST for t in (*kernel.parameters, kernel.result))
     return fits and all(isinstance(t.op, _PLAIN) for t in kernel.members)

@@ -8,7 +8,6 @@ follow the axes of its stage, which changes no address.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -65,7 +64,7 @@ def squeezed(program: Program) -> Program:
 
 def split(program: Program) -> Program:
     program = _padded(program)
-    stages, readers = list(program.stages), _readers(program)
+    stages, readers = list(program.stages), program.readers
     for number in range(len(stages)):
         refused: set[Var] = set()
         while found := next((x for x in _divided(stages[number]) if x[0] not in refused), None):
@@ -88,7 +87,7 @@ def split(program: Program) -> Program:
 
 
 def merged(program: Program) -> Program:
-    stages, readers = list(program.stages), _readers(program)
+    stages, readers = list(program.stages), program.readers
     writers = {each.name: n for n, stage in enumerate(stages) for each in stage.outputs}
     refused: set[_Pair] = set()
 
@@ -117,14 +116,6 @@ class _Pair(NamedTuple):
     stage: int
     outer: Var
     inner: Var
-
-
-def _readers(program: Program) -> Mapping[str, set[int]]:
-    readers = defaultdict(set)
-    for number, stage in enumerate(program.stages):
-        for each in stage.loads:
-            readers[each.value.name].add(number)
-    return readers
 
 
 def _free_axes(stage: Stage) -> list[Sequence[Var | None]]:

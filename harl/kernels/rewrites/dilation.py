@@ -3,7 +3,6 @@
 Such a term is left out even where the other factor is infinite, as it is in any library.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -29,12 +28,8 @@ from harl.kernels.work import outermost, scatter_of
 def undilated(program: Program) -> Program:
     """A dilated stage that only sums read keeps just the elements between its zeros."""
     arguments, stages = {each.name for each in program.arguments}, list(program.stages)
-    readers = defaultdict[str, set[int]](set)
     for number, stage in enumerate(stages):
-        for each in stage.loads:
-            readers[each.value.name].add(number)
-    for number, stage in enumerate(stages):
-        users = readers[stage.name]
+        users = program.readers[stage.name]
         is_summed = all(outermost(stages[each].values) for each in users) and number not in users
         if is_summed and stage.name not in arguments and (parts := _compacted(stage)):
             stages[number] = parts[0]
