@@ -79,7 +79,12 @@ class PlanCosts:
     call: float = 12.0  # Starting a stage's region.
     near_line: float = 0.3  # From the second cache.
     far_line: float = 1.0  # From beyond it.
-    memory_line: float = 4.0  # From beyond the third.
+    memory_line: float = 2.0  # From beyond the third.
+    unfetched_line: float = 0.5  # More for a panel's from beyond the second, with no prefetch,
+    unfetched_cold_line: float = 4.0  # and more again from memory.
+    late_line: float = 0.05  # Of a panel, that isn't fetched ahead into the first cache.
+    stored_line: float = 0.5  # More for a line from beyond the second that is written.
+    prefetch: float = 0.15
     stall: float = 1.0  # A cycle by which those transfers outlast the arithmetic.
     run: float = 6.0  # A new stretch of lines, which the hardware's prefetcher has to find.
     decode: float = (

@@ -10,11 +10,11 @@ import numpy as np
 from harl.core.dtypes import bits
 from harl.core.sketch import Floats
 from harl.cost_models.nest import LINE_BYTES, WAY_BYTES
-from harl.kernels.expr import Buffer, Expr, Var, load
+from harl.kernels.expr import Buffer, Expr, Var, transformed
 from harl.kernels.program import Program, loads_in
 from harl.kernels.regions import Reach, reach_of
 from harl.kernels.structure import Layout, Member
-from harl.kernels.work import mean_extents, steps, with_loops
+from harl.kernels.work import mean_extents, panel_of, steps, with_loops
 
 
 class Footprints:
@@ -39,35 +39,43 @@ class Footprints:
 
         def reach(index: Expr, loops: tuple[Expr, ...]) -> Reach:
             if not loads_in([index]):
-                return reach_of(index, known)
+                (unwrapped,) = transformed([index], _unwrapped)
+                return reach_of(unwrapped, known)
             rows = max(math.ceil(steps(program, loops)), 1)  # A gather finds new rows each time.
             return Reach(
                 tuple((n, rows) for n, a in enumerate(stage.axes) if a in index.free), 1, rows
             )
 
         found: dict[tuple[Buffer, object], list[list[Reach]]] = {}
-        places = [(load(each, stage.axes), ()) for each in stage.outputs]
-        for node, loops in (*places, *(each for each in every if each[0].op == "load")):
+        places = [(stage.element(each), ()) for each in stage.outputs]
+        loads = [x for x in every if x[0].op == "load" and steps(program, x[1])]
+        in_panels = {node.value for node, _ in loads if panel_of(node) and layouts[node.value] is None}
+        streamed = {each.value for each in member.streams}
+        for node, loops in (*places, *loads):
             order = layouts[node.value] or range(len(node.value.shape))
             reaches = [reach(node.args[1 + n], loops) for n in order] or [Reach()]
             found.setdefault((node.value, tuple(each.slopes for each in reaches)), []).append(
                 reaches
             )
         self.buffers = [buffer for buffer, _ in found]
+        self.is_cold, self.is_stream = (
+            np.array([each in some for each in self.buffers])[:, None] for some in (in_panels, streamed)
+        )
+        """Panels are a network's weights, which its other layers have evicted from the caches."""
         rank = max(len(each[0]) for each in found.values())
         self._slopes = np.zeros((len(found), rank, count))
         """[access, dimension, axis]. A buffer's innermost dimension is the last."""
         self._widths, self._sizes = np.ones((2, len(found), rank, 1, 1))
-        for number, (buffer, loads) in enumerate(zip(self.buffers, found.values(), strict=True)):
+        for number, (buffer, group) in enumerate(zip(self.buffers, found.values(), strict=True)):
             sizes = [
                 program.typical(buffer.shape[n])
                 for n in layouts[buffer] or range(len(buffer.shape))
             ]
-            for place, alike in enumerate(zip(*loads, strict=True), -len(loads[0])):
+            for place, alike in enumerate(zip(*group, strict=True), -len(group[0])):
                 self._slopes[number, place] = [alike[0].slope(n) for n in range(count)]
                 width = max(each.high for each in alike) - min(each.low for each in alike) + 1
                 self._widths[number, place], self._sizes[number, place] = (
-                    width,
+                    int(width),
                     (sizes or [1])[place],
                 )
         self._items = np.array([bits(each.dtype) / 8 for each in self.buffers])[:, None, None]
@@ -84,10 +92,17 @@ class Footprints:
         the lines that an access touches, how many of those lie in one stretch, and the room that
         they take in the first cache, where rows a power of two apart reach only some of its sets.
         """
-        spans = np.minimum(np.tensordot(self._slopes, extents - 1, 1) + self._widths, self._sizes)
+        moved = (self._slopes @ (extents - 1).reshape(len(extents), math.prod(extents.shape[1:])) + 1e-9).astype(np.int64)
+        spans = moved.reshape(*moved.shape[:2], *extents.shape[1:]) + self._widths
+        spans = np.minimum(spans, self._sizes)
         run = spans[:, -1] * self._items / LINE_BYTES
         is_whole = spans[:, -1] >= self._sizes[:, -1]
         run = np.where(is_whole, run, np.ceil(run))
         lines = run * spans[:, :-1].prod(axis=1)
         room = lines * np.where(is_whole, 1, np.maximum(self._aliasing / run, 1))
         return lines, np.where(is_whole, lines, run), room
+
+
+def _unwrapped(node: Expr) -> Expr:
+    """A remainder moves as its dividend does, until it has covered its dimension."""
+    return node.args[0] if node.op == "floormod" and node.args[1].op == "const" else node

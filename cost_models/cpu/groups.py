@@ -20,7 +20,7 @@ from harl.kernels.expr import INDEX, Buffer, Var, nodes
 from harl.kernels.plan import GroupPlan, MemberPlan, Threads
 from harl.kernels.program import Program
 from harl.kernels.structure import Layout, Member, Structure
-from harl.kernels.work import scatter_of
+from harl.kernels.work import scatter_of, table_axes
 
 _CALL, _JOB = 3, 4
 """Levels of loops. The first three are a register tile, and the two loops around it."""
@@ -69,7 +69,7 @@ class GroupCounts:
         group, zero = plan.group, np.zeros(len(plan.jobs))
         self._threads = np.where(plan.threads > 0, np.minimum(plan.jobs, hardware.cores), 1)
         self._jobs = self._busiest()
-        self._scratch = {x.name for each in group.members[:-1] for x in each.stage.outputs}
+        self._scratch = group.scratch
         self._events: dict[str, Floats] = defaultdict(lambda: zero.copy())
         self.code_size, self.step_lines, self.job_lines = zero.copy(), zero + 1, zero + 1
         # What a member's transfers cost depends on all the members' footprints.
@@ -169,12 +169,12 @@ class GroupCounts:
     def _boxes(self, member: Member, own: MemberPlan, of_job: list[Ints | int]) -> Floats:
         """[axis, level, plan]: what one iteration covers at each level."""
         boxes = np.ones((len(own.computed), _JOB + 1, len(own.rows)))
-        scatter = scatter_of(member.stage)
+        whole = (scatter := scatter_of(member.stage)) and scatter.places or table_axes(member.stage)
         orders = [member.loop_order(vector_outside=each)[::-1] for each in (False, True)]
         for axis, extent in enumerate(own.computed):
             first = own.rows if axis == member.style.row else 1
             first = own.vectors * member.lanes if axis == member.style.vector else first
-            first = extent if scatter and member.stage.axes[axis] in scatter.places else first
+            first = extent if member.stage.axes[axis] in whole else first
             depth = np.where(own.vector_outside, orders[1].index(axis), orders[0].index(axis))
             inside = np.arange(_CALL)[:, None] > depth
             boxes[axis, :_CALL] = np.where(inside, extent, np.minimum(first, extent))
@@ -221,10 +221,20 @@ class GroupCounts:
             first = np.maximum(
                 missed(everything / self._threads + own), is_handed_on * (self._threads > 1) / 2
             )
+            first = np.maximum(first, footprints.is_cold)
             reused = (again * missed(distances)).sum(axis=1)
             transfers.append(reused + later * missed(apart) + own * first * is_outer)
         beyond = min(max(everything * LINE_BYTES / self._hardware.cache_bytes[2] - 0.5, 0), 1)
-        lines = [each.sum(axis=0) for each in (*transfers, own * is_outer * beyond)]
+        from_memory = own * is_outer * np.maximum(beyond, footprints.is_cold)
+        lines = [each.sum(axis=0) for each in (*transfers, from_memory)]
+        # A panel is fetched in time if as many tiles share it as it has vectors.
+        member, streams = plan.members[number], footprints.is_stream * is_outer
+        shared = touched[:, 0] / np.maximum(transfers[1], 1) / member.vectors
+        unfetched = streams * (1 - member.prefetch * np.minimum(shared, 1))
+        self._events["unfetched_line"] += (unfetched * transfers[1]).sum(axis=0)
+        self._events["unfetched_cold_line"] += (unfetched * from_memory).sum(axis=0)
+        self._events["late_line"] += (streams * transfers[0]).sum(axis=0) * (member.ahead == 0)
+        self._events["stored_line"] += transfers[1][0]
         for kind, count in zip(("near_line", "far_line", "memory_line"), lines, strict=True):
             self._events[kind] += count
         self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)

@@ -13,19 +13,30 @@ import numpy as np
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.settings import CPU
+from harl.kernels import dots
 from harl.kernels.cpu.memory import NEAR
-from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, load, nodes, substituted
+from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, nodes, substituted
 from harl.kernels.plan import MemberPlan
 from harl.kernels.program import Program, loads_in
 from harl.kernels.regions import Reach, reach_of
 from harl.kernels.structure import Layout, Member, lane_axes
-from harl.kernels.work import instructions, mean_extents, scatter_of, with_loops
+from harl.kernels.work import (
+    entries,
+    instructions,
+    mean_extents,
+    panel_of,
+    scatter_of,
+    table_axes,
+    with_loops,
+)
 
-_ARITHMETIC, _LOADS, _STORES, _HELD, _ACCUMULATORS, _BY_ROWS, _BY_STEPS = range(7)
+_ARITHMETIC, _LOADS, _STORES, _HELD, _ACCUMULATORS, _DOTS, _BY_ROWS, _BY_STEPS = range(8)
 """What is counted. The last two are vectors that are transposed, among rows or among steps."""
 _ROW, _VECTOR, _SHARED = 1, 2, 4
 """The bits of a node's class: it differs from row to row, or from vector to vector; or it is shared
 by the unrolled steps of the reduction around its own."""
+_DOT_COSTS = {"vnni": 1.3, "pmaddwd": 3.3, "sdot": 8, "": 8}
+"""The further instructions for a word's products, where no one instruction takes them."""
 _WINDOW = 32
 """The steps of a loop that a core can overlap with the next loop's."""
 
@@ -41,7 +52,7 @@ class _Body:
     latency: float = 0
     ragged: int = 0
     """As a class: whether its count of steps differs among rows, or among lanes."""
-    counts: Floats = field(default_factory=lambda: np.zeros((7, 8)))
+    counts: Floats = field(default_factory=lambda: np.zeros((8, 8)))
 
 
 class TileCost(NamedTuple):
@@ -58,12 +69,13 @@ class Instructions:
         self, program: Program, member: Member, layouts: Mapping[Buffer, Layout | None]
     ) -> None:
         self._program, self._member, self._layouts = program, member, layouts
-        stage, style, values = member.stage, member.style, member.interior.values
+        stage, style, values = member.stage, member.style, entries(member.stage, member.interior.values)
         self._across = lane_axes(stage, style)
         self._row = None if style.row is None else stage.axes[style.row]
         self._bodies: dict[object, _Body] = {}
         # A stencil's next row needs much of what this one has computed.
-        ahead = [] if self._row is None else substituted(values, {self._row: self._row + 1})
+        is_stencil = self._row is not None and not table_axes(stage)
+        ahead = substituted(values, {self._row: self._row + 1}) if is_stencil else []  # type: ignore[dict-item, operator]
         self._reused = set(nodes(ahead))
         self._users = defaultdict[Expr, list[Expr]](list)
         for node, _ in (every := list(with_loops(values))):
@@ -71,8 +83,9 @@ class Instructions:
                 self._users[each].append(node)
         for node, loops in every:
             self._count(node, loops)
-        for output in stage.outputs:
-            place = load(output, stage.axes)
+        self._dot = next((node.op for node, _ in every if node.op in dots.OPERATIONS), None)
+        places = entries(stage, tuple(map(stage.element, stage.outputs)))
+        for place in (each for each in places if each.op == "load"):
             self._access(place, self._body(()), self._class(place, ()) | _ROW, _STORES)
         if stage.scan is not None:
             self._body(()).latency = 2 * CPU.accumulate_cycles
@@ -93,12 +106,14 @@ class Instructions:
         largest = np.array([one, plan.rows, plan.vectors, plan.rows * plan.vectors])
         events: dict[str, Floats] = defaultdict(lambda: 0 * one)
         size = 0 * one
+        split = bool(self._dot and not dots.is_one_instruction(hardware.dot_product, self._dot))
         for body in self._bodies.values():
             outer = plan.unroll[0] if body.depth > 1 else one
             unroll = plan.unroll[body.depth > 1] if body.depth else one
             unroll = plan.vectors if along and body.depth == 1 else unroll
             counts = body.counts[:, :4] @ classes + body.counts[:, 4:] @ classes / outer
             arithmetic, loads = counts[_ARITHMETIC], counts[_LOADS] + 2 * counts[_STORES]
+            arithmetic = arithmetic + counts[_DOTS] * (_DOT_COSTS[hardware.dot_product] * split)
             for kind, run in ((_BY_ROWS, plan.rows), (_BY_STEPS, unroll)):
                 if body.counts[kind].any():
                     rounds = np.minimum(np.floor(np.log2(run)), math.log2(lanes))
@@ -111,13 +126,15 @@ class Instructions:
             operands = np.minimum(
                 held[0, _ROW] * plan.rows * outer, held[0, _VECTOR] * plan.vectors
             )
-            live = held[1] @ largest * outer + operands + held[0, 0] + 1
+            live = held[1] @ largest * outer + operands * (1 + split) + held[0, 0] + 1 + 2 * split
             if body.ragged:
                 bound = bound * np.where((body.ragged & _VECTOR) | (plan.rows > 1), 2, 1)
             events["bound"] += body.steps * np.maximum(bound, latency)
             if body.depth == 1:
                 events["resume"] += held[1] @ classes * (blocks - 1)
                 events["loop"] += blocks - 1
+            if body.depth == 1:
+                events["prefetch"] += body.steps * (plan.prefetch + vectors * (plan.ahead > 0))
             events["load"] += body.steps * loads
             events["spill"] += body.steps / outer * np.maximum(live - hardware.registers, 0)
             events["iteration"] += body.steps / outer / unroll
@@ -144,10 +161,13 @@ class Instructions:
         body, kind = self._body(loops), self._class(node, loops)
         if node.op == "reduce":
             self._reduction(node, loops, kind)
+        elif node.op == "word" and not kind & _VECTOR:
+            body.counts[_LOADS, kind] -= dots.WORD - 1
         elif node.op == "load":
             self._access(node, body, kind, _LOADS)
         elif node.dtype != INDEX or (kind & _VECTOR and node.op != "linear"):
             body.counts[_ARITHMETIC, kind] += instructions(node)
+            body.counts[_DOTS, kind] += node.op in dots.OPERATIONS
         if node.op not in ("const", "var", "reduce") and node.dtype != INDEX:
             wider = any(self._class(user, loops) & 3 > kind & 3 for user in self._users[node])
             body.counts[_HELD, kind] += wider
@@ -161,6 +181,7 @@ class Instructions:
         for each in nodes(reduction.updates):
             if before := [chain[x] for x in each.args if x in chain]:
                 is_slow = each.op in ("add", "mul", "fma") and "float" in each.dtype
+                is_slow |= each.op in dots.OPERATIONS
                 chain[each] = max(before) + (CPU.accumulate_cycles if is_slow else 2)
         latency = max(chain.values()) * min(inner.innermost / _WINDOW + 0.5, 1)
         inner.latency = max(inner.latency, latency)
@@ -201,6 +222,8 @@ class Instructions:
     def _stride(self, node: Expr, moves: Callable[[Var], bool]) -> float:
         """The elements from one index of these axes to the next. Infinite for a gather."""
         known = {each: Reach(((0, 1),)) for each in node.free if moves(each)}
+        if (panel := panel_of(node)) and panel[0] in known:
+            return 1
         stride, pitch, shape = 0.0, 1, node.value.shape
         for number in reversed(self._layouts[node.value] or range(len(shape))):
             if not (index := node.args[1 + number]).free.isdisjoint(known):

@@ -157,7 +157,7 @@ class _Scope:
             yield from block.blocks(axes[n:], extents[n:], arrays)
 
     def fill(self, stage: Stage, values: Sequence[Expr]) -> None:
-        sizes = dict(zip(stage.axes, stage.outputs[0].shape, strict=True))
+        sizes = {each: each.extent for each in stage.axes}
         scan, rest = (
             [a for a in sizes if a is stage.scan],
             [a for a in sizes if a is not stage.scan],
@@ -167,10 +167,20 @@ class _Scope:
             given = {v: step[v] for v in self.bound | step.bound}
             fresh = _Scope(self.memory, self.faults, given)
             for block in fresh.blocks(rest, [sizes[a] for a in rest], [rest]):
+                if stage.places is not None:
+                    block.place(stage)
+                    continue
                 spans = {a: slice(block[a].data.min(), block[a].data.max() + 1) for a in rest}
                 at = tuple(spans.get(a, block[a].data) for a in stage.axes)
                 for buffer, value in zip(stage.outputs, values, strict=True):
                     self.array(buffer)[at] = block.sound(value)
+
+    def place(self, stage: Stage) -> None:
+        for buffer, value in zip(stage.outputs, stage.values, strict=True):
+            inside, *places = stage.element(buffer).args
+            parts = self.sound(inside), self.sound(select(inside, value, 0)), *map(self.sound, places)
+            kept, values, *at = (np.broadcast_to(each, self.shape) for each in parts)
+            self.array(buffer)[tuple(each[kept] for each in at)] = values[kept]
 
     def scatter(self, stage: Stage, scatter: Scatter) -> bool:
         """Whether it gave the result. It doesn't where a NaN makes the order of steps matter."""

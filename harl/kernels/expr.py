@@ -15,6 +15,11 @@ These are the operations. Operands have the result's type unless a line says oth
 - `lt`, `le` and `eq` give a `bool`, which is false for a NaN.
 - `and`, `or`, `xor` and `not` are logical for a `bool`, and bitwise for an integer. `shl`, `shr`.
 - `select` takes a `bool` and two values. Both values may be computed.
+- `spare`: see the function below.
+- `dot_uint8` and `dot_int8` add to their third operand the four products of the bytes of the first
+  two, which are `int32`. The name gives the first one's bytes, and the second one's are signed.
+- `word` is the `int32` whose bytes are its four operands, from the lowest.
+- `share` is `exp` of a value that is not positive, or zero if that is below `maths.NEGLIGIBLE`.
 - `cast` converts a value, and `bitcast` keeps its bits.
 - `abs`, `sqrt`, `floor`, `ceil`, `trunc`, `rint`, `round`, `isnan` (a `bool`), `popcount`, `clz`.
 - Any other name is a function of C's maths library, such as `exp`; or `sigmoid`, or `rsqrt`.
@@ -229,6 +234,14 @@ def select(test: Expr, a: Operand, b: Operand) -> Expr:
     return _node("select", x.dtype, (test, x, y))
 
 
+def spare(test: Expr, count: Expr) -> Expr:
+    """A reduction's extent. Where the test is false, its steps make no difference that matters, so
+    a register tile takes all of them or none."""
+    if test.op == "const":
+        return count if test is TRUE else index(0)
+    return _node("spare", INDEX, (test, count))
+
+
 def apply(op: str, *operands: Operand) -> Expr:
     """Any operation that has no function of its own here. A number takes the others' type."""
     args = _typed(operands)
@@ -244,7 +257,7 @@ def apply(op: str, *operands: Operand) -> Expr:
         rest = list(dict.fromkeys(each for each in args if each.op != "const"))
         if decisive in args or len(rest) < 2:
             return decisive if decisive in args else (*rest, args[0])[0]
-    return _node(op, "bool" if op in ("lt", "le", "eq", "isnan") else dtype, args)
+    return _node(op, _RESULT_TYPES.get(op, dtype), args)
 
 
 def least(a: Operand, b: Operand) -> Expr:
@@ -328,6 +341,8 @@ def rebuilt(node: Expr, args: Sequence[Expr]) -> Expr:
             return load(node.value, args[1:], args[0])
         case "select":
             return select(*args)
+        case "spare":
+            return spare(*args)
         case "cast" | "bitcast":
             return (cast if node.op == "cast" else bitcast)(args[0], node.dtype)
         case "reduce" | "result":
@@ -400,6 +415,8 @@ def _unlimited_bounds(node: Expr) -> tuple[float, float]:
             return a.low, a.high
         case "select":
             return min(a.low, b.low), max(a.high, b.high)
+        case "spare":
+            return min(b.low, 0), max(b.high, 0)
         case "min" | "max":
             pick = min if node.op == "min" else max
             return pick(a.low, b.low), pick(a.high, b.high)
@@ -459,6 +476,9 @@ def _extreme(op: str, a: Expr, b: Expr) -> Expr:
     gap = a - b if op == "min" else b - a
     if gap.high <= 0 or gap.low >= 0:
         return a if gap.high <= 0 else b
+    parts = [terms_of(each) for each in (a, b)]
+    if (factor := math.gcd(*(n for terms, rest in parts for n in (*terms.values(), rest)))) > 1:
+        return _extreme(op, *(_multiples(each, factor)[0] for each in (a, b))) * factor
     return _node(op, INDEX, (a, b))
 
 
@@ -474,6 +494,7 @@ def _is_zero(x: Expr) -> Expr:
     return _node("eq", "bool", (x, index(0)))
 
 
+_RESULT_TYPES = dict.fromkeys(("lt", "le", "eq", "isnan"), "bool") | {"word": "int32"}
 _INDEX_OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b: linear([(a, 1), (b, 1)]),
     "sub": lambda a, b: linear([(a, 1), (b, -1)]),

@@ -49,7 +49,8 @@ def expanded(node: Expr, *, ldexp: bool = False) -> Expr:
     if node.op not in FORMS or computed_as(node.dtype) != "float32":
         return node
     args = [const(x.value, "float32") if x.op == "const" else cast(x, "float32") for x in node.args]
-    form = _exp_by_ldexp if ldexp and node.op == "exp" else FORMS[node.op]
+    by_ldexp = {"exp": _exp_by_ldexp, "share": functools.partial(exp_up_to_one, ldexp=True)}
+    form = (by_ldexp if ldexp else {}).get(node.op, FORMS[node.op])
     return cast(form(*args), node.dtype)
 
 
@@ -130,6 +131,7 @@ def _power(x: Expr, y: Expr) -> Expr:
 FORMS: dict[str, Callable[..., Expr]] = {
     **wide_maths.FORMS,
     "exp": _exp,
+    "share": exp_up_to_one,
     "sigmoid": _sigmoid,
     "erf": functools.partial(_odd_ratio, ERF, ERF_LIMIT),
     "tanh": functools.partial(_odd_ratio, TANH, TANH_LIMIT),
@@ -137,4 +139,4 @@ FORMS: dict[str, Callable[..., Expr]] = {
     "pow": _power,
     "rsqrt": lambda x: 1 / apply("sqrt", x),
 }
-"""By their names in C."""
+"""By their names in `expr`."""

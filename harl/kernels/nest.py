@@ -38,6 +38,7 @@ class Compute:
     No integer divisor is zero. These operations are the nest's own:
 
     - `broadcast`: its scalar operand in every lane.
+    - `dot_uint8.vnni` and its like: that operation of vectors, by that `Hardware.dot_product`.
     - `iota`: the indices 0, 1, 2 and so on.
     - `shuffle`: for each of `picks`, that lane of its one or two vectors laid end to end.
     """

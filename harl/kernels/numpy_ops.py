@@ -8,6 +8,7 @@ from scipy import special
 
 from harl.core.dtypes import DType, is_float, numpy_dtype
 from harl.kernels.expr import INDEX, Expr
+from harl.kernels.maths import NEGLIGIBLE
 
 FOLDS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -34,6 +35,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     "select": np.where,
+    "spare": lambda test, count: np.where(test, count, 0),
+    "word": lambda *octets: sum((x.astype(np.int64) & 255) << 8 * n for n, x in enumerate(octets)),
+    "dot_uint8": lambda a, b, total: _dot(a, np.uint8, b, total),
+    "dot_int8": lambda a, b, total: _dot(a, np.int8, b, total),
     "abs": np.abs,
     "isnan": np.isnan,
     "popcount": lambda a: _bits_of(a).sum(-1),
@@ -47,6 +52,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "fma": lambda a, b, c: a * b + c,
     "pow": np.float_power,  # `power` takes a root for 0.5, which differs at minus infinity.
     "round": lambda a: np.copysign(np.floor(abs(a)) + (abs(a) % 1 >= 0.5), a),
+    "share": lambda a: np.where(a < NEGLIGIBLE, 0, np.exp(a)),
     "nearbyint": np.rint,
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "sigmoid": special.expit,
@@ -78,6 +84,11 @@ def computed(node: Expr, args: Sequence[Any]) -> Any:
         exact = op in ("nextafter", "copysign") or not is_float(node.dtype)
         value = function(*(each if exact else each.astype(np.float64) for each in args))
     return np.asarray(value).astype(dtype, copy=False)
+
+
+def _dot(a: Any, kind: type[np.integer[Any]], b: Any, total: Any) -> Any:
+    left, right = (np.array(x, order="C")[..., None].view(t) for x, t in ((a, kind), (b, np.int8)))
+    return total + (left.astype(np.int32) * right).sum(-1, np.int32)
 
 
 def _bits_of(a: Any) -> Any:

@@ -46,6 +46,10 @@ class Knob(enum.Enum):
     """Whether the loop over the vector axis is the stage's outermost, instead of its innermost."""
     OVERLAP = "overlap"
     """Whether the last register tile overlaps the one before, instead of being peeled."""
+    PREFETCH = "prefetch"
+    """Whether the register tiles take turns to fetch the next panel into the second cache."""
+    AHEAD = "ahead"
+    """So many steps ahead, a reduction's vectors are fetched into the first cache."""
 
 
 class Threads(enum.IntEnum):
@@ -84,6 +88,8 @@ class MemberPlan:
     unroll: list[Ints]
     vector_outside: Ints
     overlap: Ints
+    prefetch: Ints
+    ahead: Ints
 
 
 class GroupPlan:
@@ -110,7 +116,8 @@ class GroupPlan:
         self.threads = self._knob(last, Knob.THREADS, Threads.ONE) * (self.jobs > 1)
         self.columns_first = self._knob(last, Knob.COLUMNS_FIRST, 0)
         # Where tiles overlap, two jobs would scatter into one element.
-        self.clip = self._knob(last, Knob.CLIP, 0) | bool(scatter_of(last.stage))
+        must_clip = bool(scatter_of(last.stage)) or any(map(stays_aligned, group.members))
+        self.clip = self._knob(last, Knob.CLIP, 0) | must_clip
         is_cut = [each > 1 for each in self.counts]
         self.columns_first = self.columns_first * (sum(is_cut) > 1)
         parts = zip(group.members, group.regions, group.rings, strict=True)
@@ -159,16 +166,17 @@ class GroupPlan:
         vectors = self._knob(member, Knob.VECTORS, 4 if member.is_pack and not transposes else 1)
         overlap = self._knob(member, Knob.OVERLAP, 0)
         # Where register tiles overlap, an accumulator in memory would take a step twice.
-        overlap = overlap * (
-            not (scatter_of(member.stage) or (member is self.group.last and self.group.blocked))
-        )
+        resumes = scatter_of(member.stage) or (member is self.group.last and self.group.blocked)
+        overlap = overlap * (not resumes)
         if style.row is not None:
             rows = _evened(rows, computed[style.row], overlap)
         if style.vector is not None:
-            vectors = _evened(vectors, ceil_div(computed[style.vector], member.lanes), overlap)
+            count = ceil_div(computed[style.vector], member.lanes)
+            vectors = _evened(vectors, count, overlap * (not stays_aligned(member)))
         unroll = [self._knob(member, Knob.UNROLL, 1, depth) for depth in (0, 1)]
         outside = self._knob(member, Knob.VECTOR_OUTSIDE, int(transposes))
-        return MemberPlan(held, computed, rows, vectors, unroll, outside, overlap)
+        fetches = (self._knob(member, each, 0) for each in (Knob.PREFETCH, Knob.AHEAD))
+        return MemberPlan(held, computed, rows, vectors, unroll, outside, overlap, *fetches)
 
 
 class Knobs:
@@ -201,6 +209,8 @@ def _knobs_of(program: Program, group: Group, cores: int) -> Iterator[tuple[Slot
     every = [(group.last, each) for each in _group_knobs(program, group, cores)]
     for member in (each for each in group.members if not each.is_pack):
         every += [(member, each) for each in _member_knobs(program, member)]
+        if any(each.value.name not in group.scratch for each in member.streams):
+            every += [(member, (Knob.PREFETCH, 0, [0, 1])), (member, (Knob.AHEAD, 0, [0, 8, 24]))]
     for member, (knob, number, values) in every:
         if len(set(values)) > 1:
             yield Slot(member.stage.name, knob, number), sorted(set(values))
@@ -209,6 +219,13 @@ def _knobs_of(program: Program, group: Group, cores: int) -> Iterator[tuple[Slot
 def ceil_div(a: Ints | int, b: Ints | int) -> Ints:
     quotient: Ints = -np.floor_divide(-a, b)
     return quotient
+
+
+def stays_aligned(member: Member) -> bool:
+    """Whether a last tile that is shifted back would have its vectors across two panels."""
+    vector = member.style.vector
+    is_ragged = vector is not None and (member.stage.axes[vector].extent % member.lanes).high > 0
+    return member.is_aligned and is_ragged
 
 
 def _evened(most: Ints, count: Ints, overlap: Ints) -> Ints:

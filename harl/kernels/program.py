@@ -7,8 +7,8 @@ reduction, is the same as inlining any stage.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from harl.kernels.expr import (
     Reduction,
     Var,
     apply,
+    axis,
     every,
     index,
     linear,
@@ -46,10 +47,21 @@ class Stage:
     values: tuple[Expr, ...]
     scan: Var | None = None
     """The axis along which the stage reads its own outputs, always at an earlier index."""
+    places: tuple[Expr, ...] | None = None
+    """Where a value is stored, if not at its axes. No two have one place, and one whose place is
+    outside the shape is dropped."""
 
     @property
     def name(self) -> str:
         return self.outputs[0].name
+
+    def element(self, output: Buffer) -> Expr:
+        """A load of what it stores there."""
+        return load(output, self.axes) if self.places is None else guarded_load(output, self.places)
+
+    def changed(self, change: Callable[[Expr], Expr]) -> Stage:
+        """`change` gets each node of its values once, with its operands already changed."""
+        return replace(self, values=tuple(transformed(self.values, change)))
 
     @cached_property
     def loads(self) -> list[Expr]:
@@ -118,7 +130,8 @@ class Scatter(NamedTuple):
 
     @classmethod
     def of(cls, stage: Stage) -> Scatter | None:
-        if stage.values[1:] or stage.scan is not None or stage.values[0].op != "result":
+        is_plain = stage.scan is None and stage.places is None and not stage.values[1:]
+        if not is_plain or stage.values[0].op != "result":
             return None
         reduction = Reduction.of(stage.values[0].args[0])
         if (fold := Fold.of(reduction)) is None:
@@ -146,6 +159,22 @@ def folded(op: str, axes: Sequence[Var], term: Expr, start: Expr) -> Expr:
     return Reduction(tuple(axes), extents, (total,), (start,), (apply(op, total, term),)).results()[
         0
     ]
+
+
+def stage_of(name: str, axes: Sequence[Var], value: Expr) -> Stage:
+    """With axes of its own, so that it can be inlined into the stage that these came from."""
+    own = [axis(each.value, each.extent) for each in axes]
+    output = Buffer(name, value.dtype, tuple(each.extent for each in axes))
+    values = substituted([value], dict(zip(axes, own, strict=True)))
+    return Stage((output,), tuple(own), tuple(values))
+
+
+def factors_of(term: Expr, most: int = 8) -> list[Expr]:
+    """It stops once there are too many, since a power by squaring has exponentially many."""
+    factors = [term]
+    while len(factors) <= most and any(each.op == "mul" for each in factors):
+        factors = [x for each in factors for x in (each.args if each.op == "mul" else [each])]
+    return factors
 
 
 def conjuncts(test: Expr) -> Iterator[Expr]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from harl.kernels.expr import LARGEST, Expr, Var, terms_of
 from harl.kernels.program import Stage, highest
-from harl.kernels.work import scatter_of
+from harl.kernels.work import scatter_of, table_axes
 
 Rational: TypeAlias = Any
 """An `int` or a `Fraction`."""
@@ -71,10 +71,13 @@ def regions(stages: Sequence[Stage], blocked: Sequence[Var]) -> list[Region]:
         uses = [each for output in stage.outputs for each in needed.get(output.name, [])]
         if stage is stages[-1]:
             uses = [tuple(Reach(((n, 1),)) for n in range(len(stage.axes)))]
-        whole = whole_axes(stage)
+        whole = whole_axes(stage) | set(table_axes(stage))
+        unions = map(_union, zip(*uses, strict=True), (each.extent for each in stage.axes))
+        # Blocks are taken in order from the first, so a scan can keep pace with them.
+        in_step = Reach(((len(stages[-1].axes), 1),)) if len(whole) == 1 else None
         region = tuple(
-            None if each in whole else _union(reaches, each.extent)
-            for each, reaches in zip(stage.axes, zip(*uses, strict=True), strict=True)
+            reach if a not in whole or (a is stage.scan and reach == in_step) else None
+            for a, reach in zip(stage.axes, unions, strict=True)
         )
         found.append(region)
         known = {a: reach for a, reach in zip(stage.axes, region, strict=True) if reach}

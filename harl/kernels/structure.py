@@ -9,17 +9,17 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import msgspec
 
 from harl.core.dtypes import bits
 from harl.kernels.borders import Interior
-from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes, transformed
+from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes
 from harl.kernels.program import Fold, Program, Stage, loads_in
 from harl.kernels.regions import Region, regions, whole_axes
-from harl.kernels.work import outermost, scatter_of, with_loops
+from harl.kernels.work import outermost, panel_of, panels_of, scatter_of, table_axes, with_loops
 
 MOST_MEMBERS = 16
 """Of a group. It keeps the time to plan a program linear in its stages."""
@@ -62,6 +62,29 @@ class Member:
         found = [(x, len(loops)) for x, loops in with_loops(self.stage.values) if x.op == "reduce"]
         return [[Reduction.of(x) for x, own in found if own == depth] for depth in (0, 1)]
 
+    @cached_property
+    def is_aligned(self) -> bool:
+        """Whether its vectors must start at multiples of their length, to lie in one panel."""
+        vector = self.style.vector
+        return vector is not None and self.stage.axes[vector] in panels_of(self.stage)
+
+    @cached_property
+    def streams(self) -> list[Expr]:
+        """The vector loads of its reductions that all rows share, such as a product's weights."""
+        if self.style.vector is None or not self.reductions[0]:
+            return []
+        axes, first = self.stage.axes, self.reductions[0][0]
+        row = None if self.style.row is None else axes[self.style.row]
+        loads = (x for x, loops in with_loops(self.interior.values) if len(loops) == 1)
+        return [
+            x
+            for x in loads
+            if x.op == "load"
+            and x.free >= {axes[self.style.vector], *first.axes}
+            and x.free <= {*axes, *first.axes} - {row}
+            and not loads_in(x.args)
+        ]
+
     def loop_order(self, *, vector_outside: bool) -> list[int]:
         """Its axes, outermost first. With the vector axis outside, a panel stays in the cache."""
         stage, vector, row = self.stage, self.style.vector, self.style.row
@@ -84,6 +107,11 @@ class Group:
     @property
     def last(self) -> Member:
         return self.members[-1]
+
+    @cached_property
+    def scratch(self) -> set[str]:
+        """The names of the buffers that only this group uses."""
+        return {x.name for each in self.members[:-1] for x in each.stage.outputs}
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -131,8 +159,9 @@ class Structure:
     def __init__(self, program: Program, styles: Sequence[Style], vector_bytes: int) -> None:
         self.program, self.styles, self.vector_bytes = program, tuple(styles), vector_bytes
         self.layouts: dict[str, Layout] = {}
-        """Of the buffers that are not arguments."""
-        arguments, members = {each.name for each in program.arguments}, list[Member]()
+        """Of the buffers whose layout is free."""
+        placed = (x for each in program.stages if each.places is not None for x in each.outputs)
+        arguments, members = {each.name for each in (*program.arguments, *placed)}, list[Member]()
         for stage, style in zip(program.stages, styles, strict=True):
             read = tuple(self.layouts.get(name) for name, _ in style.packs)
             is_argument = any(each.name in arguments for each in stage.outputs)
@@ -175,7 +204,7 @@ def slide_count(stage: Stage) -> int:
 
 def vector_axes(stage: Stage) -> list[int]:
     scatter = scatter_of(stage)
-    fixed = {stage.scan, *_in_inner_extents(stage)}
+    fixed = {stage.scan, *_in_inner_extents(stage), *table_axes(stage)}
     if scatter:  # Each step must go to the same place in every lane.
         parts = *scatter.places.values(), *scatter.reduction.extents
         fixed = {*scatter.places, *(each for part in parts for each in part.free)}
@@ -184,7 +213,7 @@ def vector_axes(stage: Stage) -> list[int]:
 
 def row_axes(stage: Stage) -> list[int]:
     """The rows of a scan's tile take their values from one another, not from memory."""
-    scatter, fixed = scatter_of(stage), set[Var]()
+    scatter, fixed = scatter_of(stage), set(table_axes(stage))
     if scatter:
         fixed = {*scatter.places, *(x for part in scatter.reduction.extents for x in part.free)}
     elif stage.scan is not None:
@@ -214,7 +243,8 @@ def packed_buffer(stage: Stage, name: str) -> Buffer | None:
     """The operand of this name, if it can be packed."""
     views = {each.value for each in stage.loads if each.value.name == name}
     found = views.pop() if len(views) == 1 else None
-    return found if found and found.shape and found not in stage.outputs else None
+    in_panels = any(panel_of(each) for each in stage.loads if each.value == found)
+    return found if found and found.shape and found not in stage.outputs and not in_panels else None
 
 
 def lane_axes(stage: Stage, style: Style) -> frozenset[Var]:
@@ -260,13 +290,14 @@ def _members(
         return load(copies[node.value], node.args[1:], node.args[0]) if is_packed else node
 
     if copies:
-        stage = replace(stage, values=tuple(transformed(stage.values, packed)))
+        stage = stage.changed(packed)
     return [*found, member(stage, style, is_pack=False)]
 
 
 @functools.lru_cache(maxsize=4096)
 def _interior(program: Program, stage: Stage) -> Interior:
-    return Interior(stage.values, ()) if scatter_of(stage) else Interior.of(program, stage)
+    is_long = scatter_of(stage) or table_axes(stage) or stage.places
+    return Interior(stage.values, ()) if is_long else Interior.of(program, stage)
 
 
 def _lanes(program: Program, stage: Stage, style: Style, vector_bytes: int) -> int:
@@ -277,7 +308,8 @@ def _lanes(program: Program, stage: Stage, style: Style, vector_bytes: int) -> i
     widest = max((bits(each) // 8 for each in dtypes), default=4)
     widest = 4 if widest == 8 and "float64" not in dtypes and "float32" in dtypes else widest
     longest = max(program.typical(each.extent) for each in across)
-    return max(min(vector_bytes // widest, 1 << (longest - 1).bit_length()), 1)
+    panels = (width for each, width in panels_of(stage).items() if each in across)
+    return max(min(vector_bytes // widest, 1 << (longest - 1).bit_length(), *panels), 1)
 
 
 def _groups(members: Sequence[Member], arguments: set[str]) -> list[Group]:

@@ -1,20 +1,24 @@
 """How often each node of a stage is computed, and how many instructions it takes."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from harl.core.dtypes import is_float
-from harl.kernels.expr import INDEX, Expr, Reduction, Var, nodes
+from harl.kernels.expr import INDEX, Expr, Reduction, Var, index, nodes, substituted, terms_of
 from harl.kernels.program import Program, Scatter, Stage, loads_in
 
 _FREE = ("const", "var", "load", "reduce", "result", "bitcast")
 _SIMPLE = {"add", "sub", "min", "max", "lt", "le", "eq", "and", "or", "xor", "not", "shl", "shr"}
 _SIMPLE |= {"select", "cast", "abs", "isnan", "floor", "ceil", "trunc", "rint", "linear"}
+_SIMPLE |= {"spare"}
 _INSTRUCTIONS = {"mul": 1, "fma": 1, "div": 8, "sqrt": 10, "rsqrt": 18, "exp": 11, "sigmoid": 20}
 _INSTRUCTIONS |= {"tanh": 20, "erf": 22, "log": 18, "round": 4, "popcount": 4, "clz": 4}
+_INSTRUCTIONS |= {"share": 11, "dot_uint8": 1, "dot_int8": 1, "word": 8}
 _RARE_FUNCTION, _LIBRARY_CALL, _INTEGER_DIVISION = 80, 300, 6
 _LOADED_EXTENT = 16
+_LONGEST_TABLE, _LARGEST_TABLE = 8, 216
 
 
 def instructions(node: Expr) -> float:
@@ -28,8 +32,14 @@ def instructions(node: Expr) -> float:
     return _INSTRUCTIONS.get(node.op, _RARE_FUNCTION)
 
 
-def with_loops(values: Sequence[Expr]) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
+def with_loops(values: Sequence[Expr]) -> list[tuple[Expr, tuple[Expr, ...]]]:
     """Each node, with the reductions whose steps compute it, outermost first."""
+    return _with_loops(tuple(values))
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_loops(values: tuple[Expr, ...]) -> list[tuple[Expr, tuple[Expr, ...]]]:
+    found = []
     owners: dict[Var, Expr] = {}
     loops: dict[Expr, tuple[Expr, ...]] = {}
     for node in reversed(list(nodes(values))):
@@ -38,7 +48,8 @@ def with_loops(values: Sequence[Expr]) -> Iterator[tuple[Expr, tuple[Expr, ...]]
         if node.op == "reduce":
             owners |= dict.fromkeys((*node.value[0], *node.value[1]), node)
             loops[node] = (*outer, node)
-        yield node, outer
+        found.append((node, outer))
+    return found
 
 
 def outermost(values: Sequence[Expr]) -> list[Reduction]:
@@ -52,6 +63,8 @@ def mean_extents(program: Program, node: Expr) -> list[float]:
     reduction = Reduction.of(node)
 
     def mean(extent: Expr) -> float:
+        if extent.op == "spare":
+            return mean(extent.args[1])
         if extent.free <= program.sizes.keys() and not loads_in([extent]):
             return program.typical(extent)
         if extent.op == "select":  # A fallback, which ordinary data don't need.
@@ -80,12 +93,57 @@ def elements(program: Program, stage: Stage) -> int:
     return math.prod(program.typical(each.extent) for each in apart)
 
 
+@functools.lru_cache(maxsize=4096)
 def work(program: Program, stage: Stage) -> float:
     """The instructions and the loads for one element."""
-    return sum(
+    total = sum(
         (instructions(node) * (node.dtype != INDEX) + (node.op == "load")) * steps(program, loops)
-        for node, loops in with_loops(stage.values)
+        for node, loops in with_loops(entries(stage, stage.values))
     )
+    return total / math.prod(each.extent.value for each in table_axes(stage))
+
+
+@functools.lru_cache(maxsize=4096)
+def table_axes(stage: Stage) -> tuple[Var, ...]:
+    """Short axes that pick among expressions, as the rows of a constant matrix do.
+
+    They are unrolled whole, so that no test is left, and the entries share their subexpressions.
+    """
+    if stage.scan is not None or scatter_of(stage):
+        return ()
+    tests = (x.args[0].free for x in nodes(stage.values) if x.op == "eq" and len(x.free) == 1)
+    tested = frozenset[Var]().union(*tests)
+    found = tuple(a for a in stage.axes if a in tested and a.extent.high <= _LONGEST_TABLE)
+    is_fixed = all(each.extent.op == "const" for each in found)
+    fits = is_fixed and math.prod(each.extent.value for each in found) <= _LARGEST_TABLE
+    return found if fits else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def entries(stage: Stage, values: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """These values at each index of the stage's table axes."""
+    for each in table_axes(stage):
+        places = ({each: index(n)} for n in range(each.extent.value))
+        values = tuple(itertools.chain(*(substituted(values, at) for at in places)))
+    return values
+
+
+def panel_of(node: Expr) -> tuple[Var, int] | None:
+    """The axis and the width, if a load has the form `[n // width, ..., n % width]`."""
+    indices = node.args[1:] if node.op == "load" else ()
+    if len(indices) < 3 or indices[-1].op != "floormod" or indices[-1].args[1].op != "const":
+        return None
+    column, width = indices[-1].args[0], indices[-1].args[1].value
+    is_apart = any(column // width in terms_of(each)[0] for each in indices[:-2])
+    is_wide = width >= 4 and width.bit_count() == 1
+    return (column, width) if isinstance(column, Var) and is_apart and is_wide else None
+
+
+@functools.lru_cache(maxsize=4096)
+def panels_of(stage: Stage) -> dict[Var, int]:
+    """Its axes along which an operand lies in panels, with their widths."""
+    found = filter(None, map(panel_of, stage.loads))
+    return {column: width for column, width in found if column in stage.axes}
 
 
 @functools.lru_cache(maxsize=64)

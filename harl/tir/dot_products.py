@@ -6,6 +6,7 @@ The second word's bytes are signed. x86's `pmaddubsw` would saturate, so it is n
 import functools
 import operator
 
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr
 
@@ -26,6 +27,15 @@ def of_words(a: Expr, b: Expr, dtype: str) -> Expr:
 
     terms = (byte(x, n, signed=dtype == "int8") * byte(y, n, signed=True) for n in range(4))
     return tirx.Let(x, a, tirx.Let(y, b, functools.reduce(operator.add, terms)))
+
+
+def dot_of(let: tirx.Let) -> tuple[str, Expr, Expr] | None:
+    """The generator's operation and its words, if `of_words` has made this."""
+    if not isinstance(let.body, tirx.Let) or {str(x.var.ty.dtype) for x in (let, let.body)} != {"int32"}:
+        return None
+    words = let.value, let.body.value
+    found = (x for x in ("uint8", "int8") if tvm_ffi.structural_equal(let, of_words(*words, x)))
+    return next(((f"dot_{dtype}", *words) for dtype in found), None)
 
 
 def operand_registers(instruction: str, dtype: str) -> int:

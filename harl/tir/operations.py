@@ -38,6 +38,7 @@ _INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "popcount": "ctpop"} | {
     name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "round", "copysign")
 }
 _DIVISIONS = ("div", "mod", "floordiv", "floormod")
+_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _CURRENT_ROUNDING = 4
 """x86's `_MM_FROUND_CUR_DIRECTION`."""
 
@@ -109,6 +110,8 @@ class Operations(ABC):
             return self.intrinsic(kind, name, *args, may_be_poison)
         if op in _INTRINSICS:
             return self.intrinsic(kind, _INTRINSICS[op], *args)
+        if op.startswith("dot_"):
+            return self._dot(op, args, lanes)
         if op == "ldexp":
             return self._scaled(args, lanes)
         name = op + "f" * (dtype == "float32")
@@ -122,6 +125,29 @@ class Operations(ABC):
         """The vectors have `total` lanes. They are repeated, as TVM refuses to pick more."""
         vectors = [*vectors] * -(-len(picks) // total)
         return self.tir.Shuffle(vectors, [self.literal(n, INDEX) for n in picks])
+
+    def _dot(self, op: str, args: Sequence[Node], lanes: int) -> Node:
+        """x86's `pmaddubsw` would saturate, so bytes are widened where no instruction takes them."""
+        tir, (*words, total), kind = self.tir, args, f"int32x{lanes}"
+
+        def halves(word: Node, *, signed: bool) -> list[Node]:
+            dtype = "int16" if signed else "uint16"
+            pairs = tir.reinterpret(f"{dtype}x{2 * lanes}", word)
+            eight = tir.Broadcast(tir.IntImm(dtype, 8), 2 * lanes)
+            parts = (tir.shift_right(x, eight) for x in (tir.shift_left(pairs, eight), pairs))
+            return [tir.reinterpret(f"int16x{2 * lanes}", each) for each in parts]
+
+        if op in ("dot_uint8.vnni", "dot_int8.sdot"):
+            name = f"x86.avx512.vpdpbusd.{32 * lanes}" if "vnni" in op else "aarch64.neon.sdot"
+            octets = (tir.reinterpret(f"int8x{4 * lanes}", each) for each in words)
+            return self.intrinsic(kind, name, total, *octets)
+        sides = halves(words[0], signed="_int8" in op), halves(words[1], signed=True)
+        for pair in zip(*sides, strict=True):
+            if "vnni" in op:
+                total = self.intrinsic(kind, f"x86.avx512.vpdpwssd.{32 * lanes}", total, *pair)
+            else:
+                total = tir.Add(total, self.intrinsic(kind, f"x86.{_PAIRS[lanes]}", *pair))
+        return total
 
     def _scaled(self, args: Sequence[Node], lanes: int) -> Node:
         """AVX-512's `vscalefps`, which has 4, 8 or 16 lanes."""

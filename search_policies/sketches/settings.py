@@ -47,11 +47,18 @@ class GeneratedSettings:
 
 
 @dataclass(frozen=True)
+class Effort:
+    """Of the search for one program's structures."""
+
+    stages: int  # That are judged. Some 300 take a second.
+    most: int  # The structures that become sketches.
+    start_within: float  # One that starts this much slower than the best is not improved.
+    winograds: int  # The sizes of Winograd's tile that are tried.
+
+
+@dataclass(frozen=True)
 class StructureSettings:
-    effort: int = 300  # The stages that are judged for one program, in about a second.
-    most: int = 6  # The structures that become sketches.
-    within: float = 1.6  # One that is estimated to be so much slower than the best gets none.
-    start_within: float = 3.0  # And one that starts this much slower is not improved.
+    within: float = 1.6  # One that is estimated to be so much slower than the best gets no sketch.
     vector_axes: int = 3  # That are tried for a stage; and as many for its rows and its steps.
     pack_from: float = 4.0  # Uses of each element, from which packing an operand may pay.
     least_gain: float = 0.005  # For which a change is kept.
@@ -84,5 +91,6 @@ class GpuKnobSettings:
 GPU_KNOBS = GpuKnobSettings()
 GENERATED = GeneratedSettings()
 STRUCTURES = StructureSettings()
+THOROUGH, QUICK = Effort(400, 6, 3.0, 2), Effort(100, 2, 1.5, 1)
 RULES = RuleSettings()
 TILES = TileSettings()

@@ -37,14 +37,14 @@ def random_style(rng, stage):
 def random_nest(rng, program):
     cores = int(rng.choice([1, 2, 3, 8, 64]))
     rewrites = [each for each in ("keep", "recompute", "factor", "split") if rng.random() < 0.3]
-    program = rewritten(program, rewrites, cores)
+    program = rewritten(program, rewrites, cores, vector_bytes := int(rng.choice([16, 32, 64])))
     styles = [random_style(rng, each) for each in program.stages]
-    structure = s.Structure(program, styles, int(rng.choice([16, 32, 64])))
+    structure = s.Structure(program, styles, vector_bytes)
     knobs = Knobs(structure, structure.groups, cores)
     # Most are small, so that the kernel builds quickly.
     values = [x[int(len(x) * rng.random() ** (1 + (x[-1] < 33)))] for x in knobs.values.values()]
     values = dict(zip(knobs.values, knobs.canonical(np.array(values, int)).tolist(), strict=True))
-    return emitted(structure, values, cores, ldexp=False), (rewrites, structure, values)
+    return emitted(structure, values, cores, backwards=rng.random() < 0.2), (rewrites, structure, values)
 
 
 def with_bounds_checks(nest, counts):

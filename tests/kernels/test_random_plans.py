@@ -26,5 +26,5 @@ def test_the_cost_models_first_choice_for_a_random_program_is_right(seed, overri
     for each in found:
         assert 0 < each.cycles < np.inf
         assert all(map(is_valid, each.structure.program.stages, each.structure.styles))
-    nest = emitted(found[0].structure, found[0].knobs, 3, ldexp=False)
+    nest = emitted(found[0].structure, found[0].knobs, 3)
     assert_agrees(run(nest, program, inputs, sizes), evaluate(program, inputs, sizes))

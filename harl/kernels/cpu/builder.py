@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from harl.core.dtypes import is_float
-from harl.kernels import maths, nest
+from harl.kernels import dots, maths, nest
 from harl.kernels.expr import (
     FALSE,
     INDEX,
@@ -49,12 +49,15 @@ def lane_of(x: Expr) -> Lane | None:
 
 
 class Builder:
-    def __init__(self, *, ldexp: bool) -> None:
+    """`instructions` may hold `ldexp`, and a `Hardware.dot_product`."""
+
+    def __init__(self, instructions: Collection[str]) -> None:
+        self._dot = next((each for each in instructions if each != "ldexp"), "")
         self.body: list[nest.Statement] = []
         self.load: Callable[[Expr], Value]
         """Writes the statements of a `load` node."""
         self._known: dict[object, Value] = {}
-        self._expanded = functools.partial(maths.expanded, ldexp=ldexp)
+        self._expanded = functools.partial(maths.expanded, ldexp="ldexp" in instructions)
         self.lane = functools.cache(Lane)
 
     def value(self, x: Expr) -> Value:
@@ -168,6 +171,16 @@ class Builder:
             return self._linear(node)
         if isinstance(node, Lane):
             return self.compute("iota", dtype=INDEX, lanes=node.lanes)
+        if node.op == "spare":
+            return self.value(select(*node.args, 0))
+        if node.op == "word":
+            return self.value(dots.word_of(node.args))
+        if node.op in dots.OPERATIONS:
+            lanes = lane.lanes if (lane := lane_of(node)) else 1
+            if dots.has_instruction(self._dot, node.op, lanes):
+                vectors = (self.spread(self.value(each), lanes) for each in node.args)
+                return self.compute(f"{node.op}.{self._dot}", *vectors)
+            return self.value(dots.expanded(node))
         if (expansion := self._expanded(node)) is not node:
             return self.value(expansion)
         op, operands = node.op, list(node.args)

@@ -11,7 +11,7 @@ threads
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,7 @@ import numpy as np
 from harl.core.dtypes import bits
 from harl.kernels.cpu.builder import Builder
 from harl.kernels.cpu.memory import Accesses, Storage
-from harl.kernels.cpu.stage import Block, StageWriter
+from harl.kernels.cpu.stage import Block, Partial, StageWriter
 from harl.kernels.cpu.tile import Span
 from harl.kernels.expr import INDEX, Buffer, Expr, Var, index, least, most, select
 from harl.kernels.nest import Memory, Nest, Value
@@ -31,9 +31,20 @@ _LINE_BYTES, _ALIASING_BYTES = 64, 512
 """Rows a multiple of the second apart would fall into few sets of a cache, so they get a gap."""
 
 
-def emitted(structure: Structure, knobs: Mapping[Slot, int], cores: int, *, ldexp: bool) -> Nest:
-    """`ldexp` says that the target scales by a power of two in one instruction."""
-    program, builder = structure.program, Builder(ldexp=ldexp)
+def emitted(
+    structure: Structure,
+    knobs: Mapping[Slot, int],
+    cores: int,
+    instructions: Collection[str] = (),
+    *,
+    backwards: bool = False,
+) -> Nest:
+    """`instructions` are those that `Builder` may use.
+
+    With `backwards`, each thread takes its jobs and its vectors from the last to the first. Of two
+    calls that alternate so, each starts with the operands that the other has left in the cache.
+    """
+    program, builder = structure.program, Builder(instructions)
     sizes = {each: Value(INDEX) for each in program.sizes}
     for size, value in sizes.items():
         builder.define(size, value)
@@ -43,15 +54,19 @@ def emitted(structure: Structure, knobs: Mapping[Slot, int], cores: int, *, ldex
     for group in structure.groups:
         for buffer in (each for each in group.last.stage.outputs if each.name not in storages):
             storages[buffer.name] = _allocated(builder, group.last, buffer, buffer.shape)
-        _GroupWriter(builder, storages, GroupPlan(program, group, decisions, 1)).write(cores)
+        plan = GroupPlan(program, group, decisions, 1)
+        _GroupWriter(builder, storages, plan, backwards).write(cores)
     return Nest(arguments, {size.value: value for size, value in sizes.items()}, builder.body)
 
 
 def _allocated(
     builder: Builder, member: Member, buffer: Buffer, extents: Sequence[Expr]
 ) -> Storage:
+    if member.stage.places is not None and buffer in member.stage.outputs:
+        return Storage(builder.allocate(buffer.name, buffer.dtype, math.prod(extents, start=1)))
     item, pitches, size = bits(buffer.dtype) // 8, [index(1)] * len(buffer.shape), index(1)
-    for number in sorted(member.layout, key=lambda n: n == member.style.vector)[::-1]:
+    outer = range(len(member.layout), len(extents))
+    for number in sorted([*outer, *member.layout], key=lambda n: n == member.style.vector)[::-1]:
         pitches[number], size = size, size * extents[number]
         if number == member.style.vector and size.high > member.lanes:
             size = (size + member.lanes - 1) // member.lanes * member.lanes
@@ -62,7 +77,10 @@ def _allocated(
 
 
 class _GroupWriter:
-    def __init__(self, builder: Builder, storages: dict[str, Storage], plan: GroupPlan) -> None:
+    def __init__(
+        self, builder: Builder, storages: dict[str, Storage], plan: GroupPlan, backwards: bool
+    ) -> None:
+        self._backwards = backwards
         self._builder, self._storages, self._plan = builder, storages, plan
         self._group: Group = plan.group
         self._accesses = Accesses(builder, storages)
@@ -74,13 +92,13 @@ class _GroupWriter:
             ]
             for each in (plan.tile, plan.step)
         )
-        last, self._partial = self._group.last, dict[Var, Buffer]()
-        if self._group.blocked and plan.steps.item() > 1:
-            totals = (x for each in last.reductions[0] for x in each.accumulators)
-            for n, total in enumerate(totals):
-                self._partial[total] = Buffer(
-                    f"{last.stage.name}.partial{n}", total.dtype, tuple(self._sizes[:-1])
-                )
+        last, self._partial = self._group.last, dict[Var, Partial]()
+        for reduction in last.reductions[0] if self._group.blocked and plan.steps.item() > 1 else ():
+            free = reduction.results()[0].free
+            for total in reduction.accumulators:
+                name = f"{last.stage.name}.partial{len(self._partial)}"
+                buffer = Buffer(name, total.dtype, (*self._sizes[:-1], index(2)))
+                self._partial[total] = Partial(buffer, [a in free for a in last.stage.axes])
 
     def write(self, cores: int) -> None:
         builder, plan = self._builder, self._plan
@@ -102,7 +120,8 @@ class _GroupWriter:
                     jobs // threads * n + jobs % threads * n // threads
                     for n in (thread, thread + 1)
                 )
-                numbers = (first + n for n in builder.loop(end - first))
+                turns = builder.loop(end - first)
+                numbers = (end - 1 - n if self._backwards else first + n for n in turns)
             for number in numbers:
                 tile = list(
                     map(
@@ -113,18 +132,23 @@ class _GroupWriter:
                     )
                 )
                 self._members(tile, sliding=False)
-                for step, is_first in self._steps(tile):
-                    self._members(step, sliding=True, is_first=is_first)
+                for step, turn in self._steps(tile):
+                    self._members(step, sliding=True, turn=turn)
 
     def _allocate(self) -> None:
         group = self._group
-        for buffer in self._partial.values():
-            self._storages[buffer.name] = _allocated(self._builder, group.last, buffer, self._tile)
+        for buffer, varies in self._partial.values():
+            extents = [n if own else index(1) for n, own in zip(self._tile, varies, strict=False)]
+            extents.append(index(1 if all(varies) else 2))
+            self._storages[buffer.name] = _allocated(self._builder, group.last, buffer, extents)
         for member, region, ring in list(
             zip(group.members, group.regions, group.rings, strict=True)
         )[:-1]:
             pairs = zip(region, member.stage.axes, strict=True)
-            extents = [index(reach.extent(self._step)) if reach else a.extent for reach, a in pairs]
+            extents = [
+                index(reach.extent(self._step)) if reach and a is not member.stage.scan else a.extent
+                for reach, a in pairs
+            ]
             wraps = None
             if ring is not None and extents[ring].op == "const":
                 wraps = ring, 1 << (extents[ring].value - 1).bit_length()
@@ -150,7 +174,10 @@ class _GroupWriter:
         if size is whole.extent or (whole.extent % size) is index(0):
             return Span(whole.start + number * size, size)
         if clip or self._plan.clip.item() or whole.extent.op != "const":
-            return Span(whole.start + number * size, least(size, whole.extent - number * size), 1)
+            wholes = [whole.extent.value] if whole.extent.op == "const" else whole.options
+            options = {size.value, *(n % size.value for n in wholes)} - {0} if wholes else ()
+            extent = least(size, whole.extent - number * size)
+            return Span(whole.start + number * size, extent, min(options, default=1), (*options,))
         return Span(whole.start + least(number * size, whole.extent - size), size)
 
     def _steps(self, tile: Sequence[Span]) -> Iterator[tuple[list[Span], Expr]]:
@@ -165,40 +192,44 @@ class _GroupWriter:
                 if size is self._tile[slide]
                 else self._part(whole, size, number, clip=bool(self._group.blocked))
             )
-            yield [*tile[:slide], part, *tile[slide + 1 :]], number < 1
+            yield [*tile[:slide], part, *tile[slide + 1 :]], number
 
-    def _members(
-        self, tile: Sequence[Span], *, sliding: bool, is_first: Expr | None = None
-    ) -> None:
+    def _members(self, tile: Sequence[Span], *, sliding: bool, turn: Expr | None = None) -> None:
         group = self._group
         for number, (member, plan) in enumerate(
             zip(group.members, self._plan.members, strict=True)
         ):
             if group.slides[number] != sliding:
                 continue
-            pairs = zip(group.regions[number], member.stage.axes, strict=True)
-            needed = [_needed(reach, tile) if reach else _whole(a.extent) for reach, a in pairs]
+            reaches = zip(group.regions[number], member.stage.axes, strict=True)
+            needed = [_needed(reach, tile) if reach else _whole(a.extent) for reach, a in reaches]
             spans = list(needed)
             for buffer in member.stage.outputs if member is not group.last else ():
-                self._move(buffer, needed)
-                if (wraps := self._storages[buffer.name].ring) and is_first is not None:
+                pairs = zip(needed, member.stage.axes, strict=True)
+                self._move(buffer, [0 if a is member.stage.scan else x.start for x, a in pairs])
+                if (wraps := self._storages[buffer.name].ring) and turn is not None:
                     ring = wraps[0]
-                    spans[ring] = _new(needed[ring], plan.computed[ring].item(), is_first)
+                    spans[ring] = _new(needed[ring], plan.computed[ring].item(), turn < 1)
             if member is not group.last:
                 spans = [
-                    _clipped(each, a.extent)
-                    for each, a in zip(spans, member.stage.axes, strict=True)
+                    each if _is_inside(reach, a.extent, self._sizes) else _clipped(each, a.extent)
+                    for each, a, reach in zip(
+                        spans, member.stage.axes, group.regions[number], strict=True
+                    )
                 ]
             block = None
-            if member is group.last and self._partial:
-                block = Block(tile[-1], self._partial)
-                for buffer in self._partial.values():
-                    self._move(buffer, spans)
-            StageWriter(self._builder, self._accesses, member, plan, block).write(spans)
+            if member is group.last and self._partial and turn is not None:
+                block = Block(tile[-1], turn, self._partial)
+                for buffer, varies in self._partial.values():
+                    starts = (x.start if own else 0 for x, own in zip(spans, varies, strict=True))
+                    self._move(buffer, [*starts, 0])
+            streams = [each for each in member.streams if each.value.name not in group.scratch]
+            writer = StageWriter(self._builder, self._accesses, member, plan, block)
+            writer.write(spans, streams, backwards=self._backwards)
 
-    def _move(self, buffer: Buffer, region: Sequence[Span]) -> None:
-        """From now on its scratch memory holds this region."""
-        origins = [each.start for each in region]
+    def _move(self, buffer: Buffer, starts: Sequence[Expr | int]) -> None:
+        """From now on its scratch memory holds the region that starts here."""
+        origins = list(map(index, starts))
         self._storages[buffer.name] = replace(self._storages[buffer.name], origins=origins)
 
 
@@ -214,13 +245,22 @@ def _needed(reach: Reach, tile: Sequence[Span]) -> Span:
     lasts = [each.start + each.extent - 1 for each in tile]
     first, last = map(index, reach.ends([each.start for each in tile], lasts))
     fewest = reach.extent([max(int(_fewest(each)), 1) for each in tile]) - 1
-    return Span(first, last - first + 1, fewest + (reach.denominator == 1))
+    extent = last - first + 1
+    halos = ((each, extent - each.extent) for each in tile)
+    options = (n + halo.value for each, halo in halos if halo.op == "const" for n in each.options)
+    return Span(first, extent, fewest + (reach.denominator == 1), tuple(options))
 
 
 def _new(span: Span, count: int, is_first: Expr) -> Span:
     """After the first step, a ring buffer holds all but the last `count` indices already."""
     extent = select(is_first, span.extent, least(span.extent, count))
     return Span(span.start + span.extent - extent, extent, min(_fewest(span), count))
+
+
+def _is_inside(reach: Reach | None, size: Expr, sizes: Sequence[Expr]) -> bool:
+    """Whether all that any tile needs lies inside its stage."""
+    whole = _needed(reach, list(map(_whole, sizes))) if reach else _whole(size)
+    return whole.start.low >= 0 and (whole.start + whole.extent - size).high <= 0
 
 
 def _clipped(span: Span, size: Expr) -> Span:

@@ -14,8 +14,9 @@ from functools import partial
 from typing import NamedTuple
 
 from harl.kernels.cpu.builder import Builder, Lane, lane_of
-from harl.kernels.expr import TRUE, Expr, flat, index, linear, nodes, select, substituted, terms_of
-from harl.kernels.nest import Address, Memory, Value
+from harl.kernels.expr import TRUE, Expr, every, flat, index, linear, nodes, select, substituted, terms_of
+from harl.kernels.nest import Address, Memory, Prefetch, Value
+from harl.kernels.program import conjuncts
 
 NEAR = 4
 """Lanes are shuffled out of whole vectors if they lie within this many of those."""
@@ -85,7 +86,7 @@ class Accesses:
     def store(self, places: Sequence[Expr], values: Sequence[Expr]) -> None:
         """Each place is given as a load. A value is stored as soon as it can be."""
         by_place, plans = dict(zip(places, values, strict=True)), dict[Expr, Callable[[], None]]()
-        for stores in self._clusters(places):
+        for stores in self._clusters(each for each in places if each.args[0] is TRUE):
             offsets = {x for each in stores.values() for x in each.offsets}
             is_dense = max(offsets) - min(offsets) < len(offsets) and len(stores) > 1
             if is_dense and all(map(_is_near, stores.values())):
@@ -99,6 +100,9 @@ class Accesses:
             plans.get(x, partial(self._store, x, by_place[x])) for x in places
         ):
             plan()
+
+    def prefetch(self, node: Expr, level: int) -> None:
+        self._builder.body.append(Prefetch(self._address(*self._place(node)), level))
 
     def fresh(self, node: Expr) -> Value:
         """A load that must see the stores before it."""
@@ -165,7 +169,15 @@ class Accesses:
         builder, (memory, offset) = self._builder, self._place(place)
         value = builder.value(stored)
         lanes, lane = self._lanes(place), lane_of(offset)
-        in_use = builder.in_use(lane)
+        tests = list(conjuncts(place.args[0]))
+        for _ in builder.only_if(every(each for each in tests if not lane_of(each))):
+            in_use = builder.in_use(lane) & every(filter(lane_of, tests))
+            self._write(memory, offset, lanes, value, in_use)
+
+    def _write(
+        self, memory: Memory, offset: Expr, lanes: _Lanes | None, value: Value, in_use: Expr
+    ) -> None:
+        builder, lane = self._builder, lane_of(offset)
         if lane is None:
             builder.write(self._address(memory, offset), value)
         elif lanes and lanes.stride and (lanes.stride == 1 or in_use is TRUE):
@@ -173,8 +185,9 @@ class Accesses:
             builder.write(address, builder.spread(value, lane.lanes))
         else:
             for number in range(int(lane.high) + 1):
-                for _ in builder.only_if(lane.width > number):
-                    (own,) = substituted([offset], {lane: index(number)})
+                lanes_in = (x for x in (*in_use.free, lane) if isinstance(x, Lane))
+                own, test = substituted([offset, in_use], dict.fromkeys(lanes_in, index(number)))
+                for _ in builder.only_if(test):
                     element = builder.shuffle([value], [number]) if value.lanes > 1 else value
                     builder.write(self._address(memory, own), element)
 

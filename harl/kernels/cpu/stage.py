@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from harl.kernels.cpu.builder import Builder
 from harl.kernels.cpu.memory import Accesses
+from harl.kernels.cpu.prefetches import Prefetches
 from harl.kernels.cpu.tile import Piece, Span, Tile, Unrolling, pieces
 from harl.kernels.expr import (
     TRUE,
@@ -22,20 +24,33 @@ from harl.kernels.expr import (
     substituted,
     transformed,
 )
-from harl.kernels.plan import MemberPlan
+from harl.kernels.plan import MemberPlan, stays_aligned
 from harl.kernels.program import Scatter
 from harl.kernels.structure import Member
-from harl.kernels.work import scatter_of
+from harl.kernels.work import entries, scatter_of, table_axes
 
 Point = dict[Var, Expr]
+
+
+class Partial(NamedTuple):
+    """Where an accumulator waits for the next block."""
+
+    buffer: Buffer
+    varies: Sequence[bool]
+    """Along each of the stage's axes."""
+
+    def element(self, axes: Sequence[Var], turn: Expr) -> Expr:
+        """Register tiles that share one all write it, so it alternates between two places."""
+        indices = (a if own else 0 for a, own in zip(axes, self.varies, strict=True))
+        return load(self.buffer, [*indices, 0 if all(self.varies) else turn % 2])
 
 
 class Block(NamedTuple):
     """Some steps of a stage's outermost reductions, along their first axis."""
 
     span: Span
-    partial: Mapping[Var, Buffer]
-    """Where each accumulator waits for the next block."""
+    turn: Expr
+    partial: Mapping[Var, Partial]
 
 
 class StageWriter:
@@ -51,32 +66,37 @@ class StageWriter:
     ) -> None:
         self._builder, self._accesses, self._block = builder, accesses, block
         self._member, self._stage = member, member.stage
-        self._rows, self._vectors = plan.rows.item(), plan.vectors.item()
-        self._overlap = bool(plan.overlap.item())
+        self._plan, self._rows, self._vectors = plan, plan.rows.item(), plan.vectors.item()
+        self._tables, self._backwards = table_axes(member.stage), False
         self._order = member.loop_order(vector_outside=bool(plan.vector_outside.item()))
         spread = (member.lanes, self._vectors) if member.style.along else ()
         self._tile = Tile(builder, accesses, Unrolling([x.item() for x in plan.unroll], *spread))
 
-    def write(self, region: Sequence[Span]) -> None:
+    def write(self, region: Sequence[Span], streams: Sequence[Expr], *, backwards: bool) -> None:
+        """`streams` are the loads that may be prefetched."""
         if scatter := scatter_of(self._stage):
             self._scatter(region, scatter)
             return
-        self._write(region, self._rows, self._vectors)
+        self._backwards = backwards
+        span = self._block.span if self._block else None
+        ahead = Prefetches(self._builder, self._member, self._plan, streams, region, span)
+        for tile in self._tiles(region, self._order, self._rows, self._vectors):
+            self._tile.prefetches = ahead.of(tile, backwards=backwards)
+            self._write(tile)
 
-    def _write(self, region: Sequence[Span], rows: int, vectors: int) -> None:
+    def _write(self, tile: dict[Var, Piece]) -> None:
         """A tile on the border is taken a vector at a time, so that few take the slow code."""
         builder, interior, axes = self._builder, self._member.interior, self._stage.axes
-        for tile in self._tiles(region, self._order, rows, vectors):
-            inside = interior.holds({a: (each.first, each.last) for a, each in tile.items()})
-            for _ in builder.only_if(inside):
-                self._compute(self._points(tile), interior.values)
-            for _ in builder.only_if(~inside):
-                if all(len(each.places) == 1 for each in tile.values()):
-                    self._compute(self._points(tile), self._stage.values)
-                else:
-                    self._write(
-                        [Span(tile[a].first, tile[a].last - tile[a].first + 1) for a in axes], 1, 1
-                    )
+        inside = interior.holds({a: (each.first, each.last) for a, each in tile.items()})
+        for _ in builder.only_if(inside):
+            self._compute(self._points(tile), interior.values)
+        for _ in builder.only_if(~inside):
+            if all(len(each.places) == 1 for each in tile.values()):
+                self._compute(self._points(tile), self._stage.values)
+                continue
+            region = [Span(tile[a].first, tile[a].last - tile[a].first + 1) for a in axes]
+            for part in self._tiles(region, self._order, 1, 1):
+                self._write(part)
 
     def _tiles(
         self, region: Sequence[Span], order: Sequence[int], rows: int, vectors: int
@@ -84,13 +104,18 @@ class StageWriter:
         if not order:
             yield {}
             return
-        number, style = order[0], self._member.style
-        shapes = {style.row: (rows, 1), style.vector: (vectors, self._member.lanes)}
+        number, member = order[0], self._member
+        style, own, is_vector = member.style, self._stage.axes[number], number == member.style.vector
+        shapes = {style.row: (rows, 1), style.vector: (vectors, member.lanes)}
+        shape = (own.extent.value, 1) if own in self._tables else shapes.get(number, (1, 1))
+        halve = bool(member.reductions[0])
+        overlap = bool(self._plan.overlap.item()) and not (is_vector and stays_aligned(member))
+        backwards = is_vector and self._backwards
         for piece in pieces(
-            self._builder, region[number], *shapes.get(number, (1, 1)), overlap=self._overlap
+            self._builder, region[number], *shape, halve=halve, overlap=overlap, backwards=backwards
         ):
             for inner in self._tiles(region, order[1:], rows, vectors):
-                yield {self._stage.axes[number]: piece} | inner
+                yield {own: piece} | inner
 
     def _points(self, tile: dict[Var, Piece]) -> list[Point]:
         """The longer side comes first, so that registers hold the operands of the shorter one.
@@ -99,7 +124,9 @@ class StageWriter:
         """
         row = None if self._member.style.row is None else self._stage.axes[self._member.style.row]
         reduces = bool(self._member.reductions[0])
-        axes = sorted(tile, key=lambda a: (a is row and not reduces, -len(tile[a].places)))
+        others = (each for each in tile if each not in self._tables)
+        axes = sorted(others, key=lambda a: (a is row and not reduces, -len(tile[a].places)))
+        axes += self._tables
         return [
             dict(zip(axes, x, strict=True))
             for x in itertools.product(*(tile[a].places for a in axes))
@@ -108,28 +135,27 @@ class StageWriter:
     def _compute(self, points: Sequence[Point], values: Sequence[Expr]) -> None:
         """In a block, the reductions go on from their partial results, and the last ends them."""
         if self._block is None:
-            self._store(points, self._stage.outputs, values)
+            self._store(points, self._elements, values)
             return
-        (start, extent, _), partial = self._block
-        axes = self._stage.axes
-        results, is_last = dict[Buffer, Expr](), TRUE
+        (start, extent, *_), turn, partial = self._block
+        axes, results, is_last = self._stage.axes, dict[Expr, Expr](), TRUE
 
         def in_block(node: Expr) -> Expr:
             nonlocal is_last
             if node.op != "reduce" or node.value[1][0] not in partial:
                 return node
             old = Reduction.of(node)
-            buffers = [partial[each] for each in old.accumulators]
+            waiting = [partial[each] for each in old.accumulators]
             moved = {old.axes[0]: old.axes[0] + start}
             new = old._replace(
                 extents=(extent, *substituted(old.extents[1:], moved)),
                 starts=tuple(
-                    select(start < 1, x, load(b, axes))
-                    for x, b in zip(old.starts, buffers, strict=True)
+                    select(start < 1, x, each.element(axes, turn + 1))
+                    for x, each in zip(old.starts, waiting, strict=True)
                 ),
                 updates=tuple(substituted(old.updates, moved)),
             )
-            results.update(zip(buffers, new.results(), strict=True))
+            results.update(zip((x.element(axes, turn) for x in waiting), new.results(), strict=True))
             is_last = start + extent >= old.extents[0]
             return new.results()[0].args[0]
 
@@ -140,10 +166,14 @@ class StageWriter:
         for _ in self._builder.only_if(~is_last):
             self._store(points, list(results), list(results.values()))
         for _ in self._builder.only_if(is_last):
-            self._store(points, self._stage.outputs, values)
+            self._store(points, self._elements, values)
+
+    @property
+    def _elements(self) -> list[Expr]:
+        return list(map(self._stage.element, self._stage.outputs))
 
     def _store(
-        self, points: Sequence[Point], outputs: Sequence[Buffer], values: Sequence[Expr]
+        self, points: Sequence[Point], elements: Sequence[Expr], values: Sequence[Expr]
     ) -> None:
         stage, done = self._stage, dict[Expr, Expr]()
 
@@ -152,11 +182,12 @@ class StageWriter:
             is_own = node.op == "load" and node.value in stage.outputs
             return done.get(load(node.value, node.args[1:]), node) if is_own else node
 
-        for point in points:
-            own = substituted(values, point)
+        size = math.prod(each.extent.value for each in self._tables)
+        every_entry = entries(stage, tuple(elements)), entries(stage, tuple(values))
+        for point in points[::size]:
+            places, own = (substituted(each, point) for each in every_entry)
             own = own if stage.scan is None else transformed(own, forwarded)
-            places = (load(each, [point[a] for a in stage.axes]) for each in outputs)
-            done |= dict(zip(places, own, strict=True))
+            done |= {x: value for x, value in zip(places, own, strict=True) if x.op == "load"}
         self._tile.prepare(list(done.values()))
         self._accesses.store(list(done), list(done.values()))
 
@@ -164,7 +195,7 @@ class StageWriter:
         """The region is set to its start, and then each step updates its own element."""
         stage, vector, reduction = self._stage, self._member.style.vector, scatter.reduction
         for tile in self._tiles(region, self._order, 1, self._vectors):
-            self._store(self._points(tile), stage.outputs, reduction.starts)
+            self._store(self._points(tile), self._elements, reduction.starts)
         outer = [n for n in self._order if stage.axes[n] not in scatter.places and n != vector]
         for tile in self._tiles(region, outer, self._rows, 1):
             for step in self._steps(scatter, {a: each.first for a, each in tile.items()}, 0):

@@ -40,6 +40,8 @@ class Span(NamedTuple):
     extent: Expr
     fewest: float = -math.inf
     """The least that the extent can be, where its own bounds don't show that."""
+    options: tuple[int, ...] = ()
+    """All that the extent can be, if it varies among a few numbers."""
 
 
 class Piece(NamedTuple):
@@ -52,10 +54,23 @@ class Piece(NamedTuple):
 
 
 def pieces(
-    builder: Builder, span: Span, count: int, lanes: int = 1, *, overlap: bool = False
+    builder: Builder,
+    span: Span,
+    count: int,
+    lanes: int = 1,
+    *,
+    overlap: bool = False,
+    halve: bool = False,
+    backwards: bool = False,
 ) -> Iterator[Piece]:
     """Loops over a span, `count` rows or vectors at a time. What is left has code of its own,
-    unless the last piece can `overlap` the one before."""
+    unless the last piece can `overlap` the one before.
+
+    A rest that varies is taken singly or, with `halve`, by its binary digits.
+    """
+
+    def turns(count: Expr) -> Iterator[Expr]:
+        return (count - 1 - turn if backwards else turn for turn in builder.loop(count))
 
     def piece(first: Expr, size: int) -> Piece:
         widths = (index(min(size - n, lanes)) for n in range(0, size, lanes))
@@ -67,17 +82,26 @@ def pieces(
     start, extent, step = span.start, span.extent, count * lanes
     rest = extent % step
     if overlap and rest is not index(0) and max(span.fewest, extent.low) >= step:
-        for turn in builder.loop((extent + step - 1) // step):
+        for turn in turns((extent + step - 1) // step):
             yield piece(start + least(turn * step, extent - step), step)
         return
-    for turn in builder.loop(extent // step):
+    for turn in turns(extent // step):
         yield piece(start + turn * step, step)
     if extent.op == "const":
         yield from (
             [piece(start + extent - rest, rest.value)] if rest.high and extent.value > 0 else []
         )
         return
+    for size in sorted({each % step for each in span.options} - {0}):
+        for _ in builder.only_if(apply("eq", rest, size)):
+            yield piece(start + extent - size, size)
+    if span.options:
+        return
     rest = most(extent, 0) % step
+    for size in (lanes << n for n in range((count - 1).bit_length() - 1, 0, -1) if halve):
+        for _ in builder.only_if(rest >= size):
+            yield piece(start + extent - rest, size)
+        rest %= size
     for turn in builder.loop((rest + lanes - 1) // lanes):
         first, width = start + extent - rest + turn * lanes, least(rest - turn * lanes, lanes)
         yield Piece([first + (Lane(lanes, width) if lanes > 1 else 0)], first, first + width - 1)
@@ -95,6 +119,8 @@ class Unrolling:
 class Tile:
     def __init__(self, builder: Builder, accesses: Accesses, unrolling: Unrolling) -> None:
         self._builder, self._accesses, self._unrolling = builder, accesses, unrolling
+        self.prefetches: Sequence[tuple[Expr, int]] = ()
+        """Loads that each step of an outermost reduction prefetches, with the cache's level."""
 
     def prepare(self, values: Sequence[Expr], depth: int = 0) -> None:
         """Write the loops of these values' reductions. The builder can compute what is left."""
@@ -136,6 +162,10 @@ class Tile:
             for step in steps:
                 current = _stepped(reductions, updates, current, step, tested)
                 every += current
+                places = dict(zip(reductions[0].axes, step, strict=True))
+                for node, level in () if depth else self.prefetches:
+                    if self._is_ready(node := substituted([node], places)[0]):
+                        self._accesses.prefetch(node, level)
             self.prepare(every, depth + 1)
             for each in every:
                 self._builder.value(each)
@@ -194,6 +224,10 @@ class Tile:
             yield [()], False
             return
         firsts, builder = list(dict.fromkeys(each.extents[0] for each in reductions)), self._builder
+        if {each.op for each in firsts} == {"spare"} and len({x.args[1] for x in firsts}) == 1:
+            test = functools.reduce(Expr.__or__, (each.args[0] for each in firsts))
+            test = builder.across("or", builder.value(test & builder.in_use(lane_of(test))))
+            firsts = [select(builder.variable(test, TRUE), firsts[0].args[1], 0)]
         if len(firsts) == 1 and lane_of(firsts[0]) is None:
             spans = [(Span(index(0), firsts[0]), False)]
         else:

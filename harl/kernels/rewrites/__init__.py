@@ -1,32 +1,83 @@
 """Rewrites, each of which turns a program into another with the same results.
 
-Only those in `reductions` change how a result is rounded, and they say by how much.
+Those in `reductions`, `online` and `winograd` change how a result is rounded, and say by how much.
 """
 
+import functools
+import re
 from collections.abc import Collection
-from typing import Literal, TypeAlias
+from typing import Annotated, TypeAlias
+
+import msgspec
 
 from harl.kernels.program import Program
-from harl.kernels.rewrites import axes, dilation, indices, inlining, reductions
+from harl.kernels.rewrites import (
+    axes,
+    dilation,
+    indices,
+    inlining,
+    online,
+    products,
+    reductions,
+    winograd,
+)
 
-Rewrite: TypeAlias = Literal["keep", "recompute", "factor", "split"]
+_NAMES = r"^(keep|recompute|factor|split|online|flatten|im2col|winograd[1-5](x[1-5]){0,2})\Z"
+Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
 """The optional ones. Logs hold these names, so their meanings are fixed.
 
 - `keep` inlines only what costs no extra work, and no reduction into another.
 - `recompute` also inlines cheap stages that are read several times.
 - `factor` multiplies the operands of a long product two at a time, and takes a window by rows.
 - `split` gives each core a part of a reduction that has few results.
+- `online` takes a softmax's keys in blocks.
+- `flatten` makes one axis of a product's rows, and `im2col` also copies them into a matrix.
+- `winograd4x4` and its like use Winograd's algorithm, with tiles of so many outputs.
 """
 _EXTRA_WORK = {"keep": 0.0, "usual": 2.0, "recompute": 24.0}
 """The operations that inlining a stage may add, for each of its elements."""
 
 
-def rewritten(program: Program, rewrites: Collection[Rewrite], cores: int) -> Program:
+def rewritten(
+    program: Program, rewrites: Collection[Rewrite], cores: int, vector_bytes: int
+) -> Program:
     policy = "keep" if "keep" in rewrites else "recompute" if "recompute" in rewrites else "usual"
+    if "online" in rewrites and (new := _online(program)):
+        return new
+    program = _inlined(program, policy, factor="factor" in rewrites)
+    if sizes := winograd_sizes(rewrites):
+        return winograd.transformed_by(program, sizes, vector_bytes)
+    if "flatten" in rewrites or "im2col" in rewrites:
+        return products.flattened(program, copies="im2col" in rewrites)
+    return reductions.split(program, cores) if "split" in rewrites else program
+
+
+def winograd_sizes(rewrites: Collection[Rewrite]) -> winograd.Sizes:
+    """Empty if none of these is Winograd's."""
+    name = next((each for each in rewrites if each.startswith("winograd")), "")
+    return tuple(map(int, re.findall(r"\d", name)))
+
+
+def winograd_of(sizes: winograd.Sizes) -> Rewrite:
+    return f"winograd{'x'.join(map(str, sizes))}"
+
+
+@functools.lru_cache(maxsize=16)
+def _normalised(program: Program) -> Program:
     program = reductions.separated(indices.affine(axes.squeezed(program)))
-    program = dilation.undilated(inlining.inlined(program, 0.0, nest=False))
-    if "factor" in rewrites:
+    return dilation.undilated(inlining.inlined(program, 0.0, nest=False))
+
+
+def _online(program: Program) -> Program | None:
+    """None if it has no such softmax. Its stages stay as they are, since their blocks must match."""
+    old = _normalised(program)
+    return None if (new := online.online(old)).stages == old.stages else new
+
+
+@functools.lru_cache(maxsize=16)
+def _inlined(program: Program, policy: str, *, factor: bool) -> Program:
+    program = _normalised(program)
+    if factor:
         program = reductions.factored(reductions.separable(reductions.separable(program)))
     program = inlining.inlined(program, _EXTRA_WORK[policy], nest=policy != "keep")
-    program = reductions.narrowed(axes.merged(axes.split(program)))
-    return reductions.split(program, cores) if "split" in rewrites else program
+    return products.in_words(reductions.narrowed(axes.merged(axes.split(program))))

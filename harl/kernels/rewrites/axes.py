@@ -28,7 +28,7 @@ from harl.kernels.expr import (
 )
 from harl.kernels.program import Program, Stage, guarded
 from harl.kernels.regions import Reach, reach_of
-from harl.kernels.work import outermost, scatter_of
+from harl.kernels.work import outermost, panels_of, scatter_of
 
 _SHORT = 8
 """A stencil's axis is merged only with one as short as this, such as an image's colours."""
@@ -133,11 +133,14 @@ def _free_axes(stage: Stage) -> list[Sequence[Var | None]]:
 def _divided(stage: Stage) -> Iterator[tuple[Var, int]]:
     """Each axis that an index divides, with the factor that it is to be split by."""
     free = {each for nest in _free_axes(stage) for each in nest}
+    panels = panels_of(stage)
     for node in nodes(stage.values):
         if node.op in ("floordiv", "floormod") and node.args[1].op == "const":
             terms, divisor = terms_of(node.args[0])[0], node.args[1].value
             atom = max(terms, key=lambda each: abs(terms[each]), default=None)
-            if isinstance(atom, Var) and atom in free and atom.extent.op == "const" and divisor > 0:
+            if not isinstance(atom, Var) or panels.get(atom) == divisor:
+                continue
+            if atom in free and atom.extent.op == "const" and divisor > 0:
                 factor, size = divisor // math.gcd(terms[atom], divisor), atom.extent.value
                 if (
                     size > factor > 1
@@ -199,8 +202,7 @@ def _splits_too(place: Expr, factor: int) -> bool:
 
 
 def _with_loads(stage: Stage, change: Callable[[Expr], Expr]) -> Stage:
-    values = transformed(stage.values, lambda x: change(x) if x.op == "load" else x)
-    return replace(stage, values=tuple(values))
+    return stage.changed(lambda x: change(x) if x.op == "load" else x)
 
 
 def _with_dimension_split(stage: Stage, buffers: Sequence[Buffer], place: int, by: int) -> Stage:
@@ -236,7 +238,7 @@ def _with_axes(
         return each._replace(extents=next(parts), updates=next(parts)).results()[0].args[0]
 
     if old[0] not in stage.axes:
-        return replace(stage, values=tuple(transformed(stage.values, change)))
+        return stage.changed(change)
     axes: tuple[Var, ...] = swapped(stage.axes, stage.axes, new)  # type: ignore[assignment]
     outputs = tuple(each._replace(shape=tuple(a.extent for a in axes)) for each in stage.outputs)
     return Stage(outputs, axes, tuple(substituted(stage.values, values)), stage.scan)

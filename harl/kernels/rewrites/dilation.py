@@ -18,7 +18,6 @@ from harl.kernels.expr import (
     select,
     substituted,
     terms_of,
-    transformed,
 )
 from harl.kernels.program import Fold, Program, Stage, conjuncts, guarded_load
 from harl.kernels.rewrites.inlining import inlined_into
@@ -36,7 +35,7 @@ def undilated(program: Program) -> Program:
             for user in users:
                 stages[user] = inlined_into(parts[1], stages[user])
         if not scatter_of(stage := stages[number]):
-            stages[number] = replace(stage, values=tuple(transformed(stage.values, _skipping)))
+            stages[number] = stage.changed(_skipping)
     return replace(program, stages=tuple(stages))
 
 

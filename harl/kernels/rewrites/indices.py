@@ -18,8 +18,7 @@ def affine(program: Program) -> Program:
             return node if tuple(indices) == node.args[1:] else guarded_load(node.value, indices)
         return node
 
-    stages = (replace(x, values=tuple(transformed(x.values, change))) for x in program.stages)
-    return replace(program, stages=tuple(stages))
+    return replace(program, stages=tuple(each.changed(change) for each in program.stages))
 
 
 def _fitted(node: Expr) -> Expr:

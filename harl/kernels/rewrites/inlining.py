@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from harl.kernels.expr import TRUE, Expr, Var, nodes, substituted, terms_of, transformed
+from harl.kernels.expr import TRUE, Expr, Var, nodes, substituted, terms_of
 from harl.kernels.program import Program, Stage, guarded
-from harl.kernels.work import elements, scatter_of, steps, with_loops, work
+from harl.kernels.work import elements, scatter_of, steps, table_axes, with_loops, work
 
 MOST_NODES = 400
 """In a stage that results. It keeps the time linear in the count of stages, and builds short."""
@@ -25,7 +25,8 @@ def inlined(program: Program, extra_work: float, *, nest: bool) -> Program:
         names = {each.name for each in stage.outputs}
         users = {user for name in names for user in readers[name]}
         new = None
-        if not (names & arguments or stage.scan is not None or scatter_of(stage)):
+        is_plain = stage.scan is None and not scatter_of(stage) and not table_axes(stage)
+        if is_plain and not names & arguments:
             old = {user: kept[user] for user in users}
             if not old or _pays(program, stage, list(old.values()), extra_work, nest):
                 new = {user: inlined_into(stage, reader) for user, reader in old.items()}
@@ -36,6 +37,16 @@ def inlined(program: Program, extra_work: float, *, nest: bool) -> Program:
         for each in stage.loads:
             readers[each.value.name] |= new.keys()
     return replace(program, stages=tuple(kept[number] for number in sorted(kept)))
+
+
+def pruned(program: Program) -> Program:
+    """Without the stages that nothing reads."""
+    needed, kept = {each.name for each in program.arguments}, []
+    for stage in reversed(program.stages):
+        if any(each.name in needed for each in stage.outputs):
+            needed.update(each.value.name for each in stage.loads)
+            kept.append(stage)
+    return replace(program, stages=tuple(reversed(kept)))
 
 
 def _pays(program: Program, stage: Stage, readers: list[Stage], extra: float, nest: bool) -> bool:
@@ -79,4 +90,4 @@ def inlined_into(stage: Stage, reader: Stage) -> Stage:
         values = substituted([value], dict(zip(stage.axes, node.args[1:], strict=True)))
         return (values if node.args[0] is TRUE else guarded(values))[0]
 
-    return replace(reader, values=tuple(transformed(reader.values, change)))
+    return reader.changed(change)

@@ -14,7 +14,6 @@ from harl.core.dtypes import is_float
 from harl.kernels.expr import (
     INDEX,
     TRUE,
-    Buffer,
     Expr,
     Reduction,
     Var,
@@ -29,7 +28,7 @@ from harl.kernels.expr import (
     terms_of,
     transformed,
 )
-from harl.kernels.program import Fold, Program, Stage, conjuncts, folded
+from harl.kernels.program import Fold, Program, Stage, conjuncts, factors_of, folded, stage_of
 from harl.kernels.work import elements, scatter_of, steps, with_loops
 
 _FEW_RESULTS, _MANY_STEPS = 256, 256
@@ -96,7 +95,7 @@ def split(program: Program, cores: int) -> Program:
             (identity(fold.op, start),),
             tuple(substituted(reduction.updates, places)),
         )
-        new = _stage(name, [part, *stage.axes], partial.results()[0])
+        new = stage_of(name, [part, *stage.axes], partial.results()[0])
         return [new], folded(fold.op, [again], load(new.outputs[0], [again, *stage.axes]), start)
 
     return _with_folds(program, "part", parted)
@@ -112,7 +111,7 @@ def factored(program: Program) -> Program:
     def in_pairs(
         stage: Stage, node: Expr, fold: Fold, name: str
     ) -> tuple[list[Stage], Expr] | None:
-        reduction, factors, stages = Reduction.of(node), _factors(fold.term), list[Stage]()
+        reduction, factors, stages = Reduction.of(node), factors_of(fold.term), list[Stage]()
         if fold.op != "add" or fold.test is not TRUE or len(factors) > _MOST_FACTORS:
             return None
         left, zero = list(reduction.axes), const(0, fold.term.dtype)
@@ -123,7 +122,7 @@ def factored(program: Program) -> Program:
             summed = [a for a in left if not any(a in each.free for each in factors)]
             left = [each for each in left if each not in summed]
             kept = [each for each in (*stage.axes, *left) if each in term.free]
-            stages.append(_stage(f"{name}{len(stages)}", kept, folded("add", summed, term, zero)))
+            stages.append(stage_of(f"{name}{len(stages)}", kept, folded("add", summed, term, zero)))
             factors.append(load(stages[-1].outputs[0], kept))
         if not stages:
             return None
@@ -163,7 +162,7 @@ def separable(program: Program) -> Program:
             )
             if each in rows.free:
                 return None
-            new = _stage(name, [row if a is each else a for a in stage.axes], rows)
+            new = stage_of(name, [row if a is each else a for a in stage.axes], rows)
             element = load(
                 new.outputs[0], [a * stride + first if a is each else a for a in stage.axes]
             )
@@ -180,10 +179,7 @@ def identity(op: str, start: Expr) -> Expr:
 
 
 def _with_values(program: Program, change: Callable[[Expr], Expr]) -> Program:
-    stages = (
-        each if scatter_of(each) else replace(each, values=tuple(transformed(each.values, change)))
-        for each in program.stages
-    )
+    stages = (each if scatter_of(each) else each.changed(change) for each in program.stages)
     return replace(program, stages=tuple(stages))
 
 
@@ -222,27 +218,10 @@ def _update(reduction: Reduction, fold: Fold) -> Expr:
     return select(fold.test, apply(fold.op, total, fold.term), total)
 
 
-def _stage(name: str, axes: list[Var], value: Expr) -> Stage:
-    """With axes of its own, so that it can be inlined into the stage that these came from."""
-    own = [axis(each.value, each.extent) for each in axes]
-    output = Buffer(name, value.dtype, tuple(each.extent for each in axes))
-    return Stage(
-        (output,), tuple(own), tuple(substituted([value], dict(zip(axes, own, strict=True))))
-    )
-
-
 def _renamed(reduction: Reduction) -> Reduction:
     own = tuple(axis(each.value, each.extent) for each in reduction.axes)
     updates = substituted(reduction.updates, dict(zip(reduction.axes, own, strict=True)))
     return reduction._replace(axes=own, updates=tuple(updates))
-
-
-def _factors(term: Expr) -> list[Expr]:
-    """It stops once there are too many, since a power by squaring has exponentially many."""
-    factors = [term]
-    while len(factors) <= _MOST_FACTORS and any(each.op == "mul" for each in factors):
-        factors = [x for each in factors for x in (each.args if each.op == "mul" else [each])]
-    return factors
 
 
 def _partial_sums(

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from harl.core.dtypes import bits, is_float, is_integer, numpy_dtype
+from harl.kernels import dots
 from harl.kernels.expr import INDEX, Buffer, Expr, apply, bitcast, cast, const, load, select
 from harl.kernels.program import UnsupportedError, guarded_load
 from harl.tir.reader.indices import RING, Indices, as_index, fits, index_operation
@@ -65,8 +66,13 @@ class Expressions:
         type_of: Callable[[Node], str],
         identity: Callable[[Node], int],
         rounding: str = "rint",
+        dot_of: Callable[[Node], tuple[str, Node, Node] | None] = lambda _: None,
     ) -> None:
-        """`rounding` is what TVM's `round` means. In 0.27 it takes a half to the even neighbour."""
+        """`rounding` is what TVM's `round` means. In 0.27 it takes a half to the even neighbour.
+
+        `dot_of` gives the operation and the words of a `Let` that sums products of their bytes.
+        """
+        self._dot_of = dot_of
         self._type_of, self._identity, self._rounding = type_of, identity, rounding
         self.indices = Indices()
         self.buffers: dict[int, tuple[Buffer, tuple[Expr, ...]]] = {}
@@ -130,6 +136,9 @@ class Expressions:
             return (yield from self._load(buffer, x, guarded))
         if kind == "Call":
             return (yield from self._call(x, guarded, dtype))
+        if kind == "Let" and (dot := self._dot_of(x)):
+            a, b = (yield dot[1], guarded, None), (yield dot[2], guarded, None)
+            return apply(dot[0], typed(a, dtype), typed(b, dtype), 0)
         if kind == "Let":
             self.bind(x.var, (yield x.value, guarded, None))
             return (yield x.body, guarded, None)
@@ -147,6 +156,8 @@ class Expressions:
         a, b = (yield x.a, guarded, None), (yield x.b, guarded, None)
         if kind not in _OPERATIONS:
             return self._compared(kind, a, b, self._type_of(x.a))
+        if kind == "Add" and b.op in dots.OPERATIONS and b.args[2] is const(0, dtype):
+            return apply(b.op, *b.args[:2], typed(a, dtype))
         if kind == "Add" and is_float(dtype):
             for side, product, rest in ((x.b, b, a), (x.a, a, b)):
                 if _kind(side) == "Mul":

@@ -12,6 +12,7 @@ from tvm import s_tir, tirx
 from harl.kernels.expr import LARGEST, TRUE, Buffer, Expr, Var, axis, every, index, substituted
 from harl.kernels.program import UnsupportedError, conjuncts, loads_in
 from harl.tir.blocks import identity
+from harl.tir.dot_products import dot_of
 from harl.tir.reader.expressions import Expressions, checked_type, stored
 from harl.tir.seals import type_of
 from harl.tir.variables import Variables
@@ -39,7 +40,7 @@ class Write:
 
 class Statements:
     def __init__(self, func: tirx.PrimFunc) -> None:
-        self.expressions, self._names = Expressions(type_of, identity), set[str]()
+        self.expressions, self._names = Expressions(type_of, identity, dot_of=dot_of), set[str]()
         self.writes: list[Write] = []
         self.sizes: dict[Var, int] = {}
         self._is_open = False

@@ -11,7 +11,9 @@ from tvm import s_tir
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Ints, Realised, Sketch
 from harl.core.trial import TraceJson
+from harl.kernels import dots
 from harl.kernels.cpu.emitter import emitted
+from harl.kernels.expr import nodes
 from harl.kernels.plan import Knob, Knobs
 from harl.kernels.program import UnsupportedError
 from harl.kernels.rewrites import Rewrite, rewritten
@@ -33,7 +35,7 @@ _HEADS = {
 }
 
 
-class _Stored(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class _Stored(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
     """All that the kernel depends on beside its program, so it is the same on any machine."""
 
     version: Literal[2]
@@ -42,6 +44,7 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     rewrites: tuple[Rewrite, ...]
     styles: tuple[Style, ...]
     knobs: dict[str, int]
+    dot_product: Literal["", "vnni", "pmaddwd", "sdot"] = ""
 
 
 class PlanSketch:
@@ -54,6 +57,8 @@ class PlanSketch:
             2, hardware.vector_bytes, cores, found.rewrites, structure.styles, {}
         )
         program, self._start = structure.program, found.knobs
+        if any(x.op in dots.OPERATIONS for each in program.stages for x in nodes(each.values)):
+            self._stored = msgspec.structs.replace(self._stored, dot_product=hardware.dot_product)
         ranks = {program.stages[n].name: rank for rank, n in enumerate(by_work(program))}
         searched = sorted(self._knobs.values, key=lambda slot: ranks.get(slot.stage, len(ranks)))
         values = {slot: [found.knobs[slot]] for slot in self._knobs.values}
@@ -117,7 +122,7 @@ def plan_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
     if stored is None or stored.vector_bytes not in (16, 32, 64):
         return None
     try:
-        program = rewritten(program_of(mod["main"]), stored.rewrites, stored.cores)
+        program = rewritten(program_of(mod["main"]), stored.rewrites, stored.cores, stored.vector_bytes)
     except UnsupportedError:
         return None
     if len(stored.styles) != len(program.stages) or not all(
@@ -140,7 +145,8 @@ def _allows(knobs: Knobs, stored: _Stored) -> bool:
 
 def _schedule(mod: tvm.IRModule, knobs: Knobs, stored: _Stored) -> s_tir.Schedule:
     values = dict(zip(knobs.values, stored.knobs.values(), strict=True))
-    nest = emitted(knobs.structure, values, stored.cores, ldexp=stored.vector_bytes == 64)
+    instructions = {stored.dot_product, "ldexp" * (stored.vector_bytes == 64)} - {""}
+    nest = emitted(knobs.structure, values, stored.cores, instructions)
     return traces.generated(printed(nest, mod["main"]), stored)
 
 

@@ -16,14 +16,14 @@ from harl.core.hardware import Hardware
 from harl.kernels.expr import Var, nodes
 from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
-from harl.kernels.rewrites import Rewrite, rewritten
-from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes
+from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of
+from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
 from harl.kernels.work import by_work
 from harl.search_policies.sketches.cpu.plans.descent import descended
 from harl.search_policies.sketches.cpu.plans.styles import Styles
-from harl.search_policies.sketches.settings import STRUCTURES
+from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
-_REWRITINGS: list[tuple[Rewrite, ...]] = [(), ("keep",), ("recompute",), ("factor",), ("split",)]
+_REWRITINGS = "keep", "online", "recompute", "factor", "split", "flatten", "im2col"
 
 
 @dataclass(frozen=True)
@@ -34,29 +34,37 @@ class Found:
     cycles: float
 
 
-def structures_of(program: Program, hardware: Hardware) -> list[Found]:
-    """Best first."""
+def structures_of(
+    program: Program, hardware: Hardware, effort: Effort = THOROUGH, *, direct: bool = False
+) -> list[Found]:
+    """Best first. With `direct`, none uses Winograd's algorithm."""
     searches: dict[object, _Search] = {}
     starts = list[tuple[Found, _Search]]()
 
     def effort_left() -> int:
-        return STRUCTURES.effort - sum(each.spent for each in searches.values())
+        return effort.stages - sum(each.spent for each in searches.values())
 
-    for rewrites in (each for each in _REWRITINGS if effort_left() > 0):
-        new = rewritten(program, rewrites, hardware.cores)
+    known = hardware.cores, hardware.vector_bytes
+    tiles = winograd.promising(rewritten(program, (), *known), hardware.vector_bytes)
+    names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds * (not direct)]]
+    for rewrites in [(), *((each,) for each in (*names, *_REWRITINGS))]:
+        new = rewritten(program, rewrites, *known)
         sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
         if sizes not in searches:
             search = searches[sizes] = _Search(new, rewrites, hardware)
             starts += [(search.judged(x, {}), search) for x in search.seeds() if effort_left() > 0]
+        if effort_left() <= 0:
+            break
     starts.sort(key=lambda each: each[0].cycles)
     ends = []
     for start, search in starts:
-        if start.cycles <= STRUCTURES.start_within * starts[0][0].cycles:
+        if start.cycles <= effort.start_within * starts[0][0].cycles:
             ends.append(search.improved(start, search.spent + effort_left() // 2))
-    return _varied(ends, [each for search in searches.values() for each in search.found.values()])
+    others = [each for search in searches.values() for each in search.found.values()]
+    return _varied(ends, others, effort.most)
 
 
-def _varied(ends: Sequence[Found], others: Sequence[Found]) -> list[Found]:
+def _varied(ends: Sequence[Found], others: Sequence[Found], most: int) -> list[Found]:
     """The searches' ends, and then the best that differ from them in what matters most."""
     ranked = [x for part in (ends, others) for x in sorted(part, key=lambda each: each.cycles)]
     chosen: dict[object, Found] = {}
@@ -64,7 +72,7 @@ def _varied(ends: Sequence[Found], others: Sequence[Found]) -> list[Found]:
         main = each.structure.styles[by_work(each.structure.program)[0]]
         groups = tuple((len(group.members), group.slide) for group in each.structure.groups)
         chosen.setdefault((each.rewrites, main.vector, main.row, main.packs, groups), each)
-    return sorted(list(chosen.values())[: STRUCTURES.most], key=lambda each: each.cycles)
+    return sorted(list(chosen.values())[:most], key=lambda each: each.cycles)
 
 
 class _Search:
@@ -76,6 +84,7 @@ class _Search:
         self._styles = [
             Styles(program, x, hardware.lanes(4), self._writers) for x in program.stages
         ]
+        self._has_scan = any(each.scan is not None for each in program.stages[:-1])
         self._groups: dict[object, tuple[dict[Slot, int], float]] = {}
         self.found: dict[tuple[Style, ...], Found] = {}
         self.spent = 0
@@ -94,7 +103,18 @@ class _Search:
                 if not any(each and each.slopes for each in region)
             }
             pairs = zip(styles, self._program.stages, strict=True)
-            yield tuple(replace(style, fused=stage.name not in whole) for style, stage in pairs)
+            styles = [replace(style, fused=stage.name not in whole) for style, stage in pairs]
+            yield tuple(styles)
+            stage = self._program.stages[heaviest]
+            is_inner = styles[heaviest].fused and stage is not self._program.stages[-1]
+            if first is self._styles[heaviest].usual[0] and (is_inner or self._has_scan):
+                # In a group of its own, it can take its sums in blocks.
+                last = len(styles) - 1 if self._has_scan else heaviest
+                if (blocked := len(self._program.stages[last].axes)) < slide_count(
+                    self._program.stages[last]
+                ):
+                    styles[last] = replace(styles[last], fused=False, slide=blocked)
+                    yield tuple(styles)
 
     def judged(self, styles: tuple[Style, ...], near: Mapping[Slot, int]) -> Found:
         if styles not in self.found:

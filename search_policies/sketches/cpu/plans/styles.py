@@ -17,7 +17,7 @@ from harl.kernels.structure import (
     slide_count,
     vector_axes,
 )
-from harl.kernels.work import elements, steps, with_loops
+from harl.kernels.work import elements, panels_of, steps, with_loops
 from harl.search_policies.sketches.settings import STRUCTURES
 
 
@@ -44,6 +44,8 @@ class Styles:
             return min(self._sizes[number] / self._lanes, 1) * (1 + reads + writes)
 
         axes = sorted(vector_axes(stage), key=merit)[::-1][: STRUCTURES.vector_axes]
+        if columns := [n for n in vector_axes(stage) if stage.axes[n] in panels_of(stage)]:
+            return [self._completed(Style(each)) for each in columns]
         found, along = [Style(each) for each in axes], Style(along=folds_along(stage))
         is_adjacent = any(lane_axes(stage, along) & each for each in ends)
         if is_adjacent or not found:
