@@ -12,14 +12,11 @@ from functools import partial
 
 import numpy as np
 
-from harl.core.attention import Attention
-from harl.core.blocking import Problem
 from harl.core.gpu_tiles import Matmul, Reduction
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Head, Ints, Sketch
-from harl.core.stagewise import Stagewise
-from harl.cost_models.cpu import attention, blocked, plans, stagewise
 from harl.cost_models.cpu import features as cpu_features
+from harl.cost_models.cpu import plans
 from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.gpu import generated
 from harl.cost_models.gpu.features import GpuFeatures
@@ -31,7 +28,7 @@ REGISTER_TILE = slice(1, 3)
 """The features that tell one register tile from another: its row, and its count of rows."""
 STAGES_WIDTH = cpu_features.WIDTH + OTHER_KNOBS
 """The columns of a sketch that has stages. A generated kernel has the first three, and the rest."""
-WIDTH = STAGES_WIDTH + blocked.WIDTH
+WIDTH = STAGES_WIDTH + plans.WIDTH
 
 
 @dataclass(frozen=True)
@@ -59,20 +56,14 @@ class Featuriser:
     """Describes the schedules of one sketch."""
 
     def __init__(self, sketch: Sketch, hardware: Hardware, *, pretrained: bool = True) -> None:
-        self._corrects = pretrained and isinstance(sketch.problem, Problem)
+        self._corrects = pretrained and isinstance(sketch.problem, Knobs)
         self._others: list[int] = []
         self._columns = list(range(STAGES_WIDTH))
         self._estimate: Callable[[Ints], Estimate] | None = None
         if sketch.problem is not None:
             self._columns = [*range(REGISTER_TILE.stop), *range(STAGES_WIDTH, WIDTH)]
-            if isinstance(sketch.problem, Problem):
-                self._estimate = blocked.BlockedFeatures(sketch.problem, hardware)
-            elif isinstance(sketch.problem, Knobs):
+            if isinstance(sketch.problem, Knobs):
                 self._estimate = plans.PlanFeatures(sketch.problem, hardware)
-            elif isinstance(sketch.problem, Stagewise):
-                self._estimate = partial(stagewise.estimate, sketch.problem, hardware)
-            elif isinstance(sketch.problem, Attention):
-                self._estimate = partial(attention.estimate, sketch.problem, hardware)
             elif isinstance(sketch.problem, Matmul | Reduction) and hardware.gpu is not None:
                 self._estimate = partial(generated.estimate, sketch.problem, hardware.gpu)
             return

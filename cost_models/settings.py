@@ -17,7 +17,6 @@ class CpuSettings:
     accumulate_cycles: int = 4  # The latency of a multiply-add.
     call_cycles: int = 12  # Of the maths library.
     branch_cycles: int = 1
-    unpack_steps: int = 6  # Instructions that make a vector of weights from its codes.
     gather_loads: int = 2  # For each lane of a strided vector.
     loop_instructions: int = 2  # A count and a jump.
     load_cycles: float = 0.15  # Even where the arithmetic is the bottleneck.
@@ -26,48 +25,18 @@ class CpuSettings:
     ragged_cycles: int = 2  # An element of a wide vector that is no power of two: LLVM crawls.
     usable_share: tuple[float, ...] = (0.9, 0.7, 0.5)  # Outer caches miss before they fill.
     evicted_cost: int = 6  # Of a strided line from beyond the second cache, over one from it.
-    uncounted: float = 1.15  # About what a plan's kernel takes, over the cycles of its events.
+    build_cost: float = 0.02  # The share of speed that halving a plan's build time is worth,
+    cheap_code_size: int = 768  # which so many instructions double.
     prefetch_bytes: int = 96  # Lost at a new stretch, before the prefetcher follows.
 
 
 @dataclass(frozen=True)
-class AttentionCosts:
-    score_cycles: float = 10.0  # Masking a vector of scores, and its exponential.
-    turn_cycles: float = 4.0  # Transposing a vector.
-
-
-@dataclass(frozen=True)
-class BlockedCosts:
-    """The cycles for each event in a generated kernel.
+class PlanCosts:
+    """The cycles for each event in a plan's kernel.
 
     They lie between a core's nominal costs and what `training.cost_model.train --prior` fits to
     one machine. The shipped trees depend on them.
     """
-
-    arithmetic: float = 1.0  # A cycle of the tile's multiply-adds, its loads or their latency.
-    load: float = 0.08
-    turn: float = 0.08  # Of the innermost loop.
-    loop: float = 2.5  # Entering it.
-    tile: float = 8.0
-    accumulator: float = 2.2  # Starting and storing one.
-    epilogue: float = 0.65  # An operation on a vector.
-    scatter: float = 1.1  # Storing one element alone.
-    copy: float = 1.9  # Packing a vector.
-    transform: float = 1.3  # A vector along one axis.
-    gather: float = 0.8  # Packing one element alone.
-    near_line: float = 0.13  # From the second cache.
-    far_line: float = 0.9  # From beyond it.
-    strided_line: float = 0.5  # That the hardware's prefetcher may not follow.
-    source_line: float = 1.2  # Of an argument, at its first use.
-    shared_line: float = 5.0  # That another core may have written.
-    job: float = 60.0  # Starting one, and each of its allocations.
-    other_vector: float = 8.0  # Of a stage before or after.
-    launch: float = 10000.0
-
-
-@dataclass(frozen=True)
-class PlanCosts:
-    """The cycles for each event in a plan's kernel."""
 
     bound: float = 1.0  # A cycle of the arithmetic, the loads or the latency, whichever is longest.
     load: float = 0.08
@@ -83,13 +52,15 @@ class PlanCosts:
     unfetched_line: float = 0.5  # More for a panel's from beyond the second, with no prefetch,
     unfetched_cold_line: float = 4.0  # and more again from memory.
     late_line: float = 0.05  # Of a panel, that isn't fetched ahead into the first cache.
+    broadcast_line: float = 0.05  # The same, of the operand that is broadcast beside it.
     stored_line: float = 0.5  # More for a line from beyond the second that is written.
+    crossed_line: float = 1.0  # Between two groups that share it out along different axes.
+    split_line: float = 20.0  # That two cores write parts of.
     prefetch: float = 0.15
     stall: float = 1.0  # A cycle by which those transfers outlast the arithmetic.
     run: float = 6.0  # A new stretch of lines, which the hardware's prefetcher has to find.
-    decode: float = (
-        0.3  # A cycle of `bound`, in code as large as the cache of decoded instructions.
-    )
+    decode: float = 0.3  # A cycle of `bound`, in a tile that fills the cache of instructions.
+    job: float = 30.0  # Starting one.
     launch: float = 5000.0  # Waking the other threads.
 
 
@@ -139,9 +110,7 @@ class ModelSettings:
 
 
 CPU = CpuSettings()
-BLOCKED = BlockedCosts()
 PLAN = PlanCosts()
 GPU = GpuSettings()
 REGISTERS = RegisterCosts()
 MODEL = ModelSettings()
-ATTENTION = AttentionCosts()

@@ -49,8 +49,7 @@ class Footprints:
         found: dict[tuple[Buffer, object], list[list[Reach]]] = {}
         places = [(stage.element(each), ()) for each in stage.outputs]
         loads = [x for x in every if x[0].op == "load" and steps(program, x[1])]
-        in_panels = {node.value for node, _ in loads if panel_of(node) and layouts[node.value] is None}
-        streamed = {each.value for each in member.streams}
+        in_panels = {x.value for x, _ in loads if panel_of(x) and layouts[x.value] is None}
         for node, loops in (*places, *loads):
             order = layouts[node.value] or range(len(node.value.shape))
             reaches = [reach(node.args[1 + n], loops) for n in order] or [Reach()]
@@ -58,9 +57,7 @@ class Footprints:
                 reaches
             )
         self.buffers = [buffer for buffer, _ in found]
-        self.is_cold, self.is_stream = (
-            np.array([each in some for each in self.buffers])[:, None] for some in (in_panels, streamed)
-        )
+        self.is_cold = np.array([each in in_panels for each in self.buffers])[:, None]
         """Panels are a network's weights, which its other layers have evicted from the caches."""
         rank = max(len(each[0]) for each in found.values())
         self._slopes = np.zeros((len(found), rank, count))
@@ -81,6 +78,12 @@ class Footprints:
         self._items = np.array([bits(each.dtype) / 8 for each in self.buffers])[:, None, None]
         self.moves = np.asarray(self._slopes.any(axis=1))
         """[access, axis]: whether the access depends on the axis."""
+        first = (self._sizes[..., 0, 0] > 1).argmax(axis=1)
+        self.ends = self._slopes[range(len(found)), first] > 0, self._slopes[:, -1] > 0
+        """The same, of its outermost dimension, and of its innermost."""
+        is_uneven = self._sizes[0, -1].item() * self._items[0].item() % LINE_BYTES > 0
+        self.uneven_rows = self._sizes[0, :-1].prod() * is_uneven
+        """The rows of its output, if they don't start with a line."""
         self.whole_lines: Floats = (self._sizes.prod(axis=1) * self._items)[:, 0] / LINE_BYTES
         pitches = (self._sizes[:, -1] * self._items).astype(np.int64)
         is_argument = np.array([layouts[each] is None for each in self.buffers])[:, None, None]
@@ -92,7 +95,9 @@ class Footprints:
         the lines that an access touches, how many of those lie in one stretch, and the room that
         they take in the first cache, where rows a power of two apart reach only some of its sets.
         """
-        moved = (self._slopes @ (extents - 1).reshape(len(extents), math.prod(extents.shape[1:])) + 1e-9).astype(np.int64)
+        moved = (
+            self._slopes @ (extents - 1).reshape(len(extents), math.prod(extents.shape[1:])) + 1e-9
+        ).astype(np.int64)
         spans = moved.reshape(*moved.shape[:2], *extents.shape[1:]) + self._widths
         spans = np.minimum(spans, self._sizes)
         run = spans[:, -1] * self._items / LINE_BYTES

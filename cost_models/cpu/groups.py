@@ -70,12 +70,21 @@ class GroupCounts:
         self._threads = np.where(plan.threads > 0, np.minimum(plan.jobs, hardware.cores), 1)
         self._jobs = self._busiest()
         self._scratch = group.scratch
+        self._tiles = list[Floats]()
+        """Of each member, the register tiles that share their vectors' place in a call."""
         self._events: dict[str, Floats] = defaultdict(lambda: zero.copy())
         self.code_size, self.step_lines, self.job_lines = zero.copy(), zero + 1, zero + 1
+        is_cut = np.array([*(each > 1 for each in plan.counts), plan.jobs == 1])
+        earliest, latest = is_cut.argmax(axis=0), len(is_cut) - 1 - is_cut[::-1].argmax(axis=0)
+        slowest, self._fastest = np.where(
+            plan.columns_first, [latest, earliest], [earliest, latest]
+        )
+        self.shared_axis = np.where(plan.threads == Threads.TURNS, self._fastest, slowest)
+        """Along which the threads' jobs differ. The number after the last stands for none."""
         # What a member's transfers cost depends on all the members' footprints.
         for traffic in list(map(self._member, range(len(group.members)))):
             self._transfers(traffic)
-        self._events["decode"] = self._events["bound"] * self.code_size / _DECODED
+        self._events["job"] = self._jobs
         self._events["launch"] = (plan.threads > 0) + 0.01
         self.events: Floats = np.array([self._events[kind] for kind in vars(PLAN)])
 
@@ -139,6 +148,8 @@ class GroupCounts:
         self._events["call"] += calls
         peeled = (rows < own.rows) * 0.6 + (vectors < own.vectors) * 0.6
         self.code_size += cost.code_size * (1 + peeled + plan.clip / 2)
+        self._events["decode"] += cost.events["bound"] * tiles * cost.code_size / _DECODED
+        self._tiles.append(visits[0] / visits[_CALL] / (counts[axis, 0] if axis is not None else 1))
         lines, runs, room = footprints(boxes)
         # Each scratch buffer is counted half by its writer and half by a reader.
         shares = np.array([0.5 if each.name in self._scratch else 1 for each in footprints.buffers])
@@ -169,7 +180,9 @@ class GroupCounts:
     def _boxes(self, member: Member, own: MemberPlan, of_job: list[Ints | int]) -> Floats:
         """[axis, level, plan]: what one iteration covers at each level."""
         boxes = np.ones((len(own.computed), _JOB + 1, len(own.rows)))
-        whole = (scatter := scatter_of(member.stage)) and scatter.places or table_axes(member.stage)
+        whole = ((scatter := scatter_of(member.stage)) and scatter.places) or table_axes(
+            member.stage
+        )
         orders = [member.loop_order(vector_outside=each)[::-1] for each in (False, True)]
         for axis, extent in enumerate(own.computed):
             first = own.rows if axis == member.style.row else 1
@@ -180,6 +193,34 @@ class GroupCounts:
             boxes[axis, :_CALL] = np.where(inside, extent, np.minimum(first, extent))
             boxes[axis, _CALL], boxes[axis, _JOB] = extent, of_job[axis]
         return boxes
+
+    def _unfetched(self, number: int, buffers: list[Buffer]) -> Floats:
+        """[access, plan]: the share of a stream that no reduction has prefetched.
+
+        A thread's first panel is not, and neither are the vectors for which no tile has a turn.
+        """
+        plan, group = self.plan, self.plan.group
+        shares = np.zeros((len(buffers), len(plan.jobs)))
+        for reader, streams in enumerate(group.streams):
+            for loads, copier in streams:
+                member, own = group.members[reader], plan.members[reader]
+                if group.members[number].stage.name != (copier or member.stage.name):
+                    continue
+                vector = member.style.vector or 0
+                vectors, reach = (
+                    np.ceil(own.computed[vector] / member.lanes),
+                    group.regions[reader][vector],
+                )
+                panels, turns = np.ceil(vectors / own.vectors), self._tiles[reader] / len(loads)
+                is_blocked = plan.steps > 1 if group.blocked and member is group.last else False
+                by_panel = own.vector_outside * (copier is None) * np.logical_not(is_blocked)
+                run = np.where(by_panel, panels, np.where(is_blocked, plan.steps, 1.0))
+                for axis, _ in reach.slopes if reach else ():
+                    onward = (self._fastest == axis) & (plan.threads != Threads.TURNS)
+                    run = run * np.where(onward, np.minimum(plan.counts[axis], self._jobs), 1)
+                fetched = own.prefetch * np.minimum(turns / own.vectors, 1) * (1 - 1 / run)
+                shares[[each == loads[0].value for each in buffers]] = 1 - fetched
+        return shares
 
     def _transfers(self, traffic: _Traffic) -> None:
         """Data that an outer loop uses again are still cached if one iteration's footprint fits."""
@@ -194,12 +235,7 @@ class GroupCounts:
             [[bool(x and x.slope(n)) for n in range(len(plan.tile))] for x in region]
         ).reshape(footprints.moves.shape[1], len(plan.tile))
         moves = np.hstack([footprints.moves @ follows, np.ones((len(is_outer), 1), bool)])
-        is_cut = np.array([*(each > 1 for each in plan.counts), plan.jobs == 1])
-        earliest, latest = is_cut.argmax(axis=0), len(is_cut) - 1 - is_cut[::-1].argmax(axis=0)
-        slowest, fastest = np.where(plan.columns_first, [latest, earliest], [earliest, latest])
-        is_shared_out = np.where(
-            plan.threads == Threads.TURNS, moves[:, fastest], moves[:, slowest]
-        )
+        fastest, is_shared_out = self._fastest, moves[:, self.shared_axis]
         # Each line comes once to the core, again for its later jobs, and again within a job.
         own = np.minimum(
             footprints.whole_lines / np.where(is_shared_out, self._threads, 1), touched[:, _JOB]
@@ -224,17 +260,28 @@ class GroupCounts:
             first = np.maximum(first, footprints.is_cold)
             reused = (again * missed(distances)).sum(axis=1)
             transfers.append(reused + later * missed(apart) + own * first * is_outer)
-        beyond = min(max(everything * LINE_BYTES / self._hardware.cache_bytes[2] - 0.5, 0), 1)
+        held = everything + footprints.whole_lines * is_handed_on
+        beyond = np.clip(held * LINE_BYTES / self._hardware.cache_bytes[2] - 0.5, 0, 1)
         from_memory = own * is_outer * np.maximum(beyond, footprints.is_cold)
         lines = [each.sum(axis=0) for each in (*transfers, from_memory)]
-        # A panel is fetched in time if as many tiles share it as it has vectors.
-        member, streams = plan.members[number], footprints.is_stream * is_outer
-        shared = touched[:, 0] / np.maximum(transfers[1], 1) / member.vectors
-        unfetched = streams * (1 - member.prefetch * np.minimum(shared, 1))
+        unfetched = self._unfetched(number, footprints.buffers)
         self._events["unfetched_line"] += (unfetched * transfers[1]).sum(axis=0)
         self._events["unfetched_cold_line"] += (unfetched * from_memory).sum(axis=0)
-        self._events["late_line"] += (streams * transfers[0]).sum(axis=0) * (member.ahead == 0)
+        streams = {x.value for x in plan.group.members[number].shared_loads}
+        late = sum(transfers[0][n] for n, each in enumerate(footprints.buffers) if each in streams)
+        self._events["late_line"] += late * (plan.members[number].ahead == 0)
+        self._events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
         self._events["stored_line"] += transfers[1][0]
+        # Two groups that share a buffer out along its outermost dimension keep to their own parts.
+        outermost, innermost = (
+            np.hstack([each @ follows, np.zeros((len(is_outer), 1), bool)])[:, self.shared_axis]
+            for each in footprints.ends
+        )
+        is_turns, is_parallel = plan.threads == Threads.TURNS, self._threads > 1
+        crossed = is_handed_on * own * is_outer * (is_turns | ~outermost) * is_parallel
+        self._events["crossed_line"] += crossed.sum(axis=0)
+        borders = np.where(is_turns, self._jobs, 1) * footprints.uneven_rows * is_parallel
+        self._events["split_line"] += borders * innermost[0] * is_outer[0]
         for kind, count in zip(("near_line", "far_line", "memory_line"), lines, strict=True):
             self._events[kind] += count
         self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)

@@ -37,6 +37,8 @@ _ROW, _VECTOR, _SHARED = 1, 2, 4
 by the unrolled steps of the reduction around its own."""
 _DOT_COSTS = {"vnni": 1.3, "pmaddwd": 3.3, "sdot": 8, "": 8}
 """The further instructions for a word's products, where no one instruction takes them."""
+_UNIFORM = "select", "spare"
+"""Extents that a register tile's rows and lanes have in common, at least on ordinary data."""
 _WINDOW = 32
 """The steps of a loop that a core can overlap with the next loop's."""
 
@@ -69,7 +71,11 @@ class Instructions:
         self, program: Program, member: Member, layouts: Mapping[Buffer, Layout | None]
     ) -> None:
         self._program, self._member, self._layouts = program, member, layouts
-        stage, style, values = member.stage, member.style, entries(member.stage, member.interior.values)
+        stage, style, values = (
+            member.stage,
+            member.style,
+            entries(member.stage, member.interior.values),
+        )
         self._across = lane_axes(stage, style)
         self._row = None if style.row is None else stage.axes[style.row]
         self._bodies: dict[object, _Body] = {}
@@ -190,7 +196,7 @@ class Instructions:
         if scatter_of(self._member.stage):
             inner.counts[[_LOADS, _STORES], kind] += 1
             inner.latency = 0
-        elif loads_in(reduction.extents[:1]) and reduction.extents[0].op != "select":
+        elif loads_in(reduction.extents[:1]) and reduction.extents[0].op not in _UNIFORM:
             # Rows or lanes with extents of their own all take the steps of the longest.
             inner.ragged = bool(reduction.extents[0].free & self._across) * 2 + (
                 self._row in reduction.extents[0].free

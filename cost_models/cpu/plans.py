@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import astuple
 
 import numpy as np
@@ -14,14 +15,16 @@ from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.nest import LINE_BYTES
 from harl.cost_models.settings import CPU, PLAN
 from harl.kernels.plan import Knobs
-from harl.kernels.work import elements, work
+from harl.kernels.work import elements, steps, table_axes, with_loops, work
 
+WIDTH = 62
+"""The most columns, beside the three that all sketches have. Saved models depend on it."""
 _COSTS = np.array(astuple(PLAN))
-_DESCRIBED = 3
-"""The stages whose register tiles are features: those with the most work."""
 
 
 class PlanFeatures:
+    """The features describe the whole, the stage with the most work, and that stage's group."""
+
     def __init__(self, knobs: Knobs, hardware: Hardware) -> None:
         self._knobs, self._hardware, program = knobs, hardware, knobs.structure.program
         self._work = {
@@ -31,8 +34,11 @@ class PlanFeatures:
         }
 
     def cycles(self, decisions: Ints) -> Floats:
-        cycles: Floats = _COSTS @ self.events(decisions)
-        return cycles
+        """With a surcharge for long code, which is slow to build."""
+        groups = self._counts(decisions)
+        size = sum(each.code_size for each in groups) / CPU.cheap_code_size
+        cycles: Floats = _COSTS @ sum(each.events for each in groups)
+        return cycles * (1 + CPU.build_cost * np.log2(1 + size))
 
     def events(self, decisions: Ints) -> Floats:
         """[kind, plan], on the busiest core, in the order of `PlanCosts`."""
@@ -43,33 +49,48 @@ class PlanFeatures:
         groups, hardware = self._counts(decisions), self._hardware
         events = np.sum([each.events for each in groups], axis=0)
         parts = events * _COSTS[:, None]
-        cycles, heaviest = parts.sum(axis=0), sorted(self._work, key=lambda x: -self._work[x])
+        cycles, (group, number) = parts.sum(axis=0), max(self._work, key=self._work.__getitem__)
         at_peak = sum(self._work.values()) / hardware.lanes(4) / hardware.cores / CPU.issue_width
-        main = groups[heaviest[0][0]]
-        tile, plan = main.plan.members[heaviest[0][1]], main.plan
-        columns = [
-            scaled_log(cycles / max(at_peak, 1)),
-            scaled_log(tile.vectors * hardware.lanes(4)),
-        ]
-        columns += [scaled_log(tile.rows), *(parts / cycles)]
-        columns += [plan.threads / 2, plan.clip * 1.0, plan.columns_first * 1.0]
-        first, second, _ = hardware.cache_bytes
-        sizes: list[ArrayLike] = [plan.jobs, plan.steps, main.step_lines * LINE_BYTES / first]
-        sizes += [main.job_lines * LINE_BYTES / second, len(groups), len(self._work)]
-        columns += [scaled_log(each) for each in sizes]
-        for group, number in heaviest[:_DESCRIBED]:
-            member, own = (
-                groups[group].plan.group.members[number],
-                groups[group].plan.members[number],
-            )
-            axes = member.style.vector, member.style.row
-            extents = (1 if each is None else own.computed[each] for each in axes)
-            columns += map(scaled_log, (own.rows, own.vectors, *own.unroll, *extents))
-            columns += [own.vector_outside * 1.0, own.overlap * 1.0]
-            columns += [np.array(-1 if each is None else each) / 4 for each in axes]
+        tile = groups[group].plan.members[number]
         code_size = np.sum([each.code_size for each in groups], axis=0) / 8
+        sizes: list[ArrayLike] = [cycles / max(at_peak, 1), tile.vectors * hardware.lanes(4)]
+        sizes += [tile.rows, len(groups), len(self._work), code_size / 32 + 0.01]
+        sizes += [hardware.vector_bytes / 32, math.sqrt(max(at_peak, 1) / 3e5)]
+        columns = [*map(scaled_log, sizes), *(parts / cycles)]
+        columns += self._of_group(groups[group]) + self._of_stage(groups[group], number)
         traffic = events[list(vars(PLAN)).index("far_line")] * LINE_BYTES * hardware.cores
-        return Estimate(columns, cycles * CPU.uncounted / CPU.clock_hz, code_size, traffic)
+        return Estimate(columns, cycles / CPU.clock_hz, code_size, traffic)
+
+    def _of_group(self, counts: GroupCounts) -> list[Floats]:
+        plan, group, (first, second, _) = counts.plan, counts.plan.group, self._hardware.cache_bytes
+        sizes = [
+            plan.jobs / self._hardware.cores,
+            plan.steps,
+            counts.step_lines * LINE_BYTES / first,
+        ]
+        sizes += [counts.job_lines * LINE_BYTES / second]
+        splits_columns = counts.shared_axis == group.last.style.vector
+        flags: list[ArrayLike] = [plan.threads / 2, plan.clip, splits_columns, bool(group.blocked)]
+        flags += [sum(each.is_pack for each in group.members) / 2]
+        flags += [any(table_axes(each.stage) for x in self._knobs.groups for each in x.members)]
+        return [*map(scaled_log, sizes), *(np.asarray(each, float) for each in flags)]
+
+    def _of_stage(self, counts: GroupCounts, number: int) -> list[Floats]:
+        plan, program, hardware = counts.plan, self._knobs.structure.program, self._hardware
+        member, own = plan.group.members[number], plan.members[number]
+        rows, columns = (
+            1 if n is None else own.computed[n] for n in (member.style.row, member.style.vector)
+        )
+        depth = max(max(steps(program, loops) for _, loops in with_loops(member.stage.values)), 1)
+        block = depth / (plan.steps if plan.group.blocked and member is plan.group.last else 1)
+        width = own.vectors * member.lanes
+        sizes: list[ArrayLike] = [own.rows * own.vectors * 2 / hardware.registers, own.vectors]
+        sizes += [*own.unroll, rows / own.rows, columns / width, block / 128]
+        sizes += [block * each * 4 / hardware.cache_bytes[0] for each in (width, own.rows, columns)]
+        sizes += [block * rows * 4 / hardware.cache_bytes[1]]
+        flags: list[ArrayLike] = [own.vector_outside, own.overlap, own.prefetch, own.ahead / 16]
+        flags += [member.style.along, member.is_aligned, rows % own.rows > 0, columns % width > 0]
+        return [*map(scaled_log, sizes), *(np.asarray(each, float) for each in flags)]
 
     def _counts(self, decisions: Ints) -> list[GroupCounts]:
         plans = self._knobs.plans(decisions)

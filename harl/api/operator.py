@@ -13,6 +13,7 @@ from harl.core.errors import HarlError
 from harl.core.files import warning_of_failure, work_folder
 from harl.core.hardware import usable_cores
 from harl.core.task_weights import TaskWeights
+from harl.core.trial import is_outdated
 from harl.driver.cached import CachedWinners
 from harl.driver.driver import Driver
 from harl.driver.request import Request
@@ -27,17 +28,22 @@ from harl.results.operator import Result, Variant
 from harl.runtime.cpu import architecture
 from harl.runtime.threads import claim_threads
 from harl.search_policies.meta_schedule.spaces import SketchFinder, plain_sketches, sketches_for
-from harl.search_policies.sketches.generated import replay
 from harl.store import database
 from harl.store.entries import TrialEntry
 from harl.store.history import History
 from harl.store.log import Log
 from harl.store.tasks import tasks_of
-from harl.targets.cpu import expanded
+from harl.store.translations import replay
+from harl.targets.cpu import expanded, local_target
 from harl.targets.text import TargetConfig, allows_tf32
 from harl.tir.blocks import blocks_of
 from harl.tir.operator import Operator, operator_of
 from harl.tir.traces import TraceError
+
+_UNCHECKED = (
+    "The stored kernel is an earlier release's, and has been translated. Its latency is the old "
+    "kernel's. To check and time the new one, make the same call with a device of that target."
+)
 
 
 def tune_operator(request: Request, server: ForkServer, progress: Progress) -> Result:
@@ -130,9 +136,14 @@ def _from_elsewhere(
             if not (best and history.ranking.settled and history.is_checked_on(inputs)):
                 return None
             try:
-                winners.append(Variant(variant, history, replay(variant.mod, best.trace)))
+                schedule = replay(variant.mod, best.trace, history.task.target)
             except TraceError:
                 return None
+            if is_outdated(best.trace):
+                if request.rpc or (is_native and config["mcpu"] == local_target()["mcpu"]):
+                    return None
+                warnings.warn(_UNCHECKED, stacklevel=2)
+            winners.append(Variant(variant, history, schedule))
         with warning_of_failure(lambda text: warnings.warn(text, stacklevel=2)):
             database.export(log, history.task.target, request.goal)
         result = Result._of(request, operator, winners, log.folder, "no new trial")

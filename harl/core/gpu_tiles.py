@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from harl.core.blocking import Ints, ceil_div
 from harl.core.gpu import REGISTER_BYTES, VECTOR_BYTES, Gpu
+from harl.core.sketch import Ints, ceil_div
 
 WARP = 32
 FRAGMENT = 16

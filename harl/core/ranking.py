@@ -4,7 +4,7 @@ Latencies are on one scale: each is the incumbent's, times a ratio that was time
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from harl.core.goal import Goal
@@ -51,6 +51,11 @@ class Ranking:
 
     def ranked(self, records: Iterable[Record]) -> list[Record]:
         return sorted((each for each in records if self.cost(each) < math.inf), key=self.cost)
+
+    def best(self, is_wanted: Callable[[Record], bool]) -> Record | None:
+        """The incumbent, if it is wanted; or else the best that is."""
+        records = filter(None, [self.incumbent, *self.ranked(self._records.values())])
+        return next(filter(is_wanted, records), None)
 
     def add(self, record: Record) -> None:
         """Only a clear win counts: if lucky ties did, the scale would shrink without end."""

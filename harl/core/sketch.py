@@ -26,6 +26,11 @@ ROOT = -1
 """The compute-at value that gives a stage a loop nest of its own."""
 
 
+def ceil_div(a: Ints | int, b: Ints | int) -> Ints:
+    quotient: Ints = -np.floor_divide(-a, b)
+    return quotient
+
+
 class Head(enum.IntEnum):
     """The agent's action heads. Each knob is moved by one."""
 
@@ -84,6 +89,8 @@ class Choice:
     values: tuple[int, ...]
     head: Head = Head.OTHER
     needs: tuple[Term | None, ...] = ()
+    kind: int | None = None
+    """Of a generated kernel's knob, the same in every sketch. By default it is the slot."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ _TRANSIENT = (
     r"MemoryError|bad_alloc|(?i:out.of.memory)|SIGKILL|\[Errno|No space|build: timed|clock"
     r"|linking failed"
 )
+_VERSION_1 = r'\{"version":1,"form":"(blocked|im2col|dot|attention|stages)"'
 _KILLED = (
     r"crashed \((exit -|SIG(?!SEGV|BUS|ILL|FPE|ABRT|TRAP|SYS))"
     r"|(?:due to|with) signal (?!(?:[4-8]|11|31)\b)\d|(?:Killed|Terminated|Interrupt|Hangup) signal"
@@ -88,3 +89,8 @@ def generated_text(trace: TraceJson) -> str | None:
         case [[_, ["Annotate", [_, str(text)], [key], _]], _] if key == GENERATED_KEY:
             return text[1:-1]
     return None
+
+
+def is_outdated(trace: TraceJson) -> bool:
+    """Whether it is version 1 of a CPU's generated kernel, which `store.translations` reads."""
+    return bool(re.match(_VERSION_1, generated_text(trace) or ""))

@@ -2,24 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import msgspec
 import tvm
 from tvm import s_tir
 
 from harl.core import units
-from harl.core.hardware import Hardware
 from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.driver.task import Task
 from harl.graph.catalogue import Subgraph
 from harl.graph.program import Program
+from harl.kernels.rewrites import winograd_sizes
 from harl.measure.arguments import arguments_of
 from harl.measure.check import Argument
 from harl.measure.settings import TIMEOUTS
 from harl.measure.ways import time_ways
-from harl.search_policies.sketches.cpu.generated.sketch import CpuSketch, cpu_sketches
+from harl.search_policies.sketches.cpu.plans.stored import first_choice, plan_of
+from harl.search_policies.sketches.settings import QUICK
 from harl.store.entries import ChoiceEntry, Share
 from harl.tir import traces
 from harl.tir.blocks import blocks_of
@@ -34,13 +34,6 @@ class Applied:
     shares: list[Share]
     warnings: list[str]
     has_winograd: bool
-
-
-class _Form(msgspec.Struct):
-    """The part of a generated kernel's description that tells whether it uses Winograd."""
-
-    windows: int = 0
-    """The number of window axes that are transformed."""
 
 
 def apply_best(
@@ -71,9 +64,9 @@ def apply_best(
     scheduled |= _untimed(run, waiting, build_each=build_each)
     winograd = [i for i, each in scheduled.items() if counts[i] and _is_winograd(each)]
     for index in winograd if direct else ():
-        del scheduled[index]
         measured.discard(index)
-        scheduled |= _untimed(run, {index: _direct(run, tasks[index])}, build_each=build_each)
+        mod, effort = tasks[index].operator.mod, replace(QUICK, winograds=0)
+        scheduled[index] = first_choice(mod, run.device.hardware, effort)
 
     work = [count * size for count, size in zip(counts, sizes, strict=True)]
     heavy, warnings = {i for i in used if work[i] > DRIVER.heavy_share * sum(work)}, []
@@ -103,17 +96,8 @@ def iterations_of(subgraph: Subgraph) -> int:
 
 
 def _is_winograd(schedule: s_tir.Schedule) -> bool:
-    form = traces.description(traces.to_json(schedule.trace), _Form)
-    return form is not None and form.windows > 0
-
-
-def _direct(run: Run, task: Task) -> Task:
-    """The same task, with only the sketches that don't use Winograd's algorithm."""
-
-    def sketches(mod: tvm.IRModule, _: tvm.target.Target, hardware: Hardware) -> list[CpuSketch]:
-        return [each for each in cpu_sketches(mod, hardware, 0) if not each.problem.windows]
-
-    return Task(run, task.operator, task.arguments, [sketches], required=False)
+    plan = plan_of(traces.to_json(schedule.trace))
+    return plan is not None and bool(winograd_sizes(plan.rewrites))
 
 
 def _algorithm_latencies_s(

@@ -8,6 +8,7 @@ import tvm_ffi
 
 from harl.core.errors import HarlError
 from harl.core.limits import Limits
+from harl.core.trial import is_outdated
 from harl.driver.run import Run
 from harl.driver.task import Task
 from harl.measure.reference import UntunableError
@@ -58,9 +59,9 @@ class CachedWinners:
             self._disable(error)
 
     def _adopt(self, task: Task, winner: Winner) -> None:
-        """An operator's or an imported winner is rebuilt from its decisions, and checked."""
+        """An operator's, an imported or an outdated winner is rebuilt from its decisions, and checked."""
         self._found.append(winner)
-        if not winner.imported and not task.required:
+        if not (winner.imported or task.required or is_outdated(winner.trace)):
             self._record(task, winner, winner.effort)
         elif self._run.device.at_hand:
             try:

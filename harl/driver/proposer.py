@@ -15,6 +15,7 @@ from harl.driver.task_log import TaskLog
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule import spaces
 from harl.search_policies.meta_schedule.search import TraceSearch
+from harl.search_policies.sketches.cpu.plans.sketch import missing_sketches
 
 Candidate = Proposal[s_tir.Schedule]
 
@@ -32,6 +33,7 @@ class Proposer:
         """Proposals that are to be measured before any new ones."""
         self.first_guess: tuple[str, TraceJson] | None = None
         """The sketch and the trace of a similar computation's winner, which is tried first."""
+        self._expected = list[TraceJson]()
         if any(each.stock_share is None for each in history.similar):
             self._include_stock_sketches()
 
@@ -40,6 +42,10 @@ class Proposer:
         device, history = self._run.device, self._history
         while self._search is None:
             sketches = self._finders.popleft()(self._mod, device.target, device.hardware)
+            sketches = [
+                *sketches,
+                *missing_sketches(self._mod, device.hardware, sketches, self._known),
+            ]
             if sketches or not self._finders:
                 learners = self._run.learners
                 self._search = TraceSearch(sketches, device.hardware, learners, self.cap.admits)
@@ -47,9 +53,16 @@ class Proposer:
                 self._search.exclude(trial.program for trial in history.conclusive_trials())
         return self._search
 
+    @property
+    def _known(self) -> list[TraceJson]:
+        """Stored kernels whose sketches are searched, whichever the finders give."""
+        others = [] if self._history.trials else self._history.similar[:1]
+        records = [x for each in (self._history, *others) if (x := each.ranking.incumbent)]
+        return [*self._expected, *(self._history.current(each.trace) for each in records)]
+
     def next_batch(self, size: int, share_done: float, *, pending: bool) -> list[Candidate]:
         """Take proposals off the queue, after filling it up to `size`."""
-        if self.first_guess and (proposal := self.search().transferred(*self.first_guess)):
+        if self.first_guess and (proposal := self.transferred(*self.first_guess)):
             self.queue.append(proposal)
         self.first_guess = None
         if len(self.queue) < size:
@@ -68,14 +81,19 @@ class Proposer:
             self._search = None
         return proposals
 
+    def first_choice(self, *, pending: bool) -> list[Candidate]:
+        """The prior's best schedule. With no trial to learn from, a walk would add nothing."""
+        return self.search().propose_best() or self.propose(1, 0.0, pending=pending)
+
     def observe(self, labelled: Sequence[tuple[Candidate, float | None]]) -> None:
         if self._search is not None:
             self._search.observe(labelled)
 
     def transferred(self, sketch: str, trace: TraceJson) -> Candidate | None:
         """Apply the decisions of another run's trace to this task's sketch of the same name."""
-        if generated_text(trace) is None:
+        if generated_text(trace := self._history.current(trace)) is None:
             self._include_stock_sketches()
+        self._expected.append(trace)
         return self.search().transferred(sketch, trace)
 
     @cached_property
@@ -92,7 +110,7 @@ class Proposer:
         for other in [] if self._history.trials else self._history.similar:
             best = other.ranking.incumbent
             if best and (trial := other.trials.get(best.id)):
-                proposal = self.search().transferred(trial.sketch or "", trial.trace)
+                proposal = self.transferred(trial.sketch or "", trial.trace)
                 self.queue[:0] = [proposal] if proposal else []
                 return best.latency_s if proposal else math.inf
         return math.inf

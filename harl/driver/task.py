@@ -103,7 +103,7 @@ class Task:
         """With no trial to spend, take the cost model's best choice that passes the check."""
         for _ in range(DRIVER.build_attempts):
             with self._run.budget.phase("search"):
-                proposals = self.proposer.propose(1, 0.0, pending=self._has_pending)
+                proposals = self.proposer.first_choice(pending=self._has_pending)
             if proposals and (trial := self.checked_trial(proposals[0])):
                 self.history.record(convert(asdict(trial), PredictionEntry))
             elif proposals:  # Reporting the failure steers the next attempt to another sketch.
@@ -177,7 +177,7 @@ class Task:
         queue = self.proposer.queue
         queue[:another] = [proposal for proposal, _ in self._measuring.values()]
         self._measuring.clear()
-        queue += [] if queue else self.proposer.propose(1, 0.0, pending=self._has_pending)
+        queue += [] if queue else self.proposer.first_choice(pending=self._has_pending)
         return queue[0].candidate if queue else None
 
     def checked_trial(self, proposal: Candidate) -> TrialEntry | None:

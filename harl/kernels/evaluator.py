@@ -178,7 +178,11 @@ class _Scope:
     def place(self, stage: Stage) -> None:
         for buffer, value in zip(stage.outputs, stage.values, strict=True):
             inside, *places = stage.element(buffer).args
-            parts = self.sound(inside), self.sound(select(inside, value, 0)), *map(self.sound, places)
+            parts = (
+                self.sound(inside),
+                self.sound(select(inside, value, 0)),
+                *map(self.sound, places),
+            )
             kept, values, *at = (np.broadcast_to(each, self.shape) for each in parts)
             self.array(buffer)[tuple(each[kept] for each in at)] = values[kept]
 

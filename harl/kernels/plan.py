@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harl.core.sketch import Ints
+from harl.core.sketch import Ints, ceil_div
 from harl.kernels.expr import Reduction
 from harl.kernels.program import Program
 from harl.kernels.regions import Region
-from harl.kernels.structure import Group, Member, Structure
+from harl.kernels.structure import Group, Member, Structure, is_unrolled
 from harl.kernels.work import mean_extents, scatter_of
 
 MOST_ROWS, MOST_VECTORS, MOST_UNROLL = 16, 8, 32
@@ -207,18 +207,14 @@ class Knobs:
 def _knobs_of(program: Program, group: Group, cores: int) -> Iterator[tuple[Slot, list[int]]]:
     """Those of a group that have more than one value, with their values in ascending order."""
     every = [(group.last, each) for each in _group_knobs(program, group, cores)]
-    for member in (each for each in group.members if not each.is_pack):
-        every += [(member, each) for each in _member_knobs(program, member)]
-        if any(each.value.name not in group.scratch for each in member.streams):
-            every += [(member, (Knob.PREFETCH, 0, [0, 1])), (member, (Knob.AHEAD, 0, [0, 8, 24]))]
+    for member, streams in zip(group.members, group.streams, strict=True):
+        if not member.is_pack and not is_unrolled(member.stage):
+            every += [(member, each) for each in _member_knobs(program, member)]
+        every += [(member, (Knob.PREFETCH, 0, [0, 1]))] * bool(streams)
+        every += [(member, (Knob.AHEAD, 0, [0, 8, 24]))] * any(not x.copier for x in streams)
     for member, (knob, number, values) in every:
         if len(set(values)) > 1:
             yield Slot(member.stage.name, knob, number), sorted(set(values))
-
-
-def ceil_div(a: Ints | int, b: Ints | int) -> Ints:
-    quotient: Ints = -np.floor_divide(-a, b)
-    return quotient
 
 
 def stays_aligned(member: Member) -> bool:

@@ -7,22 +7,25 @@ a scratch buffer. A packed operand is such a stage too: a copy, laid out as its 
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import msgspec
 
 from harl.core.dtypes import bits
 from harl.kernels.borders import Interior
-from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes
+from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes, substituted
 from harl.kernels.program import Fold, Program, Stage, loads_in
 from harl.kernels.regions import Region, regions, whole_axes
 from harl.kernels.work import outermost, panel_of, panels_of, scatter_of, table_axes, with_loops
 
 MOST_MEMBERS = 16
 """Of a group. It keeps the time to plan a program linear in its stages."""
+_LARGE_TABLE = 8
 Layout = tuple[int, ...]
 """A buffer's dimensions in the order of memory, outermost first."""
 
@@ -69,19 +72,21 @@ class Member:
         return vector is not None and self.stage.axes[vector] in panels_of(self.stage)
 
     @cached_property
-    def streams(self) -> list[Expr]:
-        """The vector loads of its reductions that all rows share, such as a product's weights."""
+    def shared_loads(self) -> list[Expr]:
+        """The vector loads of its reductions that several rows share, such as a product's weights."""
         if self.style.vector is None or not self.reductions[0]:
             return []
         axes, first = self.stage.axes, self.reductions[0][0]
+        if not first.axes or first.extents[0].op == "select":
+            return []
         row = None if self.style.row is None else axes[self.style.row]
         loads = (x for x, loops in with_loops(self.interior.values) if len(loops) == 1)
         return [
             x
             for x in loads
             if x.op == "load"
-            and x.free >= {axes[self.style.vector], *first.axes}
-            and x.free <= {*axes, *first.axes} - {row}
+            and {axes[self.style.vector], *first.axes} <= x.free <= {*axes, *first.axes} - {row}
+            and (row is not None or panel_of(x))
             and not loads_in(x.args)
         ]
 
@@ -100,6 +105,15 @@ class Member:
         return sorted(range(len(stage.axes)), key=rank)
 
 
+class Stream(NamedTuple):
+    """Loads from outside a group, which a member's reductions can prefetch."""
+
+    loads: tuple[Expr, ...]
+    """At the member's axes and steps. Their indices differ by constants."""
+    copier: str | None
+    """The stage that makes them, if the member reads only what that has computed from them."""
+
+
 @dataclass(frozen=True)
 class Group:
     members: tuple[Member, ...]
@@ -112,6 +126,26 @@ class Group:
     def scratch(self) -> set[str]:
         """The names of the buffers that only this group uses."""
         return {x.name for each in self.members[:-1] for x in each.stage.outputs}
+
+    @cached_property
+    def streams(self) -> list[list[Stream]]:
+        """Of each member."""
+        writers = {x.name: each.stage for each in self.members[:-1] for x in each.stage.outputs}
+
+        def stream(node: Expr) -> Stream | None:
+            if (writer := writers.get(node.value.name)) is None:
+                return Stream((node,), None)
+            sources = [load(x.value, x.args[1:]) for x in writer.loads]
+            if not sources or sources[0].value.name in writers or outermost(writer.values):
+                return None
+            pairs = (zip(x.args[1:], sources[0].args[1:], strict=False) for x in sources)
+            is_window = all((a - b).op == "const" for each in pairs for a, b in each)
+            if not is_window or len({x.value for x in sources}) > 1 or loads_in(sources[0].args):
+                return None
+            places = dict(zip(writer.axes, node.args[1:], strict=True))
+            return Stream(tuple(substituted(sources, places)), writer.name)
+
+        return [list(filter(None, map(stream, each.shared_loads))) for each in self.members]
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -211,9 +245,14 @@ def vector_axes(stage: Stage) -> list[int]:
     return [number for number, each in enumerate(stage.axes) if each not in fixed]
 
 
+def is_unrolled(stage: Stage) -> bool:
+    """Whether its table is a whole register tile already."""
+    return math.prod(each.extent.value for each in table_axes(stage)) >= _LARGE_TABLE
+
+
 def row_axes(stage: Stage) -> list[int]:
     """The rows of a scan's tile take their values from one another, not from memory."""
-    scatter, fixed = scatter_of(stage), set(table_axes(stage))
+    scatter, fixed = scatter_of(stage), set(stage.axes if is_unrolled(stage) else table_axes(stage))
     if scatter:
         fixed = {*scatter.places, *(x for part in scatter.reduction.extents for x in part.free)}
     elif stage.scan is not None:

@@ -18,6 +18,8 @@ _INSTRUCTIONS |= {"tanh": 20, "erf": 22, "log": 18, "round": 4, "popcount": 4, "
 _INSTRUCTIONS |= {"share": 11, "dot_uint8": 1, "dot_int8": 1, "word": 8}
 _RARE_FUNCTION, _LIBRARY_CALL, _INTEGER_DIVISION = 80, 300, 6
 _LOADED_EXTENT = 16
+_TAKEN = 0.92
+"""Of spare steps. A causal mask leaves about half, and most other masks nearly all."""
 _LONGEST_TABLE, _LARGEST_TABLE = 8, 216
 
 
@@ -64,7 +66,8 @@ def mean_extents(program: Program, node: Expr) -> list[float]:
 
     def mean(extent: Expr) -> float:
         if extent.op == "spare":
-            return mean(extent.args[1])
+            most = program.typical(extent.args[1])
+            return most * _TAKEN if most > 1 else 1
         if extent.free <= program.sizes.keys() and not loads_in([extent]):
             return program.typical(extent)
         if extent.op == "select":  # A fallback, which ordinary data don't need.

@@ -9,11 +9,11 @@ import tvm
 from tvm.script import tirx
 
 from harl.core.hardware import Hardware
+from harl.kernels.rewrites import rewritten, winograd
 from harl.measure.arguments import arguments_of
 from harl.measure.check import Role
 from harl.search_policies.sketches.contraction import contraction_of
-from harl.search_policies.sketches.cpu.generated.knobs import fewest_products
-from harl.search_policies.sketches.cpu.generated.sketch import cpu_sketches
+from harl.search_policies.sketches.cpu.plans.stored import read
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import blocks_of
 from harl.tir.variables import is_varying
@@ -83,8 +83,9 @@ def roofline_kernels(mod: tvm.IRModule, hardware: Hardware) -> list[tvm.IRModule
         for i, (argument, size) in enumerate(zip(arguments, sizes, strict=True))
     ]
     products = sum(block.iterations for block in blocks_of(mod) if contraction_of(block))
-    problems = [each.problem for each in cpu_sketches(mod, hardware, 0)]
-    products = int(products * min(map(fewest_products, problems), default=1))
+    if not isinstance(program := read(mod), str):
+        plain = rewritten(program, (), cores, hardware.vector_bytes)
+        products = int(products * winograd.fewest_products(plain))
     multiply_add = "sums[chain, lane] = sums[chain, lane] * T.float32(0.75) + T.float32(1)"
     kernels = [kernel(RULES.sums, moves)]
     return kernels + [kernel(hardware.registers // 2, [(products, multiply_add)])] * bool(products)

@@ -14,12 +14,12 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from harl.core.attention import ATTENTION_KEY
 from harl.core.dtypes import extremes, is_float, is_integer, is_narrow, numpy_dtype
 from harl.measure.check import Argument, Precision, Role
 from harl.measure.settings import CHECK
 from harl.search_policies.describe.slopes import evaluate
 from harl.sizes.ranges import Sizes
+from harl.tir.attention import ATTENTION_KEY
 from harl.tir.blocks import DIVISIONS, Block, blocks_of, find, identity, uses
 from harl.tir.hazards import COMPARISONS, Arithmetic, branches_of, is_plain_product
 from harl.tir.seals import Expr, type_of

@@ -101,7 +101,8 @@ def _table(table: Table) -> str:
 def _schedule(task: TaskView, printer: Worker[Printer], *, opened: bool) -> str:
     trace = best.trace if (best := task.history.ranking.incumbent) else []
     try:
-        program, steps = printer.call(REPORT.code_timeout_s, Printer.code, task.module or "", trace)
+        stored = task.module or "", trace, task.history.task.target
+        program, steps = printer.call(REPORT.code_timeout_s, Printer.code, *stored)
         body = f"<pre>{escape(program)}</pre><details><summary>The steps that make it</summary>"
         body += f"<pre>{escape(steps)}</pre></details>"
     except WorkerError as error:

@@ -57,7 +57,7 @@ class OperatorSweep:
         import tvm
 
         from harl.runtime.threads import claim_threads
-        from harl.search_policies.sketches.generated import replay
+        from harl.store.translations import replay
         from harl.tir.operator import flops_at
         from harl.tir.variables import Variables
 
@@ -76,7 +76,7 @@ class OperatorSweep:
             own: list[Sizes] = [sizes for sizes in points if holds(cell, sizes)]
             if not own:
                 continue
-            kernel = tvm.tirx.build(replay(mod, trace).mod, target=target).main
+            kernel = tvm.tirx.build(replay(mod, trace, target).mod, target=target).main
             found += [compared(named, mod, kernel, sizes, threads, 1) for sizes in own]
             flops += [flops_at(mod["main"], sizes) for sizes in own]
         order = sorted(range(len(found)), key=lambda n: math.prod(found[n].sizes.values()))

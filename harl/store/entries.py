@@ -96,6 +96,10 @@ class CachedEntry(ScheduleEntry, kw_only=True):
     effort: Effort
 
 
+class TranslationEntry(ScheduleEntry, kw_only=True):
+    source: str
+
+
 class DefaultEntry(ScheduleEntry, kw_only=True):
     reordered: bool = False
 

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from harl.core.goal import Goal
 from harl.core.ranking import Ranking, Record
-from harl.core.trial import Failure, Origin, TraceJson, Trial, generated_text, recorded_latency_s
+from harl.core.trial import (
+    Failure,
+    Origin,
+    TraceJson,
+    Trial,
+    generated_text,
+    is_outdated,
+    recorded_latency_s,
+)
 from harl.store.entries import (
     CachedEntry,
     DefaultEntry,
@@ -19,6 +27,7 @@ from harl.store.entries import (
     ScheduleEntry,
     StockEntry,
     TaskEntry,
+    TranslationEntry,
     TrialEntry,
     WinnerEntry,
 )
@@ -54,6 +63,12 @@ class History:
                 self.ranking.add(record_of(entry))
             case CachedEntry():
                 self.cached = entry
+                self.ranking.add(record_of(entry))
+            case TranslationEntry():
+                outdated = (e for e in self.entries.of(ScheduleEntry) if is_outdated(e.trace))
+                for each in (e.id for e in outdated if e.task == entry.task):
+                    self._rejected.add(each)
+                    self.ranking.reject(each)
                 self.ranking.add(record_of(entry))
             case DefaultEntry():
                 self.default = entry
@@ -109,6 +124,8 @@ class History:
                 return f"the cost model's first choice, in sketch {sketch}"
             case CachedEntry(sketch=sketch):
                 return f"the tuning cache, in sketch {sketch}"
+            case TranslationEntry(source=source):
+                return f"a translation of an earlier release's {self.origin(source)}"
             case DefaultEntry():
                 return "the default schedule"
         return "a record of stock TVM's"

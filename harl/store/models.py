@@ -10,11 +10,11 @@ import numpy as np
 
 from harl.core.errors import HarlError, brief
 from harl.core.files import replacing, typed_path
-from harl.cost_models.features import WIDTH
+from harl.cost_models.features import STAGES_WIDTH, WIDTH
 from harl.search_policies.engine.learners import Learners, Saved, pretrained
 
 FILE_NAME = "model.npz"
-VERSION = 2
+VERSION = 3
 _AGENT = "agent."
 _DAMAGE = (
     OSError,
@@ -66,6 +66,7 @@ def load(source: object, device: str) -> Saved | None:
             agent = {n.removeprefix(_AGENT): stored[n] for n in stored if n.startswith(_AGENT)}
             saved = Saved(agent, stored["trees"].tobytes())
         saved = _widened(saved) if version == 1 else saved
+        saved = _for_plans(saved) if version == 2 and device == "llvm" else saved
         Learners(0, saved)  # It raises if the weights or the trees have the wrong shape.
     except _DAMAGE as error:
         raise HarlError(f"{path} is damaged, or is not HARL's ({brief(error)}).") from None
@@ -85,3 +86,24 @@ def _widened(saved: Saved) -> Saved:
         model["learner"]["learner_model_param"]["num_feature"] = str(WIDTH)
         trees = json.dumps(model).encode()
     return Saved(agent, trees)
+
+
+def _for_plans(saved: Saved) -> Saved:
+    """In version 2, a CPU's later features described the kernels of other writers.
+
+    Each split on one now goes as it did for a trace, where that feature is zero. So the trees say
+    of traces what they said before, and mislead about no plan.
+    """
+    import xgboost
+
+    if not saved.trees:
+        return saved
+    model = json.loads(xgboost.Booster(model_file=bytearray(saved.trees)).save_raw("json"))
+    for tree in model["learner"]["gradient_booster"]["model"]["trees"]:
+        limits = tree["split_conditions"]
+        for node, (feature, left) in enumerate(
+            zip(tree["split_indices"], tree["left_children"], strict=True)
+        ):
+            if left >= 0 and feature >= STAGES_WIDTH:
+                limits[node] = 1e30 if limits[node] > 0 else -1e30
+    return Saved(saved.agent, json.dumps(model).encode())

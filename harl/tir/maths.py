@@ -30,10 +30,6 @@ def with_vector_maths(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
-def exp_up_to_one(difference: Expr) -> Expr:
-    return _Lets().converted(maths.exp_up_to_one, difference)
-
-
 def _is_emulated(func: tirx.PrimFunc) -> bool:
     """TVM's emulation of these types passes over the value of a `Let`, and miscompiles it."""
     loaded = {str(load.ty.dtype) for load in find(func.body, tvm.ir.TensorLoad)}

@@ -82,10 +82,24 @@ def generated(kernel: tvm.IRModule, stored: msgspec.Struct) -> s_tir.Schedule:
     return schedule
 
 
+def describing(stored: msgspec.Struct) -> TraceJson:
+    """The trace that `generated` would make, without the kernel."""
+    text = f'"{msgspec.json.encode(stored).decode()}"'
+    steps = (
+        ["GetSBlock", [], ["root", "main"], ["b0"]],
+        ["Annotate", ["b0", text], [GENERATED_KEY], []],
+    )
+    return [list(steps), []]
+
+
 def description(trace: TraceJson, kind: type[Description]) -> Description | None:
     """What `generated` has put in a trace. None if it holds no description of that kind."""
+    return decoded(generated_text(trace) or "", kind)
+
+
+def decoded(text: str, kind: type[Description]) -> Description | None:
     try:
-        return msgspec.json.decode(generated_text(trace) or "", type=kind)
+        return msgspec.json.decode(text, type=kind)
     except msgspec.DecodeError:
         return None
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harl.core.blocking import Knob
 from harl.core.sketch import Floats, Head, Ints, Kind, Mask, Sketch
 from harl.search_policies.engine.space import Space
 
 _ROLES = len(Head) + 10
 _STATE = slice(_ROLES, _ROLES + 3)
-SLOT_WIDTH = _STATE.stop + len(Knob)
+_KNOBS = 18
+SLOT_WIDTH = _STATE.stop + _KNOBS
 """A slot's role, its state, and which of a generated kernel's knobs it is."""
 
 
@@ -45,12 +45,15 @@ class Observer:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._roles = _roles(space.sketch)
+        kinds = {each.slot: each.kind for each in space.sketch.choices if each.kind is not None}
+        self._kinds = np.eye(space.sketch.width, _KNOBS)
+        self._kinds[list(kinds)] = np.eye(_KNOBS)[list(kinds.values())]
 
     def __call__(self, rows: Ints, features: Floats, legal: Mask) -> Observation:
         slots = np.zeros((*rows.shape, SLOT_WIDTH), np.float32)
         slots[..., :_ROLES] = self._roles
         if self._space.sketch.problem is not None:
-            slots[..., _STATE.stop :] = np.eye(rows.shape[-1], len(Knob))
+            slots[..., _STATE.stop :] = self._kinds
         state = slots[..., _STATE]
         state[..., 0] = np.log2(np.maximum(rows, 1)) / 4
         state[..., 1] = np.log2(self._space.smallest_primes(rows)) / 2

@@ -98,6 +98,15 @@ class Search(Generic[Candidate]):
                     self._fill(batch, index, len(batch) + wanted)
         return batch
 
+    def propose_best(self) -> list[Proposal[Candidate]]:
+        """The best of the shortlists as they stand, or none if the host refuses that sketch's."""
+        batch: list[Proposal[Candidate]] = []
+        scores = [arm.scores.max(initial=-np.inf) for arm in self._arms]
+        with self._learners.alone():
+            if scores and not self._programs:
+                self._fill(batch, int(np.argmax(scores)), 1)
+        return batch
+
     def propose_this(self, point: Point) -> Proposal[Candidate] | None:
         """None if the host refuses it, or if it has been proposed before."""
         realised = self.sketches[point.sketch].realise(point.decisions)

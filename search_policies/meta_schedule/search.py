@@ -9,6 +9,7 @@ from harl.core.trial import TraceJson
 from harl.search_policies.engine.search import Point, Proposal, Search
 from harl.search_policies.meta_schedule.sketch import TraceSketch, split_parallel
 from harl.search_policies.meta_schedule.spaces import AnySketch
+from harl.search_policies.sketches.cpu.plans.stored import plan_of
 from harl.tir.traces import is_well_formed
 
 
@@ -21,12 +22,17 @@ class TraceSearch(Search[s_tir.Schedule]):
         return [] if stock.all() else self.propose(1, among=stock)
 
     def transferred(self, name: str, trace: TraceJson) -> Proposal[s_tir.Schedule] | None:
-        """A schedule of this or a like task, by the same decisions in a sketch of that name."""
+        """A schedule of this or a similar task, by the same decisions in a sketch of that name.
+
+        A plan says its own sketch.
+        """
         if not is_well_formed(trace):
             return None
         parts, names = split_parallel(trace), [each.description.name for each in self.sketches]
         alike = [
-            n for n, own in enumerate(names) if own.partition(":")[2] == name.partition(":")[2]
+            n
+            for n, own in enumerate(names)
+            if own.partition(":")[2] == name.partition(":")[2] or plan_of(trace)
         ]
         for index in sorted(alike, key=lambda n: names[n] != name):
             if (decisions := self.sketches[index].decisions_like(trace, parts[1])) is not None:

@@ -6,20 +6,16 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from harl.core.attention import ATTENTION_KEY
 from harl.core.gpu import capability
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
-from harl.search_policies.sketches.cpu.plans.sketch import (
-    REGION_KEY,
-    plan_sketches,
-    why_not_planned,
-)
+from harl.search_policies.sketches.cpu.plans.stored import why_not_planned
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
 from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
-from harl.search_policies.sketches.settings import RULES
+from harl.search_policies.sketches.settings import QUICK, RULES
+from harl.tir.attention import ATTENTION_KEY
 from harl.tir.blocks import blocks_of
 from harl.tir.intrinsics import import_intrinsics
 from harl.tir.traces import ignoring_schedule_errors, mark_unscheduled
@@ -49,7 +45,7 @@ def sketches_for(
     """Those that `harl.tune` searches. A rule of TVM's that raises costs only its own sketches."""
     # A trace tiles only fixed extents, and would hold all of attention's scores.
     if is_varying(mod["main"]) or ATTENTION_KEY in mod["main"].attrs:
-        return _with_generated([], mod, hardware)
+        return [*generated_sketches(mod, hardware, 0)]
     sketches: list[TraceSketch] = []
     seen: set[str] = set()
     is_planned = hardware.gpu is None and why_not_planned(mod) is None
@@ -64,24 +60,14 @@ def sketches_for(
             sketches += sketches_of(context, new, hardware, len(sketches))
     ours = added_spaces(mod, target, hardware)
     sketches += sketches_of(contexts[0], ours, hardware, len(sketches))
-    return _with_generated(sketches, mod, hardware)
-
-
-def _with_generated(
-    traces: Sequence[TraceSketch], mod: tvm.IRModule, hardware: Hardware
-) -> list[AnySketch]:
-    sketches = [*traces, *generated_sketches(mod, hardware, len(traces))]
-    is_planned = hardware.gpu is None and ATTENTION_KEY not in mod["main"].attrs
-    return [*sketches, *(plan_sketches(mod, hardware, len(sketches)) if is_planned else ())]
+    return [*sketches, *generated_sketches(mod, hardware, len(sketches))]
 
 
 def our_sketches(
     mod: tvm.IRModule, target: tvm.target.Target, hardware: Hardware
 ) -> Sequence[AnySketch]:
     """A network's subgraphs start with these alone. The others take longer to describe."""
-    if REGION_KEY in mod["main"].attrs and (plans := plan_sketches(mod, hardware, 0)):
-        return plans
-    return generated_sketches(mod, hardware, 0) or all_our_sketches(mod, target, hardware)
+    return generated_sketches(mod, hardware, 0, QUICK) or all_our_sketches(mod, target, hardware)
 
 
 def all_our_sketches(
@@ -89,7 +75,7 @@ def all_our_sketches(
 ) -> list[AnySketch]:
     spaces = added_spaces(mod, target, hardware)
     traces = sketches_of(stock_contexts(mod, target)[0], spaces, hardware) if spaces else []
-    return [*traces, *generated_sketches(mod, hardware, len(traces))]
+    return [*traces, *generated_sketches(mod, hardware, len(traces), QUICK)]
 
 
 def added_spaces(

@@ -7,44 +7,28 @@ from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.core.trial import TraceJson, generated_text
-from harl.search_policies.sketches.cpu.attention import (
-    AttentionSketch,
-    attention_kernel,
-    attention_sketches,
-)
-from harl.search_policies.sketches.cpu.generated.sketch import CpuSketch, cpu_kernel, cpu_sketches
-from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch, plan_kernel
-from harl.search_policies.sketches.cpu.stagewise import (
-    StagewiseSketch,
-    stagewise_kernel,
-    stagewise_sketches,
-)
+from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch, plan_sketches
+from harl.search_policies.sketches.cpu.plans.stored import plan_kernel
 from harl.search_policies.sketches.gpu.sketch import GpuSketch, gpu_kernel, gpu_sketches
+from harl.search_policies.sketches.settings import THOROUGH, Effort
 from harl.tir import traces
-from harl.tir.variables import is_varying
 
-GeneratedSketch = PlanSketch | CpuSketch | StagewiseSketch | AttentionSketch | GpuSketch
+GeneratedSketch = PlanSketch | GpuSketch
 
 
 def generated_sketches(
-    mod: tvm.IRModule, hardware: Hardware, first: int
+    mod: tvm.IRModule, hardware: Hardware, first: int, effort: Effort = THOROUGH
 ) -> Sequence[GeneratedSketch]:
     """Numbered from `first`."""
     if hardware.gpu is not None:
         return gpu_sketches(mod, hardware.gpu, first)
-    if attention := attention_sketches(mod, hardware, first):
-        return attention
-    products = cpu_sketches(mod, hardware, first)
-    if products or not is_varying(mod["main"]):
-        return products
-    return stagewise_sketches(mod, hardware, first)
+    return plan_sketches(mod, hardware, first, effort)
 
 
 def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
-    """The schedule that any stored trace makes."""
+    """The schedule that a stored trace makes. An outdated one must be translated first."""
     if generated_text(trace) is None:
         return traces.replay(mod, trace)
-    for written in (plan_kernel, cpu_kernel, stagewise_kernel, attention_kernel, gpu_kernel):
-        if schedule := written(mod, trace):
-            return schedule
+    if schedule := plan_kernel(mod, trace) or gpu_kernel(mod, trace):
+        return schedule
     raise traces.TraceError("Its trace describes no kernel that this HARL can write.")

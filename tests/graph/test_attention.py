@@ -10,13 +10,13 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 from harl.build.workspace import workspace_bytes
-from harl.core.attention import ATTENTION_KEY
 from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.measure.arguments import arguments_of
 from harl.search_policies.engine.space import Space
 from harl.search_policies.sketches.generated import generated_sketches, replay
 from harl.targets.hardware import hardware_of
+from harl.tir.attention import ATTENTION_KEY
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
 from tests.helpers import this_machine

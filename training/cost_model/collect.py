@@ -28,6 +28,13 @@ from harl.search_policies.engine.search import Point, Proposal
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.sketch import TraceSketch
+from harl.search_policies.meta_schedule.spaces import (
+    AnySketch,
+    added_spaces,
+    sketches_of,
+    stock_contexts,
+)
+from harl.search_policies.sketches.generated import generated_sketches
 from harl.targets.cpu import expanded
 from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
@@ -35,10 +42,10 @@ from harl.tir.traces import to_json
 from training.cost_model import timings
 from training.cost_model.programs import Program, program
 
-STOCK, PROPOSED, VARIED = 6, 16, 20
-"""For each program: the model's choices among stock traces; then, twice, its choices among all,
-and schedules that differ from those in a few knobs."""
-BUILD_S = 1.5
+STOCK, PROPOSED, VARIED = 3, 6, 7
+"""For each program: the model's choices among stock traces; then, twice, its choices among the
+generated kernels, and schedules that differ from those in a few knobs."""
+BUILD_S = 2.5
 
 
 @click.command()
@@ -77,7 +84,6 @@ def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> ti
     hardware = replace(device.hardware, cache_bytes=cpu((), 1, local=True).cache_bytes)
     timed = timings.Timed(found.name, tvm.ir.save_json(found.mod), device.config, hardware, [])
     patience_s = BUILD_S if device.gpu is None else math.inf
-    timed.with_stock = seed % 3 == 0
     with contextlib.closing(Measuring(pool, device, found.mod, found.weights or ())) as measurer:
 
         def measure(proposals: Sequence[Proposal[s_tir.Schedule]]) -> None:
@@ -95,10 +101,17 @@ def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> ti
                 elif not outcome.transient:
                     click.echo(f"{batch[key].program} failed: {outcome.reason[:200]}", err=True)
 
-        sketches = timed.sketches()
+        sketches = list[AnySketch](generated_sketches(found.mod, hardware, 0))
+        if seed % 5 == 0 or not sketches:
+            spaces = added_spaces(found.mod, device.target, hardware)
+            context = stock_contexts(found.mod, device.target)[0]
+            sketches += sketches_of(context, spaces, hardware, len(sketches))
         search = TraceSearch(sketches, hardware, learners := Learners(seed))
         stock = np.array([isinstance(each, TraceSketch) for each in sketches])
         batch = search.propose(STOCK, among=stock)
+        for number, sketch in enumerate(sketches):
+            starts = (Point(number, np.array(each)) for each in sketch.description.starts)
+            batch += filter(None, map(search.propose_this, starts))
         for _ in range(1 if stock.all() else 2):
             chosen = search.propose(PROPOSED, among=~stock | stock.all())
             for each in (chosen * VARIED)[:VARIED]:

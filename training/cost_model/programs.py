@@ -1,25 +1,35 @@
 """Random programs to time: named operators, and the kernels that layers of networks become."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import tvm
 from torch import nn
+from tvm import te
 
 from harl.core.hardware import Hardware
 from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.tir.operator import operator_of
 
-FLOPS = (4e6, 5e9)
+FLOPS = (4e6, 2.5e9)
 """Of a contraction. A smaller one takes no longer than its call, and a larger is slow to time."""
 GPU_SCALE = 4
 FAMILIES = (
     *("gemm", "conv2d", "layer:conv2d", "dense", "layer:linear", "batch_matmul", "conv1d", "gemm"),
     *("layer:linear", "conv3d", "layer:conv2d", "conv2d_transpose", "conv2d", "gemm", "dense"),
     *("layer:linear", "batch_matmul", "layer:conv2d", "gemm", "conv2d", "depthwise_conv2d", "rows"),
+    *(
+        "layer:attention",
+        "layer:depthwise",
+        "layer:linear",
+        "layer:conv2d",
+        "stencil",
+        "layer:norm",
+    ),
 )
 
 
@@ -40,12 +50,12 @@ def program(number: int, seed: int, hardware: Hardware) -> Program:
             name, model, x = _layer(family, rng)
             subgraphs = lower(model_of(model.eval(), x).graph, hardware).subgraphs
             found = [(operator_of(each.func), tuple(each.weights)) for each in subgraphs]
-            found = [
-                each for each in found if each[1] and FLOPS[0] < each[0].flops / scale < FLOPS[1]
-            ]
-            if found:
-                operator, weights = found[rng.integers(len(found))]
+            operator, weights = max(found, key=lambda each: each[0].flops)
+            least = FLOPS[0] / (40 if family in ("layer:depthwise", "layer:norm") else 1)
+            if least < operator.flops / scale < FLOPS[1]:
                 return Program(name, operator.mod, weights)
+        elif family == "stencil":
+            return _stencil(rng)
         else:
             operator = operator_of(
                 _name(family, rng) + ",dtype=float16" * (scale > 1 and number % 3 == 1)
@@ -88,15 +98,48 @@ def _name(family: str, rng: np.random.Generator) -> str:
     }[family]
 
 
+def _stencil(rng: np.random.Generator) -> Program:
+    """A few filters in a row, each along one axis or along both."""
+    shape = [_size(rng, 200, 1600) for _ in range(2)]
+    image = given = te.placeholder(shape, "float32", "image")
+    for number in range(rng.integers(2, 5)):
+        halos = [[1, 1], [2, 0], [0, 2], [4, 0], [0, 4], [2, 2]][rng.integers(6)]
+        taps = {place: float(rng.random()) for place in np.ndindex(*(n + 1 for n in halos))}
+        shape = [size - halo for size, halo in zip(shape, halos, strict=True)]
+        image = te.compute(shape, _filtering(image, taps), f"stage{number}")
+    return Program(f"stencil:{shape}", operator_of([given, image]).mod)
+
+
+def _filtering(image: te.Tensor, taps: Mapping[tuple[int, ...], float]) -> Callable[..., object]:
+    return lambda y, x: sum(image[y + i, x + j] * weight for (i, j), weight in taps.items())
+
+
+class _Attention(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = (each.transpose(1, 2) for each in (x, x.sin(), x.cos()))
+        return nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous()
+
+
 def _layer(family: str, rng: np.random.Generator) -> tuple[str, nn.Module, torch.Tensor]:
     layer: nn.Module
     if family == "layer:linear":
         x = torch.zeros(_size(rng, 4, 512), _size(rng, 128, 3072))
         layer = nn.Linear(x.shape[1], _size(rng, 128, 3072))
+    elif family == "layer:attention":
+        width, heads = int(rng.choice([32, 48, 64, 128])), int(rng.integers(2, 13))
+        x, layer = torch.zeros(1, _size(rng, 24, 768), heads, width), _Attention()
+    elif family == "layer:norm":
+        x = torch.zeros(_size(rng, 32, 4096), _size(rng, 64, 1536))
+        layer = [nn.LayerNorm, nn.RMSNorm][rng.integers(2)](x.shape[1])
     else:
-        side, window = int(rng.choice([7, 10, 14, 20, 28, 40, 56])), int(rng.choice([1, 3]))
-        x = torch.zeros(1, _size(rng, 16, 1024), side, side)
-        stride = int(rng.choice([1, 1, 2]))
-        layer = nn.Conv2d(x.shape[1], _size(rng, 16, 1024), window, stride, window // 2)
+        side, window = int(rng.choice([7, 10, 14, 20, 28, 40, 56, 96])), int(rng.choice([1, 3, 3]))
+        channels, filters, groups = _size(rng, 16, 1024), _size(rng, 16, 1024), 1
+        if family == "layer:depthwise":
+            filters, groups, window = channels, channels, int(rng.choice([3, 3, 5, 7]))
+        elif rng.random() < 0.2:
+            groups = int(rng.integers(2, 17))
+            channels = filters = groups * 8 * int(rng.integers(1, 7))
+        x, stride = torch.zeros(1, channels, side, side), int(rng.choice([1, 1, 1, 2]))
+        layer = nn.Conv2d(channels, filters, window, stride, window // 2, groups=groups)
     model = nn.Sequential(layer, [nn.ReLU(), nn.Identity(), nn.GELU()][rng.integers(3)])
     return f"{family}:{tuple(x.shape)} {layer} {model[1]}", model, x

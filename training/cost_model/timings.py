@@ -4,7 +4,7 @@ Like a log, they hold programs and traces, so they outlive today's features.
 """
 
 import lzma
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -14,9 +14,14 @@ import tvm
 from harl.core.files import replacing
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Sketch
-from harl.core.trial import TraceJson
-from harl.search_policies.meta_schedule.spaces import AnySketch, sketches_for
-from harl.search_policies.sketches.generated import generated_sketches
+from harl.core.trial import TraceJson, generated_text
+from harl.search_policies.meta_schedule.spaces import (
+    AnySketch,
+    added_spaces,
+    sketches_of,
+    stock_contexts,
+)
+from harl.search_policies.sketches.cpu.plans.sketch import missing_sketches
 from harl.targets.text import TargetConfig
 
 FOLDER = Path(__file__).with_name("timings")
@@ -29,14 +34,7 @@ class Timed(msgspec.Struct):
     hardware: Hardware
     trials: list[tuple[TraceJson, float]]
     """Each trace with its latency. All were timed in turn with the best."""
-    with_stock: bool = True
-    """Whether stock traces were timed beside the generated kernels."""
-    version: int = 1
-
-    def sketches(self) -> Sequence[AnySketch]:
-        mod, target = tvm.ir.load_json(self.module), tvm.target.Target(self.target)
-        generated = [] if self.with_stock else list(generated_sketches(mod, self.hardware, 0))
-        return generated or sketches_for(mod, target, self.hardware)
+    version: int = 2
 
 
 def read(path: Path) -> Iterator[Timed]:
@@ -52,8 +50,14 @@ def append(path: Path, timed: Timed) -> None:
 
 
 def recovered(timed: Timed) -> Iterator[tuple[Sketch, Ints, Floats]]:
-    """Each of today's sketches that has made trials, with their decisions and latencies."""
-    for sketch in timed.sketches():
+    """Each sketch that has made trials, with their decisions and latencies."""
+    mod, traces = tvm.ir.load_json(timed.module), [trace for trace, _ in timed.trials]
+    sketches: list[AnySketch] = [*missing_sketches(mod, timed.hardware, [], traces)]
+    if not all(map(generated_text, traces)):
+        target = tvm.target.Target(timed.target)
+        spaces = added_spaces(mod, target, timed.hardware)
+        sketches += sketches_of(stock_contexts(mod, target)[0], spaces, timed.hardware)
+    for sketch in sketches:
         found = [(sketch.recover(trace), latency_s) for trace, latency_s in timed.trials]
         if pairs := [each for each in found if each[0] is not None]:
             rows, latencies_s = zip(*pairs, strict=True)

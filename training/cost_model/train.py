@@ -10,12 +10,12 @@ from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
 from benchmarks.turns import table
-from harl.core.blocking import Problem
 from harl.core.sketch import Floats
-from harl.cost_models.cpu.blocked import BlockedFeatures
+from harl.cost_models.cpu.plans import PlanFeatures
 from harl.cost_models.features import Described, Featuriser
 from harl.cost_models.pretrained import TREES
-from harl.cost_models.settings import BLOCKED
+from harl.cost_models.settings import PLAN
+from harl.kernels.plan import Knobs
 from training.cost_model import timings
 
 FOLDS, ROUNDS = 5, 240
@@ -87,12 +87,12 @@ def load() -> list[Task]:
             described, measured, events, stock = [], [], [], list[tuple[float, float]]()
             for sketch, rows, latencies_s in timings.recovered(timed):
                 found = Featuriser(sketch, timed.hardware, pretrained=False)(rows)
-                if not isinstance(sketch.problem, Problem):
+                if not isinstance(sketch.problem, Knobs):
                     stock += zip(latencies_s, np.log(latencies_s) - found.prior, strict=True)
                     continue
                 described.append(found)
                 measured.append(np.log(latencies_s))
-                events.append(BlockedFeatures(sketch.problem, timed.hardware).events(rows).T)
+                events.append(PlanFeatures(sketch.problem, timed.hardware).events(rows).T)
             if described:
                 whole, cpu = Described.join(described), path.name.partition(".jsonl")[0]
                 error = float(np.mean([e for _, e in sorted(stock)[:3]])) if stock else None
@@ -102,8 +102,8 @@ def load() -> list[Task]:
 
 
 def fitted_costs(tasks: Sequence[Task]) -> dict[str, float]:
-    """For `BlockedCosts`. The first, the arithmetic's, is the unit."""
-    start = np.log(list(asdict(BLOCKED).values()))
+    """For `PlanCosts`. The first, the arithmetic's, is the unit."""
+    start = np.log(list(asdict(PLAN).values()))
 
     def errors(change: Floats) -> Floats:
         costs, parts = np.exp(start + np.append(0, change)), []
@@ -114,7 +114,7 @@ def fitted_costs(tasks: Sequence[Task]) -> dict[str, float]:
 
     found = least_squares(errors, np.zeros(len(start) - 1), loss="soft_l1", f_scale=0.15).x
     costs = (float(f"{cost:.2g}") for cost in np.exp(start + np.append(0, found)))
-    return dict(zip(asdict(BLOCKED), costs, strict=True))
+    return dict(zip(asdict(PLAN), costs, strict=True))
 
 
 def fit(tasks: Sequence[Task], level: float = 0.0) -> xgboost.Booster:

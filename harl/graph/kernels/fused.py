@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
-from harl.core.attention import ATTENTION_KEY
 from harl.core.dtypes import bits, computed_as, is_integer
 from harl.graph.kernels import scalars
 from harl.graph.kernels.extents import Extents
@@ -33,10 +32,9 @@ from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
 from harl.search_policies.sketches.code import digits, flat
-from harl.search_policies.sketches.cpu.attention import normalised
-from harl.search_policies.sketches.cpu.plans.sketch import REGION_KEY
 from harl.sizes.symbolic import varies
 from harl.tir import seals
+from harl.tir.attention import ATTENTION_KEY, normalised
 from harl.tir.dot_products import BYTES_KEY, of_words
 
 Index = Sequence[Expr | int]
@@ -71,7 +69,6 @@ class Writer:
             else:
                 self.provide(t, self._stage(t, t.dtype, "result"))
         output = self._buffers[result]
-        self._attributes |= {REGION_KEY: 1} if self._kernel.stages else {}
         func = te.create_prim_func([*arguments, output, *map(self.buffer, self._sizes.carriers)])
         return func.with_attr(self._attributes) if self._attributes else func
 

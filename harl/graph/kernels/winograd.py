@@ -1,8 +1,8 @@
-"""Winograd's 3x3 convolution, F(2, 3) and F(4, 3), as three kernels.
+"""A 3x3 convolution in Winograd's form, with its weights transformed once, as three kernels.
 
-After Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016). The data is cut
-into tiles, each is transformed, and the products for each place in a tile are one matrix product.
-The last kernel also has the image and the weights, to sum an unsafe tile directly.
+The data is cut into tiles, each is transformed, and the products for each place in a tile are one
+matrix product. The last kernel is the end of the generator's rewrite, so it also has the image and
+the weights, to sum an unsafe tile directly.
 """
 
 import functools
@@ -14,7 +14,6 @@ import numpy as np
 import tvm
 from tvm import te, tirx
 
-from harl.core.blocking import Form
 from harl.core.dtypes import Array
 from harl.core.hardware import Hardware
 from harl.graph.kernels.fused import fused
@@ -24,15 +23,18 @@ from harl.graph.ops.primitives import Contract, Pad, Shape, View
 from harl.graph.ops.tensor import Tensor, constant, node, placeholder
 from harl.graph.passes.fusion import Kernel
 from harl.graph.settings import WINOGRAD
-from harl.search_policies.sketches.code import Code, Index, Indices, ceil, flat
-from harl.search_policies.sketches.cpu.generated.product import Product
-from harl.search_policies.sketches.cpu.generated.winograd import Tiles
-from harl.search_policies.sketches.program import program_of
-from harl.tir.winograd import transforms
+from harl.kernels import expr
+from harl.kernels.cpu.emitter import emitted
+from harl.kernels.program import Program
+from harl.kernels.rewrites import rewritten
+from harl.kernels.rewrites.toom_cook import transforms
+from harl.kernels.rewrites.winograd import transformed_by
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, read
+from harl.search_policies.sketches.cpu.plans.structures import first_structure
+from harl.tir.printer import printed
 
 _WINDOWS = View((0,) * 4, tuple(tuple(int(a == b) for b in range(4)) for a in (0, 1, 2, 1, 2, 3)))
-POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
-"""Where each size of tile interpolates, beside infinity. The data's transforms stay whole."""
+_SIZES = 2, 4
 
 
 def tile_for(output: Sequence[int], channels: int, hardware: Hardware) -> int | None:
@@ -45,7 +47,7 @@ def tile_for(output: Sequence[int], channels: int, hardware: Hardware) -> int | 
         moving = tiles * WINOGRAD.transform_cost * (1 / channels + 1 / filters) / 2
         return (size + 2) ** 2 * (tiles + weight_cost + moving)
 
-    best = min(POINTS, key=cost)
+    best = min(_SIZES, key=cost)
     pays = cost(best) < WINOGRAD.min_saving * 9 * (batch * height * width + weight_cost)
     return best if pays and min(channels, filters) >= WINOGRAD.min_channels else None
 
@@ -60,23 +62,24 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
     if (size := tile_for(product.shape, channels := data.shape[-1], hardware)) is None:
         return None
     assert panels.value is not None
-    direct = _direct(kernel, math.gcd(hardware.lanes(4), panels.shape[-1]))
-    if direct is None or not _is_spread(taps := _by_tap(panels.value)):
-        return None
-    of_sums, of_weights, of_data = transforms(size, 3, POINTS[size])
     tiles, span = [math.ceil(extent / size) for extent in image], size + 2
+    shape = batch * math.prod(tiles), span**2, filters
+    ending = _ending(func := fused(kernel), shape, size, hardware)
+    if ending is None or not _is_spread(taps := _by_tap(panels.value)):
+        return None
+    _, of_weights, of_data = transforms(size, 3)
     weights = constant(np.tensordot(np.kron(of_weights, of_weights), taps, 1), "float32")
 
     transformed = placeholder("tiles", (batch, *tiles, span, span, channels), "float32")
     rows = transformed.reshape((-1, span**2, channels))
     op = Contract((0, 1, 2), (1, 2, 3), (0, 1, 3), panel=panels.shape[-1])
-    products = node(op, [rows, weights], (*rows.shape[:2], filters), "float32")
+    products = node(op, [rows, weights], shape, "float32")
 
     def first() -> tirx.PrimFunc:
         x = te.placeholder(data.shape, "float32", "p0")
         return te.create_prim_func([x, _transform_data(x, of_data, before, tiles)])
 
-    last = functools.partial(_transform_sums, direct, of_sums, products.shape, hardware.cores)
+    last = functools.partial(_written, ending, func, shape, hardware)
     middle, key = Kernel([products], [rows, weights]), (kernel.key(), size)
     return [
         Recipe(
@@ -105,13 +108,32 @@ def _image(product: Tensor, kernel: Kernel) -> tuple[Tensor, Shape] | None:
     return (data, before[1:3]) if data in kernel.parameters else None
 
 
-def _direct(kernel: Kernel, lanes: int) -> Product | None:
-    """The convolution as it is written, if its only other stages are a border and an epilogue."""
-    if (program := program_of(tvm.IRModule({"main": fused(kernel)}))) is None:
+def _ending(func: tirx.PrimFunc, shape: Shape, size: int, hardware: Hardware) -> Program | None:
+    """From the sums, as [tile, place, filter], through the convolution's epilogue."""
+    if isinstance(direct := read(tvm.IRModule({"main": func})), str):
         return None
-    direct = Product(program, Form.PACKED, column=3, transformed=2, lanes=lanes)
-    fits = direct.applies and not program.after and len(program.before) == len(direct.fused)
-    return direct if fits else None
+    sums = expr.Buffer("sums", "float32", tuple(map(expr.index, shape)))
+
+    def total(tile: expr.Expr, place: Sequence[int], column: expr.Expr) -> expr.Expr:
+        return expr.load(sums, [tile, place[0] * (size + 2) + place[1], column])
+
+    plain = rewritten(direct, (), hardware.cores, hardware.vector_bytes)
+    found = transformed_by(plain, (size, size), hardware.vector_bytes, total)
+    if not found.readers[sums.name]:
+        return None
+    return Program((sums, *found.arguments), found.stages)
+
+
+def _written(
+    ending: Program, direct: tirx.PrimFunc, shape: Shape, hardware: Hardware
+) -> tirx.PrimFunc:
+    """It isn't tuned."""
+    found = first_structure(ending, hardware)
+    instructions = StoredPlan.of(found, hardware).instructions
+    nest = emitted(found.structure, found.knobs, hardware.cores, instructions)
+    parameters = [tirx.decl_buffer(shape, "float32", "sums"), *direct.params]
+    func = printed(nest, tirx.PrimFunc(parameters, tirx.Evaluate(0), attrs=direct.attrs))["main"]
+    return func.with_attr("tirx.is_scheduled", True)
 
 
 def _is_spread(taps: Array) -> bool:
@@ -158,26 +180,6 @@ def _bordered(data: te.Tensor, before: Sequence[int], after: Sequence[int]) -> t
 
     sizes = [sum(each) for each in zip(image, before, after, strict=True)]
     return te.compute((batch, *sizes, channels), element, "border")
-
-
-def _transform_sums(direct: Product, matrix: Array, shape: Shape, cores: int) -> tirx.PrimFunc:
-    """From the sums, as [tile, place, filter], through the epilogue. It isn't tuned."""
-    code, sums, (size, span) = Code(), tirx.decl_buffer(shape, "float32", "sums"), matrix.shape
-    tiles, vectors = Tiles(code, direct, [matrix] * 2), direct.problem.vectors
-    extents = [*direct.rows[:-2], *(ceil(extent, size) for extent in direct.rows[-2:])]
-    parts = min(cores // math.gcd(cores, shape[0]), vectors) if shape[0] < 4 * cores else 1
-
-    def read(tile: Index, vector: Index, place: Indices, lane: Index) -> Expr:
-        return sums[tile, flat(place, [span, span]), vector * direct.lanes + lane]
-
-    for core in code.parallel(cores):
-        for (job,) in code.over(code.share(core, cores, shape[0] * parts)):
-            tile, part = code.split(job, [shape[0], parts])
-            columns = code.share(part, parts, vectors)
-            tiles.write(0, code.split(tile, extents), columns, functools.partial(read, tile))
-    func = code.module(direct.program.func)["main"]
-    whole = tirx.PrimFunc([sums, *func.params], func.body, attrs=func.attrs)
-    return whole.with_attr("tirx.is_scheduled", True)
 
 
 def _row(matrix: Array, row: Expr, element: Callable[[int], Expr]) -> Expr:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from harl.core.attention import Softmax
 from harl.core.dtypes import Array, numpy_dtype
 from harl.graph.ops import scalars
 from harl.sizes.ranges import Sizes
 from harl.sizes.shapes import shape_at
+from harl.tir.attention import Softmax
 
 if TYPE_CHECKING:
     from tvm import tirx

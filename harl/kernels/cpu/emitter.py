@@ -93,7 +93,9 @@ class _GroupWriter:
             for each in (plan.tile, plan.step)
         )
         last, self._partial = self._group.last, dict[Var, Partial]()
-        for reduction in last.reductions[0] if self._group.blocked and plan.steps.item() > 1 else ():
+        for reduction in (
+            last.reductions[0] if self._group.blocked and plan.steps.item() > 1 else ()
+        ):
             free = reduction.results()[0].free
             for total in reduction.accumulators:
                 name = f"{last.stage.name}.partial{len(self._partial)}"
@@ -146,7 +148,9 @@ class _GroupWriter:
         )[:-1]:
             pairs = zip(region, member.stage.axes, strict=True)
             extents = [
-                index(reach.extent(self._step)) if reach and a is not member.stage.scan else a.extent
+                index(reach.extent(self._step))
+                if reach and a is not member.stage.scan
+                else a.extent
                 for reach, a in pairs
             ]
             wraps = None
@@ -223,9 +227,8 @@ class _GroupWriter:
                 for buffer, varies in self._partial.values():
                     starts = (x.start if own else 0 for x, own in zip(spans, varies, strict=True))
                     self._move(buffer, [*starts, 0])
-            streams = [each for each in member.streams if each.value.name not in group.scratch]
             writer = StageWriter(self._builder, self._accesses, member, plan, block)
-            writer.write(spans, streams, backwards=self._backwards)
+            writer.write(spans, group.streams[number], backwards=self._backwards)
 
     def _move(self, buffer: Buffer, starts: Sequence[Expr | int]) -> None:
         """From now on its scratch memory holds the region that starts here."""

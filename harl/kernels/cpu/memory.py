@@ -14,7 +14,18 @@ from functools import partial
 from typing import NamedTuple
 
 from harl.kernels.cpu.builder import Builder, Lane, lane_of
-from harl.kernels.expr import TRUE, Expr, every, flat, index, linear, nodes, select, substituted, terms_of
+from harl.kernels.expr import (
+    TRUE,
+    Expr,
+    every,
+    flat,
+    index,
+    linear,
+    nodes,
+    select,
+    substituted,
+    terms_of,
+)
 from harl.kernels.nest import Address, Memory, Prefetch, Value
 from harl.kernels.program import conjuncts
 

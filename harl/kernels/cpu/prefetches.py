@@ -6,12 +6,24 @@ all of it. So the tiles that share a panel take turns to fetch the vectors of th
 
 from collections.abc import Mapping, Sequence
 
-from harl.kernels.cpu.builder import Builder
+from harl.kernels.cpu.builder import Builder, Lane
 from harl.kernels.cpu.tile import Piece, Span
-from harl.kernels.expr import INDEX, TRUE, Expr, Var, index, load, most, select, substituted
+from harl.kernels.expr import (
+    FALSE,
+    INDEX,
+    TRUE,
+    Expr,
+    Var,
+    apply,
+    index,
+    load,
+    most,
+    select,
+    substituted,
+)
 from harl.kernels.nest import Address
 from harl.kernels.plan import MemberPlan
-from harl.kernels.structure import Member
+from harl.kernels.structure import Member, Stream
 
 
 class Prefetches:
@@ -22,13 +34,12 @@ class Prefetches:
         builder: Builder,
         member: Member,
         plan: MemberPlan,
-        streams: Sequence[Expr],
+        streams: Sequence[Stream],
         region: Sequence[Span],
         block: Span | None,
     ) -> None:
         self._builder, self._member, self._plan = builder, member, plan
-        self._streams = [load(each.value, each.args[1:]) for each in streams]
-        self._region, self._block = region, block
+        self._streams, self._region, self._block = streams, region, block
         if streams and plan.prefetch.item():
             zero = builder.value(index(0))
             self._counter = Address(builder.allocate("turn", INDEX, 1, registers=True), zero)
@@ -42,24 +53,35 @@ class Prefetches:
         column, steps = member.stage.axes[member.style.vector], member.reductions[0][0].axes
         place = {each: piece.first for each, piece in tile.items()}
         place[steps[0]] = steps[0] + (self._block.start if self._block else 0)
-        if plan.prefetch.item():
-            span = self._region[member.style.vector]
-            if plan.vector_outside.item() and not self._block:
-                span = Span(tile[column].first, index(plan.vectors.item() * member.lanes))
-            vectors = most((span.extent + member.lanes - 1) // member.lanes, 1)
-            onward = vectors * member.lanes * (-1 if backwards else 1)
-            later = {column: span.start + self._turn() % vectors * member.lanes + onward}
-            if self._block:
-                end = self._block.start + self._block.extent
-                goes_on = end < steps[0].extent
-                later[column] += (select(goes_on, vectors, 0) * member.lanes) * (2 * backwards - 1)
-                later[steps[0]] = steps[0] + select(goes_on, end, 0)
-            found += [(each, 2) for each in substituted(self._streams, place | later)]
-        for vector in range(len(tile[column].places)) if plan.ahead.item() else ():
-            later = {column: tile[column].first + vector * member.lanes}
-            later[steps[-1]] = place.get(steps[-1], steps[-1]) + plan.ahead.item()
-            found += [(each, 1) for each in substituted(self._streams, place | later)]
+        turn = self._turn() if plan.prefetch.item() else None
+        for stream in self._streams:
+            if turn is not None:
+                found.append((self._next(stream, tile[column], turn, place, backwards), 2))
+            for vector in tile[column].places if plan.ahead.item() and not stream.copier else ():
+                lane = {each: index(0) for each in vector.free if isinstance(each, Lane)}
+                later = {column: substituted([vector], lane)[0]}  # type: ignore[arg-type]
+                later[steps[-1]] = place.get(steps[-1], steps[-1]) + plan.ahead.item()
+                found.append((_picked(stream, index(0), place | later), 1))
         return found
+
+    def _next(
+        self, stream: Stream, own: Piece, turn: Expr, place: dict[Var, Expr], backwards: bool
+    ) -> Expr:
+        """One vector of the next block of steps, or else of the next columns."""
+        member, lanes, vector = self._member, self._member.lanes, self._member.style.vector or 0
+        column, steps = member.stage.axes[vector], member.reductions[0][0].axes
+        span, sign = self._region[vector], -1 if backwards else 1
+        if self._plan.vector_outside.item() and not self._block and not stream.copier:
+            span = Span(own.first, index(self._plan.vectors.item() * lanes))
+        vectors = most((span.extent + lanes - 1) // lanes, 1)
+        goes_on, later = FALSE, dict[Var, Expr]()
+        if self._block:
+            goes_on = (end := self._block.start + self._block.extent) < steps[0].extent
+            later[steps[0]] = steps[0] + select(goes_on, end, 0)
+        later[column] = span.start + (turn % vectors + select(goes_on, 0, vectors) * sign) * lanes
+        if steps[-1] in stream.loads[0].args[-1].free:  # Each step then takes another column.
+            later[column] += steps[-1] % lanes
+        return _picked(stream, turn // vectors % len(stream.loads), place | later)
 
     def _turn(self) -> Expr:
         """The number of this register tile in the region."""
@@ -67,3 +89,13 @@ class Prefetches:
         turn = builder.bounded(builder.variable(builder.read(self._counter, 1), TRUE), 0, 2**29)
         builder.write(self._counter, builder.value(turn + 1))
         return turn
+
+
+def _picked(stream: Stream, number: Expr, places: Mapping[Var, Expr]) -> Expr:
+    """The stream's load of that number. Only constants are selected, outside the steps' loop."""
+    first, *others = stream.loads
+    offsets = [index(0)] * len(first.args[1:])
+    for each, node in enumerate(others, 1):
+        parts = zip(node.args[1:], first.args[1:], offsets, strict=True)
+        offsets = [select(apply("eq", number, each), a - b, rest) for a, b, rest in parts]
+    return load(first.value, map(Expr.__add__, substituted(first.args[1:], places), offsets))

@@ -26,7 +26,7 @@ from harl.kernels.expr import (
 )
 from harl.kernels.plan import MemberPlan, stays_aligned
 from harl.kernels.program import Scatter
-from harl.kernels.structure import Member
+from harl.kernels.structure import Member, Stream
 from harl.kernels.work import entries, scatter_of, table_axes
 
 Point = dict[Var, Expr]
@@ -72,8 +72,7 @@ class StageWriter:
         spread = (member.lanes, self._vectors) if member.style.along else ()
         self._tile = Tile(builder, accesses, Unrolling([x.item() for x in plan.unroll], *spread))
 
-    def write(self, region: Sequence[Span], streams: Sequence[Expr], *, backwards: bool) -> None:
-        """`streams` are the loads that may be prefetched."""
+    def write(self, region: Sequence[Span], streams: Sequence[Stream], *, backwards: bool) -> None:
         if scatter := scatter_of(self._stage):
             self._scatter(region, scatter)
             return
@@ -105,7 +104,11 @@ class StageWriter:
             yield {}
             return
         number, member = order[0], self._member
-        style, own, is_vector = member.style, self._stage.axes[number], number == member.style.vector
+        style, own, is_vector = (
+            member.style,
+            self._stage.axes[number],
+            number == member.style.vector,
+        )
         shapes = {style.row: (rows, 1), style.vector: (vectors, member.lanes)}
         shape = (own.extent.value, 1) if own in self._tables else shapes.get(number, (1, 1))
         halve = bool(member.reductions[0])
@@ -155,7 +158,9 @@ class StageWriter:
                 ),
                 updates=tuple(substituted(old.updates, moved)),
             )
-            results.update(zip((x.element(axes, turn) for x in waiting), new.results(), strict=True))
+            results.update(
+                zip((x.element(axes, turn) for x in waiting), new.results(), strict=True)
+            )
             is_last = start + extent >= old.extents[0]
             return new.results()[0].args[0]
 

@@ -108,7 +108,9 @@ def _peak(value: Expr) -> tuple[Var, Expr] | None:
     if fold is None or fold.op != "max" or fold.test is not TRUE or each.axes[1:]:
         return None
     is_plain = start.op == "const" and math.isfinite(start.value)
-    return (each.axes[0], fold.term) if is_plain and each.extents == (each.axes[0].extent,) else None
+    return (
+        (each.axes[0], fold.term) if is_plain and each.extents == (each.axes[0].extent,) else None
+    )
 
 
 def _parts(share: Expr, peaks: Mapping[Buffer, Stage]) -> tuple[Var, Expr, Expr] | None:
@@ -160,7 +162,9 @@ class _Blocks:
         self._fade, self._counts = (load(each, [*rows, block]) for each in (fade, counts))
         share = apply("share", score - load(peak, [*rows, block]))
         zero, once = const(0, "float32"), axis("once", 1)
-        lazy = Reduction((once,), (self._count(index(1)),), (Var("x", "float32"),), (zero,), (share,))
+        lazy = Reduction(
+            (once,), (self._count(index(1)),), (Var("x", "float32"),), (zero,), (share,)
+        )
         self._step, self._share = step, new("shares", [*rows, block, step], lazy.results()[0])
         self._part = new("parts", [*rows, block], self._sum(self._share, zero))
 

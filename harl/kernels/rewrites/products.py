@@ -23,7 +23,7 @@ from harl.kernels.program import Fold, Program, Stage, folded, guarded, loads_in
 from harl.kernels.rewrites.inlining import inlined_into, pruned
 from harl.kernels.work import outermost, panels_of, scatter_of, table_axes, work
 
-_CHEAP = 8
+_CHEAP = 16
 """The most work for an element of a stage that a copy of it computes again, such as a border."""
 _FEWEST_COLUMNS = 4
 

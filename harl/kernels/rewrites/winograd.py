@@ -46,12 +46,14 @@ OUTPUT_RATIO = 64
 """The same for its outputs. It is wider, since a few filters may all be near 0 by chance."""
 HUGE = 2.0**64
 """A tile with a magnitude this large is unsafe in any case: its transforms may overflow."""
-_MOST_WINDOWS, _MOST_POSITIONS = 3, 144
+_MOST_WINDOWS, _MOST_POSITIONS = 3, 100
 _TRANSFORM_COST, _WEIGHT_COST = 6, 4
 """Of one transformed vector of the data or the sums, and of the weights, in multiplications."""
 
 Sizes = tuple[int, ...]
 """A tile's outputs along each window. A window with 1 is not transformed."""
+Sums = Callable[[Expr, Sequence[int], Expr], Expr]
+"""For a tile's number, a position in it and a column, the sum of the transformed products."""
 
 
 class Window(NamedTuple):
@@ -66,14 +68,19 @@ class Window(NamedTuple):
         return int(self.tap.extent.value)
 
 
-def transformed_by(program: Program, sizes: Sizes, vector_bytes: int) -> Program:
-    """Of each product that has as many windows, and stays accurate with tiles of these sizes."""
+def transformed_by(
+    program: Program, sizes: Sizes, vector_bytes: int, sums: Sums | None = None
+) -> Program:
+    """Of each product that has as many windows, and stays accurate with tiles of these sizes.
+
+    If the `sums` are given, only the outputs are computed.
+    """
 
     def change(product: Product) -> list[Stage] | None:
         windows = windows_of(product)
         if sizes not in _sizes(product, windows):
             return None
-        return Tiles(product, windows, sizes, vector_bytes).stages()
+        return Tiles(product, windows, sizes, vector_bytes).stages(sums)
 
     return with_products(program, change, copies=True)
 
@@ -96,10 +103,21 @@ def promising(program: Program, vector_bytes: int) -> list[tuple[Sizes, float]]:
             depth //= window.length if size > 1 else 1
             positions *= size + window.length - 1 if size > 1 else 1
         moved = _TRANSFORM_COST * tiles * (math.ceil(depth / lanes) + vectors)
-        return positions * ((tiles + _WEIGHT_COST) * depth * vectors + moved) / rows / terms / vectors
+        return (
+            positions * ((tiles + _WEIGHT_COST) * depth * vectors + moved) / rows / terms / vectors
+        )
 
     shares = sorted(((each, share(each)) for each in _sizes(product, windows)), key=lambda x: x[1])
     return [each for each in shares if each[1] < 1]
+
+
+def fewest_products(program: Program) -> float:
+    """Of its heaviest stage, over the plain sum's, with the largest tile and no edge."""
+    product = Product.of(program, program.stages[by_work(program)[0]])
+    lengths = [each.length for each in windows_of(product)] if product else []
+    tiles = _sizes(product, windows_of(product)) if product else ()
+    pairs = (zip(sizes, lengths, strict=True) for sizes in tiles)
+    return min((math.prod((n + m - 1) / (n * m) for n, m in each) for each in pairs), default=1)
 
 
 def windows_of(product: Product) -> list[Window]:
@@ -157,8 +175,7 @@ class Tiles:
         self._column = _used(self._block) * width + self._lane
         self._stages = list[Stage]()
 
-    def stages(self, sums: Callable[[Expr, Sequence[int], Expr], Expr] | None = None) -> list[Stage]:
-        """If `sums` is given, it has them for a tile, a position and a column."""
+    def stages(self, sums: Sums | None) -> list[Stage]:
         is_even, stored = self._is_even(), self._sums() if sums is None else FALSE
 
         def total(position: Sequence[int]) -> Expr:
@@ -223,7 +240,9 @@ class Tiles:
         pixel = self._stage("pixels", [*self._batch, *(places.get(a, a) for a in rows)], value)
         offsets = [axis("offset", each.extent) for each in self._positions]
         pairs = zip(places.values(), self._places(offsets), strict=True)
-        (pixel,) = substituted([pixel], self._corner | {a: least(i, a.extent - 1) for a, i in pairs})
+        (pixel,) = substituted(
+            [pixel], self._corner | {a: least(i, a.extent - 1) for a, i in pairs}
+        )
         largest = folded("max", offsets, pixel, zero)
         smallest = folded("min", offsets, select(pixel < 1, huge, pixel), huge)
         is_even = (largest < huge) & (smallest >= self._divided(largest, INPUT_RATIO))
@@ -247,7 +266,10 @@ class Tiles:
         largest = most(over("max", pixels, size, self._bits(0)), self._size(total))
         largest = over("max", [lane], largest, self._bits(0))
         columns = self._product.column.extent - (self._column - lane)
-        needed, limit = select(columns >= 4, const(2, "int32"), 1), self._divided(largest, OUTPUT_RATIO)
+        needed, limit = (
+            select(columns >= 4, const(2, "int32"), 1),
+            self._divided(largest, OUTPUT_RATIO),
+        )
 
         def has_enough(size: Expr) -> Expr:
             return over("add", [lane], select(size >= limit, const(1, "int32"), 0), zero) >= needed

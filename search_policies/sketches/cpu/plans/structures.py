@@ -23,7 +23,7 @@ from harl.search_policies.sketches.cpu.plans.descent import descended
 from harl.search_policies.sketches.cpu.plans.styles import Styles
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
-_REWRITINGS = "keep", "online", "recompute", "factor", "split", "flatten", "im2col"
+_REWRITINGS = "keep", "recompute", "factor", "split", "flatten", "im2col"
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,12 @@ class Found:
 
 
 def structures_of(
-    program: Program, hardware: Hardware, effort: Effort = THOROUGH, *, direct: bool = False
+    program: Program,
+    hardware: Hardware,
+    effort: Effort = THOROUGH,
+    rewritings: Sequence[tuple[Rewrite, ...]] = (),
 ) -> list[Found]:
-    """Best first. With `direct`, none uses Winograd's algorithm."""
+    """Best first. If `rewritings` are given, no others are tried."""
     searches: dict[object, _Search] = {}
     starts = list[tuple[Found, _Search]]()
 
@@ -46,11 +49,12 @@ def structures_of(
 
     known = hardware.cores, hardware.vector_bytes
     tiles = winograd.promising(rewritten(program, (), *known), hardware.vector_bytes)
-    names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds * (not direct)]]
-    for rewrites in [(), *((each,) for each in (*names, *_REWRITINGS))]:
+    names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds]]
+    for rewrites in rewritings or [("online",), (), *((each,) for each in (*names, *_REWRITINGS))]:
         new = rewritten(program, rewrites, *known)
         sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
-        if sizes not in searches:
+        is_same = rewrites == ("online",) and new is rewritten(program, (), *known)
+        if sizes not in searches and not (is_same and not rewritings):
             search = searches[sizes] = _Search(new, rewrites, hardware)
             starts += [(search.judged(x, {}), search) for x in search.seeds() if effort_left() > 0]
         if effort_left() <= 0:
@@ -62,6 +66,12 @@ def structures_of(
             ends.append(search.improved(start, search.spent + effort_left() // 2))
     others = [each for search in searches.values() for each in search.found.values()]
     return _varied(ends, others, effort.most)
+
+
+def first_structure(program: Program, hardware: Hardware) -> Found:
+    """Where a search would start, for a program that is not to be rewritten."""
+    search = _Search(program, (), hardware)
+    return search.judged(next(search.seeds()), {})
 
 
 def _varied(ends: Sequence[Found], others: Sequence[Found], most: int) -> list[Found]:
@@ -84,7 +94,6 @@ class _Search:
         self._styles = [
             Styles(program, x, hardware.lanes(4), self._writers) for x in program.stages
         ]
-        self._has_scan = any(each.scan is not None for each in program.stages[:-1])
         self._groups: dict[object, tuple[dict[Slot, int], float]] = {}
         self.found: dict[tuple[Style, ...], Found] = {}
         self.spent = 0
@@ -104,17 +113,16 @@ class _Search:
             }
             pairs = zip(styles, self._program.stages, strict=True)
             styles = [replace(style, fused=stage.name not in whole) for style, stage in pairs]
-            yield tuple(styles)
-            stage = self._program.stages[heaviest]
-            is_inner = styles[heaviest].fused and stage is not self._program.stages[-1]
-            if first is self._styles[heaviest].usual[0] and (is_inner or self._has_scan):
-                # In a group of its own, it can take its sums in blocks.
-                last = len(styles) - 1 if self._has_scan else heaviest
-                if (blocked := len(self._program.stages[last].axes)) < slide_count(
-                    self._program.stages[last]
-                ):
-                    styles[last] = replace(styles[last], fused=False, slide=blocked)
-                    yield tuple(styles)
+            last = len(styles) - 1 if "online" in self._rewrites else heaviest
+            stage, is_inner = (
+                self._program.stages[last],
+                heaviest < len(styles) - 1 or last != heaviest or "online" in self._rewrites,
+            )
+            yield from [] if "online" in self._rewrites else [tuple(styles)]
+            if is_inner and len(stage.axes) < slide_count(stage):
+                # As the last of a group, it can take its sums in blocks.
+                styles[last] = replace(styles[last], fused=False, slide=len(stage.axes))
+                yield tuple(styles)
 
     def judged(self, styles: tuple[Style, ...], near: Mapping[Slot, int]) -> Found:
         if styles not in self.found:
@@ -126,13 +134,14 @@ class _Search:
         return self.found[styles]
 
     def improved(self, best: Found, limit: int) -> Found:
-        """By two passes over the stages, the heaviest first, until `spent` reaches the limit."""
-        for _, number in itertools.product(range(2), by_work(self._program)):
+        """By passes over the stages, the heaviest first, until `spent` reaches the limit. The first
+        pass only changes what is fused."""
+        for turn, number in itertools.product(range(3), by_work(self._program)):
             if self.spent >= limit:
                 break
             own, name = self._styles[number], self._program.stages[number].name
             changes = own.other_fusion, own.other_packs, own.other_slides, own.other_vectors
-            for change in (*changes, own.other_rows, own.other_packs):
+            for change in (*changes, own.other_rows, own.other_packs) if turn else changes[:1]:
                 old, groups = best.structure.styles, best.structure.groups
                 if change == own.other_slides and all(x.last.stage.name != name for x in groups):
                     continue
@@ -175,7 +184,7 @@ class _Search:
                 own, axes = self._styles[other], stages[other].axes
                 across = set(map(same.get, lane_axes(stages[number], chosen[number])))
                 linked = (x for x in own.usual if x.vector is not None and axes[x.vector] in across)
-                is_exempt = other > number and any(map(own.reused, own.usual))
+                is_exempt = own.is_settled or (other > number and any(map(own.reused, own.usual)))
                 chosen[other] = own.usual[0] if is_exempt else next(linked, own.usual[0])
                 left.append(other)
         return [chosen.get(number, own.usual[0]) for number, own in enumerate(self._styles)]

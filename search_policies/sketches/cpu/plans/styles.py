@@ -20,6 +20,10 @@ from harl.kernels.structure import (
 from harl.kernels.work import elements, panels_of, steps, with_loops
 from harl.search_policies.sketches.settings import STRUCTURES
 
+_SHORT = 6
+_RARE = 16
+"""A load that is so much rarer than another has no say in the vector axis."""
+
 
 class Styles:
     """`computed` are the buffers that stages write, whose layouts follow those stages."""
@@ -31,12 +35,14 @@ class Styles:
         self._sizes = [program.typical(each.extent) for each in stage.axes]
         loads = (each for each in with_loops(stage.values) if each[0].op == "load")
         self._loads = {node: steps(program, loops) for node, loops in loads if node.args[1:]}
+        self._loads = {node: count for node, count in self._loads.items() if count}
         """Each with how often it is computed for one element."""
 
     @cached_property
     def usual(self) -> list[Style]:
         """One for each vector axis. Lanes that are adjacent in memory are the likeliest."""
-        stage, ends = self._stage, [each.args[-1].free for each in self._loads]
+        stage, most = self._stage, max(self._loads.values(), default=0)
+        ends = [x.args[-1].free for x, count in self._loads.items() if count * _RARE >= most]
 
         def merit(number: int) -> float:
             reads = sum(stage.axes[number] in each for each in ends) / max(len(ends), 1)
@@ -52,6 +58,12 @@ class Styles:
             reads_across = bool(axes) and any(stage.axes[axes[0]] in each for each in ends)
             found.insert(len(found) if reads_across else 0, along)
         return list(map(self._completed, found))
+
+    @cached_property
+    def is_settled(self) -> bool:
+        """Whether it reads each element of an input about once, along its reductions."""
+        inputs = any(each.value.name not in self._computed for each in self._loads)
+        return inputs and self.usual[0].along and not any(map(self.reused, self.usual))
 
     def reused(self, style: Style) -> list[str]:
         """The operands that are loaded as vectors, each element several times."""
@@ -73,9 +85,10 @@ class Styles:
                 yield replace(old, packs=tuple(sorted([*others, *own])))
 
     def other_slides(self, old: Style) -> Iterator[Style]:
-        axes = [n for n in range(len(self._sizes)) if n != old.vector][: STRUCTURES.vector_axes]
+        axes = [n for n in range(len(self._sizes)) if n != old.vector and self._sizes[n] > _SHORT]
         blocked = range(len(self._sizes), slide_count(self._stage))
-        return (replace(old, slide=each) for each in (None, *axes, *blocked))
+        slides = None, *blocked, *axes[: STRUCTURES.vector_axes]
+        return (replace(old, slide=each) for each in slides)
 
     def other_vectors(self, old: Style) -> Iterator[Style]:
         others = (each for each in self.usual if each.vector != old.vector)

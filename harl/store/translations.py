@@ -1,0 +1,91 @@
+"""Kernels that earlier releases stored, as plans of today's generator.
+
+Version 1 of a CPU's generated kernel described the blocks of one product, of attention or of a few
+stages. Its algorithm and its register tile are kept, and the cost model chooses the rest. The
+result is another kernel, so it must be checked and timed before it counts.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+import tvm
+from tvm import s_tir
+
+from harl.core.hardware import Hardware
+from harl.core.trial import TraceJson, is_outdated
+from harl.kernels.plan import Knob, Knobs, Slot
+from harl.kernels.program import Program
+from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of
+from harl.kernels.work import by_work
+from harl.search_policies.sketches import generated
+from harl.search_policies.sketches.cpu.plans.descent import descended
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, read
+from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
+from harl.search_policies.sketches.settings import QUICK
+from harl.targets.hardware import hardware_of
+from harl.targets.text import TargetConfig
+from harl.tir import traces
+
+_KNOBS = {
+    Knob.ROWS: "rows",
+    Knob.VECTORS: "vectors",
+    Knob.UNROLL: "unroll",
+    Knob.PREFETCH: "prefetch_block",
+}
+
+
+class _Version1(msgspec.Struct):
+    version: Literal[1]
+    form: Literal["blocked", "im2col", "dot", "attention", "stages"]
+    windows: Annotated[int, msgspec.Meta(ge=0, le=3)] = 0
+    knobs: dict[str, int] = {}
+
+
+def translations(mod: tvm.IRModule, trace: TraceJson, hardware: Hardware) -> Iterator[TraceJson]:
+    """Of an outdated trace: the nearest plan, and then the cost model's choice if that differs."""
+    old, program = traces.description(trace, _Version1), read(mod)
+    if old is None or isinstance(program, str):
+        return
+    found = structures_of(program, hardware, QUICK, _rewritings(program, old, hardware))
+    plans = (_with_tile(found[0], old, hardware), structures_of(program, hardware, QUICK)[0])
+    stored = [StoredPlan.of(each, hardware) for each in plans]
+    yield from map(traces.describing, stored[: 1 + (stored[0] != stored[1])])
+
+
+def current(mod: tvm.IRModule, trace: TraceJson, hardware: Hardware) -> TraceJson:
+    """The trace itself, unless it is outdated and has a translation."""
+    return next(translations(mod, trace, hardware), trace) if is_outdated(trace) else trace
+
+
+def replay(mod: tvm.IRModule, trace: TraceJson, target: TargetConfig) -> s_tir.Schedule:
+    """The schedule of a trace of any release."""
+    if is_outdated(trace):
+        trace = current(mod, trace, hardware_of(tvm.target.Target(target)))
+    return generated.replay(mod, trace)
+
+
+def _rewritings(program: Program, old: _Version1, hardware: Hardware) -> list[tuple[Rewrite, ...]]:
+    if old.form in ("attention", "stages"):
+        return []
+    last = tuple(old.knobs.get(f"winograd_{n}", 1) for n in range(old.windows))
+    plain = rewritten(program, (), hardware.cores, hardware.vector_bytes)
+    for sizes, _ in winograd.promising(plain, hardware.vector_bytes) if last else ():
+        if sizes == (1,) * (len(sizes) - len(last)) + last:
+            return [(winograd_of(sizes),)]
+    return [] if last else [(), ("flatten",), ("im2col",)]
+
+
+def _with_tile(found: Found, old: _Version1, hardware: Hardware) -> Found:
+    """Winograd's blocks have a width of their own, so the old tile may not fit them."""
+    structure, program = found.structure, found.structure.program
+    if old.form not in ("blocked", "im2col") or old.windows:
+        return found
+    knobs, name = (
+        Knobs(structure, structure.groups, hardware.cores),
+        program.stages[by_work(program)[0]].name,
+    )
+    for knob, field in _KNOBS.items():
+        if old.knobs.get(field) in knobs.values.get(slot := Slot(name, knob), ()):
+            knobs.values[slot] = [old.knobs[field]]
+    return Found(found.rewrites, structure, *descended(knobs, hardware, found.knobs))

@@ -1,0 +1,27 @@
+"""What marks a network's function as attention."""
+
+import enum
+
+from tvm import tirx
+from tvm.ir import Expr
+
+ATTENTION_KEY = "harl.attention"
+"""The attribute of a function that is attention. It holds a `Softmax`."""
+
+
+class Softmax(enum.IntEnum):
+    """What a row gives whose shares are undefined. Logs hold these numbers."""
+
+    PLAIN = 0
+    MASKED = 1
+    """Zeros, if all its scores are minus infinity."""
+    CLEANED = 2
+    """Zeros, also for a NaN among them."""
+
+
+def normalised(mode: Softmax, scaled: Expr, total: Expr) -> Expr:
+    """A weighted sum over its total of shares, which is at least 1 unless it is 0 or a NaN."""
+    zero = tirx.const(0, "float32")
+    if mode is not Softmax.PLAIN:
+        scaled = tirx.Select(total < tirx.const(0.5, "float32"), zero, scaled)
+    return tirx.Select(tirx.isnan(total), zero, scaled) if mode is Softmax.CLEANED else scaled
