@@ -30,6 +30,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -42,6 +43,7 @@ LARGEST = 2**29
 Operand: TypeAlias = "Expr | int | float"
 
 _interned: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
+_ORDER = operator.attrgetter("order")
 _serials = itertools.count()
 
 
@@ -193,12 +195,19 @@ def axis(name: str, extent: Expr | int) -> Var:
 
 
 def const(value: float, dtype: str) -> Expr:
+    if dtype == INDEX:
+        return _number(value)
     value = float(value) if is_float(dtype) else bool(value) if dtype == "bool" else int(value)
     return _node("const", dtype, (), value)
 
 
 def index(value: Expr | int) -> Expr:
-    return value if isinstance(value, Expr) else _node("const", INDEX, (), value)
+    return value if isinstance(value, Expr) else _number(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _number(value: int) -> Expr:
+    return _node("const", INDEX, (), int(value))
 
 
 def load(buffer: Buffer, indices: Iterable[Expr | int], guard: Expr | None = None) -> Expr:
@@ -274,10 +283,17 @@ def every(tests: Iterable[Expr]) -> Expr:
 
 def flat(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     """An element's number in a dense array."""
-    number = index(0)
-    for each, size in zip(indices, shape, strict=True):
-        number = number * size + each
-    return number
+    return dot(indices, _pitches(tuple(shape)))
+
+
+def dot(indices: Sequence[Expr], pitches: Sequence[Expr]) -> Expr:
+    pairs = zip(indices, pitches, strict=True)
+    return linear((i, n.value) if n.op == "const" else (i * n, 1) for i, n in pairs)
+
+
+@functools.lru_cache(maxsize=256)
+def _pitches(shape: tuple[Expr, ...]) -> list[Expr]:
+    return [math.prod(shape[n + 1 :], start=index(1)) for n in range(len(shape))]
 
 
 def terms_of(x: Expr) -> tuple[dict[Expr, int], int]:
@@ -306,8 +322,8 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
                 return linear(
                     [*(terms | {atom: 0, quotient: 0}).items(), (atom.args[0], n)], constant
                 )
-    atoms = sorted((atom for atom, n in terms.items() if n), key=lambda atom: atom.order)
-    factors = tuple(terms[atom] for atom in atoms)
+    atoms = sorted(filter(terms.get, terms), key=_ORDER)
+    factors = tuple(map(terms.__getitem__, atoms))
     if not atoms or (factors == (1,) and not constant):
         return atoms[0] if atoms else index(constant)
     return _node("linear", INDEX, tuple(atoms), (factors, constant))
@@ -360,15 +376,16 @@ def transformed(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[E
 
 def substituted(roots: Sequence[Expr], values: Mapping[Var, Expr]) -> list[Expr]:
     new: dict[Expr, Expr] = {**values}  # type: ignore[dict-item]
-    for node in nodes(roots, lambda each: not each.free.isdisjoint(values)):
-        if node.args and not node.free.isdisjoint(values):
+    changed = frozenset(values)
+    for node in nodes(roots, lambda each: not changed.isdisjoint(each.free)):
+        if node.args and not changed.isdisjoint(node.free):
             new[node] = rebuilt(node, [new.get(each, each) for each in node.args])
     return [new.get(root, root) for root in roots]
 
 
 def _typed(operands: Sequence[Operand]) -> tuple[Expr, ...]:
-    dtype = next((each.dtype for each in operands if isinstance(each, Expr)), INDEX)
-    return tuple(each if isinstance(each, Expr) else const(each, dtype) for each in operands)
+    dtypes = [each.dtype for each in operands if isinstance(each, Expr)] or [INDEX]
+    return tuple([each if isinstance(each, Expr) else const(each, dtypes[0]) for each in operands])
 
 
 def _node(op: str, dtype: str, args: tuple[Expr, ...], value: object = None) -> Expr:
@@ -376,7 +393,7 @@ def _node(op: str, dtype: str, args: tuple[Expr, ...], value: object = None) -> 
     if (node := _interned.get(key)) is None:
         node = _interned[key] = Expr()
         node.op, node.dtype, node.args, node.value = op, dtype, args, value
-        node.free = frozenset().union(*(each.free for each in args))
+        node.free = frozenset().union(*[each.free for each in args])
         if op == "reduce":
             node.free = node.free.difference(*node.value)
         node.low, node.high = _bounds(node) if _is_whole(dtype) else (-math.inf, math.inf)
@@ -452,6 +469,7 @@ def _multiples(x: Expr, divisor: int) -> tuple[Expr, Expr]:
     return linear(whole, constant // divisor), linear(rest, constant % divisor)
 
 
+@functools.lru_cache(maxsize=4096)
 def _divided(x: Expr, by: Expr) -> tuple[Expr, Expr]:
     """The quotient and the remainder."""
     if by.op != "const" or (divisor := by.value) <= 0:
@@ -472,6 +490,7 @@ def _divided(x: Expr, by: Expr) -> tuple[Expr, Expr]:
     return whole + _node("floordiv", INDEX, (rest, by)), remainder
 
 
+@functools.lru_cache(maxsize=4096)
 def _extreme(op: str, a: Expr, b: Expr) -> Expr:
     gap = a - b if op == "min" else b - a
     if gap.high <= 0 or gap.low >= 0:

@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from harl.kernels.cpu.builder import Builder, Lane, lane_of
 from harl.kernels.expr import (
     TRUE,
     Expr,
+    dot,
     every,
     flat,
     index,
@@ -46,10 +47,20 @@ class Storage:
     def offset(self, shape: Sequence[Expr], indices: Sequence[Expr]) -> Expr:
         if not self.pitches:
             return flat(indices, shape)
+        if not self.ring:
+            return dot(indices, self.pitches) - self._origin
         places = [i - origin for i, origin in zip(indices, self.origins, strict=True)]
-        if self.ring:
-            places[self.ring[0]] = indices[self.ring[0]] % self.ring[1]
-        return linear((place * pitch, 1) for place, pitch in zip(places, self.pitches, strict=True))
+        places[self.ring[0]] = indices[self.ring[0]] % self.ring[1]
+        return dot(places, self.pitches)
+
+    @cached_property
+    def _origin(self) -> Expr:
+        return dot(self.origins, self.pitches)
+
+    @cached_property
+    def offsets(self) -> dict[Expr, Expr]:
+        """Of the accesses so far."""
+        return {}
 
 
 class _Lanes(NamedTuple):
@@ -64,7 +75,8 @@ class _Lanes(NamedTuple):
     def stride(self) -> int | None:
         first, *others = self.offsets
         stride = others[0] - first if others else 1
-        return stride if all(x == first + n * stride for n, x in enumerate(others, 1)) else None
+        is_even = others == [first + n * stride for n in range(1, len(self.offsets))]
+        return stride if is_even else None
 
     @property
     def is_whole(self) -> bool:
@@ -129,7 +141,9 @@ class Accesses:
 
     def _place(self, node: Expr) -> tuple[Memory, Expr]:
         storage = self._storages[node.value.name]
-        return storage.memory, storage.offset(node.value.shape, node.args[1:])
+        if node not in storage.offsets:
+            storage.offsets[node] = storage.offset(node.value.shape, node.args[1:])
+        return storage.memory, storage.offsets[node]
 
     def _lanes(self, node: Expr) -> _Lanes | None:
         memory, offset = self._place(node)
@@ -137,14 +151,14 @@ class Accesses:
             return None
         terms, constant = terms_of(offset)
         varying = {atom: n for atom, n in terms.items() if lane in atom.free}
-        if any(len(atom.free) > 1 or _reads(atom) for atom in varying):
+        if any(atom is not lane and (len(atom.free) > 1 or _reads(atom)) for atom in varying):
             return None
-        part, count = linear(varying.items(), constant), int(lane.high) + 1
+        count, base = int(lane.high) + 1, linear(x for x in terms.items() if x[0] not in varying)
         if varying.keys() == {lane}:
-            offsets = [constant + n * varying[lane] for n in range(count)]
+            offsets = [*range(constant, constant + count * varying[lane], varying[lane])]
         else:
-            offsets = [substituted([part], {lane: index(n)})[0].value for n in range(count)]
-        return _Lanes(memory, offset - part, lane, tuple(offsets))
+            offsets = [substituted([offset - base], {lane: index(n)})[0].value for n in range(count)]
+        return _Lanes(memory, base, lane, tuple(offsets))
 
     def _address(self, memory: Memory, offset: Expr, stride: int = 1, mask: Expr = TRUE) -> Address:
         builder, constant = self._builder, terms_of(offset)[1]

@@ -60,13 +60,15 @@ def _combined(start: Ints, ranked: Ints, gains: int) -> Ints:
 
 def _moves(knobs: Knobs) -> Ints:
     """Each sets one knob, or both sides of a register tile that is about as large as fits."""
-    changes = [{slot: value} for slot, values in knobs.values.items() for value in values]
+    columns = {slot: number for number, slot in enumerate(knobs.values)}
+    changes = [(n, x, n, x) for n, values in enumerate(knobs.values.values()) for x in values]
     for rows in (each for each in knobs.values if each.knob is Knob.ROWS):
         vectors = rows._replace(knob=Knob.VECTORS)
         tiles = itertools.product(knobs.values[rows], knobs.values.get(vectors, ()))
-        changes += [{rows: a, vectors: b} for a, b in tiles if 12 <= a * b < 30]
-    moves = [[each.get(slot, _KEEP) for slot in knobs.values] for each in changes]
-    return np.array(moves, np.int64).reshape(len(changes), len(knobs.values))
+        changes += [(columns[rows], a, columns[vectors], b) for a, b in tiles if 12 <= a * b < 30]
+    moves, parts = np.full((len(changes), len(columns)), _KEEP), np.array(changes, int).reshape(-1, 4)
+    np.put_along_axis(moves, parts[:, ::2], parts[:, 1::2], axis=1)
+    return moves
 
 
 def _tilings(knobs: Knobs, start: Ints, rng: np.random.Generator) -> Ints:
@@ -74,9 +76,9 @@ def _tilings(knobs: Knobs, start: Ints, rng: np.random.Generator) -> Ints:
     rows = np.tile(start, (STRUCTURES.tilings, 1))
     for number, (slot, values) in enumerate(knobs.values.items()):
         if slot.knob in _OF_TILINGS:
-            options = np.broadcast_arrays(
-                start[number], values[-1], values[0], rng.choice(values, len(rows))
-            )
-            shares = [0.7, 0.1, 0, 0.2] if slot.knob is Knob.THREADS else [0.25, 0.25, 0.15, 0.35]
-            rows[:, number] = np.choose(rng.choice(len(options), len(rows), p=shares), options)
+            options = np.array([start[number], values[-1], values[0], *values])
+            shares = [0.7, 0.8, 0.8] if slot.knob is Knob.THREADS else [0.25, 0.5, 0.65]
+            kinds, others = rng.random((2, len(rows)))
+            kinds = np.searchsorted(shares, kinds)
+            rows[:, number] = options[kinds + (kinds == len(shares)) * (others * len(values)).astype(int)]
     return rows

@@ -9,6 +9,7 @@ import msgspec
 import tvm
 from tvm import s_tir, tirx
 
+from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
 from harl.core.trial import GENERATED_KEY, TraceJson
 from harl.kernels import dots
@@ -61,6 +62,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         fit = (own[0] <= values[slot] <= own[-1] for slot, own in knobs.values.items())
         return values if all(fit) else None
 
+    @collector_paused()
     def kernel(
         self, mod: tvm.IRModule, knobs: Knobs | None = None, *, backwards: bool = False
     ) -> s_tir.Schedule | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
 from harl.kernels.expr import Var, nodes
 from harl.kernels.plan import Knobs, Slot
@@ -34,6 +35,7 @@ class Found:
     cycles: float
 
 
+@collector_paused()
 def structures_of(
     program: Program,
     hardware: Hardware,
