@@ -25,6 +25,9 @@ from harl.search_policies.sketches.generated import replay
 from harl.tir.operator import operator_of
 from harl.workloads.names import parse
 
+Winner = TraceJson | str
+"""A trace, or a scheduled module as JSON."""
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -41,14 +44,14 @@ class Verdict:
         return paired(self.kernels[kernel], self.libraries[self.best_library()])
 
 
-def judge_apart(workload: str, config: dict[str, Any], traces: dict[str, TraceJson]) -> Verdict:
+def judge_apart(workload: str, config: dict[str, Any], traces: dict[str, Winner]) -> Verdict:
     """In a process of its own, so that no library's threads are left for the next tuner's run."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(judge, workload, config, traces).result()
 
 
 def judge(
-    workload: str, config: dict[str, Any], traces: dict[str, TraceJson], rounds: int = ROUNDS
+    workload: str, config: dict[str, Any], traces: dict[str, Winner], rounds: int = ROUNDS
 ) -> Verdict:
     operator, target = operator_of(workload), tvm.target.Target(config)
     rng = np.random.default_rng(0)
@@ -64,7 +67,13 @@ def judge(
         )
 
     def kernel(name: str) -> Callable[[], object]:
-        main = tvm.tirx.build(replay(operator.mod, traces[name]).mod, target=target)["main"]
+        winner = traces[name]
+        mod = (
+            tvm.ir.load_json(winner)
+            if isinstance(winner, str)
+            else replay(operator.mod, winner).mod
+        )
+        main = tvm.tirx.build(mod, target=target)["main"]
         tensors[-1].copyfrom(np.full(out_shape, np.nan, np.float32))
         main(*tensors)
         check(name, tensors[-1].numpy())

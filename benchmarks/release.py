@@ -1,5 +1,6 @@
 """This tree beside a release, in equal time: `python -m benchmarks.release COMMIT`."""
 
+import json
 import statistics
 import subprocess
 import sys
@@ -14,9 +15,17 @@ from benchmarks.peers import machine_name
 from benchmarks.race import this_cpu
 from benchmarks.suites import SUITES
 from benchmarks.turns import paired, table
+from harl.core.trial import TraceJson
 
 ROOT = Path(__file__).resolve().parents[1]
 BRIEF_S = 10
+_REPLAY = """
+import json, sys, tvm
+from harl.search_policies.sketches.generated import replay
+from harl.tir.operator import operator_of
+
+print(tvm.ir.save_json(replay(operator_of(sys.argv[1]).mod, json.loads(sys.argv[2])).mod))
+"""
 
 
 @click.command()
@@ -35,7 +44,9 @@ def main(commit: str, workloads: tuple[str, ...], seconds: float, suite: str) ->
             limits = {"now": seconds, "none": 0, "brief": BRIEF_S}
             runs = {name: harl_run(workload, s, 1, package=ROOT) for name, s in limits.items()}
             runs["then"] = harl_run(workload, seconds, 1, package=Path(folder))
-            verdict = judge_apart(workload, target, {name: r.trace for name, r in runs.items()})
+            winners = {name: each.trace for name, each in runs.items()}
+            winners["then"] = _replayed(workload, runs["then"].trace, Path(folder))
+            verdict = judge_apart(workload, target, winners)
             now, speeds = verdict.kernels["now"], verdict.kernels
             ratios = [paired(now, speeds["then"]), verdict.over_library("now")]
             ratios += [
@@ -57,6 +68,12 @@ def main(commit: str, workloads: tuple[str, ...], seconds: float, suite: str) ->
         "First kernel",
     ]
     click.echo(f"{machine_name(target)}\n\n{table(header, rows)}")
+
+
+def _replayed(workload: str, trace: TraceJson, package: Path) -> str:
+    """By the release itself, since this tree would translate its kernel into another."""
+    command = [sys.executable, "-c", _REPLAY, workload, json.dumps(trace)]
+    return subprocess.run(command, cwd=package, check=True, capture_output=True, text=True).stdout
 
 
 if __name__ == "__main__":

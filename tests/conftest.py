@@ -195,4 +195,3 @@ def stock_only(monkeypatch):
     monkeypatch.setattr(
         "harl.search_policies.meta_schedule.spaces.generated_sketches", lambda *_: []
     )
-    monkeypatch.setattr("harl.search_policies.meta_schedule.spaces.plan_sketches", lambda *_: [])

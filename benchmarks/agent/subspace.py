@@ -15,7 +15,6 @@ import numpy as np
 from benchmarks.measuring import Measuring
 from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
-from harl.core.blocking import Knob
 from harl.core.hardware import Hardware
 from harl.core.sketch import Ints, Realised, Sketch
 from harl.measure.device_runner import Timing
@@ -23,7 +22,13 @@ from harl.measure.settings import TIMING
 from harl.measure.timing import Noise
 from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.generated import generated_sketches
+from harl.kernels.plan import Knobs
+from harl.kernels.rewrites import rewritten
+from harl.kernels.structure import Structure, Style
+from harl.search_policies.sketches.cpu.plans.descent import descended
+from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
+from harl.search_policies.sketches.cpu.plans.structures import Found
+from harl.tir.reader.functions import program_of
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
 from harl.targets.hardware import hardware_of
@@ -31,14 +36,23 @@ from harl.tir.operator import operator_of
 
 WORKLOAD = "gemm:200x520x360"
 TIMINGS = Path(__file__).with_name("subspace.json")
-_BOTH = {Knob.ROWS: (1, 2, 4), Knob.ROW_TILES_FIRST: (0, 1), Knob.COLUMN_BLOCKS: (1, 2, 4)}
-KNOBS = (
-    _BOTH | {Knob.VECTORS: (2, 3, 4), Knob.PACK_COLUMNS: (1, 2), Knob.ROW_BLOCKS: (1, 2)},
-    _BOTH
-    | {Knob.VECTORS: (1, 2, 3, 4, 5), Knob.PACK_COLUMNS: (0, 1, 2), Knob.ROW_BLOCKS: (1, 2, 8)}
-    | {Knob.DEPTH_BLOCKS: (1, 3, 8), Knob.PREFETCH_STEPS: (0, 8)},
+KNOBS = {
+    "tile": (24, 100, 200),
+    "tile1": (64, 192, 520),
+    "rows": (2, 4, 6, 8, 12),
+    "vectors": (1, 2, 3, 4),
+    "vector_outside": (0, 1),
+    "threads": (1,),
+    "step": (96,),
+}
+"""Any other knob keeps its first value."""
+STYLES = (
+    Style(1, row=0),
+    Style(1, row=0, packs=(("B", False),)),
+    Style(1, row=0, packs=(("B", True),)),
+    Style(1, row=0, packs=(("B", False),), slide=2),
 )
-"""For each of its two sketches. Any other knob keeps its first value."""
+"""One for each sketch."""
 BATCH = 64
 
 
@@ -60,22 +74,20 @@ def timed_sketches() -> tuple[list[Timed], Hardware, float, float]:
     stored = json.loads(TIMINGS.read_text())
     hardware, timings = Hardware(**stored["hardware"]), stored["timings"]
     sketches = [
-        Timed(
-            _narrowed(each.description, index), {tuple(r): s for i, r, s in timings if i == index}
-        )
-        for index, each in enumerate(generated_sketches(operator_of(WORKLOAD).mod, hardware, 0))
+        Timed(_narrowed(each.description), {tuple(r): s for i, r, s in timings if i == index})
+        for index, each in enumerate(_sketches(hardware))
     ]
     return sketches, hardware, min(latency_s for *_, latency_s in timings), stored["noise"]
 
 
 @click.command()
 def main() -> None:
-    """Time every program of the sub-space, and store the table. It takes about ten minutes."""
+    """Time every program of the sub-space, and store the table. It takes about five minutes."""
     mod, target = operator_of(WORKLOAD).mod, local_target({"kind": "llvm"}, claim_threads(None))
     hardware = hardware_of(target)
-    sketches, points = generated_sketches(mod, hardware, 0), []
+    sketches, points = _sketches(hardware), []
     for index, sketch in enumerate(sketches):
-        points += [(index, row) for row in Space(_narrowed(sketch.description, index)).everything()]
+        points += [(index, row) for row in Space(_narrowed(sketch.description)).everything()]
     points = [points[i] for i in np.random.default_rng(0).permutation(len(points))]
     timings, noise = [], Noise()
     with contextlib.closing(ForkServer()) as server:
@@ -96,10 +108,24 @@ def main() -> None:
     TIMINGS.write_text(json.dumps({**stored, "timings": timings}, separators=(",", ":")) + "\n")
 
 
-def _narrowed(sketch: Sketch, index: int) -> Sketch:
-    values = KNOBS[index]
-    choices = (replace(c, values=values.get(Knob(c.slot), c.values[:1])) for c in sketch.choices)
-    return replace(sketch, choices=tuple(choices))
+def _sketches(hardware: Hardware) -> list[PlanSketch]:
+    mod, sketches = operator_of(WORKLOAD).mod, list[PlanSketch]()
+    program = rewritten(program_of(mod["main"]), (), hardware.cores, hardware.vector_bytes)
+    for style in STYLES:
+        structure = Structure(program, [style], hardware.vector_bytes)
+        start = descended(Knobs(structure, structure.groups, hardware.cores), hardware, {})
+        sketches.append(PlanSketch(len(sketches), mod, Found((), structure, *start), hardware))
+    return sketches
+
+
+def _narrowed(sketch: Sketch) -> Sketch:
+    """A shared pack's own knobs stay at their start."""
+    assert isinstance(knobs := sketch.problem, Knobs)
+    choices, product = [], knobs.structure.program.stages[-1].name
+    for choice, slot, start in zip(sketch.choices, knobs.values, sketch.starts[0], strict=True):
+        values = KNOBS.get(str(slot).partition(":")[2], choice.values[:1])
+        choices.append(replace(choice, values=values if slot.stage == product else (start,)))
+    return replace(sketch, choices=tuple(choices), starts=())
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from harl.kernels.work import mean_extents, scatter_of
 MOST_ROWS, MOST_VECTORS, MOST_UNROLL = 16, 8, 32
 
 
-class Knob(enum.StrEnum):
+class Knob(str, enum.Enum):
     """Logs hold these names, so their meanings are fixed. The first five belong to a group."""
 
     TILE = "tile"

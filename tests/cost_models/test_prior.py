@@ -4,9 +4,10 @@ import pytest
 from harl.core.hardware import Hardware
 from harl.cost_models.features import Featuriser
 from harl.cost_models.nest import Layout, Nest
-from harl.search_policies.sketches.generated import generated_sketches
+from harl.kernels.plan import Knob
 from harl.tir.operator import operator_of
 from tests.search_policies.engine.landscapes import gemm
+from tests.search_policies.sketches.test_generated import sketch_of
 
 AVX2, AVX512 = Hardware(2, 32, 16), Hardware(2, 64, 32)
 
@@ -51,9 +52,9 @@ def test_footprints_are_counted_in_elements_and_in_cache_lines():
 
 def test_cutting_rows_into_more_jobs_does_not_hide_that_they_read_the_same_columns():
     hardware = Hardware(2, 64, 32)
-    sketch = generated_sketches(operator_of("gemm:1024x1024x1024").mod, hardware, 0)[-1].description
-    rows = np.array(
-        [[2, 2, 1, count, 32, 1, 1, 0, 0, 0, 0, 1, 0, 0, 0, 1, 1, 1] for count in (1, 79)]
-    )
+    sketch = sketch_of(operator_of("gemm:1024x1024x1024").mod, (), hardware).description
+    tiles = [n for n, slot in enumerate(sketch.problem.values) if slot.knob is Knob.TILE]
+    rows = np.array(sketch.starts * 2)
+    rows[:, tiles] = (1024, 64), (12, 64)
     one, many = Featuriser(sketch, hardware, pretrained=False)(rows).prior
     assert many >= one

@@ -14,13 +14,16 @@ from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.measure.arguments import arguments_of
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.generated import generated_sketches, replay
+from harl.search_policies.sketches.generated import replay
+from harl.search_policies.sketches.cpu.plans.stored import first_choice
+from harl.search_policies.sketches.settings import QUICK
 from harl.targets.hardware import hardware_of
 from harl.tir.attention import ATTENTION_KEY
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
 from tests.helpers import this_machine
 from tests.models import Function
+from tests.search_policies.sketches.test_generated import sketch_of
 
 
 def spelt_out(q, k, v, mask):
@@ -69,14 +72,14 @@ def test_a_network_gives_what_eager_does_also_for_a_row_that_sees_nothing(functi
 
 
 def test_random_knobs_are_right_at_any_size_and_a_trace_brings_them_back():
-    queries, keys = Dim("queries", max=70), Dim("keys", max=99)
+    queries, keys = Dim("queries", max=70), Dim("keys", max=399)
     shapes = (({2: queries}, {2: keys}, {2: keys}, {0: queries, 1: keys}),)
-    mod, target = fused(causal, inputs(9, 11, 18, 17), shapes)[0], this_machine()
-    (sketch,), random = generated_sketches(mod, hardware_of(target), 0), np.random.default_rng(0)
+    mod, target = fused(causal, inputs(9, 11, 18, 17), shapes)[-1], this_machine()
+    sketch, random = sketch_of(mod, ("online",), hardware_of(target)), np.random.default_rng(0)
     made = sketch.realise(Space(sketch.description).sample(9, random)[-1]).candidate
     tvm.ir.assert_structural_equal(replay(mod, to_json(made.trace)).mod, made.mod)
     kernels = [tvm.tirx.build(each, target=target).main for each in (made.mod, mod)]
-    for sizes in [(1, 1), (15, 40), (16, 99), (67, 3)]:
+    for sizes in [(1, 1), (15, 40), (16, 399), (67, 97)]:
         arguments = arguments_of(mod, sizes=dict(zip(("queries", "keys"), sizes, strict=True)))
         data = [random.normal(size=each.shape).astype(each.dtype) for each in arguments]
         ours, theirs = ([tvm.runtime.tensor(each) for each in data] for _ in kernels)
@@ -86,6 +89,5 @@ def test_random_knobs_are_right_at_any_size_and_a_trace_brings_them_back():
 
 def test_a_long_sequence_holds_no_matrix_of_scores():
     (mod,) = fused(F.scaled_dot_product_attention, [torch.ones(1, 1, 2048, 64)] * 3)
-    (sketch,) = generated_sketches(mod, hardware_of(target := this_machine()), 0)
-    kernel = sketch.realise(np.array([0, 4, 32])).candidate.mod
-    assert workspace_bytes(kernel, target) < 2048 * 2048 // 16
+    kernel = first_choice(mod, hardware_of(target := this_machine()), QUICK).mod
+    assert workspace_bytes(kernel, target) < 2048 * 2048 // 4

@@ -6,6 +6,7 @@ import sys
 import traceback
 
 import numpy as np
+from msgspec.structs import replace
 
 from harl.kernels import nest as n
 from harl.kernels import structure as s
@@ -16,6 +17,7 @@ from harl.kernels.plan import Knobs
 from harl.kernels.random_programs import random_program
 from harl.kernels.rewrites import rewritten
 from tests.kernels.agreement import assert_agrees
+from tests.kernels.random_products import random_product
 from tests.printing import run
 
 
@@ -34,11 +36,15 @@ def random_style(rng, stage):
     return style
 
 
-def random_nest(rng, program):
+def random_nest(rng, program, rewrites=()):
     cores = int(rng.choice([1, 2, 3, 8, 64]))
-    rewrites = [each for each in ("keep", "recompute", "factor", "split") if rng.random() < 0.3]
+    usual = (each for each in ("keep", "recompute", "factor", "split") if rng.random() < 0.3)
+    rewrites = rewrites or list(usual)
     program = rewritten(program, rewrites, cores, vector_bytes := int(rng.choice([16, 32, 64])))
     styles = [random_style(rng, each) for each in program.stages]
+    if "online" in rewrites and rng.random() < 0.7:  # Its scan then keeps pace with the blocks.
+        styles = [replace(each, fused=True) for each in styles]
+        styles[-1] = replace(styles[-1], slide=len(program.stages[-1].axes))
     structure = s.Structure(program, styles, vector_bytes)
     knobs = Knobs(structure, structure.groups, cores)
     # Most are small, so that the kernel builds quickly.
@@ -92,8 +98,9 @@ def with_bounds_checks(nest, counts):
 
 def check(seed, bounds=False):
     rng = np.random.default_rng(seed)
-    program, inputs, sizes = random_program(rng)
-    nest, _ = random_nest(rng, program)
+    is_product = seed % 5 == 4
+    program, inputs, sizes, *rewrites = (random_product if is_product else random_program)(rng)
+    nest, _ = random_nest(rng, program, *rewrites)
     expected = evaluate(program, inputs, sizes)
     if bounds:
         values = {size: index(sizes[size.value]) for size in program.sizes}
@@ -103,7 +110,7 @@ def check(seed, bounds=False):
         program = dataclasses.replace(program, arguments=(*program.arguments, faults))
         inputs["faults"] = np.zeros(1, "int32")
         expected["faults"] = np.zeros(1, "int32")
-    assert_agrees(run(nest, program, inputs, sizes), expected)
+    assert_agrees(run(nest, program, inputs, sizes), expected, cancels=is_product)
 
 
 if __name__ == "__main__":

@@ -51,8 +51,7 @@ def program(number: int, seed: int, hardware: Hardware) -> Program:
             subgraphs = lower(model_of(model.eval(), x).graph, hardware).subgraphs
             found = [(operator_of(each.func), tuple(each.weights)) for each in subgraphs]
             operator, weights = max(found, key=lambda each: each[0].flops)
-            least = FLOPS[0] / (40 if family in ("layer:depthwise", "layer:norm") else 1)
-            if least < operator.flops / scale < FLOPS[1]:
+            if family == "layer:norm" or FLOPS[0] / 4 < operator.flops / scale < FLOPS[1]:
                 return Program(name, operator.mod, weights)
         elif family == "stencil":
             return _stencil(rng)

@@ -157,7 +157,9 @@ class Accesses:
         if varying.keys() == {lane}:
             offsets = [*range(constant, constant + count * varying[lane], varying[lane])]
         else:
-            offsets = [substituted([offset - base], {lane: index(n)})[0].value for n in range(count)]
+            offsets = [
+                substituted([offset - base], {lane: index(n)})[0].value for n in range(count)
+            ]
         return _Lanes(memory, base, lane, tuple(offsets))
 
     def _address(self, memory: Memory, offset: Expr, stride: int = 1, mask: Expr = TRUE) -> Address:

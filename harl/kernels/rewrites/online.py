@@ -81,7 +81,7 @@ def _in_blocks(
     def change(node: Expr) -> Expr:
         if node.op != "result" or not (fold := Fold.of(old := Reduction.of(node.args[0]))):
             return node
-        factors = factors_of(fold.term)
+        factors = _factors(fold.term)
         shares = [x for x in factors if (own := _parts(x, peaks)) and own[0] is old.axes[0]]
         is_plain = fold.op == "add" and fold.test is TRUE and old.extents == (key.extent,)
         if len(shares) != 1 or not is_plain:
@@ -94,6 +94,12 @@ def _in_blocks(
 
     new = whole.changed(change)
     return None if any(each.value in tainted for each in new.loads) else [*blocks.stages, new]
+
+
+def _factors(term: Expr) -> list[Expr]:
+    """A division by a softmax's total counts as a factor too."""
+    parts = (x.args if x.op == "div" else (x,) for x in factors_of(term))
+    return [x for first, *divisors in parts for x in (first, *(1 / each for each in divisors))]
 
 
 def _users(program: Program, buffers: set[Buffer]) -> set[int]:

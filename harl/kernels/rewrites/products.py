@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from harl.kernels import dots
 from harl.kernels.expr import (
+    LARGEST,
     TRUE,
     Expr,
     Reduction,
@@ -92,7 +93,9 @@ def with_products(
             writer = writers.get(node.value.name)
             if writer and not outermost(writer.values) and work(program, writer) <= _CHEAP:
                 product = product and Product.of(program, inlined_into(writer, product.stage))
-        stages += (product and change(product)) or [stage]
+        new = (product and change(product)) or [stage]
+        sizes = (math.prod(map(program.typical, each.outputs[0].shape)) for each in new)
+        stages += new if max(sizes) <= LARGEST else [stage]
         if stage.scan is None and stages[-1] is stage:
             writers |= {each.name: stage for each in stage.outputs}
     return pruned(replace(program, stages=tuple(stages)))

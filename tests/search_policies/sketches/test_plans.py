@@ -16,8 +16,8 @@ from harl.kernels.expr import nodes
 from harl.kernels.rewrites import rewritten
 from harl.kernels.work import elements, outermost, work
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.cpu.generated.sketch import cpu_sketches
-from harl.search_policies.sketches.cpu.plans.sketch import plan_sketches, why_not_planned
+from harl.search_policies.sketches.cpu.plans.sketch import plan_sketches
+from harl.search_policies.sketches.cpu.plans.stored import why_not_planned
 from harl.search_policies.sketches.generated import replay
 from harl.tir import traces
 from harl.tir.operator import operator_of
@@ -76,7 +76,7 @@ def three_operands():
 
 
 def steps_of(tensors, *rewrites):
-    program = rewritten(program_of(module(tensors)["main"]), rewrites, 2)
+    program = rewritten(program_of(module(tensors)["main"]), rewrites, 2, 32)
     return sum(work(program, each) * elements(program, each) for each in program.stages)
 
 
@@ -108,9 +108,9 @@ def test_rewrites_take_fewer_steps():
 
 
 def test_a_resize_has_plain_indices_and_a_colour_image_has_two_axes():
-    (stage,) = rewritten(program_of(module(resize())["main"]), (), 2).stages
+    (stage,) = rewritten(program_of(module(resize())["main"]), (), 2, 32).stages
     assert not any(x.op == "cast" for each in stage.loads for x in nodes(each.args[1:]))
-    (stage,) = rewritten(program_of(module(periodic_colours())["main"]), (), 2).stages
+    (stage,) = rewritten(program_of(module(periodic_colours())["main"]), (), 2, 32).stages
     assert [each.extent.value for each in stage.axes] == [50, 153]
 
 
@@ -126,7 +126,14 @@ def test_a_factored_sum_has_the_plain_sums_nans_and_infinities():
 
 def test_a_convolution_as_tvm_spells_it_gets_winograds_form():
     mod = module(te_workload.conv2d_nhwc(1, 14, 14, 32, 32, 3, 1, 1))
-    assert any("winograd" in each.description.name for each in cpu_sketches(mod, HARDWARE, 0))
+    assert any("winograd" in each.description.name for each in plan_sketches(mod, HARDWARE, 0))
+
+
+def test_attention_as_a_user_spells_it_gets_the_online_softmax():
+    q, k, v = (te.placeholder(shape) for shape in ((20, 8), (300, 8), (5, 300)))
+    mod = module([q, k, v, topi.nn.dense(topi.nn.softmax(topi.nn.dense(q, k)), v)])
+    stages = rewritten(program_of(mod["main"]), ["online"], 2, 32).stages
+    assert sum(each.scan is not None for each in stages) == 1
 
 
 def test_a_stored_plan_still_gives_a_right_kernel_and_a_damaged_one_is_refused():

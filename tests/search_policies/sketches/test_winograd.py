@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 import tvm
 
-from harl.core.blocking import Knob
-from harl.search_policies.engine.space import Space
 from harl.tir.operator import operator_of
 from tests.helpers import call, this_machine
-from tests.search_policies.sketches.test_generated import NARROW, WIDE, sketches
+from tests.search_policies.sketches.test_generated import NARROW, WIDE, first_of, sketch_of
 
 NO_DATA = np.nan, np.inf, -np.inf, 1e30, -3.4e38, -9999, 65535
 
@@ -45,25 +43,20 @@ def assert_within_own_terms(actual, exact, terms, epsilons=32):
 
 
 @pytest.mark.parametrize(
-    ("workload", "name", "hardware", "pick"),
+    ("workload", "rewrite", "hardware"),
     [
-        ("conv2d:13x10x35x19,batch=2,dtype=float32", "winograd2d(@3)", WIDE, max),
-        ("conv2d:7x6x19x12,dtype=float32", "winograd2d(@3)", NARROW, min),
-        ("conv1d:19x38x10,kernel=5,dtype=float64", "winograd1d(@2)", NARROW, max),
-        ("conv3d:3x5x4x32x8,dtype=float32", "winograd3d(@4)", NARROW, max),
-        ("conv2d_transpose:7x6x16x8,dtype=float32", "winograd2d(@5)", NARROW, max),
+        ("conv2d:13x10x35x19,batch=2,dtype=float32", "winograd4x4", WIDE),
+        ("conv2d:7x6x19x12,dtype=float32", "winograd2x2", NARROW),
+        ("conv1d:19x38x10,kernel=5,dtype=float64", "winograd2", NARROW),
+        ("conv3d:3x5x4x32x8,dtype=float32", "winograd2x2x2", NARROW),
+        ("conv2d_transpose:7x6x16x8,dtype=float32", "winograd3x3", NARROW),
     ],
 )
-def test_a_value_reaches_only_the_outputs_whose_terms_hold_it(workload, name, hardware, pick):
-    mod, found = sketches(workload, hardware)
-    func, description = mod["main"], found[name].description
-    knobs = Space(description).sample(1, np.random.default_rng(0))[0]
-    knobs[Knob.WINOGRAD_0 :] = [pick(c.values) for c in description.choices[Knob.WINOGRAD_0 :]]
+def test_a_value_reaches_only_the_outputs_whose_terms_hold_it(workload, rewrite, hardware):
+    mod = operator_of(workload).mod
+    func, kernel = mod["main"], first_of(sketch_of(mod, (rewrite,), hardware)).mod
     wide = operator_of(workload.replace("float32", "float64")).mod
-    ours, direct = (
-        tvm.tirx.build(each, target=this_machine())
-        for each in (found[name].realise(knobs).candidate.mod, wide)
-    )
+    ours, direct = (tvm.tirx.build(each, target=this_machine()) for each in (kernel, wide))
 
     def check(*inputs, epsilons=32):
         inputs = [each.astype(str(func.params[0].dtype)) for each in inputs]

@@ -66,7 +66,10 @@ def _moves(knobs: Knobs) -> Ints:
         vectors = rows._replace(knob=Knob.VECTORS)
         tiles = itertools.product(knobs.values[rows], knobs.values.get(vectors, ()))
         changes += [(columns[rows], a, columns[vectors], b) for a, b in tiles if 12 <= a * b < 30]
-    moves, parts = np.full((len(changes), len(columns)), _KEEP), np.array(changes, int).reshape(-1, 4)
+    moves, parts = (
+        np.full((len(changes), len(columns)), _KEEP),
+        np.array(changes, int).reshape(-1, 4),
+    )
     np.put_along_axis(moves, parts[:, ::2], parts[:, 1::2], axis=1)
     return moves
 
@@ -80,5 +83,7 @@ def _tilings(knobs: Knobs, start: Ints, rng: np.random.Generator) -> Ints:
             shares = [0.7, 0.8, 0.8] if slot.knob is Knob.THREADS else [0.25, 0.5, 0.65]
             kinds, others = rng.random((2, len(rows)))
             kinds = np.searchsorted(shares, kinds)
-            rows[:, number] = options[kinds + (kinds == len(shares)) * (others * len(values)).astype(int)]
+            rows[:, number] = options[
+                kinds + (kinds == len(shares)) * (others * len(values)).astype(int)
+            ]
     return rows

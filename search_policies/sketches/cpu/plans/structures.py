@@ -174,6 +174,8 @@ class _Search:
         for number, stage in enumerate(stages):
             for node in stage.loads:
                 if (writer := self._writers.get(node.value.name, number)) != number:
+                    if stages[writer].places is not None:
+                        continue
                     indices = zip(stages[writer].axes, node.args[1:], strict=True)
                     pairs = [
                         (a, x) for a, i in indices for x in sorted(i.free, key=lambda v: v.order)
