@@ -1,10 +1,12 @@
 """This tree beside a release, in equal time: `python -m benchmarks.release COMMIT`."""
 
+import contextlib
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -36,16 +38,13 @@ print(tvm.ir.save_json(replay(operator_of(sys.argv[1]).mod, json.loads(sys.argv[
 def main(commit: str, workloads: tuple[str, ...], seconds: float, suite: str) -> None:
     """Race on the WORKLOADS, or else on a suite. This tree also runs with no trial, and briefly."""
     target, rows, columns = this_cpu(), [], []
-    with tempfile.TemporaryDirectory() as folder:
-        install = ["pip", "install", "-q", "--no-deps", "--target", folder]
-        subprocess.run([sys.executable, "-m", *install, f"git+file://{ROOT}@{commit}"], check=True)
-        harl_run("gemm:8x8x8", 1, 1, package=Path(folder))  # Python compiles its modules.
+    with installed(commit) as folder:
         for workload in workloads or SUITES[suite]:
             limits = {"now": seconds, "none": 0, "brief": BRIEF_S}
             runs = {name: harl_run(workload, s, 1, package=ROOT) for name, s in limits.items()}
-            runs["then"] = harl_run(workload, seconds, 1, package=Path(folder))
+            runs["then"] = harl_run(workload, seconds, 1, package=folder)
             winners = {name: each.trace for name, each in runs.items()}
-            winners["then"] = _replayed(workload, runs["then"].trace, Path(folder))
+            winners["then"] = _replayed(workload, runs["then"].trace, folder)
             verdict = judge_apart(workload, target, winners)
             now, speeds = verdict.kernels["now"], verdict.kernels
             ratios = [paired(now, speeds["then"]), verdict.over_library("now")]
@@ -68,6 +67,16 @@ def main(commit: str, workloads: tuple[str, ...], seconds: float, suite: str) ->
         "First kernel",
     ]
     click.echo(f"{machine_name(target)}\n\n{table(header, rows)}")
+
+
+@contextlib.contextmanager
+def installed(commit: str) -> Iterator[Path]:
+    """A folder that holds that release's package."""
+    with tempfile.TemporaryDirectory() as folder:
+        install = ["pip", "install", "-q", "--no-deps", "--target", folder]
+        subprocess.run([sys.executable, "-m", *install, f"git+file://{ROOT}@{commit}"], check=True)
+        harl_run("gemm:8x8x8", 1, 1, package=Path(folder))  # Python compiles its modules.
+        yield Path(folder)
 
 
 def _replayed(workload: str, trace: TraceJson, package: Path) -> str:

@@ -28,7 +28,7 @@ class Footprints:
         blocked: Sequence[Var],
     ) -> None:
         """The `blocked` axes of its reductions count as one more axis of the stage."""
-        stage, every = member.stage, list(with_loops(member.interior.values))
+        stage, every = member.stage, with_loops(member.interior.values)
         known = {axis: Reach(((n, 1),)) for n, axis in enumerate(stage.axes)}
         for node in (node for node, _ in every if node.op == "reduce"):
             extents = zip(node.value[0], mean_extents(program, node), strict=True)
@@ -81,9 +81,10 @@ class Footprints:
         first = (self._sizes[..., 0, 0] > 1).argmax(axis=1)
         self.ends = self._slopes[range(len(found)), first] > 0, self._slopes[:, -1] > 0
         """The same, of its outermost dimension, and of its innermost."""
-        is_uneven = self._sizes[0, -1].item() * self._items[0].item() % LINE_BYTES > 0
-        self.uneven_rows = self._sizes[0, :-1].prod() * is_uneven
-        """The rows of its output, if they don't start with a line."""
+        self.rows = self._sizes[0, :-1].prod()
+        """Of its output."""
+        self.is_uneven = self._sizes[0, -1].item() * self._items[0].item() % LINE_BYTES > 0
+        """Whether those start within a line."""
         self.whole_lines: Floats = (self._sizes.prod(axis=1) * self._items)[:, 0] / LINE_BYTES
         pitches = (self._sizes[:, -1] * self._items).astype(np.int64)
         is_argument = np.array([layouts[each] is None for each in self.buffers])[:, None, None]

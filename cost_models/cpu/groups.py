@@ -280,11 +280,16 @@ class GroupCounts:
         is_turns, is_parallel = plan.threads == Threads.TURNS, self._threads > 1
         crossed = is_handed_on * own * is_outer * (is_turns | ~outermost) * is_parallel
         self._events["crossed_line"] += crossed.sum(axis=0)
-        borders = np.where(is_turns, self._jobs, 1) * footprints.uneven_rows * is_parallel
-        self._events["split_line"] += borders * innermost[0] * is_outer[0]
+        counts = np.choose(self.shared_axis, [*plan.counts, plan.jobs])
+        borders = np.where(is_turns, counts - 1, 1) * footprints.rows * is_parallel
+        borders = borders * innermost[0] * is_outer[0]
+        self._events["border"] += borders
+        self._events["split_line"] += borders * footprints.is_uneven
         for kind, count in zip(("near_line", "far_line", "memory_line"), lines, strict=True):
             self._events[kind] += count
         self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)
+        if not plan.group.members[number].reductions[0]:
+            self._events["near_run"] += (transfers[0] / np.maximum(runs[:, 1], 1)).sum(axis=0)
         least = np.max(
             [count * cycles for count, cycles in zip(lines, _LINE_CYCLES, strict=True)], axis=0
         )

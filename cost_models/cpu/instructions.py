@@ -21,6 +21,7 @@ from harl.kernels.program import Program, loads_in
 from harl.kernels.regions import Reach, reach_of
 from harl.kernels.structure import Layout, Member, lane_axes
 from harl.kernels.work import (
+    branch_of,
     entries,
     instructions,
     mean_extents,
@@ -78,6 +79,8 @@ class Instructions:
         )
         self._across = lane_axes(stage, style)
         self._row = None if style.row is None else stage.axes[style.row]
+        while (test := branch_of(values)) is not None and not test.free & {self._row, *self._across}:
+            values = values[0].args[1:2]  # One branch stands for all.
         self._bodies: dict[object, _Body] = {}
         # A stencil's next row needs much of what this one has computed.
         is_stencil = self._row is not None and not table_axes(stage)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 import tvm
 from tvm import s_tir
 
@@ -28,30 +29,40 @@ class Proposer:
     ) -> None:
         self._run, self._mod, self._history, self._finders = run, mod, history, deque(finders)
         self._search: TraceSearch | None = None
+        self._found: Sequence[spaces.AnySketch] | None = None
         self.cap = Cap(run.request.goal, run.device.target)
         self.queue: list[Candidate] = []
         """Proposals that are to be measured before any new ones."""
         self.first_guess: tuple[str, TraceJson] | None = None
         """The sketch and the trace of a similar computation's winner, which is tried first."""
+        self._has_started = bool(history.trials)
         self._expected = list[TraceJson]()
         if any(each.stock_share is None for each in history.similar):
             self._include_stock_sketches()
 
     def search(self) -> TraceSearch:
         """On first use, it finds the sketches and learns from the stored trials."""
-        device, history = self._run.device, self._history
-        while self._search is None:
-            sketches = self._finders.popleft()(self._mod, device.target, device.hardware)
-            sketches = [
-                *sketches,
-                *missing_sketches(self._mod, device.hardware, sketches, self._known),
-            ]
-            if sketches or not self._finders:
-                learners = self._run.learners
-                self._search = TraceSearch(sketches, device.hardware, learners, self.cap.admits)
-                self._search.recall(history.labelled_traces())
-                self._search.exclude(trial.program for trial in history.conclusive_trials())
+        if self._search is None:
+            hardware, learners = self._run.device.hardware, self._run.learners
+            self._search = TraceSearch(self._sketches(), hardware, learners, self.cap.admits)
+            self._search.recall(self._history.labelled_traces())
+            self._search.exclude(trial.program for trial in self._history.conclusive_trials())
         return self._search
+
+    def _sketches(self) -> Sequence[spaces.AnySketch]:
+        device = self._run.device
+        while self._found is None:
+            found = self._finders.popleft()(self._mod, device.target, device.hardware)
+            found = [*found, *missing_sketches(self._mod, device.hardware, found, self._known)]
+            self._found = found if found or not self._finders else None
+        return self._found
+
+    @cached_property
+    def start(self) -> s_tir.Schedule | None:
+        """The best plan's own start, which needs no search. None if there is no plan."""
+        sketch = next((each for each in self._sketches() if each.description.starts), None)
+        realised = sketch and sketch.realise(np.array(sketch.description.starts[0], np.int64))
+        return realised.candidate if realised and self.cap.admits(realised.candidate) else None
 
     @property
     def _known(self) -> list[TraceJson]:
@@ -65,6 +76,9 @@ class Proposer:
         if self.first_guess and (proposal := self.transferred(*self.first_guess)):
             self.queue.append(proposal)
         self.first_guess = None
+        if len(self.queue) < size and not self._has_started:
+            self.queue += self.search().propose_start()
+            self._has_started = True
         if len(self.queue) < size:
             self.queue += self.propose(size - len(self.queue), share_done, pending=pending)
         batch, self.queue = self.queue[:size], self.queue[size:]
@@ -78,12 +92,12 @@ class Proposer:
             # Plain sketches are only for what TVM refuses to schedule, such as an update in place.
             if self._finders[0] is spaces.plain_sketches and self._history.best_s < math.inf:
                 break
-            self._search = None
+            self._search = self._found = None
         return proposals
 
     def first_choice(self, *, pending: bool) -> list[Candidate]:
-        """The prior's best schedule. With no trial to learn from, a walk would add nothing."""
-        return self.search().propose_best() or self.propose(1, 0.0, pending=pending)
+        """With no trial to learn from, a search would only find the errors of the model."""
+        return self.search().propose_start() or self.propose(1, 0.0, pending=pending)
 
     def observe(self, labelled: Sequence[tuple[Candidate, float | None]]) -> None:
         if self._search is not None:

@@ -175,9 +175,11 @@ class Task:
     def untimed(self, *, another: bool = False) -> s_tir.Schedule | None:
         """The most promising schedule of a task with no trial. `another` drops the last one."""
         queue = self.proposer.queue
+        if not (queue or another or self.new_trials) and (start := self.proposer.start):
+            return start
         queue[:another] = [proposal for proposal, _ in self._measuring.values()]
         self._measuring.clear()
-        queue += [] if queue else self.proposer.first_choice(pending=self._has_pending)
+        queue += [] if queue else self.proposer.propose(1, 0.0, pending=self._has_pending)
         return queue[0].candidate if queue else None
 
     def checked_trial(self, proposal: Candidate) -> TrialEntry | None:

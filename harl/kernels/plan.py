@@ -19,9 +19,11 @@ from harl.kernels.expr import Reduction
 from harl.kernels.program import Program
 from harl.kernels.regions import Region
 from harl.kernels.structure import Group, Member, Structure, is_unrolled
-from harl.kernels.work import mean_extents, scatter_of
+from harl.kernels.work import elements, mean_extents, scatter_of, work
 
 MOST_ROWS, MOST_VECTORS, MOST_UNROLL = 16, 8, 32
+_LIGHT = 0.004
+"""A stage with less of the heaviest's work need not have whole vectors in each tile."""
 
 
 class Knob(str, enum.Enum):
@@ -237,9 +239,12 @@ def _group_knobs(
 ) -> Iterator[tuple[Knob, int, list[int]]]:
     sizes = list(map(program.typical, group.extents))
     cut = [number for number, reach in enumerate(group.regions[-1]) if reach and sizes[number] > 1]
+    works = [work(program, x.stage) * elements(program, x.stage) for x in group.members]
+    is_heavy = [each >= _LIGHT * max(works) for each in works]
+    heavy = [*itertools.compress(zip(group.members, group.regions, strict=True), is_heavy)]
     for number in range(len(sizes)):
         granule = 1
-        for member, region in zip(group.members, group.regions, strict=True):
+        for member, region in heavy:
             reach = None if member.style.vector is None else region[member.style.vector]
             if reach and (slope := reach.slope(number)):
                 granule = max(granule, math.ceil(member.lanes / slope))
@@ -257,6 +262,7 @@ def _group_knobs(
 def _extents(size: int, granule: int, cores: int) -> list[int]:
     """Multiples of the granule that grow by about half, and those that share the size evenly."""
     ladder = [base << shift for base in (1, 3) for shift in range(30)]
+    ladder += [5, 7, 10, 14, 28] * (granule == 1)  # Register tiles often have so many rows.
     shares = [math.ceil(size / granule / count) for count in (cores, 2 * cores, 4 * cores)]
     shares += [size // count for count in (5, 7) if size % count == 0 and granule == 1]
     return [size, *(n * granule for n in (*ladder, *shares) if 0 < n * granule < size)]

@@ -131,6 +131,21 @@ def entries(stage: Stage, values: tuple[Expr, ...]) -> tuple[Expr, ...]:
     return values
 
 
+def branch_of(values: Sequence[Expr]) -> Expr | None:
+    """A test of indices that picks one of two operands, as a concatenation's does."""
+    (value, *others), test = values, values[0].args[0] if values[0].op == "select" else None
+    if test is None or others or loads_in([test]) or outermost(values):
+        return None
+    return test if all(loads_in([each]) for each in value.args[1:]) else None
+
+
+def branched_axes(values: Sequence[Expr]) -> set[Var]:
+    """Those that its branches test."""
+    if (test := branch_of(values)) is None:
+        return set()
+    return set(test.free).union(*(branched_axes([each]) for each in values[0].args[1:]))
+
+
 def panel_of(node: Expr) -> tuple[Var, int] | None:
     """The axis and the width, if a load has the form `[n // width, ..., n % width]`."""
     indices = node.args[1:] if node.op == "load" else ()

@@ -98,23 +98,22 @@ class Search(Generic[Candidate]):
                     self._fill(batch, index, len(batch) + wanted)
         return batch
 
-    def propose_best(self) -> list[Proposal[Candidate]]:
-        """The best of the shortlists as they stand, or none if the host refuses that sketch's."""
-        batch: list[Proposal[Candidate]] = []
-        scores = [arm.scores.max(initial=-np.inf) for arm in self._arms]
-        with self._learners.alone():
-            if scores and not self._programs:
-                self._fill(batch, int(np.argmax(scores)), 1)
-        return batch
+    def propose_start(self) -> list[Proposal[Candidate]]:
+        """The first start that a sketch names, unless it has been proposed or is not admitted."""
+        points = (Point(n, arm.starts[0]) for n, arm in enumerate(self._arms) if len(arm.starts))
+        proposal = (point := next(points, None)) and self.propose_this(point, Origin.CLIMB)
+        return [proposal] if proposal and self._admits(proposal.candidate) else []
 
-    def propose_this(self, point: Point) -> Proposal[Candidate] | None:
+    def propose_this(
+        self, point: Point, origin: Origin = Origin.INHERITED
+    ) -> Proposal[Candidate] | None:
         """None if the host refuses it, or if it has been proposed before."""
         realised = self.sketches[point.sketch].realise(point.decisions)
         if realised is None or realised.program in self._programs:
             return None
         self._programs.add(realised.program)
         with self._learners.alone():
-            return self._proposal(point.sketch, realised, Origin.INHERITED)
+            return self._proposal(point.sketch, realised, origin)
 
     def observe(self, results: Iterable[tuple[Point, float | None]]) -> None:
         """Learn from latencies in seconds; None is a failed trial. Stored ones count too."""

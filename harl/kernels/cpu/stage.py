@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from harl.kernels.cpu.builder import Builder
+from harl.kernels.cpu.builder import Builder, lane_of
 from harl.kernels.cpu.memory import Accesses
 from harl.kernels.cpu.prefetches import Prefetches
 from harl.kernels.cpu.tile import Piece, Span, Tile, Unrolling, pieces
@@ -27,7 +27,7 @@ from harl.kernels.expr import (
 from harl.kernels.plan import MemberPlan, stays_aligned
 from harl.kernels.program import Scatter
 from harl.kernels.structure import Member, Stream
-from harl.kernels.work import entries, scatter_of, table_axes
+from harl.kernels.work import branch_of, entries, scatter_of, table_axes
 
 Point = dict[Var, Expr]
 
@@ -136,7 +136,17 @@ class StageWriter:
         ]
 
     def _compute(self, points: Sequence[Point], values: Sequence[Expr]) -> None:
-        """In a block, the reductions go on from their partial results, and the last ends them."""
+        """In a block, the reductions go on from their partial results, and the last ends them.
+
+        A branch that the whole tile takes is a jump, so that the other operand is not loaded.
+        """
+        branch = None if self._block or self._tables else branch_of(values)
+        tests = set() if branch is None else {substituted([branch], x)[0] for x in points}
+        if len(tests) == 1 and not lane_of(test := tests.pop()):
+            for holds, value in zip((test, ~test), values[0].args[1:], strict=True):
+                for _ in self._builder.only_if(holds):
+                    self._compute(points, [value])
+            return
         if self._block is None:
             self._store(points, self._elements, values)
             return

@@ -47,8 +47,9 @@ OUTPUT_RATIO = 64
 HUGE = 2.0**64
 """A tile with a magnitude this large is unsafe in any case: its transforms may overflow."""
 _MOST_WINDOWS, _MOST_POSITIONS = 3, 100
-_TRANSFORM_COST, _WEIGHT_COST = 6, 4
-"""Of one transformed vector of the data or the sums, and of the weights, in multiplications."""
+_TRANSFORM_COST, _WEIGHT_COST = 2.5, 3
+"""Of one transformed vector of the data or the sums, and of the weights, in multiplications, for
+each axis."""
 
 Sizes = tuple[int, ...]
 """A tile's outputs along each window. A window with 1 is not transformed."""
@@ -102,9 +103,10 @@ def promising(program: Program, vector_bytes: int) -> list[tuple[Sizes, float]]:
             tiles *= math.ceil(extent / size) / extent
             depth //= window.length if size > 1 else 1
             positions *= size + window.length - 1 if size > 1 else 1
-        moved = _TRANSFORM_COST * tiles * (math.ceil(depth / lanes) + vectors)
+        passes = 1 + sum(size > 1 for size in sizes)
+        moved = _TRANSFORM_COST * passes * tiles * (math.ceil(depth / lanes) + vectors)
         return (
-            positions * ((tiles + _WEIGHT_COST) * depth * vectors + moved) / rows / terms / vectors
+            positions * ((tiles + _WEIGHT_COST * passes / 2) * depth * vectors + moved) / rows / terms / vectors
         )
 
     shares = sorted(((each, share(each)) for each in _sizes(product, windows)), key=lambda x: x[1])

@@ -17,7 +17,7 @@ from harl.core.hardware import Hardware
 from harl.kernels.expr import Var, nodes
 from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
-from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of
+from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, winograd_sizes
 from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
 from harl.kernels.work import by_work
 from harl.search_policies.sketches.cpu.plans.descent import descended
@@ -25,6 +25,8 @@ from harl.search_policies.sketches.cpu.plans.styles import Styles
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
 _REWRITINGS = "keep", "recompute", "factor", "split", "flatten", "im2col"
+_FAR_AHEAD = 0.6
+"""Where Winograd's form leaves no more of the work, other rewrites have little chance."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ def structures_of(
     known = hardware.cores, hardware.vector_bytes
     tiles = winograd.promising(rewritten(program, (), *known), hardware.vector_bytes)
     names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds]]
-    for rewrites in rewritings or [("online",), (), *((each,) for each in (*names, *_REWRITINGS))]:
+    names += _REWRITINGS[: None if not names or tiles[0][1] > _FAR_AHEAD else 1]
+    for rewrites in rewritings or [("online",), (), *((each,) for each in names)]:
         new = rewritten(program, rewrites, *known)
         sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
         is_same = rewrites == ("online",) and new is rewritten(program, (), *known)
@@ -102,29 +105,32 @@ class _Search:
         """The stages that it has judged."""
 
     def seeds(self) -> Iterator[tuple[Style, ...]]:
-        """One for each vector axis of the heaviest stage, with all stages fused but for those that
-        every tile would compute whole."""
-        heaviest = by_work(self._program)[0]
-        for first in self._styles[heaviest].usual:
+        """For each vector axis of the heaviest stage, all stages fused but for those that each
+        tile of its rows would compute again. Then the same with its sums in blocks."""
+        stages, heaviest = self._program.stages, by_work(self._program)[0]
+        is_online = "online" in self._rewrites
+        for first in self._styles[heaviest].usual[: 1 if winograd_sizes(self._rewrites) else None]:
             styles = self._following(heaviest, first)
-            whole = {
-                member.stage.name
-                for group in Structure(self._program, styles, self._hardware.vector_bytes).groups
-                for member, region in zip(group.members, group.regions, strict=True)
-                if not any(each and each.slopes for each in region)
-            }
-            pairs = zip(styles, self._program.stages, strict=True)
-            styles = [replace(style, fused=stage.name not in whole) for style, stage in pairs]
-            last = len(styles) - 1 if "online" in self._rewrites else heaviest
-            stage, is_inner = (
-                self._program.stages[last],
-                heaviest < len(styles) - 1 or last != heaviest or "online" in self._rewrites,
-            )
-            yield from [] if "online" in self._rewrites else [tuple(styles)]
-            if is_inner and len(stage.axes) < slide_count(stage):
-                # As the last of a group, it can take its sums in blocks.
-                styles[last] = replace(styles[last], fused=False, slide=len(stage.axes))
-                yield tuple(styles)
+            if not is_online:
+                yield self._apart(styles, heaviest, first.row)
+            last = len(stages) - 1 if is_online else heaviest
+            is_inner = is_online or last < len(stages) - 1
+            if is_inner and len(stages[last].axes) < slide_count(stages[last]):
+                styles[last] = replace(styles[last], fused=False, slide=len(stages[last].axes))
+                yield self._apart(styles, heaviest, None)
+
+    def _apart(self, styles: Sequence[Style], main: int, row: int | None) -> tuple[Style, ...]:
+        """A stage gets a group of its own unless its region moves with its group's tile: along
+        that axis of the `main` stage, if they are in one group."""
+        name, still = self._program.stages[main].name, set[str]()
+        for group in Structure(self._program, styles, self._hardware.vector_bytes).groups:
+            regions = {x.stage.name: own for x, own in zip(group.members, group.regions, strict=True)}
+            reach = regions[name][row] if name in regions and row is not None else None
+            axes = [n for n, _ in reach.slopes] if reach else range(len(group.extents))
+            moves = (any(x and x.slope(n) for x in own for n in axes) for own in regions.values())
+            still |= {each for each, is_moving in zip(regions, moves, strict=True) if not is_moving}
+        pairs = zip(styles, self._program.stages, strict=True)
+        return tuple(replace(x, fused=x.fused and stage.name not in still) for x, stage in pairs)
 
     def judged(self, styles: tuple[Style, ...], near: Mapping[Slot, int]) -> Found:
         if styles not in self.found:

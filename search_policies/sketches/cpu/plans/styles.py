@@ -17,7 +17,7 @@ from harl.kernels.structure import (
     slide_count,
     vector_axes,
 )
-from harl.kernels.work import elements, panels_of, steps, with_loops
+from harl.kernels.work import branched_axes, elements, panels_of, steps, with_loops
 from harl.search_policies.sketches.settings import STRUCTURES
 
 _SHORT = 6
@@ -117,7 +117,9 @@ class Styles:
             saved += number == len(stage.axes) - 1 and style.vector is not None
             return (saved + 0.01) * (1 - 1 / min(max(self._sizes[number], 1), 12))
 
-        return sorted((n for n in row_axes(stage) if n != style.vector), key=merit)[::-1]
+        tested = branched_axes(stage.values)
+        rows = (n for n in row_axes(stage) if n != style.vector and stage.axes[n] not in tested)
+        return sorted(rows, key=merit)[::-1]
 
 
 def _saving(node: Expr, row: Var, across: frozenset[Var]) -> float:
