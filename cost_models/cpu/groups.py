@@ -278,7 +278,7 @@ class GroupCounts:
             for each in footprints.ends
         )
         is_turns, is_parallel = plan.threads == Threads.TURNS, self._threads > 1
-        crossed = is_handed_on * own * is_outer * (is_turns | ~outermost) * is_parallel
+        crossed = is_handed_on * own * is_outer * (is_turns | (outermost == 0)) * is_parallel
         self._events["crossed_line"] += crossed.sum(axis=0)
         counts = np.choose(self.shared_axis, [*plan.counts, plan.jobs])
         borders = np.where(is_turns, counts - 1, 1) * footprints.rows * is_parallel

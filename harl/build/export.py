@@ -7,7 +7,7 @@ import tvm
 from tvm import s_tir
 
 from harl.build.cuda import CubinError, device_code, holds_source
-from harl.build.objects import copy_library, write_object
+from harl.build.objects import copy_library, write_objects
 from harl.core.errors import HarlError, brief
 from harl.core.files import destination, replacing
 from harl.core.scratch import NoRoomError, scratch_folder
@@ -86,9 +86,7 @@ def export_library(
     file = destination(path, (".so",))
     try:
         with scratch_folder() as folder:
-            parts = enumerate(_parts(module, device))
-            objects = [write_object(each, folder / f"{n}.o") for n, each in parts]
-            linked = pool.link(device.linker, folder, *objects)
+            linked = pool.link(device.linker, folder, *write_objects(_parts(module, device), folder))
             if trailer is not None:
                 library.append(linked, trailer)
             with replacing(file) as draft:
@@ -98,9 +96,14 @@ def export_library(
     return file
 
 
+def llvm_modules(module: tvm.runtime.Module) -> list[tvm.runtime.Module]:
+    """Among it and its imports."""
+    return [each for each in module._collect_dso_modules() if each.kind == "llvm"]
+
+
 def _parts(module: tvm.runtime.Module, device: DeviceSpec) -> list[tvm.runtime.Module]:
     """LLVM modules: the kernels, then one with all else, such as the bytecode and the weights."""
-    kernels = [each for each in module._collect_dso_modules() if each.kind == "llvm"]
+    kernels = llvm_modules(module)
     if not module.imports:
         return kernels
     if holds_source(module):

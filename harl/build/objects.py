@@ -5,21 +5,36 @@ import os
 import resource
 import shutil
 import signal
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tvm
 
 from harl.core.files import sync
+from harl.core.hardware import usable_cores
 
 
-def write_object(module: tvm.runtime.Module, path: Path) -> Path:
-    """Compile an LLVM module to a `.o` file. It raises `OSError` if there is no room."""
+def write_objects(modules: Sequence[tvm.runtime.Module], folder: Path) -> list[Path]:
+    """Compile LLVM modules to `.o` files, on all cores. It raises `OSError` if there is no room."""
+    paths = [folder / f"{number}.o" for number in range(len(modules))]
+    if len(modules) < 2 or _is_size_limited():  # Each would fork, and wait for the others.
+        return list(map(_write_object, modules, paths))
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        return list(threads.map(_write_object, modules, paths))
+
+
+def _is_size_limited() -> bool:
+    return resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
+
+
+def _write_object(module: tvm.runtime.Module, path: Path) -> Path:
     with os.fdopen(os.memfd_create("harl-object"), "rb") as memory:
         name = f"/proc/self/fd/{memory.fileno()}"
-        if resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY:
-            module.write_to_file(name, "o")
-        else:
+        if _is_size_limited():
             _write_in_child(module, name)
+        else:
+            module.write_to_file(name, "o")
         shutil.copyfile(name, path)
     return path
 

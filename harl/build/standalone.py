@@ -7,7 +7,8 @@ import numpy as np
 import tvm
 
 from harl.build import c_source
-from harl.build.objects import copy_library, write_object
+from harl.build.export import llvm_modules
+from harl.build.objects import copy_library, write_objects
 from harl.build.plan import Plan
 from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
@@ -31,7 +32,7 @@ def on_our_pool(kernels: tvm.runtime.Module) -> tvm.runtime.Module:
     if kernels.kind != "llvm":  # A network of views and constants has no kernel.
         return kernels
     with scratch_folder() as folder:
-        linked = pool.link(None, folder, write_object(kernels, folder / "kernels.o"))
+        linked = pool.link(None, folder, *write_objects(llvm_modules(kernels), folder))
         file = Library.of(linked.read_bytes(), "the kernels")
     module = module_of(file)
     pool.pool().serve(file)
@@ -62,7 +63,7 @@ def export_standalone(
     )
     exported = "; ".join([*(f"{prefix}_{name}" for name in c_source.FUNCTIONS), library.POOL])
     with scratch_folder() as folder:
-        objects = [write_object(kernels, folder / "kernels.o")] if kernels.kind == "llvm" else []
+        objects = write_objects(llvm_modules(kernels), folder)
         if any(b"GetFuncFromEnv" in each.read_bytes() for each in objects):
             raise HarlError("A kernel calls into TVM's own libraries, so it can't stand alone.")
         (folder / "plan.c").write_text(c_source.tables(plan, signature, prefix))

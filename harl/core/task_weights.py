@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,17 +19,20 @@ class TaskWeights:
     """How often each is called, outside of the choices. A variant has its share of the calls."""
     choices: Sequence[Sequence[Sequence[int]]] = ()
     """For each step that can be computed in several ways, the tasks of each way."""
+    favourites: Sequence[int] = ()
+    """For each of those steps, the way to take while none has been timed. By default the first."""
 
     def among(self, kept: Sequence[int]) -> TaskWeights:
         """Only these tasks, numbered anew."""
         numbers = {old: new for new, old in enumerate(kept)}
         calls = {numbers[old]: count for old, count in self.calls.items() if old in numbers}
         choices = [[[numbers[s] for s in way if s in numbers] for way in c] for c in self.choices]
-        return TaskWeights(len(kept), calls, choices)
+        return TaskWeights(len(kept), calls, choices, self.favourites)
 
     def picks(self, latencies_s: Sequence[float]) -> list[int]:
-        """At each choice, the way that seems the fastest. If none is known, the first."""
-        return [costs.index(min(costs)) for costs in self._costs(latencies_s)]
+        """At each choice, the way that seems the fastest."""
+        pairs = itertools.zip_longest(self._costs(latencies_s), self.favourites, fillvalue=0)
+        return [costs.index(min(costs)) if min(costs) < math.inf else n for costs, n in pairs]  # type: ignore[arg-type, union-attr, misc]
 
     def counts(self, picks: Sequence[int]) -> list[float]:
         counts = [self.calls.get(task, 0) for task in range(self.size)]

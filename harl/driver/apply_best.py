@@ -121,7 +121,7 @@ def _algorithm_latencies_s(
     def kernel(index: int) -> tuple[tvm.IRModule, Sequence[Argument]]:
         if index in tasks:
             return scheduled[index].mod, tasks[index].arguments
-        func = program.subgraphs[index].func.with_attr("global_symbol", "main")
+        func = program.subgraphs[index].untuned.with_attr("global_symbol", "main")
         return (mod := tvm.IRModule({"main": func})), arguments_of(mod)
 
     kernels = [list(map(kernel, algorithm)) for algorithm in algorithms]

@@ -168,7 +168,7 @@ class Main:
 
     def _variant(self, index: int, *, backwards: bool) -> tirx.PrimFunc:
         if index not in self._scheduled:
-            return self._subgraphs[index].func
+            return self._subgraphs[index].untuned
         mod = self._scheduled[index]
         mod = mirrored(self._subgraphs[index].func, mod) if backwards else mod
         func = mod["main"].without_attr("global_symbol")

@@ -1,8 +1,9 @@
 """A network's distinct kernels. One whose sizes vary has a subgraph to tune for each cell."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import tvm_ffi
 from tvm import tirx
@@ -29,6 +30,12 @@ class Subgraph:
     share: float = 1
     """Of its kernel's calls."""
     cell: Ranges = field(default_factory=dict)
+    finish: Callable[[], tirx.PrimFunc] | None = None
+
+    @cached_property
+    def untuned(self) -> tirx.PrimFunc:
+        """What runs if it gets no schedule."""
+        return self.finish().without_attr("global_symbol") if self.finish else self.func
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,7 @@ class Catalogue:
         func, extents = recipe.write().without_attr("global_symbol"), recipe.extents
         meanings = extents.meanings if extents else {}
         key = tvm_ffi.structural_hash(func), *(meanings[str(v.name)] for v in variables_in(func))
+        key = (recipe.key,) if recipe.finish else key
         if key in self._by_hash and tvm_ffi.structural_equal(self._by_hash[key][0], func):
             return self._by_hash[key][1]
         weights = frozenset(i for i, t in enumerate(recipe.arguments) if is_weight(t))
@@ -98,7 +106,7 @@ class Catalogue:
         shapes = ">".join(between.join(map(str, t.shape)) for t in (*data, recipe.results[0]))
         name, first = f"{recipe.name} {shapes}".strip(), len(self.subgraphs)
         if extents is None:
-            self.subgraphs.append(Subgraph(name, func, weights))
+            self.subgraphs.append(Subgraph(name, func, weights, finish=recipe.finish))
         else:
             most = RANGES.product_cells if recipe.multiplies else RANGES.other_cells
             plain = func.attrs.get("tirx.is_scheduled") or extents.largest < GRAPH.parallel_from

@@ -1,5 +1,7 @@
 """A Relax module of scheduled kernels, as one that TVM's virtual machine runs."""
 
+import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import tvm
@@ -8,12 +10,15 @@ from tvm.relax.backend import cpu_generic
 
 from harl.build.cuda import our_compiler
 from harl.build.standalone import on_our_pool
+from harl.core.hardware import usable_cores
 from harl.graph.scratch import takes_from_the_pool
 from harl.runtime.signature import FUNCTION, Signature
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
 from harl.tir.traces import reporting_schedule_errors
 
+_PARTS = 4
+"""Of the kernels for each core, since they take unequal times; and the fewest kernels in one."""
 _LEFT_OUT = ("KillAfterLastUse", "RewriteDataflowReshape")
 """Unless a range has no end, every buffer has its planned place, so freeing each after its use
 would only take time. And the reshapes are views already: TVM would take some gathers for them."""
@@ -63,7 +68,30 @@ def compiled(mod: tvm.IRModule, signature: Signature, device: DeviceSpec) -> Com
     with reporting_schedule_errors("TVM can't compile the network"):
         with device.target:
             mod = tvm.transform.Sequential(pipeline)(mod)
-        with our_compiler(device.target):
-            module = relax.build(mod, device.target, relax_pipeline=None).mod
+        if device.gpu is None and not mod.attrs.get("external_mods"):
+            rest = relax._ffi_api.VMCodeGen(exported := relax.ExecBuilder(), mod)
+            module = relax._ffi_api.VMLink(exported, device.target, _built(rest, device), [], {})
+        else:
+            with our_compiler(device.target):
+                module = relax.build(mod, device.target, relax_pipeline=None).mod
         relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
         return Compiled(module, builder, device)
+
+
+def _built(mod: tvm.IRModule, device: DeviceSpec) -> tvm.runtime.Module | None:
+    """Its kernels, compiled in parts on all cores. The first part imports the others."""
+    funcs = {x: each for x, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
+    names, context = sorted(funcs, key=lambda x: x.name_hint), tvm.transform.PassContext.current()
+    cores, has_callees = usable_cores(), any("global_symbol" not in x.attrs for x in funcs.values())
+    count = 1 if has_callees or cores == 1 else min(_PARTS * cores, math.ceil(len(names) / _PARTS))
+
+    def part(number: int) -> tvm.runtime.Module:
+        own = tvm.IRModule({each: funcs[each] for each in names[number::count]}, attrs=mod.attrs)
+        with context:
+            return tirx.build(own, target=device.target)
+
+    with ThreadPoolExecutor(cores) as threads:
+        first, *others = [*threads.map(part, range(count if funcs else 0))] or [None]
+    for each in others:
+        first.import_module(each)
+    return first

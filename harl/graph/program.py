@@ -20,7 +20,7 @@ from harl.graph.kernels import serial
 from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.fused import fused
 from harl.graph.kernels.recipe import Recipe
-from harl.graph.kernels.winograd import winograd
+from harl.graph.kernels.winograd import is_favoured, winograd
 from harl.graph.ops import indexing
 from harl.graph.ops.primitives import Argsort, Contract, Opaque, Scan, Scatter
 from harl.graph.ops.tensor import Origin, Tensor, made_for, node
@@ -44,6 +44,7 @@ class Step:
 
     kernel: Kernel
     ways: Sequence[Sequence[Call]]
+    favourite: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ class Program:
         calls = defaultdict[int, float](int)
         for index in (index for each in ways if len(each) == 1 for index in each[0]):
             calls[index] += self.subgraphs[index].share
-        return TaskWeights(len(self.subgraphs), dict(calls), [w for w in ways if len(w) > 1])
+        choices = [each for each in ways if len(each) > 1]
+        favourites = [step.favourite for step in self.steps if len(step.ways) > 1]
+        return TaskWeights(len(self.subgraphs), dict(calls), choices, favourites)
 
     @property
     def weight_bytes(self) -> int:
@@ -123,7 +126,8 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
         ways += filter(
             None, [] if recipe.extents or kernel.stages else [winograd(kernel, hardware)]
         )
-        steps.append(Step(kernel, [[catalogue.call(each) for each in way] for way in ways]))
+        calls = [[catalogue.call(each) for each in way] for way in ways]
+        steps.append(Step(kernel, calls, int(len(ways) > 1 and is_favoured(ways[1]))))
     on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())
 

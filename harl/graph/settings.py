@@ -33,6 +33,7 @@ class GraphSettings:
 @dataclass(frozen=True)
 class WinogradSettings:
     min_channels: int = 32  # With fewer, the transforms outweigh the product.
+    few_tiles: int = 128  # With fewer, this way is taken until both have been timed.
     min_saving: float = 0.9  # Of the direct way's estimate, to be worth tuning.
     weight_cost: float = 0.75  # Reading one, in multiplications of whole vectors.
     transform_cost: int = 64  # Of one element, in multiplications.

@@ -51,6 +51,7 @@ class Effort:
     """Of the search for one program's structures."""
 
     stages: int  # That are judged. Some 300 take a second.
+    cycles: float  # Of the kernel, for each of those.
     most: int  # The structures that become sketches.
     start_within: float  # One that starts this much slower than the best is not improved.
     winograds: int  # The sizes of Winograd's tile that are tried.
@@ -91,6 +92,6 @@ class GpuKnobSettings:
 GPU_KNOBS = GpuKnobSettings()
 GENERATED = GeneratedSettings()
 STRUCTURES = StructureSettings()
-THOROUGH, QUICK = Effort(400, 6, 3.0, 2), Effort(100, 2, 1.5, 1)
+THOROUGH, QUICK = Effort(400, 1, 6, 3.0, 2), Effort(100, 5000, 2, 1.3, 1)
 RULES = RuleSettings()
 TILES = TileSettings()

@@ -12,6 +12,7 @@ import tvm
 from torch import nn
 
 import harl
+from harl.build.export import llvm_modules
 from benchmarks.networks.exports import relax_of, write_onnx
 from harl.build.cuda import compile_cubin, find_nvcc
 from tests import models
@@ -213,8 +214,8 @@ def test_a_budget_that_is_too_small_says_so_and_still_gives_vector_code(tune):
         net = tune(model, inputs, max_trials=None, time_limit_s=0.01)
     assert net.trials == []
     assert_same(net(*inputs), model, inputs)
-    (code,) = [net._compiled.kernels]
-    assert re.search(r"fmuladd\.v\d+f32", code.inspect_source("ll"))
+    code = "".join(each.inspect_source("ll") for each in llvm_modules(net._compiled.kernels))
+    assert re.search(r"fmuladd\.v\d+f32", code)
 
 
 class Calls(nn.Module):

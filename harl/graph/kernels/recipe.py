@@ -20,3 +20,5 @@ class Recipe:
     extents: Extents | None = None
     """None if its sizes are fixed."""
     multiplies: bool = False
+    finish: Callable[[], tirx.PrimFunc] | None = None
+    """If `write` gives only its signature, this gives the kernel, once it is to run."""

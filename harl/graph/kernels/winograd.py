@@ -79,15 +79,22 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
         x = te.placeholder(data.shape, "float32", "p0")
         return te.create_prim_func([x, _transform_data(x, of_data, before, tiles)])
 
-    last = functools.partial(_written, ending, func, shape, hardware)
+    parameters = [tirx.decl_buffer(shape, "float32", "sums"), *func.params]
+    empty = tirx.PrimFunc(parameters, tirx.Evaluate(0), attrs=func.attrs)
+    last = empty.with_attr("tirx.is_scheduled", True)
     middle, key = Kernel([products], [rows, weights]), (kernel.key(), size)
     return [
         Recipe(
             "winograd_in", (data.shape, transformed.shape, before), first, [data], [transformed]
         ),
         Recipe("winograd", middle.key(), lambda: fused(middle), middle.parameters, [products]),
-        Recipe("winograd_out", key, last, [products, *kernel.parameters], [kernel.result]),
+        Recipe("winograd_out", key, lambda: last, [products, *kernel.parameters], [kernel.result], finish=lambda: _written(ending, last, hardware)),
     ]
+
+
+def is_favoured(way: Sequence[Recipe]) -> bool:
+    """With few tiles, transforming the weights at each call would be much of the work."""
+    return bool(way[1].results[0].shape[0] < WINOGRAD.few_tiles)
 
 
 def _image(product: Tensor, kernel: Kernel) -> tuple[Tensor, Shape] | None:
@@ -124,16 +131,12 @@ def _ending(func: tirx.PrimFunc, shape: Shape, size: int, hardware: Hardware) ->
     return Program((sums, *found.arguments), found.stages)
 
 
-def _written(
-    ending: Program, direct: tirx.PrimFunc, shape: Shape, hardware: Hardware
-) -> tirx.PrimFunc:
+def _written(ending: Program, signature: tirx.PrimFunc, hardware: Hardware) -> tirx.PrimFunc:
     """It isn't tuned."""
     found = first_structure(ending, hardware)
     instructions = StoredPlan.of(found, hardware).instructions
     nest = emitted(found.structure, found.knobs, hardware.cores, instructions)
-    parameters = [tirx.decl_buffer(shape, "float32", "sums"), *direct.params]
-    func = printed(nest, tirx.PrimFunc(parameters, tirx.Evaluate(0), attrs=direct.attrs))["main"]
-    return func.with_attr("tirx.is_scheduled", True)
+    return printed(nest, signature)["main"]
 
 
 def _is_spread(taps: Array) -> bool:

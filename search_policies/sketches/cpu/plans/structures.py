@@ -6,9 +6,9 @@ changed at a time, and each structure is judged by the best knobs that a descent
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -29,7 +29,7 @@ _FAR_AHEAD = 0.6
 """Where Winograd's form leaves no more of the work, other rewrites have little chance."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Found:
     rewrites: tuple[Rewrite, ...]
     structure: Structure
@@ -65,6 +65,8 @@ def structures_of(
         if effort_left() <= 0:
             break
     starts.sort(key=lambda each: each[0].cycles)
+    # A kernel of a few microseconds is not worth a long search.
+    effort = dataclasses.replace(effort, stages=min(effort.stages, int(starts[0][0].cycles / effort.cycles)))
     ends = []
     for start, search in starts:
         if start.cycles <= effort.start_within * starts[0][0].cycles:
