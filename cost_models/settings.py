@@ -25,7 +25,7 @@ class CpuSettings:
     ragged_cycles: int = 2  # An element of a wide vector that is no power of two: LLVM crawls.
     usable_share: tuple[float, ...] = (0.9, 0.7, 0.5)  # Outer caches miss before they fill.
     evicted_cost: int = 6  # Of a strided line from beyond the second cache, over one from it.
-    build_cost: float = 0.02  # The share of speed that halving a plan's build time is worth,
+    build_cost: float = 0.01  # The share of speed that halving a plan's build time is worth,
     cheap_code_size: int = 768  # which so many instructions double.
     prefetch_bytes: int = 96  # Lost at a new stretch, before the prefetcher follows.
 
@@ -61,7 +61,7 @@ class PlanCosts:
     stall: float = 0.7  # A cycle by which those transfers outlast the arithmetic.
     run: float = 1.0  # A new stretch of lines, which the hardware's prefetcher has to find.
     near_run: float = 2.5  # The same from the second cache, with no reduction to hide it.
-    decode: float = 0.5  # A cycle of `bound`, in a tile that fills the cache of instructions.
+    decode: float = 0.5  # A cycle of `bound`, in a loop that fills the cache of instructions.
     job: float = 15.0  # Starting one.
     launch: float = 9000.0  # Waking the other threads.
 

@@ -88,6 +88,8 @@ class Footprints:
         self.whole_lines: Floats = (self._sizes.prod(axis=1) * self._items)[:, 0] / LINE_BYTES
         pitches = (self._sizes[:, -1] * self._items).astype(np.int64)
         is_argument = np.array([layouts[each] is None for each in self.buffers])[:, None, None]
+        self._straddling = (1 - np.gcd(pitches, LINE_BYTES) / LINE_BYTES) * is_argument * (rank > 1)
+        """The share of the rows whose part begins within a line."""
         self._aliasing = np.gcd(pitches, WAY_BYTES) * is_argument / LINE_BYTES
 
     def __call__(self, extents: Floats) -> tuple[Floats, Floats, Floats]:
@@ -103,7 +105,7 @@ class Footprints:
         spans = np.minimum(spans, self._sizes)
         run = spans[:, -1] * self._items / LINE_BYTES
         is_whole = spans[:, -1] >= self._sizes[:, -1]
-        run = np.where(is_whole, run, np.ceil(run))
+        run = np.where(is_whole, run, np.ceil(run) + self._straddling)
         lines = run * spans[:, :-1].prod(axis=1)
         room = lines * np.where(is_whole, 1, np.maximum(self._aliasing / run, 1))
         return lines, np.where(is_whole, lines, run), room

@@ -24,8 +24,6 @@ from harl.kernels.work import scatter_of, table_axes
 
 _CALL, _JOB = 3, 4
 """Levels of loops. The first three are a register tile, and the two loops around it."""
-_DECODED = 2048
-"""About so many decoded instructions fit a core's cache of them."""
 _LINE_CYCLES = (1.0, 2.5, 8.0)
 """The least that a line takes to come from the second cache, from the third, and from memory."""
 
@@ -148,7 +146,6 @@ class GroupCounts:
         self._events["call"] += calls
         peeled = (rows < own.rows) * 0.6 + (vectors < own.vectors) * 0.6
         self.code_size += cost.code_size * (1 + peeled + plan.clip / 2)
-        self._events["decode"] += cost.events["bound"] * tiles * cost.code_size / _DECODED
         self._tiles.append(visits[0] / visits[_CALL] / (counts[axis, 0] if axis is not None else 1))
         lines, runs, room = footprints(boxes)
         # Each scratch buffer is counted half by its writer and half by a reader.
@@ -212,13 +209,14 @@ class GroupCounts:
                     group.regions[reader][vector],
                 )
                 panels, turns = np.ceil(vectors / own.vectors), self._tiles[reader] / len(loads)
+                sharing = np.maximum(self._tiles[reader], 1)  # The others hide the first's wait.
                 is_blocked = plan.steps > 1 if group.blocked and member is group.last else False
                 by_panel = own.vector_outside * (copier is None) * np.logical_not(is_blocked)
                 run = np.where(by_panel, panels, np.where(is_blocked, plan.steps, 1.0))
                 for axis, _ in reach.slopes if reach else ():
                     onward = (self._fastest == axis) & (plan.threads != Threads.TURNS)
                     run = run * np.where(onward, np.minimum(plan.counts[axis], self._jobs), 1)
-                fetched = own.prefetch * np.minimum(turns / own.vectors, 1) * (1 - 1 / run)
+                fetched = own.prefetch * np.minimum(turns / own.vectors, 1) * (1 - 1 / sharing) * (1 - 1 / run)
                 shares[[each == loads[0].value for each in buffers]] = 1 - fetched
         return shares
 

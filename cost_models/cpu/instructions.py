@@ -40,6 +40,10 @@ _DOT_COSTS = {"vnni": 1.3, "pmaddwd": 3.3, "sdot": 8, "": 8}
 """The further instructions for a word's products, where no one instruction takes them."""
 _UNIFORM = "select", "spare"
 """Extents that a register tile's rows and lanes have in common, at least on ordinary data."""
+_DECODED = 2048
+"""About so many decoded instructions fit a core's cache of them."""
+_SLACK = 1.25
+"""A loop needs more independent chains than its latency implies, to keep all pipes busy."""
 _WINDOW = 32
 """The steps of a loop that a core can overlap with the next loop's."""
 
@@ -148,7 +152,9 @@ class Instructions:
             events["spill"] += body.steps / outer * np.maximum(live - hardware.registers, 0)
             events["iteration"] += body.steps / outer / unroll
             events["loop"] += body.steps / outer / body.innermost * (body.innermost > unroll)
-            size = size + (arithmetic + loads) * outer * unroll
+            length = (arithmetic + loads) * outer * unroll
+            events["decode"] += body.steps * bound * length / _DECODED
+            size = size + length
         return TileCost(events, size)
 
     def _body(self, loops: tuple[Expr, ...]) -> _Body:
@@ -192,7 +198,7 @@ class Instructions:
                 is_slow = each.op in ("add", "mul", "fma") and "float" in each.dtype
                 is_slow |= each.op in dots.OPERATIONS
                 chain[each] = max(before) + (CPU.accumulate_cycles if is_slow else 2)
-        latency = max(chain.values()) * min(inner.innermost / _WINDOW + 0.5, 1)
+        latency = _SLACK * max(chain.values()) * min(inner.innermost / _WINDOW + 0.5, 1)
         inner.latency = max(inner.latency, latency)
         if (fold := reduction.updates[0]).op == "add" and fold.args[1].op == "mul":
             inner.counts[_ARITHMETIC, self._class(fold, (*loops, node))] -= instructions(fold)

@@ -19,7 +19,7 @@ from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
 from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, winograd_sizes
 from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
-from harl.kernels.work import by_work
+from harl.kernels.work import by_work, panel_of
 from harl.search_policies.sketches.cpu.plans.descent import descended
 from harl.search_policies.sketches.cpu.plans.styles import Styles
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
@@ -101,6 +101,7 @@ class _Search:
         self._styles = [
             Styles(program, x, hardware.lanes(4), self._writers) for x in program.stages
         ]
+        self._is_winograd = bool(winograd_sizes(rewrites))
         self._groups: dict[object, tuple[dict[Slot, int], float]] = {}
         self.found: dict[tuple[Style, ...], Found] = {}
         self.spent = 0
@@ -111,7 +112,7 @@ class _Search:
         tile of its rows would compute again. Then the same with its sums in blocks."""
         stages, heaviest = self._program.stages, by_work(self._program)[0]
         is_online = "online" in self._rewrites
-        for first in self._styles[heaviest].usual[: 1 if winograd_sizes(self._rewrites) else None]:
+        for first in self._styles[heaviest].usual[: 1 if self._is_winograd else None]:
             styles = self._following(heaviest, first)
             if not is_online:
                 yield self._apart(styles, heaviest, first.row)
@@ -124,7 +125,10 @@ class _Search:
     def _apart(self, styles: Sequence[Style], main: int, row: int | None) -> tuple[Style, ...]:
         """A stage gets a group of its own unless its region moves with its group's tile: along
         that axis of the `main` stage, if they are in one group."""
-        name, still = self._program.stages[main].name, set[str]()
+        loads = (x for stage in self._program.stages for x in stage.loads if not panel_of(x))
+        # A tile would compute all of an axis along which its index wraps around.
+        still = {x.value.name for x in loads if any(i.op == "floormod" for i in nodes(x.args[1:]))}
+        name, still = self._program.stages[main].name, still if self._is_winograd else set()
         for group in Structure(self._program, styles, self._hardware.vector_bytes).groups:
             regions = {x.stage.name: own for x, own in zip(group.members, group.regions, strict=True)}
             reach = regions[name][row] if name in regions and row is not None else None
