@@ -8,7 +8,7 @@ from __future__ import annotations
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -44,14 +44,14 @@ class Verdict:
         return paired(self.kernels[kernel], self.libraries[self.best_library()])
 
 
-def judge_apart(workload: str, config: dict[str, Any], traces: dict[str, Winner]) -> Verdict:
+def judge_apart(workload: str, config: dict[str, Any], traces: Mapping[str, Winner]) -> Verdict:
     """In a process of its own, so that no library's threads are left for the next tuner's run."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(judge, workload, config, traces).result()
 
 
 def judge(
-    workload: str, config: dict[str, Any], traces: dict[str, Winner], rounds: int = ROUNDS
+    workload: str, config: dict[str, Any], traces: Mapping[str, Winner], rounds: int = ROUNDS
 ) -> Verdict:
     operator, target = operator_of(workload), tvm.target.Target(config)
     rng = np.random.default_rng(0)

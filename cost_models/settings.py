@@ -43,7 +43,7 @@ class PlanCosts:
     spill: float = 1.2  # Of a register, in one step.
     iteration: float = 0.22  # Of an innermost loop.
     loop: float = 1.5  # Entering a reduction's loop.
-    resume: float = 1.2  # Storing an accumulator after a block of its reduction, and loading it.
+    resume: float = 2.5  # Storing an accumulator after a block of its reduction, and loading it.
     tile: float = 1.2  # Starting a register tile.
     call: float = 5.0  # Starting a stage's region.
     near_line: float = 0.36  # From the second cache.
@@ -54,7 +54,8 @@ class PlanCosts:
     late_line: float = 0.08  # Of a panel, that isn't fetched ahead into the first cache.
     broadcast_line: float = 0.04  # The same, of the operand that is broadcast beside it.
     stored_line: float = 1.5  # More for a line from beyond the second that is written.
-    crossed_line: float = 5.0  # Between two groups that share it out along different axes.
+    evicted_line: float = 1.5  # And for one of a tile's scratch buffer.
+    crossed_line: float = 4.0  # Between two groups that share it out along different axes.
     border: float = 15.0  # Between two cores' parts of a row, across which the hardware prefetches,
     split_line: float = 300.0  # and more if it lies within a line.
     prefetch: float = 0.06

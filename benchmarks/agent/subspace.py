@@ -17,22 +17,22 @@ from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
 from harl.core.hardware import Hardware
 from harl.core.sketch import Ints, Realised, Sketch
+from harl.kernels.plan import Knobs
+from harl.kernels.rewrites import rewritten
+from harl.kernels.structure import Structure, Style
 from harl.measure.device_runner import Timing
 from harl.measure.settings import TIMING
 from harl.measure.timing import Noise
 from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
-from harl.kernels.plan import Knobs
-from harl.kernels.rewrites import rewritten
-from harl.kernels.structure import Structure, Style
 from harl.search_policies.sketches.cpu.plans.descent import descended
 from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
 from harl.search_policies.sketches.cpu.plans.structures import Found
-from harl.tir.reader.functions import program_of
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
 from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of
+from harl.tir.reader.functions import program_of
 
 WORKLOAD = "gemm:200x520x360"
 TIMINGS = Path(__file__).with_name("subspace.json")
@@ -120,7 +120,8 @@ def _sketches(hardware: Hardware) -> list[PlanSketch]:
 
 def _narrowed(sketch: Sketch) -> Sketch:
     """A shared pack's own knobs stay at their start."""
-    assert isinstance(knobs := sketch.problem, Knobs)
+    knobs = sketch.problem
+    assert isinstance(knobs, Knobs)
     choices, product = [], knobs.structure.program.stages[-1].name
     for choice, slot, start in zip(sketch.choices, knobs.values, sketch.starts[0], strict=True):
         values = KNOBS.get(str(slot).partition(":")[2], choice.values[:1])

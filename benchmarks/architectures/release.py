@@ -1,4 +1,4 @@
-"""The suite with no trial, beside a release: `python -m benchmarks.architectures.release COMMIT`."""
+"""No trial, beside a release: `python -m benchmarks.architectures.release COMMIT`."""
 
 import statistics
 import subprocess
@@ -54,7 +54,8 @@ def main(commit: str, names: tuple[str, ...], rounds: int) -> None:
 
 def _exported(name: str, path: Path, package: Path) -> float:
     """Gives the seconds until the network was ready."""
-    command = [sys.executable, "-c", _TUNE, Path(__file__).with_name("suite.py"), name, path]
+    suite = Path(__file__).with_name("suite.py")
+    command = [sys.executable, "-c", _TUNE, str(suite), name, str(path)]
     return float(subprocess.run(command, cwd=package, check=True, capture_output=True).stdout)
 
 

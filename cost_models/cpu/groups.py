@@ -216,9 +216,37 @@ class GroupCounts:
                 for axis, _ in reach.slopes if reach else ():
                     onward = (self._fastest == axis) & (plan.threads != Threads.TURNS)
                     run = run * np.where(onward, np.minimum(plan.counts[axis], self._jobs), 1)
-                fetched = own.prefetch * np.minimum(turns / own.vectors, 1) * (1 - 1 / sharing) * (1 - 1 / run)
+                fetched = (
+                    own.prefetch
+                    * np.minimum(turns / own.vectors, 1)
+                    * (1 - 1 / sharing)
+                    * (1 - 1 / run)
+                )
                 shares[[each == loads[0].value for each in buffers]] = 1 - fetched
         return shares
+
+    def _between_cores(
+        self, footprints: Footprints, follows: Floats, handed_on: Floats, is_shared: bool
+    ) -> None:
+        """`handed_on` are the lines of other groups' buffers. `is_shared` is of the output.
+
+        Two groups that share a buffer out along its outermost dimension keep to their own parts.
+        """
+        plan, is_parallel = self.plan, self._threads > 1
+        outermost, innermost = (
+            np.pad(each @ follows, [(0, 0), (0, 1)]) > 0 for each in footprints.ends
+        )
+        is_turns = plan.threads == Threads.TURNS
+        crossed = handed_on * (is_turns | ~outermost[:, self.shared_axis]) * is_parallel
+        self._events["crossed_line"] += crossed.sum(axis=0)
+        counts = np.choose(self._fastest, [*plan.counts, plan.jobs])
+        borders = np.where(is_turns, counts - 1, 1) * innermost[0, self.shared_axis]
+        # A thread's run of jobs may also end in the middle of a row of tiles.
+        ends_within = (plan.jobs // self._threads % counts > 0) & innermost[0, self._fastest]
+        borders = np.maximum(borders, ends_within * counts / plan.jobs)
+        borders = borders * footprints.rows * is_parallel * is_shared
+        self._events["border"] += borders
+        self._events["split_line"] += borders * footprints.is_uneven
 
     def _transfers(self, traffic: _Traffic) -> None:
         """Data that an outer loop uses again are still cached if one iteration's footprint fits."""
@@ -269,20 +297,9 @@ class GroupCounts:
         late = sum(transfers[0][n] for n, each in enumerate(footprints.buffers) if each in streams)
         self._events["late_line"] += late * (plan.members[number].ahead == 0)
         self._events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
+        self._events["evicted_line"] += (transfers[1] * ~is_outer).sum(axis=0)
         self._events["stored_line"] += transfers[1][0]
-        # Two groups that share a buffer out along its outermost dimension keep to their own parts.
-        outermost, innermost = (
-            np.hstack([each @ follows, np.zeros((len(is_outer), 1), bool)])[:, self.shared_axis]
-            for each in footprints.ends
-        )
-        is_turns, is_parallel = plan.threads == Threads.TURNS, self._threads > 1
-        crossed = is_handed_on * own * is_outer * (is_turns | (outermost == 0)) * is_parallel
-        self._events["crossed_line"] += crossed.sum(axis=0)
-        counts = np.choose(self.shared_axis, [*plan.counts, plan.jobs])
-        borders = np.where(is_turns, counts - 1, 1) * footprints.rows * is_parallel
-        borders = borders * innermost[0] * is_outer[0]
-        self._events["border"] += borders
-        self._events["split_line"] += borders * footprints.is_uneven
+        self._between_cores(footprints, follows, own * is_outer * is_handed_on, is_outer[0].item())
         for kind, count in zip(("near_line", "far_line", "memory_line"), lines, strict=True):
             self._events[kind] += count
         self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)

@@ -83,7 +83,10 @@ class Instructions:
         )
         self._across = lane_axes(stage, style)
         self._row = None if style.row is None else stage.axes[style.row]
-        while (test := branch_of(values)) is not None and not test.free & {self._row, *self._across}:
+        while (test := branch_of(values)) is not None and not test.free & {
+            self._row,
+            *self._across,
+        }:
             values = values[0].args[1:2]  # One branch stands for all.
         self._bodies: dict[object, _Body] = {}
         # A stencil's next row needs much of what this one has computed.

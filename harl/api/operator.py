@@ -7,6 +7,8 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 
+import tvm
+
 from harl.build.workers import ForkServer
 from harl.core import units
 from harl.core.errors import HarlError
@@ -34,7 +36,7 @@ from harl.store.history import History
 from harl.store.log import Log
 from harl.store.tasks import tasks_of
 from harl.store.translations import replay
-from harl.targets.cpu import expanded, local_target
+from harl.targets.cpu import expanded
 from harl.targets.text import TargetConfig, allows_tf32
 from harl.tir.blocks import blocks_of
 from harl.tir.operator import Operator, operator_of
@@ -140,7 +142,9 @@ def _from_elsewhere(
             except TraceError:
                 return None
             if is_outdated(best.trace):
-                if request.rpc or (is_native and config["mcpu"] == local_target()["mcpu"]):
+                if request.rpc or (
+                    is_native and config["mcpu"] == tvm.target.codegen.llvm_get_system_cpu()
+                ):
                     return None
                 warnings.warn(_UNCHECKED, stacklevel=2)
             winners.append(Variant(variant, history, schedule))

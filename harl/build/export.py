@@ -86,7 +86,9 @@ def export_library(
     file = destination(path, (".so",))
     try:
         with scratch_folder() as folder:
-            linked = pool.link(device.linker, folder, *write_objects(_parts(module, device), folder))
+            linked = pool.link(
+                device.linker, folder, *write_objects(_parts(module, device), folder)
+            )
             if trailer is not None:
                 library.append(linked, trailer)
             with replacing(file) as draft:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,8 +30,10 @@ class TaskWeights:
 
     def picks(self, latencies_s: Sequence[float]) -> list[int]:
         """At each choice, the way that seems the fastest."""
-        pairs = itertools.zip_longest(self._costs(latencies_s), self.favourites, fillvalue=0)
-        return [costs.index(min(costs)) if min(costs) < math.inf else n for costs, n in pairs]  # type: ignore[arg-type, union-attr, misc]
+        pairs = zip(
+            self._costs(latencies_s), self.favourites or [0] * len(self.choices), strict=True
+        )
+        return [costs.index(min(costs)) if min(costs) < math.inf else n for costs, n in pairs]
 
     def counts(self, picks: Sequence[int]) -> list[float]:
         counts = [self.calls.get(task, 0) for task in range(self.size)]

@@ -59,7 +59,7 @@ class CachedWinners:
             self._disable(error)
 
     def _adopt(self, task: Task, winner: Winner) -> None:
-        """An operator's, an imported or an outdated winner is rebuilt from its decisions, and checked."""
+        """An operator's, an imported or an outdated winner is rebuilt and checked."""
         self._found.append(winner)
         if not (winner.imported or task.required or is_outdated(winner.trace)):
             self._record(task, winner, winner.effort)

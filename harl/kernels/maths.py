@@ -49,8 +49,7 @@ def expanded(node: Expr, *, ldexp: bool = False) -> Expr:
     if node.op not in FORMS or computed_as(node.dtype) != "float32":
         return node
     args = [const(x.value, "float32") if x.op == "const" else cast(x, "float32") for x in node.args]
-    by_ldexp = {"exp": _exp_by_ldexp, "share": functools.partial(exp_up_to_one, ldexp=True)}
-    form = (by_ldexp if ldexp else {}).get(node.op, FORMS[node.op])
+    form = (_BY_LDEXP if ldexp else FORMS).get(node.op, FORMS[node.op])
     return cast(form(*args), node.dtype)
 
 
@@ -140,3 +139,7 @@ FORMS: dict[str, Callable[..., Expr]] = {
     "rsqrt": lambda x: 1 / apply("sqrt", x),
 }
 """By their names in `expr`."""
+_BY_LDEXP: dict[str, Callable[..., Expr]] = {
+    "exp": _exp_by_ldexp,
+    "share": functools.partial(exp_up_to_one, ldexp=True),
+}

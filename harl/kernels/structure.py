@@ -73,7 +73,7 @@ class Member:
 
     @cached_property
     def shared_loads(self) -> list[Expr]:
-        """The vector loads of its reductions that several rows share, such as a product's weights."""
+        """The vector loads of its reductions that several rows share, such as weights."""
         if self.style.vector is None or not self.reductions[0]:
             return []
         axes, first = self.stage.axes, self.reductions[0][0]

@@ -127,7 +127,7 @@ class Operations(ABC):
         return self.tir.Shuffle(vectors, [self.literal(n, INDEX) for n in picks])
 
     def _dot(self, op: str, args: Sequence[Node], lanes: int) -> Node:
-        """x86's `pmaddubsw` would saturate, so bytes are widened where no instruction takes them."""
+        """x86's `pmaddubsw` would saturate, so bytes are widened if no other takes them."""
         tir, (*words, total), kind = self.tir, args, f"int32x{lanes}"
 
         def halves(word: Node, *, signed: bool) -> list[Node]:

@@ -101,7 +101,7 @@ class Search(Generic[Candidate]):
     def propose_start(self) -> list[Proposal[Candidate]]:
         """The first start that a sketch names, unless it has been proposed or is not admitted."""
         points = (Point(n, arm.starts[0]) for n, arm in enumerate(self._arms) if len(arm.starts))
-        proposal = (point := next(points, None)) and self.propose_this(point, Origin.CLIMB)
+        proposal = next((self.propose_this(each, Origin.CLIMB) for each in points), None)
         return [proposal] if proposal and self._admits(proposal.candidate) else []
 
     def propose_this(

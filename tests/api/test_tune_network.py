@@ -12,9 +12,9 @@ import tvm
 from torch import nn
 
 import harl
-from harl.build.export import llvm_modules
 from benchmarks.networks.exports import relax_of, write_onnx
 from harl.build.cuda import compile_cubin, find_nvcc
+from harl.build.export import llvm_modules
 from tests import models
 from tests.helpers import FIXTURES, log_entries
 from tests.models import assert_same

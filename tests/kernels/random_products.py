@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from harl.kernels.expr import (
     INDEX,
     LARGEST,

@@ -88,7 +88,14 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
             "winograd_in", (data.shape, transformed.shape, before), first, [data], [transformed]
         ),
         Recipe("winograd", middle.key(), lambda: fused(middle), middle.parameters, [products]),
-        Recipe("winograd_out", key, lambda: last, [products, *kernel.parameters], [kernel.result], finish=lambda: _written(ending, last, hardware)),
+        Recipe(
+            "winograd_out",
+            key,
+            lambda: last,
+            [products, *kernel.parameters],
+            [kernel.result],
+            finish=lambda: _written(ending, last, hardware),
+        ),
     ]
 
 

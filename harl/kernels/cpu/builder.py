@@ -172,7 +172,7 @@ class Builder:
         if isinstance(node, Lane):
             return self.compute("iota", dtype=INDEX, lanes=node.lanes)
         if node.op == "spare":
-            return self.value(select(*node.args, 0))
+            return self.value(select(node.args[0], node.args[1], 0))
         if node.op == "word":
             return self.value(dots.word_of(node.args))
         if node.op in dots.OPERATIONS:

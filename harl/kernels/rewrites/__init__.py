@@ -69,7 +69,7 @@ def _normalised(program: Program) -> Program:
 
 
 def _online(program: Program) -> Program | None:
-    """None if it has no such softmax. Its stages stay as they are, since their blocks must match."""
+    """None if it has no such softmax. No other rewrite follows, since its blocks must match."""
     old = _normalised(program)
     return None if (new := online.online(old)).stages == old.stages else new
 

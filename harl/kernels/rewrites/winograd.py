@@ -93,8 +93,8 @@ def promising(program: Program, vector_bytes: int) -> list[tuple[Sizes, float]]:
         return []
     lanes = vector_bytes * 8 // bits(product.left.dtype)
     rows = math.prod(program.typical(each.extent) for each in product.rows)
-    terms = math.prod(each.value for each in product.reduction.extents)
-    vectors = math.ceil(product.column.extent.value / lanes)
+    terms: int = math.prod(each.value for each in product.reduction.extents)
+    vectors: int = math.ceil(product.column.extent.value / lanes)
 
     def share(sizes: Sizes) -> float:
         tiles, depth, positions = float(rows), terms, 1
@@ -106,7 +106,11 @@ def promising(program: Program, vector_bytes: int) -> list[tuple[Sizes, float]]:
         passes = 1 + sum(size > 1 for size in sizes)
         moved = _TRANSFORM_COST * passes * tiles * (math.ceil(depth / lanes) + vectors)
         return (
-            positions * ((tiles + _WEIGHT_COST * passes / 2) * depth * vectors + moved) / rows / terms / vectors
+            positions
+            * ((tiles + _WEIGHT_COST * passes / 2) * depth * vectors + moved)
+            / rows
+            / terms
+            / vectors
         )
 
     shares = sorted(((each, share(each)) for each in _sizes(product, windows)), key=lambda x: x[1])
@@ -302,7 +306,7 @@ class Tiles:
         return bitcast(value, whole) & const(np.iinfo(whole).max, whole)
 
     def _divided(self, size: Expr, ratio: int) -> Expr:
-        return size - (self._bits(ratio).value - self._bits(1).value)
+        return size - int(self._bits(ratio).value - self._bits(1).value)
 
     def _bits(self, value: float) -> Expr:
         whole = f"int{bits(self._dtype)}"

@@ -66,7 +66,9 @@ def structures_of(
             break
     starts.sort(key=lambda each: each[0].cycles)
     # A kernel of a few microseconds is not worth a long search.
-    effort = dataclasses.replace(effort, stages=min(effort.stages, int(starts[0][0].cycles / effort.cycles)))
+    effort = dataclasses.replace(
+        effort, stages=min(effort.stages, int(starts[0][0].cycles / effort.cycles))
+    )
     ends = []
     for start, search in starts:
         if start.cycles <= effort.start_within * starts[0][0].cycles:
@@ -130,7 +132,9 @@ class _Search:
         still = {x.value.name for x in loads if any(i.op == "floormod" for i in nodes(x.args[1:]))}
         name, still = self._program.stages[main].name, still if self._is_winograd else set()
         for group in Structure(self._program, styles, self._hardware.vector_bytes).groups:
-            regions = {x.stage.name: own for x, own in zip(group.members, group.regions, strict=True)}
+            regions = {
+                x.stage.name: own for x, own in zip(group.members, group.regions, strict=True)
+            }
             reach = regions[name][row] if name in regions and row is not None else None
             axes = [n for n, _ in reach.slopes] if reach else range(len(group.extents))
             moves = (any(x and x.slope(n) for x in own for n in axes) for own in regions.values())
