@@ -6,8 +6,16 @@ import tvm
 
 from harl.build.pool import Built
 from harl.build.workers import WorkerError
-from harl.core.trial import Failure
-from harl.tir.traces import program_key
+from harl.core.trial import GENERATED_KEY, Failure
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.tir.traces import decoded, program_key
+
+
+def key_of(mod):
+    """What a log has as its `program`."""
+    text = str(mod["main"].body.block.annotations.get(GENERATED_KEY, ""))
+    stored = decoded(text, StoredPlan)
+    return stored.key if stored else program_key(mod)
 
 
 class Simulated:
@@ -23,7 +31,7 @@ class Simulated:
 
     def build(self, job):
         mod = tvm.ir.load_json(job.module_json)
-        self._programs[job.path] = program = program_key(mod)
+        self._programs[job.path] = program = key_of(mod)
         if "harl.unscheduled" in job.module_json:
             self.latencies_s.setdefault(program, 1.0)
         elif '"flat0"' in job.module_json:

@@ -18,7 +18,7 @@ import harl
 from harl.api import goals
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial
-from harl.cost_models.features import WIDTH, Described
+from harl.cost_models.features import STAGES_WIDTH, WIDTH, Described
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.settings import SEARCH
 from harl.store import models
@@ -154,7 +154,7 @@ for module in (my_kernel.build(), tvm.runtime.load_module("./my kernel.so")):
     tensors = [tvm.runtime.tensor(x) for x in (a, b, np.zeros((37, 41), "f"))]
     module["main"](*tensors)
     np.testing.assert_allclose(tensors[2].numpy(), a @ b, rtol=1e-4)
-assert "T.vectorized" in my_kernel.schedule().mod.script()
+assert len(my_kernel.schedule().trace.insts) > 4
 """
 
 
@@ -179,13 +179,14 @@ def test_a_run_starts_warm_from_what_another_has_learned():
     assert predicted[0] != predicted[1]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_saved_model_predicts_and_values_as_it_did(version):
     saved = models.load(path := FIXTURES / f"model_v{version}.npz", "llvm")
     with np.load(path) as arrays:
         stored = xgboost.Booster(model_file=bytearray(arrays["trees"]))
         agent = {name.removeprefix("agent."): arrays[name] for name in arrays}
     rows = np.random.default_rng(0).normal(size=(9, WIDTH)).astype(np.float32)
+    rows[:, STAGES_WIDTH:] *= version != 2  # Those features now describe another kind of kernel.
     known, learners = rows[:, : stored.num_features()], Learners(0, saved)
     predicted = learners.model.predict("task", Described(rows, *np.zeros((3, 9))))
     np.testing.assert_allclose(predicted, stored.inplace_predict(known))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import tvm
 from tvm import te
 
 import harl
@@ -91,7 +92,8 @@ def test_if_every_trial_fails_the_run_says_why(simulated, override):
 
 def test_a_subgraph_whose_trials_all_fail_starves_no_other(simulated, override, monkeypatch):
     def build(job):
-        fails = "erf" in job.module_json and "harl.unscheduled" not in job.module_json
+        shapes = [each.shape for each in tvm.ir.load_json(job.module_json)["main"].params]
+        fails = shapes[-1][-1] == 256 and "harl.unscheduled" not in job.module_json
         return Built(job.path, 0.01, Failure("build: no")) if fails else stock(job)
 
     stock = simulated.build

@@ -20,15 +20,15 @@ from harl.store.entries import Conditions
 from harl.store.log import Log
 from harl.store.tasks import task_for
 from harl.tir.operator import operator_of
-from harl.tir.traces import program_key
 from tests.helpers import GEMM, log_entries, tune
+from tests.simulated import key_of
 
 pytestmark = [pytest.mark.usefixtures("simulated"), pytest.mark.filterwarnings("ignore:A schedule")]
 CRASH, SAMPLES = WorkerError("crashed (SIGSEGV)"), [np.ones((16, 16), "f")] * 2
 
 
 def program(result):
-    return program_key(result.schedule.mod)
+    return key_of(result.schedule.mod)
 
 
 def rewrite(change):
@@ -177,7 +177,7 @@ def test_the_weights_are_what_the_search_learns_from(taught):
 def test_the_default_schedule_wins_where_every_trial_is_slower(simulated):
     from harl.tir.unscheduled import reference_module
 
-    simulated.latencies_s[program_key(reference_module(operator_of(GEMM).mod))] = 1e-4
+    simulated.latencies_s[key_of(reference_module(operator_of(GEMM).mod))] = 1e-4
     result = tune(max_trials=1)
     assert log_entries("work", "winner")[0]["source"] == log_entries("work", "default")[0]["id"]
     assert "harl.unscheduled" in result.schedule.mod.script()

@@ -39,9 +39,8 @@ def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
     scheduled = {}
     for index, subgraph in enumerate(lowered.subgraphs):
         mod = tvm.IRModule({"main": subgraph.func})
-        sketches = [
-            s for s in our_sketches(mod, target, device.hardware) if Space(s.description).size()
-        ]
+        found = [] if subgraph.finish else our_sketches(mod, target, device.hardware)
+        sketches = [each for each in found if Space(each.description).size()]
         if sketches:
             scheduled[index] = drawn(sketches[seed % len(sketches)], seed).mod
     for picks in itertools.product(*(range(len(ways)) for ways in lowered.weights.choices)):
@@ -72,8 +71,8 @@ def test_norms_pads_biases_activations_and_residuals_leave_no_kernel_of_their_ow
 )
 def test_both_ways_of_a_3x3_convolution_are_right(target, image, padding, tile, monkeypatch):
     monkeypatch.setattr("harl.graph.kernels.winograd.tile_for", lambda *_: tile)
-    model = Function(lambda x, conv: conv(x).relu(), nn.Conv2d(16, 32, 3, padding=padding))
-    lowered, scheduled = assert_each_way_right(model, [torch.randn(2, 16, *image)], target)
+    model = Function(lambda x, conv: conv(x).relu(), nn.Conv2d(32, 32, 3, padding=padding))
+    lowered, scheduled = assert_each_way_right(model, [torch.randn(2, 32, *image)], target)
     assert len(lowered.weights.choices) == 1
     assert len(scheduled) == len(lowered.subgraphs) - 1  # The outputs' transform isn't tuned.
 
@@ -100,9 +99,9 @@ def test_in_winograds_way_a_pixel_reaches_only_its_own_windows(tile, padding, mo
 @pytest.mark.parametrize("weight", [torch.nan, torch.inf, -9999])
 def test_a_weight_that_outweighs_its_filter_leaves_only_the_direct_way(weight, monkeypatch):
     monkeypatch.setattr("harl.graph.kernels.winograd.tile_for", lambda *_: 4)
-    conv = nn.Conv2d(16, 32, 3, padding=1).requires_grad_(False)
+    conv, x = nn.Conv2d(32, 32, 3, padding=1).requires_grad_(False), torch.zeros(1, 32, 8, 8)
     conv.weight[3, 5, 0, 0] = weight
-    assert not lowered_for(conv, [torch.zeros(1, 16, 8, 8)])[0].weights.choices
+    assert not lowered_for(conv, [x])[0].weights.choices
 
 
 def test_the_faster_way_is_taken_and_one_that_is_close_is_still_tuned():
@@ -110,6 +109,7 @@ def test_the_faster_way_is_taken_and_one_that_is_close_is_still_tuned():
     assert weights.counts(weights.picks([1, 5, 2, 2.5])) == [2, 0, 3, 3]
     assert weights.weights([1, 5, 2, 2.5]) == [2, 1.5, 3, 3]
     assert weights.counts(weights.picks([1, 5, 2, float("inf")])) == [2, 3, 0, 0]
+    assert TaskWeights(2, {}, [[[0], [1]]], [1]).picks([float("inf")] * 2) == [1]
 
 
 @settings(max_examples=4)

@@ -159,6 +159,7 @@ def _phases(stage: Stage) -> dict[Var, int]:
                 (own,), period = node.free, node.args[1].value
                 if (
                     own in stage.axes
+                    and own not in panels_of(stage)
                     and own.extent.op == "const"
                     and 1 < period <= min(_SHORT // 2, own.extent.value)
                 ):

@@ -51,8 +51,8 @@ def channels_first():
 
 def layer_of_a_network():
     """Its weights lie in padded panels, and its epilogue binds names."""
-    model = torch.nn.Sequential(torch.nn.Conv2d(6, 19, 3, padding=1), torch.nn.GELU()).eval()
-    subgraphs = lower(model_of(model, torch.zeros(1, 6, 5, 7)).graph, NARROW).subgraphs
+    model = torch.nn.Sequential(torch.nn.Conv2d(10, 19, 3, padding=1), torch.nn.GELU()).eval()
+    subgraphs = lower(model_of(model, torch.zeros(1, 10, 5, 7)).graph, NARROW).subgraphs
     return next(each.func for each in subgraphs if each.weights)
 
 
@@ -86,7 +86,7 @@ def test_random_knobs_give_right_kernels_that_a_trace_brings_back(workload, rewr
 
 @pytest.mark.parametrize("rewrite", ["flatten", "im2col", "winograd1x2"])
 def test_infinities_reach_only_their_own_outputs(rewrite):
-    mod = operator_of("conv2d:7x5x6x9").mod
+    mod = operator_of("conv2d:7x5x10x9").mod
     data, weights = random_inputs(mod["main"])
     data[0, 6, 4, 5], data[0, 0, 0, 0], weights[1, 1, 2, 8] = np.inf, np.nan, -np.inf
     assert_right(mod, first_of(sketch_of(mod, (rewrite,))).mod, this_machine(), [data, weights])

@@ -1,10 +1,8 @@
 """A structure's plans as a sketch."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 import tvm
 from msgspec.structs import replace
@@ -51,9 +49,8 @@ class PlanSketch:
         decisions = self._knobs.canonical(decisions)
         knobs = dict(zip(map(str, self._knobs.values), decisions.tolist(), strict=True))
         stored = replace(self._stored, knobs=knobs)
-        key = hashlib.sha256(msgspec.json.encode(stored)).hexdigest()[:16]
         schedule = stored.kernel(self._mod, self._knobs)
-        return Realised(schedule, decisions, key) if schedule else None
+        return Realised(schedule, decisions, stored.key) if schedule else None
 
     def recover(self, trace: TraceJson, parts: object = None) -> Ints | None:
         """The decision vector of a stored trace, or None if another sketch made it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from typing import Annotated, Literal
 
 import msgspec
@@ -75,6 +76,11 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         return traces.generated(printed(nest, mod["main"]), self)
 
     @property
+    def key(self) -> str:
+        """Equal for equal kernels of one program."""
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
+
+    @property
     def instructions(self) -> set[str]:
         return {self.dot_product, "ldexp" * (self.vector_bytes == 64)} - {""}
 
@@ -90,6 +96,8 @@ def _read(func: tirx.PrimFunc) -> Program | str:
         program = program_of(func)
     except UnsupportedError as error:
         return str(error)
+    if not program.stages:
+        return "it computes nothing"
     # Those checks are put into a kernel's own statements, which must then be scalar.
     if has_late_checks(tvm.IRModule({"main": func})):
         return "an index or a divisor can only be checked while it runs"

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
-from harl.kernels.expr import Var, nodes
+from harl.kernels.expr import Buffer, Var, nodes
 from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
 from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, winograd_sizes
@@ -83,6 +84,17 @@ def first_structure(program: Program, hardware: Hardware) -> Found:
     return search.judged(next(search.seeds()), {})
 
 
+def _surcharge(structure: Structure) -> float:
+    """For the memory between its groups, where that is more than the arguments'."""
+    program = structure.program
+
+    def size(buffers: Iterable[Buffer]) -> int:
+        return sum(math.prod(map(program.typical, each.shape)) for each in buffers)
+
+    held = size(x for each in structure.groups[:-1] for x in each.last.stage.outputs)
+    return 1 + STRUCTURES.memory_cost * math.log2(max(held / max(size(program.arguments), 1), 1))
+
+
 def _varied(ends: Sequence[Found], others: Sequence[Found], most: int) -> list[Found]:
     """The searches' ends, and then the best that differ from them in what matters most."""
     ranked = [x for part in (ends, others) for x in sorted(part, key=lambda each: each.cycles)]
@@ -147,7 +159,8 @@ class _Search:
             structure = Structure(self._program, styles, self._hardware.vector_bytes)
             parts = [self._tuned(structure, each, near) for each in structure.groups]
             knobs = {slot: value for own, _ in parts for slot, value in own.items()}
-            self.found[styles] = Found(self._rewrites, structure, knobs, sum(x for _, x in parts))
+            cycles = sum(x for _, x in parts) * _surcharge(structure)
+            self.found[styles] = Found(self._rewrites, structure, knobs, cycles)
             self.spent += len(styles) // MOST_MEMBERS
         return self.found[styles]
 
