@@ -13,8 +13,8 @@ from harl.tir.traces import decoded, program_key
 
 def key_of(mod):
     """What a log has as its `program`."""
-    text = str(mod["main"].body.block.annotations.get(GENERATED_KEY, ""))
-    stored = decoded(text, StoredPlan)
+    root = getattr(mod["main"].body, "block", None)
+    stored = root and decoded(str(root.annotations.get(GENERATED_KEY, "")), StoredPlan)
     return stored.key if stored else program_key(mod)
 
 

@@ -22,6 +22,7 @@ class GraphSettings:
     most_paths: int = 128  # TVM's analyses visit a member once for each path to it.
     cached_bytes: int = 2**22  # A larger tensor leaves the second cache of a few cores.
     thin_terms: int = 256  # A product with longer sums gains more from a kernel of its own.
+    tiny_elements: int = 1024  # A kernel of no larger tensors takes less time than its call.
     most_kernels: int = 12  # In a region.
     max_waste: float = 1.1  # Of padded 16-bit columns. Beyond it, panels are half a vector.
     recurring_from: int = 4  # Uses of one matrix. Then every other use reads it backwards.

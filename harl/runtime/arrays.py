@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import torch
     import tvm
 
+_PLAIN = frozenset(["float32", "float64", "int32", "int64"])
+
 
 def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, _class_in("torch", "Tensor"))
@@ -37,9 +39,10 @@ def _class_in(module: str, name: str) -> type | tuple[()]:
 def to_numpy(value: object, name: str) -> Array:
     """A view where there can be one, whatever its strides."""
     if is_torch(value):
-        value = value.detach().cpu().resolve_conj().resolve_neg()
-        if str(value.dtype) == "torch.bfloat16":
-            value = value.view(sys.modules["torch"].int16).numpy().view(numpy_dtype("bfloat16"))
+        if value.dtype is not (module := sys.modules["torch"]).bfloat16:
+            return value.numpy(force=True)
+        pattern = value.detach().resolve_neg().view(module.int16)
+        return pattern.numpy(force=True).view(numpy_dtype("bfloat16"))
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if _is_old_tvm(value) and (old := cast(Any, value)).dtype == "bfloat16":
@@ -62,10 +65,18 @@ def to_torch(value: object) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def copied(tensor: tvm.runtime.Tensor) -> Array:
+    """`Tensor.numpy` takes several microseconds to look up its type."""
+    is_plain = tensor.dtype in _PLAIN and tensor.device.type == "cpu"
+    return np.from_dlpack(tensor).copy() if is_plain else tensor.numpy()
+
+
 def like(model: torch.Tensor | tvm.runtime.Tensor, array: Array) -> object:
-    """As a tensor of the model's library, on the model's device."""
+    """An array of our own, as a tensor of the model's library, on the model's device."""
     if is_torch(model):
-        return to_torch(array).to(model.device)
+        is_plain = array.dtype.isbuiltin == 1
+        tensor = sys.modules["torch"].from_numpy(array) if is_plain else to_torch(array)
+        return tensor if model.is_cpu else tensor.to(model.device)
     if _is_old_tvm(model):
         made = sys.modules["tvm"].nd.empty(array.shape, array.dtype.name, model.device)
         return made.copyfrom(array.view(np.uint16) if array.dtype.name == "bfloat16" else array)

@@ -74,7 +74,7 @@ class RelaxNetwork(Network):
         try:
             tensors = [self._tensor(frame, n, carried(x)) for n, x in enumerate(inputs)]
             results = self._in_pool(frame.main, *tensors)
-            return self._restored([each.numpy() for each in arrays.flattened(results)])
+            return self._restored(list(map(arrays.copied, arrays.flattened(results))))
         except (IndexError, ValueError) as error:
             if not hasattr(error, "__tvm_ffi_error__"):  # Such as a signal's handler raises.
                 raise

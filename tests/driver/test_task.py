@@ -67,7 +67,7 @@ def test_a_kernel_that_fails_its_final_check_ships_nowhere(simulated, fault):
     for database in (result.database, ms.database.JSONDatabase(work_dir="work")):
         mods = [r.as_measure_candidate().sch.mod for r in database.get_all_tuning_records()]
         assert len(mods) == 3
-        assert bad not in map(program_key, mods)
+        assert bad not in map(key_of, mods)
     assert read_folder("work").failures().total() == 1
 
 

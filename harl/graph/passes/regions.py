@@ -1,7 +1,8 @@
 """Kernels that pass large tensors to one another become one program of several stages.
 
 The generator then decides which of those stages share their tiles, so that a convolution, its norm,
-its activation and its pooling can run with no intermediate leaving the cache.
+its activation and its pooling can run with no intermediate leaving the cache. Tiny kernels are
+joined too, to save their calls.
 """
 
 import math
@@ -80,6 +81,12 @@ def _moves_much(kernel: Kernel, hardware: Hardware) -> bool:
     return _is_large(max(t.size * bits(t.dtype) // 8 for t in data), hardware)
 
 
+def _is_tiny(kernel: Kernel) -> bool:
+    """Whether it takes less time than its call."""
+    tensors = *kernel.parameters, *kernel.members
+    return not _products([kernel]) and all(t.size <= GRAPH.tiny_elements for t in tensors)
+
+
 def _products(kernels: Sequence[Kernel]) -> list[Tensor]:
     return [t for each in kernels for t in each.members if isinstance(t.op, Contract)]
 
@@ -114,7 +121,8 @@ def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool
     if len(region) >= GRAPH.most_kernels or len(_products([kernel, *region])) > 1:
         return False
     is_copy = all(isinstance(t.op, _COPIES) for t in kernel.members)
-    return _moves_much(kernel, hardware) or (is_copy and len(region) > 1)
+    is_tiny = hardware.gpu is None and all(map(_is_tiny, (kernel, *region)))
+    return _moves_much(kernel, hardware) or is_tiny or (is_copy and len(region) > 1 and not _is_tiny(region[0]))
 
 
 def _merged(kernels: Sequence[Kernel], hardware: Hardware) -> Kernel:
