@@ -76,12 +76,13 @@ def _convolution(m):
     batch, group = axis("n", m.size(1, 3 if rank else 40, True)), axis("g", m.pick(1, 1, 3))
     column = axis("f", m.pick(m.size(1, 40), m.size(40, 150)))
     channel = axis("c", m.size(1, 6) * 4 if dtype == "int8" else m.size(2, 40))
-    places = [axis("y", m.size(1, 5 if rank == 3 else 14)) for _ in range(rank)]
+    places = [axis("y", m.size(1, 5 if rank == 3 else 14, True)) for _ in range(rank)]
     taps = [axis("k", m.pick(1, 2, 3, 3, 3, 5 if rank < 3 else 3)) for _ in range(rank)]
     stride, sign, border = m.pick(1, 1, 1, 2), m.pick(1, 1, -1), m.pick(0, 1)
     steps = [each if sign > 0 else each.extent - 1 - each for each in taps]
     rows = [y * stride + k - border for y, k in zip(places, steps, strict=True)]
-    shape = [most(index(int(each.high) + 1 - border), 1) for each in rows]
+    ends = zip(places, taps, strict=True)
+    shape = [most((y.extent - 1) * stride + k.extent - 2 * border, 1) for y, k in ends]
     x = m.given(
         "x",
         [batch.extent, *shape, group.extent, channel.extent],

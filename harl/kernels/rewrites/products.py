@@ -27,6 +27,8 @@ from harl.kernels.work import outermost, panels_of, scatter_of, table_axes, work
 _CHEAP = 16
 """The most work for an element of a stage that a copy of it computes again, such as a border."""
 _FEWEST_COLUMNS = 4
+_GROWTH = 64
+"""How much larger than at its typical sizes a buffer may become within a cell of its ranges."""
 
 
 class Product(NamedTuple):
@@ -95,7 +97,7 @@ def with_products(
                 product = product and Product.of(program, inlined_into(writer, product.stage))
         new = (product and change(product)) or [stage]
         sizes = (math.prod(map(program.typical, each.outputs[0].shape)) for each in new)
-        stages += new if max(sizes) <= LARGEST else [stage]
+        stages += new if max(sizes) * (_GROWTH if program.sizes else 1) <= LARGEST else [stage]
         if stage.scan is None and stages[-1] is stage:
             writers |= {each.name: stage for each in stage.outputs}
     return pruned(replace(program, stages=tuple(stages)))

@@ -144,13 +144,12 @@ def windows_of(product: Product) -> list[Window]:
 def _sizes(product: Product, windows: Sequence[Window]) -> Iterator[Sizes]:
     """Those that round no more than the check allows any kernel to."""
     terms = math.prod(each.value for each in product.reduction.extents)
-    is_fixed = all(each.extent.op == "const" for each in product.rows[1:])
     for sizes in itertools.product(*(range(1, max(POINTS) + 2 - x.length) for x in windows)):
         used = [(n, each.length) for n, each in zip(sizes, windows, strict=True) if n > 1]
         depth = terms // math.prod(length for _, length in used)
         # Fitted: the largest error of some million outputs, over their median, in epsilons.
         error = 1.25 * math.sqrt(depth + 16) * math.prod(transforms(*x).amplification for x in used)
-        fits = math.prod(n + length - 1 for n, length in used) <= _MOST_POSITIONS and is_fixed
+        fits = math.prod(n + length - 1 for n, length in used) <= _MOST_POSITIONS
         if used and fits and depth > 1 and error <= roundings(terms):
             yield sizes
 
