@@ -50,3 +50,13 @@ def test_an_output_and_a_product_with_long_sums_stay_apart():
         s.kernel for s in lowered.steps if any("Contract" in str(t.op) for t in s.kernel.members)
     ]
     assert [bool(each.stages) for each in products] == [True, False]
+
+
+def test_many_joined_parts_are_kernels_of_few_parameters():
+    class Model(nn.Module):
+        def forward(self, *parts):
+            return torch.stack(parts)
+
+    parts = tuple(torch.randn(3, 8) for _ in range(3 * GRAPH.most_joined))
+    lowered, _ = assert_each_way_right(Model(), parts)
+    assert max(len(step.kernel.parameters) for step in lowered.steps) <= GRAPH.most_joined

@@ -66,6 +66,8 @@ def _number(literal: Tensor) -> bytes:
 class _Group:
     root: Tensor
     size: int = 0
+    parts: int = 0
+    """Of its concatenations."""
     anchors: list[Tensor] = field(default_factory=list)
     """Its product, or its reductions."""
 
@@ -136,6 +138,7 @@ def _stored(order: Sequence[Tensor], graph: Graph) -> set[Tensor]:
             paths[operand] += 1 if isinstance(t.op, Reduce) else paths[t] * _reads(t, position)
         for place in here:
             place.group.size += 1
+            place.group.parts += len(t.operands) if isinstance(t.op, Concat) else 0
             place.group.anchors += [t] if isinstance(t.op, Reduce | Contract) else []
             for position, operand in enumerate(t.operands):
                 if (below := _below(t, position, place)) is None:
@@ -181,6 +184,8 @@ def _joins(t: Tensor, places: set[_Place]) -> bool:
     place, *others = places
     group, reader = place.group, place.path[-1][0] if place.path else place.group.root
     in_product = any(isinstance(each.op, Contract) for each in (*group.anchors, group.root))
+    if isinstance(t.op, Concat) and group.parts + len(t.operands) > GRAPH.most_joined:
+        return False
     if isinstance(t.op, Pad | Concat | Gather):
         if isinstance(t.op, Pad) and all(_is_window(each) for each in places):
             return True

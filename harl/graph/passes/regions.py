@@ -122,7 +122,11 @@ def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool
         return False
     is_copy = all(isinstance(t.op, _COPIES) for t in kernel.members)
     is_tiny = hardware.gpu is None and all(map(_is_tiny, (kernel, *region)))
-    return _moves_much(kernel, hardware) or is_tiny or (is_copy and len(region) > 1 and not _is_tiny(region[0]))
+    return (
+        _moves_much(kernel, hardware)
+        or is_tiny
+        or (is_copy and len(region) > 1 and not _is_tiny(region[0]))
+    )
 
 
 def _merged(kernels: Sequence[Kernel], hardware: Hardware) -> Kernel:
