@@ -24,7 +24,6 @@ class CpuSettings:
     write_back_cycles: float = 0.75
     ragged_cycles: int = 2  # An element of a wide vector that is no power of two: LLVM crawls.
     usable_share: tuple[float, ...] = (0.9, 0.7, 0.5)  # Outer caches miss before they fill.
-    evicted_cost: int = 6  # Of a strided line from beyond the second cache, over one from it.
     build_cost: float = 0.01  # The share of speed that halving a plan's build time is worth,
     cheap_code_size: int = 768  # which so many instructions double.
     prefetch_bytes: int = 96  # Lost at a new stretch, before the prefetcher follows.

@@ -56,7 +56,8 @@ def _exported(name: str, path: Path, package: Path) -> float:
     """Gives the seconds until the network was ready."""
     suite = Path(__file__).with_name("suite.py")
     command = [sys.executable, "-c", _TUNE, str(suite), name, str(path)]
-    return float(subprocess.run(command, cwd=package, check=True, capture_output=True).stdout)
+    printed = subprocess.run(command, cwd=package, check=True, capture_output=True).stdout
+    return float(printed.split()[-1])
 
 
 if __name__ == "__main__":

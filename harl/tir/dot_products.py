@@ -13,7 +13,8 @@ from tvm.ir import Expr
 from harl.kernels.dots import SIGNS
 
 BYTES_KEY = "harl.bytes"
-"""The attribute of a function whose sum is of words. It holds the type of the first one's bytes."""
+"""The attribute of a function whose sum is of words. It holds the type of the first one's bytes.
+Stored workloads have it, so it is part of what finds them again."""
 
 
 def of_words(a: Expr, b: Expr, dtype: str) -> Expr:

@@ -32,21 +32,6 @@ class TileSettings:
 
 
 @dataclass(frozen=True)
-class GeneratedSettings:
-    """Stored kernels are held to these too, so none may shrink."""
-
-    max_vectors: int = 8
-    max_span: int = 6  # Of Winograd's tile. A longer one rounds too much.
-    max_depth_jobs: int = 16
-    min_block: int = 16  # Steps of the sum. Fewer don't pay for loading the accumulators.
-    prefetch_steps: tuple[int, ...] = (0, 8, 24)
-    max_unrolled_steps: int = 8  # Of an epilogue. A longer one would be slow to build unrolled.
-    dot_up_to: int = 2  # Vectors of rows or of columns. With more, a transposed copy pays.
-    min_saving: float = 0.04  # Of the work, for which a smaller last tile gets code of its own.
-    max_elements: int = 2**29  # Of a buffer or a copy, which padded keeps to indices of 32 bits.
-
-
-@dataclass(frozen=True)
 class Effort:
     """Of the search for one program's structures."""
 
@@ -91,7 +76,6 @@ class GpuKnobSettings:
 
 
 GPU_KNOBS = GpuKnobSettings()
-GENERATED = GeneratedSettings()
 STRUCTURES = StructureSettings()
 THOROUGH, QUICK = Effort(400, 1, 6, 3.0, 2), Effort(100, 5000, 2, 1.3, 1)
 RULES = RuleSettings()

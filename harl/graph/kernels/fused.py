@@ -31,11 +31,11 @@ from harl.graph.ops.primitives import (
 from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
-from harl.search_policies.sketches.code import digits, flat
 from harl.sizes.symbolic import varies
 from harl.tir import seals
 from harl.tir.attention import ATTENTION_KEY, normalised
 from harl.tir.dot_products import BYTES_KEY, of_words
+from harl.tir.indices import digits, flat
 
 Index = Sequence[Expr | int]
 Reader = Callable[[Index], Expr]

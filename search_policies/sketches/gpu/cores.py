@@ -8,10 +8,10 @@ from tvm import tirx
 
 from harl.core.gpu import REGISTER_BYTES, VECTOR_BYTES
 from harl.core.gpu_tiles import ASYNC_FROM, FRAGMENT, STEP_BYTES, WARP, MatmulKnob
-from harl.search_policies.sketches.code import Expr, Index
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import address
 from harl.search_policies.sketches.gpu.tiles import SharedTile, Work
+from harl.tir.indices import Expr, Index
 
 Sums = tuple[Index, Index, int, Callable[[Index], Expr]]
 """A row of the block, a column, how many sums follow one another there, and each of those."""

@@ -20,14 +20,14 @@ from tvm import tirx
 
 from harl.core.gpu import VECTOR_BYTES
 from harl.core.gpu_tiles import MatmulKnob, Tiles
-from harl.search_policies.sketches.code import Expr, Index, ceil, uneven
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
 from harl.search_policies.sketches.gpu.cores import ScalarCores, Sums, TensorCores
 from harl.search_policies.sketches.gpu.product import Product
+from harl.search_policies.sketches.gpu.program import at, axes_by_dimension, place_of
 from harl.search_policies.sketches.gpu.tiles import SharedTile, Work
-from harl.search_policies.sketches.program import at, axes_by_dimension, place_of
 from harl.tir.blocks import Block, limit
+from harl.tir.indices import Expr, Index, ceil, uneven
 
 
 def kernel(product: Product, tiles: Tiles) -> tvm.IRModule:

@@ -14,9 +14,10 @@ from tvm.sym import Analyzer
 from harl.core.dtypes import HALVES, bits
 from harl.core.gpu import VECTOR_BYTES
 from harl.core.gpu_tiles import ASYNC_FROM, Matmul, Source
-from harl.search_policies.sketches.code import Code, Expr, Index, flat
-from harl.search_policies.sketches.program import Program, at, axes_by_dimension, loads_of
+from harl.search_policies.sketches.gpu.code import GpuCode
+from harl.search_policies.sketches.gpu.program import Program, at, axes_by_dimension, loads_of
 from harl.tir.blocks import Block, find, limit
+from harl.tir.indices import Expr, Index, flat
 
 Axes = Mapping[int, Index]
 
@@ -73,7 +74,7 @@ class Product:
     def count(self, axes: Sequence[int]) -> Index:
         return math.prod(self.sizes(axes))
 
-    def axes(self, code: Code, group: Sequence[int], number: Index) -> dict[int, Index]:
+    def axes(self, code: GpuCode, group: Sequence[int], number: Index) -> dict[int, Index]:
         """The values of a group's axes, at one of its places."""
         return dict(zip(group, code.split(number, self.sizes(group)), strict=True))
 

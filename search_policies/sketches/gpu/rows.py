@@ -17,11 +17,10 @@ from tvm import tirx
 
 from harl.core.dtypes import computed_as
 from harl.core.gpu_tiles import WARP, Reduction, ReductionKnob
-from harl.search_policies.sketches.code import Expr, Index, ceil, flat, least, uneven
 from harl.search_policies.sketches.contraction import use_of
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
-from harl.search_policies.sketches.program import (
+from harl.search_policies.sketches.gpu.program import (
     at,
     axes_by_dimension,
     is_dataflow,
@@ -31,6 +30,7 @@ from harl.search_policies.sketches.program import (
 )
 from harl.search_policies.sketches.settings import GPU_KNOBS
 from harl.tir.blocks import Block, blocks_of, find, identity
+from harl.tir.indices import Expr, Index, ceil, flat, least, uneven
 
 _SLOT_BYTES = 8
 

@@ -15,7 +15,7 @@ from harl.core.sketch import Ints, Realised
 from harl.core.trial import TraceJson
 from harl.search_policies.sketches.gpu import knobs, matmul, rows
 from harl.search_policies.sketches.gpu.product import Product
-from harl.search_policies.sketches.program import program_of
+from harl.search_policies.sketches.gpu.program import program_of
 from harl.tir import traces
 
 Form = Literal["simt", "mma", "tf32", "rows"]

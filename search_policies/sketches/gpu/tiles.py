@@ -8,10 +8,10 @@ from tvm import tirx
 
 from harl.core.gpu import REGISTER_BYTES, VECTOR_BYTES
 from harl.core.gpu_tiles import Source, Tile, Tiles
-from harl.search_policies.sketches.code import Expr, Index, Indices, least
 from harl.search_policies.sketches.gpu import instructions
 from harl.search_policies.sketches.gpu.code import GpuCode, address
 from harl.search_policies.sketches.gpu.product import Operand, Product
+from harl.tir.indices import Expr, Index, Indices, least
 
 CHUNKS = 8
 """Of 16 bytes, in one pass over the banks."""

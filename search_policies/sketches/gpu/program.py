@@ -12,7 +12,6 @@ import tvm_ffi
 from tvm import tirx
 
 from harl.core.dtypes import HALVES, bits, is_float
-from harl.search_policies.sketches.code import Expr, Index
 from harl.search_policies.sketches.contraction import (
     Contraction,
     contraction_of,
@@ -20,12 +19,13 @@ from harl.search_policies.sketches.contraction import (
     use_of,
 )
 from harl.search_policies.sketches.inlining import begin
-from harl.search_policies.sketches.settings import GENERATED
 from harl.sizes.ranges import Sizes
 from harl.tir.blocks import DIVISIONS, Block, blocks_of, constant, find, identity, limit
-from harl.tir.dot_products import BYTES_KEY
+from harl.tir.indices import Expr, Index
 
 _REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
+_MOST_ELEMENTS = 2**29
+"""Of a buffer, which padded keeps to indices of 32 bits. Stored kernels are held to it."""
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,7 @@ def program_of(mod: tvm.IRModule) -> Program | None:
     blocks = structure_of(inlined)
     at = next(i for i, block in enumerate(blocks) if any(block.reductions))
     before, main, after = tuple(blocks[:at]), blocks[at], tuple(blocks[at + 1 :])
-    if (contraction := contraction_of(main, mixed=True)) is None or not _sums_products(
-        main, BYTES_KEY in mod["main"].attrs
-    ):
+    if (contraction := contraction_of(main, mixed=True)) is None or not _sums_products(main):
         return None
     apart = Program(inlined["main"], before, main, contraction, None, after)
     if after and apart.only_for(after[0], _written(main)) and _keeps_places(after[0], main):
@@ -174,8 +172,6 @@ def axes_by_dimension(block: Block) -> list[int]:
 def loads_of(block: Block) -> list[Expr]:
     """The two factors of a sum's term, as they are stored."""
     term = block.node.body.value.b
-    if isinstance(term, tirx.Let):  # Words of bytes.
-        return [term.value, term.body.value]
     return [side.value if isinstance(side, tirx.Cast) else side for side in (term.a, term.b)]
 
 
@@ -220,10 +216,10 @@ def is_exchangeable(block: Block) -> bool:
 def _is_dense(buffer: tirx.Buffer, block: Block) -> bool:
     """And small enough for indices of 32 bits, at the block's sizes."""
     size = math.prod(map(block.count, buffer.shape))
-    return not buffer.strides and size <= GENERATED.max_elements
+    return not buffer.strides and size <= _MOST_ELEMENTS
 
 
-def _sums_products(block: Block, of_words: bool) -> bool:
+def _sums_products(block: Block) -> bool:
     store, start = block.node.body, block.node.init
     if not isinstance(start, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
         return False
@@ -233,7 +229,7 @@ def _sums_products(block: Block, of_words: bool) -> bool:
         and isinstance(start.value, tirx.FloatImm | tirx.IntImm)
         and start.value.value == 0
         and tvm_ffi.structural_equal(total, store.buffer[tuple(store.indices)])
-        and isinstance(term, tirx.Let if of_words else tirx.Mul)
+        and isinstance(term, tirx.Mul)
         and all(isinstance(side, tvm.ir.TensorLoad) for side in loads_of(block))
     )
 
