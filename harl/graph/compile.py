@@ -87,7 +87,20 @@ def _built(mod: tvm.IRModule, device: DeviceSpec) -> tvm.runtime.Module | None:
 
     def part(number: int) -> tvm.runtime.Module:
         own = tvm.IRModule({each: funcs[each] for each in names[number::count]}, attrs=mod.attrs)
-        with context:
+        try:
+            with context:
+                return tirx.build(own, target=device.target)
+        except tvm.error.InternalError as error:
+            if "has been used before definition" not in str(error):
+                raise
+        # TVM puts a common subexpression into a `Let`'s body, yet defines it only at a later use.
+        with tvm.transform.PassContext(
+            context.opt_level,
+            context.required_pass,
+            context.disabled_pass,
+            context.instruments,
+            {**context.config, "tirx.disable_cse_tir": True},
+        ):
             return tirx.build(own, target=device.target)
 
     with ThreadPoolExecutor(cores) as threads:
