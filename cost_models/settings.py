@@ -34,36 +34,37 @@ class PlanCosts:
     """The cycles for each event in a plan's kernel.
 
     They lie between a core's nominal costs and what `training.cost_model.train --prior` fits to
-    one machine. The shipped trees depend on them.
+    one machine. Lines that pass between cores are priced for cores that share no cache, where they
+    take some 70 cycles, about a quarter of the time. The shipped trees depend on these costs.
     """
 
     bound: float = 1.0  # A cycle of the arithmetic, the loads or the latency, whichever is longest.
-    load: float = 0.12
-    spill: float = 1.2  # Of a register, in one step.
-    iteration: float = 0.22  # Of an innermost loop.
-    loop: float = 1.5  # Entering a reduction's loop.
-    resume: float = 2.5  # Storing an accumulator after a block of its reduction, and loading it.
-    tile: float = 1.2  # Starting a register tile.
-    call: float = 5.0  # Starting a stage's region.
-    near_line: float = 0.36  # From the second cache.
-    far_line: float = 0.45  # From beyond it.
-    memory_line: float = 1.8  # From beyond the third.
-    unfetched_line: float = 0.45  # More for a panel's from beyond the second, with no prefetch,
-    unfetched_cold_line: float = 5.0  # and more again from memory.
+    load: float = 0.11
+    spill: float = 0.8  # Of a register, in one step.
+    iteration: float = 0.15  # Of an innermost loop.
+    loop: float = 1.0  # Entering a reduction's loop.
+    resume: float = 1.2  # Storing an accumulator after a block of its reduction, and loading it.
+    tile: float = 0.9  # Starting a register tile.
+    call: float = 4.0  # Starting a stage's region.
+    near_line: float = 0.34  # From the second cache.
+    far_line: float = 0.43  # From beyond it.
+    memory_line: float = 1.9  # From beyond the third.
+    unfetched_line: float = 0.3  # More for a panel's from beyond the second, with no prefetch,
+    unfetched_cold_line: float = 3.0  # and more again from memory.
     late_line: float = 0.08  # Of a panel, that isn't fetched ahead into the first cache.
     broadcast_line: float = 0.04  # The same, of the operand that is broadcast beside it.
     stored_line: float = 1.5  # More for a line from beyond the second that is written.
-    evicted_line: float = 1.5  # And for one of a tile's scratch buffer.
-    crossed_line: float = 4.0  # Between two groups that share it out along different axes.
-    border: float = 15.0  # Between two cores' parts of a row, across which the hardware prefetches,
-    split_line: float = 300.0  # and more if it lies within a line.
+    evicted_line: float = 0.55  # And for one of a tile's scratch buffer.
+    crossed_line: float = 20.0  # Between two groups that share it out along different axes.
+    border: float = 10.0  # Between two cores' parts of a row, across which the hardware prefetches,
+    split_line: float = 150.0  # and more if it lies within a line.
     prefetch: float = 0.06
-    stall: float = 0.7  # A cycle by which those transfers outlast the arithmetic.
-    run: float = 1.0  # A new stretch of lines, which the hardware's prefetcher has to find.
-    near_run: float = 2.5  # The same from the second cache, with no reduction to hide it.
-    decode: float = 0.5  # A cycle of `bound`, in a loop that fills the cache of instructions.
-    job: float = 15.0  # Starting one.
-    launch: float = 9000.0  # Waking the other threads.
+    stall: float = 0.5  # A cycle by which those transfers outlast the arithmetic.
+    run: float = 0.6  # A new stretch of lines, which the hardware's prefetcher has to find.
+    near_run: float = 1.5  # The same from the second cache, with no reduction to hide it.
+    decode: float = 0.8  # A cycle of `bound`, in a loop that fills the cache of instructions.
+    job: float = 11.0  # Starting one.
+    launch: float = 10000.0  # Waking the other threads.
 
 
 @dataclass(frozen=True)

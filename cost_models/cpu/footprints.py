@@ -90,6 +90,8 @@ class Footprints:
         is_argument = np.array([layouts[each] is None for each in self.buffers])[:, None, None]
         self._straddling = (1 - np.gcd(pitches, LINE_BYTES) / LINE_BYTES) * is_argument * (rank > 1)
         """The share of the rows whose part begins within a line."""
+        self.page_share: Floats = (np.minimum(pitches / WAY_BYTES, 1) * is_argument)[:, 0]
+        """The share of the rows that begin in another page than the row before."""
         self._aliasing = np.gcd(pitches, WAY_BYTES) * is_argument / LINE_BYTES
 
     def __call__(self, extents: Floats) -> tuple[Floats, Floats, Floats]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, Ints
+from harl.core.sketch import Floats, Ints, ceil_div
 from harl.cost_models.cpu.footprints import Footprints
 from harl.cost_models.cpu.instructions import Instructions
 from harl.cost_models.nest import LINE_BYTES
@@ -24,6 +24,8 @@ from harl.kernels.work import scatter_of, table_axes
 
 _CALL, _JOB = 3, 4
 """Levels of loops. The first three are a register tile, and the two loops around it."""
+_GATHER_STEPS = 24
+"""A gather that is prefetched fewer steps ahead gains nothing over the core's own look ahead."""
 _LINE_CYCLES = (1.0, 2.5, 8.0)
 """The least that a line takes to come from the second cache, from the third, and from memory."""
 
@@ -36,7 +38,9 @@ class _Traffic(NamedTuple):
     touched: Floats
     """The lines that one core touches, if nothing stays cached from one iteration to the next."""
     runs: Floats
-    room: Floats
+    lines: Floats
+    crowding: Floats
+    """What its lines lose of a cache, where they reach only some of the sets."""
     busy: Floats
     """The cycles of its arithmetic, which may hide the transfers."""
 
@@ -68,8 +72,6 @@ class GroupCounts:
         self._threads = np.where(plan.threads > 0, np.minimum(plan.jobs, hardware.cores), 1)
         self._jobs = self._busiest()
         self._scratch = group.scratch
-        self._tiles = list[Floats]()
-        """Of each member, the register tiles that share their vectors' place in a call."""
         self._events: dict[str, Floats] = defaultdict(lambda: zero.copy())
         self.code_size, self.step_lines, self.job_lines = zero.copy(), zero + 1, zero + 1
         is_cut = np.array([*(each > 1 for each in plan.counts), plan.jobs == 1])
@@ -90,9 +92,10 @@ class GroupCounts:
         """The jobs of the core that has the most work, counted in whole tiles."""
         plan = self.plan
         jobs: Floats = np.ceil(plan.jobs / self._threads)
-        whole = math.prod(
-            (n / size for n, size in zip(plan.extents, plan.tile, strict=True)), start=1.0
-        )
+        last, whole = plan.group.last, np.ones(len(jobs))
+        for number, (extent, size) in enumerate(zip(plan.extents, plan.tile, strict=True)):
+            lanes = last.lanes if number == last.style.vector else 1
+            whole = whole * ceil_div(extent, lanes) / ceil_div(size, lanes)
         # Clipped tiles are smaller, but mostly fall to one core.
         clipped = jobs - (plan.jobs - whole) / self._threads**2
         jobs = np.where(plan.clip, np.clip(clipped, whole / self._threads, whole), jobs)
@@ -146,16 +149,17 @@ class GroupCounts:
         self._events["call"] += calls
         peeled = (rows < own.rows) * 0.6 + (vectors < own.vectors) * 0.6
         self.code_size += cost.code_size * (1 + peeled + plan.clip / 2)
-        self._tiles.append(visits[0] / visits[_CALL] / (counts[axis, 0] if axis is not None else 1))
+        for stream in group.streams[number]:
+            self._events["prefetch"] += cost.steps * tiles * own.fetches(member, stream)
+            self._events["call"] += tiles * blocks * own.prefetch  # For finding their addresses.
         lines, runs, room = footprints(boxes)
         # Each scratch buffer is counted half by its writer and half by a reader.
         shares = np.array([0.5 if each.name in self._scratch else 1 for each in footprints.buffers])
         self.step_lines += shares @ lines[:, _CALL] * (group.slide is None or group.slides[number])
         of_tile = np.where(shares[:, None] < 1, lines[:, _CALL] / 2, lines[:, _JOB])
         self.job_lines += of_tile.sum(axis=0)
-        return _Traffic(
-            number, footprints, lines * visits, runs, room, cost.events["bound"] * tiles
-        )
+        busy = cost.events["bound"] * tiles
+        return _Traffic(number, footprints, lines * visits, runs, lines, room - lines, busy)
 
     def _slowdown(self, member: Member, tile: Floats, sizes: list[int]) -> Floats | float:
         """Register tiles on the border are cut into single vectors, some of them masked."""
@@ -199,8 +203,8 @@ class GroupCounts:
         plan, group = self.plan, self.plan.group
         shares = np.zeros((len(buffers), len(plan.jobs)))
         for reader, streams in enumerate(group.streams):
-            for loads, copier in streams:
-                member, own = group.members[reader], plan.members[reader]
+            for stream in streams:
+                (loads, copier), member, own = stream, group.members[reader], plan.members[reader]
                 if group.members[number].stage.name != (copier or member.stage.name):
                     continue
                 vector = member.style.vector or 0
@@ -208,21 +212,23 @@ class GroupCounts:
                     np.ceil(own.computed[vector] / member.lanes),
                     group.regions[reader][vector],
                 )
-                panels, turns = np.ceil(vectors / own.vectors), self._tiles[reader] / len(loads)
-                sharing = np.maximum(self._tiles[reader], 1)  # The others hide the first's wait.
+                panels, sharing = np.ceil(vectors / own.vectors), own.turns(member, stream)
+                turns = sharing * own.fetches(member, stream) / len(loads)
                 is_blocked = plan.steps > 1 if group.blocked and member is group.last else False
                 by_panel = own.vector_outside * (copier is None) * np.logical_not(is_blocked)
-                run = np.where(by_panel, panels, np.where(is_blocked, plan.steps, 1.0))
+                batch = (n for n in member.batch if member.stage.axes[n] in loads[0].free)
+                run = np.where(by_panel, panels, 1.0) * math.prod(own.computed[n] for n in batch)
+                run = np.where(is_blocked, plan.steps, run)
                 for axis, _ in reach.slopes if reach else ():
                     onward = (self._fastest == axis) & (plan.threads != Threads.TURNS)
                     run = run * np.where(onward, np.minimum(plan.counts[axis], self._jobs), 1)
-                fetched = (
-                    own.prefetch
-                    * np.minimum(turns / own.vectors, 1)
-                    * (1 - 1 / sharing)
-                    * (1 - 1 / run)
-                )
+                fetched = np.minimum(turns / own.vectors, 1) * (1 - 1 / run)
+                # With one row there is no arithmetic that could hide the wait.
+                fetched = fetched * (1 - 1 / (sharing * own.rows))
                 shares[[each == loads[0].value for each in buffers]] = 1 - fetched
+        for node in group.members[number].gathers:
+            is_fetched = plan.members[number].ahead >= _GATHER_STEPS
+            shares[[each == node.value for each in buffers]] = np.where(is_fetched, 0, 0.5)
         return shares
 
     def _between_cores(
@@ -250,7 +256,7 @@ class GroupCounts:
 
     def _transfers(self, traffic: _Traffic) -> None:
         """Data that an outer loop uses again are still cached if one iteration's footprint fits."""
-        number, footprints, touched, runs, room, busy = traffic
+        number, footprints, touched, runs, lines, crowding, busy = traffic
         plan, layouts = self.plan, self._structure.layouts
         is_outer = np.array([each.name not in self._scratch for each in footprints.buffers])[
             :, None
@@ -268,11 +274,12 @@ class GroupCounts:
         )
         again = np.maximum(touched[:, :-1] - touched[:, 1:], 0)
         again[:, _CALL] = np.where(is_outer, again[:, _CALL], touched[:, _CALL])
-        later, apart = (touched[:, _JOB] - own) * is_outer, self.job_lines + own * moves[:, fastest]
+        later = (touched[:, _JOB] - own) * is_outer
+        apart = self.job_lines + crowding[:, _JOB] + own * moves[:, fastest]
         everything = _argument_lines(self._structure.program)
         # What another group has written may lie in another core's cache.
         is_handed_on = np.array([each.name in layouts for each in footprints.buffers])[:, None]
-        distances = np.vstack([room[:, :_CALL].sum(axis=0), self.step_lines])
+        distances = np.vstack([lines[:, :_CALL].sum(axis=0), self.step_lines]) + crowding[:, :_JOB]
         transfers = []
         for size in self._hardware.cache_bytes[:2]:
 
@@ -289,23 +296,26 @@ class GroupCounts:
         held = everything + footprints.whole_lines * is_handed_on
         beyond = np.clip(held * LINE_BYTES / self._hardware.cache_bytes[2] - 0.5, 0, 1)
         from_memory = own * is_outer * np.maximum(beyond, footprints.is_cold)
-        lines = [each.sum(axis=0) for each in (*transfers, from_memory)]
+        totals = [each.sum(axis=0) for each in (*transfers, from_memory)]
         unfetched = self._unfetched(number, footprints.buffers)
         self._events["unfetched_line"] += (unfetched * transfers[1]).sum(axis=0)
         self._events["unfetched_cold_line"] += (unfetched * from_memory).sum(axis=0)
         streams = {x.value for x in plan.group.members[number].shared_loads}
-        late = sum(transfers[0][n] for n, each in enumerate(footprints.buffers) if each in streams)
+        is_stream = np.array([each in streams for each in footprints.buffers])[:, None]
+        late = (transfers[0] * is_stream).sum(axis=0)
+        pages = transfers[0] * is_stream / np.maximum(runs[:, 0], 1) * footprints.page_share
+        self._events["near_run"] += pages.sum(axis=0) / 2
         self._events["late_line"] += late * (plan.members[number].ahead == 0)
         self._events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
         self._events["evicted_line"] += (transfers[1] * ~is_outer).sum(axis=0)
         self._events["stored_line"] += transfers[1][0]
         self._between_cores(footprints, follows, own * is_outer * is_handed_on, is_outer[0].item())
-        for kind, count in zip(("near_line", "far_line", "memory_line"), lines, strict=True):
+        for kind, count in zip(("near_line", "far_line", "memory_line"), totals, strict=True):
             self._events[kind] += count
         self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)
         if not plan.group.members[number].reductions[0]:
             self._events["near_run"] += (transfers[0] / np.maximum(runs[:, 1], 1)).sum(axis=0)
         least = np.max(
-            [count * cycles for count, cycles in zip(lines, _LINE_CYCLES, strict=True)], axis=0
+            [count * cycles for count, cycles in zip(totals, _LINE_CYCLES, strict=True)], axis=0
         )
         self._events["stall"] += np.maximum(least - busy, 0) / 2

@@ -44,6 +44,12 @@ _DECODED = 2048
 """About so many decoded instructions fit a core's cache of them."""
 _SLACK = 1.25
 """A loop needs more independent chains than its latency implies, to keep all pipes busy."""
+_GATHER_COST = 4
+"""Of prefetching a gathered vector, whose index must be loaded, in plain prefetches."""
+_STORE_LATENCY = 6
+"""In spills: the cycles from a store to a load of the same place."""
+_POINTERS = 13
+"""The scalar registers that an x86 core has beside its loop's counter and the vectors' address."""
 _WINDOW = 32
 """The steps of a loop that a core can overlap with the next loop's."""
 
@@ -59,6 +65,8 @@ class _Body:
     latency: float = 0
     ragged: int = 0
     """As a class: whether its count of steps differs among rows, or among lanes."""
+    pointers: int = 0
+    """Its loads whose rows lie unevenly apart, so that each row takes a scalar register."""
     counts: Floats = field(default_factory=lambda: np.zeros((8, 8)))
 
 
@@ -67,6 +75,8 @@ class TileCost(NamedTuple):
 
     events: dict[str, Floats]
     code_size: Floats
+    steps: float
+    """Of its outermost reductions."""
 
 
 class Instructions:
@@ -121,7 +131,7 @@ class Instructions:
         classes = np.array([one, rows, widths, rows * widths])
         largest = np.array([one, plan.rows, plan.vectors, plan.rows * plan.vectors])
         events: dict[str, Floats] = defaultdict(lambda: 0 * one)
-        size = 0 * one
+        size, gathers = 0 * one, self._member.gathers
         split = bool(self._dot and not dots.is_one_instruction(hardware.dot_product, self._dot))
         for body in self._bodies.values():
             outer = plan.unroll[0] if body.depth > 1 else one
@@ -149,16 +159,20 @@ class Instructions:
             if body.depth == 1:
                 events["resume"] += held[1] @ classes * (blocks - 1)
                 events["loop"] += blocks - 1
-            if body.depth == 1:
-                events["prefetch"] += body.steps * (plan.prefetch + vectors * (plan.ahead > 0))
+                ahead = vectors * (plan.ahead > 0) * (_GATHER_COST * rows if gathers else 1)
+                events["prefetch"] += body.steps * ahead
             events["load"] += body.steps * loads
-            events["spill"] += body.steps / outer * np.maximum(live - hardware.registers, 0)
+            excess = np.maximum(live - hardware.registers, 0)
+            excess += 4 * unroll * np.maximum(body.pointers * plan.rows - _POINTERS, 0)
+            # With no register to spare, an accumulator goes through memory at each step.
+            is_chained = (excess > 0) & (held[1] @ largest > 0)
+            events["spill"] += body.steps / outer * (excess + is_chained * _STORE_LATENCY)
             events["iteration"] += body.steps / outer / unroll
             events["loop"] += body.steps / outer / body.innermost * (body.innermost > unroll)
             length = (arithmetic + loads) * outer * unroll
             events["decode"] += body.steps * bound * length / _DECODED
             size = size + length
-        return TileCost(events, size)
+        return TileCost(events, size, sum(x.steps for x in self._bodies.values() if x.depth == 1))
 
     def _body(self, loops: tuple[Expr, ...]) -> _Body:
         extents = [mean_extents(self._program, each) or [1] for each in loops]
@@ -183,6 +197,8 @@ class Instructions:
             body.counts[_LOADS, kind] -= dots.WORD - 1
         elif node.op == "load":
             self._access(node, body, kind, _LOADS)
+            by_rows = self._stride(node, lambda each: each is self._row)
+            body.pointers += bool(loops) and by_rows == math.inf and not loads_in(node.args[1:])
         elif node.dtype != INDEX or (kind & _VECTOR and node.op != "linear"):
             body.counts[_ARITHMETIC, kind] += instructions(node)
             body.counts[_DOTS, kind] += node.op in dots.OPERATIONS

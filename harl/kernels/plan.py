@@ -18,8 +18,8 @@ from harl.core.sketch import Ints, ceil_div
 from harl.kernels.expr import Reduction
 from harl.kernels.program import Program
 from harl.kernels.regions import Region
-from harl.kernels.structure import Group, Member, Structure, is_unrolled
-from harl.kernels.work import elements, mean_extents, scatter_of, work
+from harl.kernels.structure import Group, Member, Stream, Structure, is_unrolled
+from harl.kernels.work import elements, mean_extents, scatter_of, table_axes, work
 
 MOST_ROWS, MOST_VECTORS, MOST_UNROLL = 16, 8, 32
 _LIGHT = 0.004
@@ -51,7 +51,8 @@ class Knob(str, enum.Enum):
     PREFETCH = "prefetch"
     """Whether the register tiles take turns to fetch the next panel into the second cache."""
     AHEAD = "ahead"
-    """So many steps ahead, a reduction's vectors are fetched into the first cache."""
+    """So many steps ahead, a reduction's vectors are fetched into the first cache. Those that it
+    gathers are fetched into the second."""
 
 
 class Threads(enum.IntEnum):
@@ -92,6 +93,20 @@ class MemberPlan:
     overlap: Ints
     prefetch: Ints
     ahead: Ints
+
+    def turns(self, member: Member, stream: Stream) -> Ints:
+        """The register tiles of one call that read the same vectors of a stream."""
+        count, free = np.ones_like(self.rows), stream.loads[0].free
+        for number, (own, extent) in enumerate(zip(member.stage.axes, self.computed, strict=True)):
+            if own not in free and own not in table_axes(member.stage):
+                count = count * ceil_div(extent, self.rows if number == member.style.row else 1)
+        return count
+
+    def fetches(self, member: Member, stream: Stream) -> Ints:
+        """The vectors of the next panel that each of those prefetches at each step."""
+        wanted = ceil_div(self.vectors * len(stream.loads), self.turns(member, stream))
+        count: Ints = np.minimum(wanted, self.vectors) * self.prefetch
+        return count
 
 
 class GroupPlan:
@@ -213,7 +228,8 @@ def _knobs_of(program: Program, group: Group, cores: int) -> Iterator[tuple[Slot
         if not member.is_pack and not is_unrolled(member.stage):
             every += [(member, each) for each in _member_knobs(program, member)]
         every += [(member, (Knob.PREFETCH, 0, [0, 1]))] * bool(streams)
-        every += [(member, (Knob.AHEAD, 0, [0, 8, 24]))] * any(not x.copier for x in streams)
+        ahead = [8, 24] * any(not x.copier for x in streams) + [24, 48] * bool(member.gathers)
+        every.append((member, (Knob.AHEAD, 0, [0, *ahead])))
     for member, (knob, number, values) in every:
         if len(set(values)) > 1:
             yield Slot(member.stage.name, knob, number), sorted(set(values))

@@ -58,6 +58,8 @@ class Member:
     lanes: int
     layout: Layout
     is_pack: bool
+    gathers: Sequence[Expr]
+    """The vector loads of its reductions whose place each step looks up in an argument."""
 
     @cached_property
     def reductions(self) -> list[list[Reduction]]:
@@ -90,6 +92,12 @@ class Member:
             and not loads_in(x.args)
         ]
 
+    @cached_property
+    def batch(self) -> list[int]:
+        """The axes, beside the vector's, along which the shared loads change."""
+        free = frozenset[Var]().union(*(each.free for each in self.shared_loads))
+        return [n for n, a in enumerate(self.stage.axes) if a in free and n != self.style.vector]
+
     def loop_order(self, *, vector_outside: bool) -> list[int]:
         """Its axes, outermost first. With the vector axis outside, a panel stays in the cache."""
         stage, vector, row = self.stage, self.style.vector, self.style.row
@@ -97,6 +105,8 @@ class Member:
 
         def rank(number: int) -> int:
             if crossed and stage.axes[number] is stage.scan:
+                return -3
+            if number in self.batch:
                 return -2
             if number == vector:
                 return -1 if vector_outside else 1
@@ -309,7 +319,9 @@ def _members(
         order = range(len(stage.axes))
         layout = sorted(order, key=lambda n: n == style.vector and (is_pack or not is_argument))
         lanes = _lanes(program, stage, style, vector_bytes)
-        return Member(stage, style, _interior(program, stage), lanes, tuple(layout), is_pack)
+        interior = _interior(program, stage)
+        gathers = _gathers(program, stage, interior.values, style.vector)
+        return Member(stage, style, interior, lanes, tuple(layout), is_pack, gathers)
 
     found, copies, across = [], dict[Buffer, Buffer](), lane_axes(stage, style)
     for (name, shared), layout in zip(style.packs, read, strict=True):
@@ -337,6 +349,25 @@ def _members(
 def _interior(program: Program, stage: Stage) -> Interior:
     is_long = scatter_of(stage) or table_axes(stage) or stage.places
     return Interior(stage.values, ()) if is_long else Interior.of(program, stage)
+
+
+def _gathers(
+    program: Program, stage: Stage, values: Sequence[Expr], vector: int | None
+) -> list[Expr]:
+    if vector is None or not (reductions := outermost(values)) or scatter_of(stage):
+        return []
+    column, steps = stage.axes[vector], reductions[0].axes
+    known = {*stage.axes, *steps, *program.sizes}
+    given = {each.name for each in program.arguments if all(n.low > 0 for n in each.shape)}
+
+    def is_gather(node: Expr) -> bool:
+        lookups = loads_in(node.args[1:])
+        is_plain = all(x.value.name in given and column not in x.free for x in lookups)
+        moves = any(not each.free.isdisjoint(steps) for each in lookups)
+        return moves and is_plain and column in node.args[-1].free and node.free <= known
+
+    loads = (x for x, loops in with_loops(values) if x.op == "load" and len(loops) == 1)
+    return list(filter(is_gather, loads))
 
 
 def _lanes(program: Program, stage: Stage, style: Style, vector_bytes: int) -> int:

@@ -16,7 +16,7 @@ class TimingSettings:
     give_up: tuple[tuple[int, float], ...] = ((2, 1.25), (4, 1.10), (8, 1.02))  # Rounds, slowdown.
     clear_win: float = 2.5  # In standard errors.
     hopeless_slowdown: float = 3.0  # A first run that is this slow gets no paired timing,
-    cold_start_s: float = 0.002  # beyond waking threads and faulting pages in.
+    cold_start_s: float = 0.03  # beyond waking threads and faulting a workspace's pages in.
     drops_per_pace: int = 4  # After so many hopeless kernels, the device may have slowed down.
     attempts: int = 3  # Of a kernel that was right, and then fails for a passing cause.
     max_rejections: int = 12  # When more fail in a row, the device is the likelier cause.

@@ -40,7 +40,7 @@ from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
 from training.cost_model import timings
-from training.cost_model.programs import Program, program
+from training.cost_model.programs import FAMILIES, Program, program
 
 STOCK, PROPOSED, VARIED = 3, 6, 7
 """For each program: the model's choices among stock traces; then, twice, its choices among the
@@ -51,12 +51,19 @@ BUILD_S = 2.5
 @click.command()
 @click.option("--minutes", default=30.0, show_default=True)
 @click.option("--target", help="Such as 'llvm -mcpu=haswell', for other instructions.")
-def main(minutes: float, target: str | None) -> None:
+@click.option("--family", multiple=True, type=click.Choice(sorted({*FAMILIES})), help="Only these.")
+def main(minutes: float, target: str | None, family: tuple[str, ...]) -> None:
     """Leave the machine to it. It adds to this CPU's file, and may be stopped at any time."""
-    collect(minutes, target, timings.FOLDER)
+    collect(minutes, target, timings.FOLDER, families=family or FAMILIES)
 
 
-def collect(minutes: float, target: str | None, folder: Path, names: Sequence[str] = ()) -> int:
+def collect(
+    minutes: float,
+    target: str | None,
+    folder: Path,
+    names: Sequence[str] = (),
+    families: Sequence[str] = FAMILIES,
+) -> int:
     """Gives the count of new timings. With `names`, it times those programs and no random ones."""
     ends_at, count = time.monotonic() + 60 * minutes, 0
     with contextlib.closing(ForkServer("harl.measure.timing_worker")) as server:
@@ -69,7 +76,7 @@ def collect(minutes: float, target: str | None, folder: Path, names: Sequence[st
             if names:
                 found = Program(names[number], operator_of(names[number]).mod)
             else:
-                found = program(number, zlib.crc32(path.name.encode()), device.hardware)
+                found = program(number, zlib.crc32(path.name.encode()), device.hardware, families)
             timings.append(path, timed := _timed(found, device, pool, number))
             click.echo(f"{number}: {len(timed.trials)} timings of {timed.name}", err=True)
             count += len(timed.trials)

@@ -1,9 +1,12 @@
 """What a stage's reductions fetch before they need it.
 
 A network's weights come from memory, and the first register tile that reads a panel would wait for
-all of it. So the tiles that share a panel take turns to fetch the vectors of the next.
+all of it. So the tiles that share a panel take turns to fetch the vectors of the next. Rows that
+are gathered from a table lie where no hardware can guess, so their indices are read early.
 """
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from harl.kernels.cpu.builder import Builder, Lane
@@ -15,11 +18,14 @@ from harl.kernels.expr import (
     Expr,
     Var,
     apply,
+    flat,
     index,
+    least,
     load,
     most,
     select,
     substituted,
+    transformed,
 )
 from harl.kernels.nest import Address
 from harl.kernels.plan import MemberPlan
@@ -48,21 +54,41 @@ class Prefetches:
     def of(self, tile: Mapping[Var, Piece], *, backwards: bool) -> list[tuple[Expr, int]]:
         """For a register tile: loads that depend on the steps, each with the level of its cache."""
         member, plan, found = self._member, self._plan, list[tuple[Expr, int]]()
+        if plan.ahead.item():
+            found += ((each, 2) for node in member.gathers for each in self._gathered(node, tile))
         if not self._streams or member.style.vector is None:
             return found
         column, steps = member.stage.axes[member.style.vector], member.reductions[0][0].axes
         place = {each: piece.first for each, piece in tile.items()}
         place[steps[0]] = steps[0] + (self._block.start if self._block else 0)
-        turn = self._turn() if plan.prefetch.item() else None
+        turn = self._turn() if plan.prefetch.item() else index(0)
         for stream in self._streams:
-            if turn is not None:
-                found.append((self._next(stream, tile[column], turn, place, backwards), 2))
+            count = plan.fetches(member, stream).item()
+            turns = (turn * count + n for n in range(count))
+            found += ((self._next(stream, tile[column], x, place, backwards), 2) for x in turns)
             for vector in tile[column].places if plan.ahead.item() and not stream.copier else ():
-                lane = {each: index(0) for each in vector.free if isinstance(each, Lane)}
-                later = {column: substituted([vector], lane)[0]}  # type: ignore[arg-type]
+                later = {column: _first_lane(vector)}
                 later[steps[-1]] = place.get(steps[-1], steps[-1]) + plan.ahead.item()
                 found.append((_picked(stream, index(0), place | later), 1))
         return found
+
+    def _gathered(self, node: Expr, tile: Mapping[Var, Piece]) -> list[Expr]:
+        """What a later step gathers. Past a row's last step, the next row's indices follow."""
+        steps, ahead = self._member.reductions[0][0].axes, self._plan.ahead.item()
+
+        def later(x: Expr) -> Expr:
+            moving = [each for each in steps if each in x.free]
+            if x.op != "load" or not moving:
+                return x
+            size = math.prod(x.value.shape, start=index(1))
+            (place,) = substituted([flat(x.args[1:], x.value.shape)], {moving[-1]: moving[-1] + ahead})
+            return load(x.value._replace(shape=(size,)), [most(least(place, size - 1), 0)])
+
+        node = load(node.value, transformed(node.args[1:], later))
+        start = {steps[0]: steps[0] + (self._block.start if self._block else 0)}
+        places = itertools.product(*(map(_first_lane, each.places) for each in tile.values()))
+        points = (dict(zip(tile, each, strict=True)) | start for each in places)
+        return list(dict.fromkeys(substituted([node], each)[0] for each in points))
 
     def _next(
         self, stream: Stream, own: Piece, turn: Expr, place: dict[Var, Expr], backwards: bool
@@ -86,9 +112,13 @@ class Prefetches:
     def _turn(self) -> Expr:
         """The number of this register tile in the region."""
         builder = self._builder
-        turn = builder.bounded(builder.variable(builder.read(self._counter, 1), TRUE), 0, 2**29)
+        turn = builder.bounded(builder.variable(builder.read(self._counter, 1), TRUE), 0, 2**27)
         builder.write(self._counter, builder.value(turn + 1))
         return turn
+
+
+def _first_lane(place: Expr) -> Expr:
+    return substituted([place], {x: index(0) for x in place.free if isinstance(x, Lane)})[0]
 
 
 def _picked(stream: Stream, number: Expr, places: Mapping[Var, Expr]) -> Expr:

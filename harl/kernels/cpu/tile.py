@@ -92,18 +92,20 @@ def pieces(
             [piece(start + extent - rest, rest.value)] if rest.high and extent.value > 0 else []
         )
         return
+    # A start is written as a multiple of the lanes, so that a vector is seen to lie in one panel.
+    start += extent // step * step
     for size in sorted({each % step for each in span.options} - {0}):
         for _ in builder.only_if(apply("eq", rest, size)):
-            yield piece(start + extent - size, size)
+            yield piece(start, size)
     if span.options:
         return
     rest = most(extent, 0) % step
     for size in (lanes << n for n in range((count - 1).bit_length() - 1, 0, -1) if halve):
         for _ in builder.only_if(rest >= size):
-            yield piece(start + extent - rest, size)
-        rest %= size
+            yield piece(start, size)
+        start, rest = start + rest // size * size, rest % size
     for turn in builder.loop((rest + lanes - 1) // lanes):
-        first, width = start + extent - rest + turn * lanes, least(rest - turn * lanes, lanes)
+        first, width = start + turn * lanes, least(rest - turn * lanes, lanes)
         yield Piece([first + (Lane(lanes, width) if lanes > 1 else 0)], first, first + width - 1)
 
 
