@@ -26,6 +26,8 @@ _CALL, _JOB = 3, 4
 """Levels of loops. The first three are a register tile, and the two loops around it."""
 _GATHER_STEPS = 24
 """A gather that is prefetched fewer steps ahead gains nothing over the core's own look ahead."""
+_RESULT_SHARE = 0.1
+"""How far a program's result counts as handed on. Most kernels that follow share it out by rows."""
 _LINE_CYCLES = (1.0, 2.5, 8.0)
 """The least that a line takes to come from the second cache, from the third, and from memory."""
 
@@ -309,7 +311,9 @@ class GroupCounts:
         self._events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
         self._events["evicted_line"] += (transfers[1] * ~is_outer).sum(axis=0)
         self._events["stored_line"] += transfers[1][0]
-        self._between_cores(footprints, follows, own * is_outer * is_handed_on, is_outer[0].item())
+        shares = is_handed_on * 1.0
+        shares[0] = max(shares[0], _RESULT_SHARE)
+        self._between_cores(footprints, follows, own * is_outer * shares, is_outer[0].item())
         for kind, count in zip(("near_line", "far_line", "memory_line"), totals, strict=True):
             self._events[kind] += count
         self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)

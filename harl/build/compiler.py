@@ -7,31 +7,21 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
 from tvm.support import cc, tar
 from tvm_ffi.serialization import from_json_graph_str
 
+from harl.build import lowering
 from harl.build.cuda import device_code, our_compiler
 from harl.build.fork_server import WorkerError
 from harl.build.pass_context import Passes
 from harl.build.workspace import Meter
 from harl.core.errors import HarlError
-from harl.core.trial import GENERATED_KEY
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
-from harl.tir.printer import PRINTED_KEY
-
-_NEEDLESS_PASSES = (
-    "s_tir.PlanAndUpdateBufferAllocationLocation", "s_tir.CompactBufferAllocation",
-    "s_tir.LowerAutoCopy", "s_tir.StmtSimplify", "s_tir.InjectSoftwarePipeline",
-    "tirx.FlattenBuffer", "tirx.BF16ComputeLegalize", "tirx.NarrowDataType", "s_tir.LoopPartition",
-    "s_tir.InjectVirtualThread", "s_tir.HoistIfThenElse", "s_tir.RenormalizeSplitPattern",
-    "tirx.RemoveNoOp", "tirx.FP8ComputeLegalize", "s_tir.ThreadSync", "s_tir.LowerThreadAllreduce",
-)  # fmt: skip
-"""They take most of the time of TVM's lowering, and a printed loop nest needs none of them."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +50,10 @@ class Compiler:
         # `load_json` would first upgrade the text, which takes several times as long.
         mod = from_json_graph_str(job.module_json)
         func = {name.name_hint: each for name, each in mod.functions_items()}.get("main")
-        meter, root = Meter(target, func), getattr(func and func.body, "block", None)
-        passes, marks = job.passes, getattr(root, "annotations", {})
-        if PRINTED_KEY in marks:
-            passes = replace(passes, disabled=[*passes.disabled, *_NEEDLESS_PASSES])
-        elif job.vector_maths:
-            mod = with_vector_maths(mod)
-        if GENERATED_KEY in marks and target.kind.name == "llvm":
-            # It takes a tenth of such a build, and finds no buffer to shrink.
-            passes = replace(passes, disabled=[*passes.disabled, "s_tir.CompactBufferAllocation"])
-        with passes.context([meter]), our_compiler(target):
-            built = tvm.tirx.build(mod, target)
+        meter = Meter(target, func)
+        with our_compiler(target):
+            mod = with_vector_maths(mod) if job.vector_maths else mod
+            built = lowering.built(mod, target, job.passes, [meter])
         if archive:
             built.export_library(str(job.path), fcompile=tar.tar)
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import tvm
 
@@ -32,6 +32,9 @@ class Passes:
                 raise _refusal(str(key)) from None
         names = ([str(n) for n in each] for each in (context.required_pass, context.disabled_pass))
         return cls(int(context.opt_level), next(names), next(names), config)
+
+    def without(self, *names: str) -> Passes:
+        return replace(self, disabled=[*self.disabled, *names])
 
     def context(self, instruments: Sequence[object]) -> tvm.transform.PassContext:
         config = {key: tvm.ir.load_json(text) for key, text in self.config.items()}

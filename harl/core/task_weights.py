@@ -20,13 +20,15 @@ class TaskWeights:
     """For each step that can be computed in several ways, the tasks of each way."""
     favourites: Sequence[int] = ()
     """For each of those steps, the way to take while none has been timed. By default the first."""
+    handovers_s: Sequence[Sequence[float]] = ()
+    """For each way of those steps, what its tasks lose together, and not when each is timed."""
 
     def among(self, kept: Sequence[int]) -> TaskWeights:
         """Only these tasks, numbered anew."""
         numbers = {old: new for new, old in enumerate(kept)}
         calls = {numbers[old]: count for old, count in self.calls.items() if old in numbers}
         choices = [[[numbers[s] for s in way if s in numbers] for way in c] for c in self.choices]
-        return TaskWeights(len(kept), calls, choices, self.favourites)
+        return TaskWeights(len(kept), calls, choices, self.favourites, self.handovers_s)
 
     def picks(self, latencies_s: Sequence[float]) -> list[int]:
         """At each choice, the way that seems the fastest."""
@@ -34,6 +36,11 @@ class TaskWeights:
             self._costs(latencies_s), self.favourites or [0] * len(self.choices), strict=True
         )
         return [costs.index(min(costs)) if min(costs) < math.inf else n for costs, n in pairs]
+
+    def with_handovers(self, choice: int, latencies_s: Sequence[float]) -> list[float]:
+        """The latency of each of its ways, from the sum of that way's tasks'."""
+        extras_s = self.handovers_s[choice] if self.handovers_s else [0] * len(latencies_s)
+        return [a + b for a, b in zip(latencies_s, extras_s, strict=True)]
 
     def counts(self, picks: Sequence[int]) -> list[float]:
         counts = [self.calls.get(task, 0) for task in range(self.size)]
@@ -56,4 +63,5 @@ class TaskWeights:
         return sum(count * latency_s for count, latency_s in pairs if count)
 
     def _costs(self, latencies_s: Sequence[float]) -> list[list[float]]:
-        return [[sum(latencies_s[each] for each in way) for way in ways] for ways in self.choices]
+        sums = ([sum(latencies_s[each] for each in way) for way in ways] for ways in self.choices)
+        return [self.with_handovers(number, each) for number, each in enumerate(sums)]

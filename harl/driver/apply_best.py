@@ -8,6 +8,7 @@ import tvm
 from tvm import s_tir
 
 from harl.core import units
+from harl.core.collector import collector_paused
 from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.driver.task import Task
@@ -36,6 +37,7 @@ class Applied:
     has_winograd: bool
 
 
+@collector_paused()
 def apply_best(
     run: Run, program: Program, tasks: dict[int, Task], *, build_each: bool, direct: bool
 ) -> Applied:
@@ -51,6 +53,7 @@ def apply_best(
     picks = [0] * len(weights.choices) if direct else weights.picks(known_s)
     for number, algorithms in enumerate([] if direct else weights.choices):
         if latencies_s := _algorithm_latencies_s(run, program, algorithms, tasks, scheduled):
+            latencies_s = weights.with_handovers(number, latencies_s)
             picks[number] = latencies_s.index(min(latencies_s))
     counts, measured = weights.counts(picks), set(scheduled)
     sizes = list(map(iterations_of, program.subgraphs))

@@ -9,6 +9,7 @@ from functools import partial
 from harl.build.export import export_library
 from harl.build.plan import Plan
 from harl.core import units
+from harl.core.collector import collector_paused
 from harl.core.dtypes import Array, carried
 from harl.core.errors import HarlError
 from harl.driver.apply_best import Applied, apply_best, iterations_of
@@ -107,6 +108,7 @@ class NetworkBuilder:
             self.comparing_s += time.monotonic() - began
         return True
 
+    @collector_paused()
     def _compiled(
         self, applied: Applied, signature: Signature, outputs: Sequence[Tensor] | None = None
     ) -> tuple[RelaxNetwork, Compiled, Plan]:

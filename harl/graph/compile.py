@@ -1,6 +1,7 @@
 """A Relax module of scheduled kernels, as one that TVM's virtual machine runs."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -8,13 +9,16 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend import cpu_generic
 
+from harl.build import lowering
 from harl.build.cuda import our_compiler
+from harl.build.pass_context import Passes
 from harl.build.standalone import on_our_pool
 from harl.core.hardware import usable_cores
 from harl.graph.scratch import takes_from_the_pool
 from harl.runtime.signature import FUNCTION, Signature
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
+from harl.tir.printer import is_printed
 from harl.tir.traces import reporting_schedule_errors
 
 _PARTS = 4
@@ -81,30 +85,21 @@ def compiled(mod: tvm.IRModule, signature: Signature, device: DeviceSpec) -> Com
 def _built(mod: tvm.IRModule, device: DeviceSpec) -> tvm.runtime.Module | None:
     """Its kernels, compiled in parts on all cores. The first part imports the others."""
     funcs = {x: each for x, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
-    names, context = sorted(funcs, key=lambda x: x.name_hint), tvm.transform.PassContext.current()
-    cores, has_callees = usable_cores(), any("global_symbol" not in x.attrs for x in funcs.values())
-    count = 1 if has_callees or cores == 1 else min(_PARTS * cores, math.ceil(len(names) / _PARTS))
+    names, passes = sorted(funcs, key=lambda x: x.name_hint), Passes.current()
+    cores, parts = usable_cores(), [names] * bool(names)
+    if all("global_symbol" in each.attrs for each in funcs.values()):  # Else some call others.
+        parts = []
+        for kind in (True, False):  # Printed kernels take fewer passes.
+            own = [each for each in names if is_printed(funcs[each]) == kind]
+            count = min(_PARTS * cores, math.ceil(len(own) / _PARTS))
+            parts += [own[number::count] for number in range(count)]
 
-    def part(number: int) -> tvm.runtime.Module:
-        own = tvm.IRModule({each: funcs[each] for each in names[number::count]}, attrs=mod.attrs)
-        try:
-            with context:
-                return tirx.build(own, target=device.target)
-        except tvm.error.InternalError as error:
-            if "has been used before definition" not in str(error):
-                raise
-        # TVM puts a common subexpression into a `Let`'s body, yet defines it only at a later use.
-        with tvm.transform.PassContext(
-            context.opt_level,
-            context.required_pass,
-            context.disabled_pass,
-            context.instruments,
-            {**context.config, "tirx.disable_cse_tir": True},
-        ):
-            return tirx.build(own, target=device.target)
+    def built(part: Sequence[tvm.ir.GlobalVar]) -> tvm.runtime.Module:
+        own = tvm.IRModule({each: funcs[each] for each in part}, attrs=mod.attrs)
+        return lowering.built(own, device.target, passes)
 
     with ThreadPoolExecutor(cores) as threads:
-        first, *others = [*threads.map(part, range(count if funcs else 0))] or [None]
+        first, *others = [*threads.map(built, parts)] or [None]
     for each in others:
         first.import_module(each)
     return first

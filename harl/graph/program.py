@@ -13,6 +13,8 @@ from harl.build.plan import Plan
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
 from harl.core.task_weights import TaskWeights
+from harl.cost_models.nest import LINE_BYTES
+from harl.cost_models.settings import CPU, PLAN
 from harl.graph.assembly import Main, Weight
 from harl.graph.catalogue import Call, Catalogue, Subgraph
 from harl.graph.graph import Graph, is_weight, without_repeats
@@ -45,6 +47,7 @@ class Step:
     kernel: Kernel
     ways: Sequence[Sequence[Call]]
     favourite: int = 0
+    handovers_s: Sequence[float] = (0,)
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,9 @@ class Program:
         for index in (index for each in ways if len(each) == 1 for index in each[0]):
             calls[index] += self.subgraphs[index].share
         choices = [each for each in ways if len(each) > 1]
-        favourites = [step.favourite for step in self.steps if len(step.ways) > 1]
-        return TaskWeights(len(self.subgraphs), dict(calls), choices, favourites)
+        steps = [step for step in self.steps if len(step.ways) > 1]
+        known = [x.favourite for x in steps], [x.handovers_s for x in steps]
+        return TaskWeights(len(self.subgraphs), dict(calls), choices, *known)
 
     @property
     def weight_bytes(self) -> int:
@@ -127,9 +131,17 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
             None, [] if recipe.extents or kernel.stages else [winograd(kernel, hardware)]
         )
         calls = [[catalogue.call(each) for each in way] for way in ways]
-        steps.append(Step(kernel, calls, int(len(ways) > 1 and is_favoured(ways[1]))))
+        handovers_s = [_handover_s(way, hardware.cores) for way in ways]
+        steps.append(Step(kernel, calls, int(len(ways) > 1 and is_favoured(ways[1])), handovers_s))
     on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())
+
+
+def _handover_s(way: Sequence[Recipe], cores: int) -> float:
+    """Kernels share a tensor out in different ways, so its lines pass from core to core."""
+    between = [t for recipe in way[:-1] for t in recipe.results]
+    lines = sum(int(t.size) * bits(t.dtype) / 8 / LINE_BYTES for t in between)
+    return lines * (1 - 1 / cores) / cores * PLAN.crossed_line / CPU.clock_hz
 
 
 def _alternating(steps: Sequence[Step]) -> list[Step]:

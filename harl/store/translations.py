@@ -27,12 +27,8 @@ from harl.targets.hardware import hardware_of
 from harl.targets.text import TargetConfig
 from harl.tir import traces
 
-_KNOBS = {
-    Knob.ROWS: "rows",
-    Knob.VECTORS: "vectors",
-    Knob.UNROLL: "unroll",
-    Knob.PREFETCH: "prefetch_block",
-}
+_TILE = Knob.ROWS, Knob.VECTORS, Knob.UNROLL
+"""Version 1 had these under the same names."""
 
 
 class _Version1(msgspec.Struct):
@@ -85,7 +81,7 @@ def _with_tile(found: Found, old: _Version1, hardware: Hardware) -> Found:
         Knobs(structure, structure.groups, hardware.cores),
         program.stages[by_work(program)[0]].name,
     )
-    for knob, field in _KNOBS.items():
-        if old.knobs.get(field) in knobs.values.get(slot := Slot(name, knob), ()):
-            knobs.values[slot] = [old.knobs[field]]
+    for knob in _TILE:
+        if old.knobs.get(knob.value) in knobs.values.get(slot := Slot(name, knob), ()):
+            knobs.values[slot] = [old.knobs[knob.value]]
     return Found(found.rewrites, structure, *descended(knobs, hardware, found.knobs))

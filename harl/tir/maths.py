@@ -13,6 +13,7 @@ from harl.kernels import expr, maths
 from harl.kernels.nest import Value
 from harl.tir.blocks import find
 from harl.tir.operations import Node, Operations
+from harl.tir.printer import is_printed
 from harl.tir.seals import sealed, sealed_test
 
 _LARGEST_TREE = 300_000
@@ -24,7 +25,7 @@ def with_vector_maths(mod: tvm.IRModule) -> tvm.IRModule:
     """Schedule first: TVM's rules would take a polynomial for cheap, and compute it twice."""
     mod = mod.clone()
     for name, func in list(mod.functions_items()):
-        if isinstance(func, tirx.PrimFunc) and not _is_emulated(func):
+        if isinstance(func, tirx.PrimFunc) and not is_printed(func) and not _is_emulated(func):
             replace = functools.partial(_replaced, {})
             mod[name] = func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, replace)))
     return mod

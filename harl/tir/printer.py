@@ -24,6 +24,10 @@ def printed(nest: Nest, func: tirx.PrimFunc) -> tvm.IRModule:
     return tvm.IRModule({"main": func.with_attr("tirx.noalias", True)})
 
 
+def is_printed(func: tirx.PrimFunc) -> bool:
+    return PRINTED_KEY in getattr(getattr(func.body, "block", None), "annotations", {})
+
+
 class _Printer(Printer):
     tir = tirx
 

@@ -26,7 +26,7 @@ from harl.graph.settings import WINOGRAD
 from harl.kernels import expr
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.program import Program
-from harl.kernels.rewrites import rewritten
+from harl.kernels.rewrites import rewritten, winograd_of
 from harl.kernels.rewrites.toom_cook import transforms
 from harl.kernels.rewrites.winograd import transformed_by
 from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, read
@@ -94,7 +94,7 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
             lambda: last,
             [products, *kernel.parameters],
             [kernel.result],
-            finish=lambda: _written(ending, last, hardware),
+            finish=lambda: _written(ending, size, last, hardware),
         ),
     ]
 
@@ -138,9 +138,11 @@ def _ending(func: tirx.PrimFunc, shape: Shape, size: int, hardware: Hardware) ->
     return Program((sums, *found.arguments), found.stages)
 
 
-def _written(ending: Program, signature: tirx.PrimFunc, hardware: Hardware) -> tirx.PrimFunc:
+def _written(
+    ending: Program, size: int, signature: tirx.PrimFunc, hardware: Hardware
+) -> tirx.PrimFunc:
     """It isn't tuned."""
-    found = first_structure(ending, hardware)
+    found = first_structure(ending, (winograd_of((size, size)),), hardware)
     instructions = StoredPlan.of(found, hardware).instructions
     nest = emitted(found.structure, found.knobs, hardware.cores, instructions)
     return printed(nest, signature)["main"]

@@ -81,7 +81,9 @@ class Prefetches:
             if x.op != "load" or not moving:
                 return x
             size = math.prod(x.value.shape, start=index(1))
-            (place,) = substituted([flat(x.args[1:], x.value.shape)], {moving[-1]: moving[-1] + ahead})
+            (place,) = substituted(
+                [flat(x.args[1:], x.value.shape)], {moving[-1]: moving[-1] + ahead}
+            )
             return load(x.value._replace(shape=(size,)), [most(least(place, size - 1), 0)])
 
         node = load(node.value, transformed(node.args[1:], later))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harl.kernels.expr import TRUE, Expr, Var, nodes, substituted, terms_of
 from harl.kernels.program import Program, Stage, guarded
-from harl.kernels.work import elements, scatter_of, steps, table_axes, with_loops, work
+from harl.kernels.work import elements, outermost, scatter_of, steps, table_axes, with_loops, work
 
 MOST_NODES = 400
 """In a stage that results. It keeps the time linear in the count of stages, and builds short."""
@@ -25,8 +25,7 @@ def inlined(program: Program, extra_work: float, *, nest: bool) -> Program:
         names = {each.name for each in stage.outputs}
         users = {user for name in names for user in readers[name]}
         new = None
-        is_plain = stage.scan is None and not scatter_of(stage) and not table_axes(stage)
-        if is_plain and not names & arguments:
+        if stage.scan is None and not scatter_of(stage) and not names & arguments:
             old = {user: kept[user] for user in users}
             if not old or _pays(program, stage, list(old.values()), extra_work, nest):
                 new = {user: inlined_into(stage, reader) for user, reader in old.items()}
@@ -51,6 +50,8 @@ def pruned(program: Program) -> Program:
 
 def _pays(program: Program, stage: Stage, readers: list[Stage], extra: float, nest: bool) -> bool:
     depth = max(len(loops) for _, loops in with_loops(stage.values))
+    if table_axes(stage):
+        return not depth and len(readers) == 1 and _extends_table(stage, readers[0])
     uses: dict[tuple[object, ...], float] = {}
     for reader in readers:
         for node, loops in with_loops(reader.values):
@@ -76,6 +77,17 @@ def _pays(program: Program, stage: Stage, readers: list[Stage], extra: float, ne
     is_view = stage.values[0].op == "load" and all(map(_is_affine, stage.values[0].args[1:]))
     added = max(work(program, stage) - 1, 0 if is_view else 1) * (repeats - 1)
     return added <= extra
+
+
+def _extends_table(stage: Stage, reader: Stage) -> bool:
+    """Whether the two become one table, whose entries share all that the stage computes."""
+    loads = [each for each in reader.loads if each.value in stage.outputs]
+    is_plain = all(i.op == "const" or i in reader.axes for each in loads for i in each.args[1:])
+    if not is_plain or not table_axes(reader) or outermost(reader.values):
+        return False
+    tables, used = table_axes(inlined_into(stage, reader)), loads[0].free
+    is_whole = len(tables) == len(table_axes(stage)) + len(table_axes(reader))
+    return is_whole and used >= set(reader.axes) - set(table_axes(reader))
 
 
 def _is_affine(index: Expr) -> bool:

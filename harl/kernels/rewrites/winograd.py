@@ -46,7 +46,7 @@ OUTPUT_RATIO = 64
 """The same for its outputs. It is wider, since a few filters may all be near 0 by chance."""
 HUGE = 2.0**64
 """A tile with a magnitude this large is unsafe in any case: its transforms may overflow."""
-_MOST_WINDOWS, _MOST_POSITIONS = 3, 100
+_MOST_WINDOWS, _MOST_POSITIONS, _WIDE_VECTORS = 3, 100, 8
 _TRANSFORM_COST, _WEIGHT_COST = 2.5, 3
 """Of one transformed vector of the data or the sums, and of the weights, in multiplications, for
 each axis."""
@@ -81,7 +81,8 @@ def transformed_by(
         windows = windows_of(product)
         if sizes not in _sizes(product, windows):
             return None
-        return Tiles(product, windows, sizes, vector_bytes).stages(sums)
+        # With no product to tile, wider blocks read the sums in longer stretches.
+        return Tiles(product, windows, sizes, vector_bytes, is_wide=sums is not None).stages(sums)
 
     return with_products(program, change, copies=True)
 
@@ -158,7 +159,13 @@ class Tiles:
     """The stages of one product. They share these axes, of which `stage_of` makes each its own."""
 
     def __init__(
-        self, product: Product, windows: Sequence[Window], sizes: Sizes, vector_bytes: int
+        self,
+        product: Product,
+        windows: Sequence[Window],
+        sizes: Sizes,
+        vector_bytes: int,
+        *,
+        is_wide: bool,
     ) -> None:
         self._product, self._dtype = product, product.left.dtype
         self._windows = [each for each, n in zip(windows, sizes, strict=True) if n > 1]
@@ -174,7 +181,7 @@ class Tiles:
         self._corner = {a: number * self._sizes.get(a, 1) for a, number in pairs}
         self._positions = [axis("position", len(each.of_data)) for each in self._matrices]
         self._pixels = [axis("pixel", len(each.of_sums)) for each in self._matrices]
-        width = _block_width(column.extent.value, vector_bytes, self._dtype)
+        width = _block_width(column.extent.value, vector_bytes, self._dtype, is_wide)
         self._block = axis("block", (column.extent + width - 1) // width)
         self._lane = axis(column.value, width)
         self._column = _used(self._block) * width + self._lane
@@ -312,11 +319,13 @@ class Tiles:
         return const(int(np.array(value, self._dtype).view(whole)), whole)
 
 
-def _block_width(columns: int, vector_bytes: int, dtype: str) -> int:
+def _block_width(columns: int, vector_bytes: int, dtype: str, is_wide: bool) -> int:
     """As many vectors as a register tile takes, with little padding."""
     lanes = vector_bytes * 8 // bits(dtype)
     counts = (2, 3, 4) if vector_bytes == 64 else (2, 3, 4, 6)
     vectors = math.ceil(columns / lanes)
+    if is_wide and vectors > 1:
+        return lanes * math.ceil(vectors / math.ceil(vectors / _WIDE_VECTORS))
     if vectors <= counts[-1] - 1:
         return columns if vectors == 1 else vectors * lanes
     return lanes * min(counts, key=lambda n: (-vectors % n, -n if vectors >= 4 * n else n))

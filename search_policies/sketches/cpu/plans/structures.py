@@ -20,7 +20,7 @@ from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
 from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, winograd_sizes
 from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
-from harl.kernels.work import by_work, panel_of
+from harl.kernels.work import by_work
 from harl.search_policies.sketches.cpu.plans.descent import descended
 from harl.search_policies.sketches.cpu.plans.styles import Styles
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
@@ -78,9 +78,9 @@ def structures_of(
     return _varied(ends, others, effort.most)
 
 
-def first_structure(program: Program, hardware: Hardware) -> Found:
-    """Where a search would start, for a program that is not to be rewritten."""
-    search = _Search(program, (), hardware)
+def first_structure(program: Program, rewrites: tuple[Rewrite, ...], hardware: Hardware) -> Found:
+    """Where a search would start, for a program that has been rewritten so."""
+    search = _Search(program, rewrites, hardware)
     return search.judged(next(search.seeds()), {})
 
 
@@ -139,10 +139,12 @@ class _Search:
     def _apart(self, styles: Sequence[Style], main: int, row: int | None) -> tuple[Style, ...]:
         """A stage gets a group of its own unless its region moves with its group's tile: along
         that axis of the `main` stage, if they are in one group."""
-        loads = (x for stage in self._program.stages for x in stage.loads if not panel_of(x))
-        # A tile would compute all of an axis along which its index wraps around.
-        still = {x.value.name for x in loads if any(i.op == "floormod" for i in nodes(x.args[1:]))}
-        name, still = self._program.stages[main].name, still if self._is_winograd else set()
+        name, still = self._program.stages[main].name, set[str]()
+        for stage in self._program.stages if self._is_winograd else ():
+            # A tile would compute all of an axis along which its index wraps around.
+            for node in (x for x in stage.loads if x.value.name in self._writers):
+                if any(each.op == "floormod" for each in nodes(node.args[1:])):
+                    still |= {node.value.name, stage.name}
         for group in Structure(self._program, styles, self._hardware.vector_bytes).groups:
             regions = {
                 x.stage.name: own for x, own in zip(group.members, group.regions, strict=True)

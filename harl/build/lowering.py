@@ -1,0 +1,34 @@
+"""TVM's build of some functions, as trials and networks both need it."""
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import tirx
+
+from harl.build.pass_context import Passes
+from harl.tir.printer import is_printed
+
+_NEEDLESS_PASSES = (
+    "s_tir.PlanAndUpdateBufferAllocationLocation", "s_tir.CompactBufferAllocation",
+    "s_tir.LowerAutoCopy", "s_tir.StmtSimplify", "s_tir.InjectSoftwarePipeline",
+    "tirx.FlattenBuffer", "tirx.BF16ComputeLegalize", "tirx.NarrowDataType", "s_tir.LoopPartition",
+    "s_tir.InjectVirtualThread", "s_tir.HoistIfThenElse", "s_tir.RenormalizeSplitPattern",
+    "tirx.RemoveNoOp", "tirx.FP8ComputeLegalize", "s_tir.ThreadSync", "s_tir.LowerThreadAllreduce",
+)  # fmt: skip
+"""They take most of the time of TVM's lowering, and a printed loop nest needs none of them."""
+
+
+def built(
+    mod: tvm.IRModule, target: tvm.target.Target, passes: Passes, instruments: Sequence[object] = ()
+) -> tvm.runtime.Module:
+    if all(map(is_printed, mod.functions.values())):
+        passes = passes.without(*_NEEDLESS_PASSES)
+    try:
+        with passes.context(instruments):
+            return tirx.build(mod, target)
+    except tvm.error.InternalError as error:
+        if "has been used before definition" not in str(error):
+            raise
+    # TVM puts a common subexpression into a `Let`'s body, yet defines it only at a later use.
+    with passes.without("tirx.CommonSubexprElim").context(instruments):
+        return tirx.build(mod, target)
