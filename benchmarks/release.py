@@ -1,5 +1,6 @@
 """This tree beside a release, in equal time: `python -m benchmarks.release COMMIT`."""
 
+import compileall
 import contextlib
 import json
 import statistics
@@ -71,11 +72,12 @@ def main(commit: str, workloads: tuple[str, ...], seconds: float, suite: str) ->
 
 @contextlib.contextmanager
 def installed(commit: str) -> Iterator[Path]:
-    """A folder that holds that release's package."""
+    """A folder that holds that release's package. Both it and this tree get their bytecode."""
+    for name in ("harl", "cost_models", "search_policies", "workloads"):
+        compileall.compile_dir(ROOT / name, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         install = ["pip", "install", "-q", "--no-deps", "--target", folder]
         subprocess.run([sys.executable, "-m", *install, f"git+file://{ROOT}@{commit}"], check=True)
-        harl_run("gemm:8x8x8", 1, 1, package=Path(folder))  # Python compiles its modules.
         yield Path(folder)
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from harl.build.workers import ForkServer
+from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import typed_path
 from harl.core.room import refusing_exhaustion
@@ -44,7 +45,8 @@ from harl.tir.operator import operator_of
 @refusing_exhaustion("The network")
 def tune_model(request: Request, server: ForkServer, progress: Progress) -> TunedNetwork:
     device = _device(request, server, progress)
-    model = model_of(request.workload, request.inputs, request.dynamic_shapes, request.ranges)
+    with collector_paused():
+        model = model_of(request.workload, request.inputs, request.dynamic_shapes, request.ranges)
     program, verifier = _lowered(model, request, device, progress)
     device = device.for_network(program.weight_bytes)
     signature = Signature(model.inputs, device.config, model.outputs, model.parameters)

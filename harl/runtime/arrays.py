@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
@@ -15,11 +16,11 @@ if TYPE_CHECKING:
     import torch
     import tvm
 
-_PLAIN = frozenset(["float32", "float64", "int32", "int64"])
+_NUMPYS = np.ndarray, np.generic
 
 
 def is_torch(value: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, _class_in("torch", "Tensor"))
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_tvm(value: object) -> bool:
@@ -43,7 +44,7 @@ def to_numpy(value: object, name: str) -> Array:
             return value.numpy(force=True)
         pattern = value.detach().resolve_neg().view(module.int16)
         return pattern.numpy(force=True).view(numpy_dtype("bfloat16"))
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPYS):
         return np.asarray(value)
     if _is_old_tvm(value) and (old := cast(Any, value)).dtype == "bfloat16":
         return np.asarray(old.numpy()).view(numpy_dtype("bfloat16"))  # It gives uint16.
@@ -65,10 +66,9 @@ def to_torch(value: object) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def copied(tensor: tvm.runtime.Tensor) -> Array:
-    """`Tensor.numpy` takes several microseconds to look up its type."""
-    is_plain = tensor.dtype in _PLAIN and tensor.device.type == "cpu"
-    return np.from_dlpack(tensor).copy() if is_plain else tensor.numpy()
+def address_of(array: Array) -> int:
+    """Of a contiguous array that can be written, and isn't empty. `array.ctypes` is slower."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
 def like(model: torch.Tensor | tvm.runtime.Tensor, array: Array) -> object:

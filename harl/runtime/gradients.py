@@ -12,9 +12,9 @@ _WAY_OUT = 'To differentiate the model, use torch.compile(model, backend="harl")
 
 
 def require_untracked(values: Sequence[object], signature: Signature) -> None:
-    for wanted, value in zip(signature.inputs, values, strict=True):
+    for number, value in enumerate(values):
         if arrays.is_torch(value) and (fault := _fault(value, signature)):
-            raise HarlError(f"The input for {wanted.name} {fault} {_WAY_OUT}")
+            raise HarlError(f"The input for {signature.inputs[number].name} {fault} {_WAY_OUT}")
 
 
 def _fault(tensor: Any, signature: Signature) -> str | None:

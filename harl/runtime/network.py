@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from harl.core.dtypes import Array, restored
+from harl.core.dtypes import Array, is_narrow, restored
 from harl.core.errors import HarlError
 from harl.runtime import arrays
 from harl.runtime.gradients import require_untracked
@@ -21,13 +21,25 @@ class Network:
     def __init__(self, signature: Signature, threads: int | None) -> None:
         self._signature, self._threads = signature, threads
         self._last_kinds: object = None
+        # A small network's call takes a few microseconds, so all that can be is settled here.
+        inputs, outputs = signature.inputs, signature.outputs or ()
+        self._by_position = len(inputs) if signature.parameters is None else None
+        self._labels = [f"The input for {each.name}" for each in inputs]
+        self._lookups = [(n, each) for n, each in enumerate(inputs) if each.rows is not None]
+        self._has_names = any(each.name is not None for each in outputs)
+        self._is_plain = signature.outputs is not None and not any(
+            "complex" in each.dtype or is_narrow(each.dtype) for each in (*inputs, *outputs)
+        )
+        """Whether its kernels take and give the caller's own types."""
 
     def __call__(self, *inputs: object, **named: object) -> Any:
         """Torch tensors give torch tensors, TVM's give TVM's, and others give NumPy arrays.
 
         One output comes bare, and several as a tuple that also has them under their names.
         """
-        require_untracked(values := self._in_order(inputs, named), self._signature)
+        is_direct = not named and len(inputs) == self._by_position
+        values = inputs if is_direct else self._in_order(inputs, named)
+        require_untracked(values, self._signature)
         return self._outputs(values)
 
     def __deepcopy__(self, _memo: object = None) -> "Network":
@@ -40,16 +52,16 @@ class Network:
         raise NotImplementedError
 
     def _outputs(self, values: Sequence[Any]) -> Any:
-        pairs = zip(self._signature.inputs, values, strict=True)
-        given = [arrays.to_numpy(value, f"The input for {each.name}") for each, value in pairs]
-        self._require_fit(given)
-        for wanted, array in zip(self._signature.inputs, given, strict=True):
-            _require_rows(wanted, array)
-        outputs, declared = self._run(given), self._signature.outputs
+        self._require_fit(given := list(map(arrays.to_numpy, values, self._labels)))
+        for number, wanted in self._lookups:
+            _require_rows(wanted, given[number])
+        outputs: list[Any] = self._run(given)
         for like in values:
             if arrays.is_torch(like) or arrays.is_tvm(like):
-                return with_names([arrays.like(like, each) for each in outputs], declared)
-        return with_names(outputs, declared)
+                outputs = [arrays.like(like, each) for each in outputs]
+                break
+        is_bare = len(outputs) == 1 and not self._has_names
+        return outputs[0] if is_bare else with_names(outputs, self._signature.outputs)
 
     def _require_fit(self, values: Sequence[Any]) -> None:
         if (kinds := [(each.shape, each.dtype) for each in values]) != self._last_kinds:
@@ -57,20 +69,18 @@ class Network:
             self._last_kinds = kinds
 
     def _restored(self, outputs: list[Array]) -> list[Array]:
-        if (declared := self._signature.outputs) is None:
+        if self._is_plain or (declared := self._signature.outputs) is None:
             return outputs
         return [restored(x, each.dtype) for x, each in zip(outputs, declared, strict=True)]
 
     def _in_order(self, inputs: Sequence[object], named: dict[str, object]) -> list[object]:
         declared, parameters = self._signature.inputs, self._signature.parameters
-        if parameters is None and not named and len(inputs) == len(declared):
-            return list(inputs)
         names = [each.name for each in declared]
         return bound(parameters or one_for_each(names), names, inputs, named)
 
 
 def _require_rows(wanted: Input, array: Array) -> None:
-    if wanted.rows is not None and not 0 <= array.min() <= array.max() < wanted.rows:
+    if not 0 <= array.min() <= array.max() < (wanted.rows or 0):
         raise HarlError(
             f"{wanted.name} holds values from {array.min()} to {array.max()}, and looks up a "
             f"table of {wanted.rows} rows."

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
-from harl.core.dtypes import Array, carried, is_narrow
+from harl.core.dtypes import Array, carried
 from harl.core.errors import HarlError
 from harl.core.forks import between_forks
 from harl.runtime import arrays, pool
@@ -29,6 +31,7 @@ from harl.runtime.threads import VARIABLE, claim_threads
 
 KEPT_FRAMES = 64
 _FIRST_PROCESS = os.getpid()
+_VIEWED = {"float32", "float64", "int32", "int64"}
 _T = TypeVar("_T")
 
 
@@ -37,7 +40,20 @@ class _Frame:
     """All that one call changes. Calls at the same time have one each."""
 
     main: Callable[..., tvm.runtime.Object]
+    gpu: int | None
     inputs: dict[int, tvm.runtime.Tensor] = field(default_factory=dict)
+
+    def tensor(self, array: Array, number: int) -> tvm.runtime.Tensor:
+        """A copy is kept between calls: fresh pages cost a small network a tenth of its time."""
+        is_plain = array.dtype.kind in "iuf" and array.flags.carray and array.size
+        if is_plain and self.gpu is None and not arrays.address_of(array) % ALIGNMENT:
+            return tvm_ffi.from_dlpack(array)
+        array = carried(array)
+        if (kept := self.inputs.get(number)) is None or tuple(kept.shape) != array.shape:
+            device = tvm.cpu() if self.gpu is None else tvm.cuda(self.gpu)
+            kept = self.inputs[number] = tvm.runtime.empty(array.shape, array.dtype.name, device)
+        # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
+        return kept.copyfrom(array)
 
 
 class RelaxNetwork(Network):
@@ -53,10 +69,15 @@ class RelaxNetwork(Network):
         super().__init__(signature, threads)
         self._make_module, self._gpu, self._on_gpus = module, gpu, dict[int, GpuCall]()
         self._frames = deque[_Frame](maxlen=KEPT_FRAMES)
+        self._numbers = range(len(signature.inputs))
+        self._pool_threads = threads or -signature.target.get("num-cores", 1)
+        dtypes = {each.dtype for each in signature.outputs or ()}
+        is_viewed = gpu is None and dtypes and dtypes <= _VIEWED
+        self._copied = _through_view if is_viewed else tvm.runtime.Tensor.numpy
 
     def _outputs(self, values: Sequence[Any]) -> Any:
         if self._gpu is None:
-            return super()._outputs(values)
+            return Network._outputs(self, values)
         with torchs_device_kept():
             if not self._is_plain or (index := gpu_of(values)) is None:
                 return super()._outputs(values)
@@ -70,11 +91,12 @@ class RelaxNetwork(Network):
         try:
             frame = self._frames.pop()
         except IndexError:
-            frame = _Frame(self._main())
+            frame = _Frame(self._main(), self._gpu)
         try:
-            tensors = [self._tensor(frame, n, carried(x)) for n, x in enumerate(inputs)]
-            results = self._in_pool(frame.main, *tensors)
-            return self._restored(list(map(arrays.copied, arrays.flattened(results))))
+            results = self._in_pool(frame.main, *map(frame.tensor, inputs, self._numbers))
+            if self._is_plain and isinstance(results, tvm_ffi.Tensor):
+                return [self._copied(results)]
+            return self._restored(list(map(self._copied, arrays.flattened(results))))
         except (IndexError, ValueError) as error:
             if not hasattr(error, "__tvm_ffi_error__"):  # Such as a signal's handler raises.
                 raise
@@ -85,8 +107,7 @@ class RelaxNetwork(Network):
     def _in_pool(self, function: Callable[..., _T], *arguments: object) -> _T:
         if self._pool is None:
             return function(*arguments)
-        threads = self._threads or -self._signature.target.get("num-cores", 1)
-        return self._pool.run(threads, function, *arguments)
+        return self._pool.run(self._pool_threads, function, *arguments)
 
     @cached_property
     def _pool(self) -> pool.Pool | None:
@@ -108,24 +129,6 @@ class RelaxNetwork(Network):
                 self._on_gpus[index] = GpuCall(self._module, index)
         return self._on_gpus[index]
 
-    @cached_property
-    def _is_plain(self) -> bool:
-        """Whether its kernels take and give the caller's own types."""
-        inputs, outputs = self._signature.inputs, self._signature.outputs
-        dtypes = [each.dtype for each in inputs] + [each.dtype for each in outputs or ()]
-        return outputs is not None and not any("complex" in t or is_narrow(t) for t in dtypes)
-
-    def _tensor(self, frame: _Frame, number: int, array: Array) -> tvm.runtime.Tensor:
-        """A copy is kept between calls: fresh pages cost a small network a tenth of its time."""
-        plain = array.dtype.kind in "iuf" and array.flags.c_contiguous and array.flags.writeable
-        if plain and self._gpu is None and array.size and not array.ctypes.data % ALIGNMENT:
-            return tvm.runtime.from_dlpack(array)
-        if (kept := frame.inputs.get(number)) is None or tuple(kept.shape) != array.shape:
-            device = tvm.cpu() if self._gpu is None else tvm.cuda(self._gpu)
-            kept = frame.inputs[number] = tvm.runtime.empty(array.shape, array.dtype.name, device)
-        # NumPy copies, whatever the strides. PyTorch's copy would leave its threads spinning.
-        return kept.copyfrom(array)
-
     def _main(self) -> Callable[..., tvm.runtime.Object]:
         """It raises if this machine can't run it."""
         if self._gpu is None:
@@ -142,6 +145,11 @@ class RelaxNetwork(Network):
         """Where a range has no end, TVM's pool would keep a buffer of each size that there was."""
         allocator = "pooled" if self._signature.is_bounded else "naive"
         return relax.VirtualMachine(self._module, tvm.cpu(), allocator)
+
+
+def _through_view(tensor: tvm.runtime.Tensor) -> Array:
+    """`Tensor.numpy` takes several microseconds to look up its type."""
+    return np.from_dlpack(tensor).copy()
 
 
 class _Loaded:

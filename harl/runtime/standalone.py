@@ -11,6 +11,7 @@ from harl.core.dtypes import Array, DType, carried, numpy_dtype
 from harl.core.errors import HarlError
 from harl.core.forks import between_forks
 from harl.runtime import library
+from harl.runtime.arrays import address_of
 from harl.runtime.library import Library, Trailer
 from harl.runtime.network import ALIGNMENT, Network
 from harl.runtime.pool import pool
@@ -55,7 +56,7 @@ class StandaloneNetwork(Network):
         for number, array in enumerate(arrays):
             table[_WORDS * number] = array.ctypes.data
         for number, (shape, dtype, size) in enumerate(kinds, len(arrays)):
-            address = (block := np.empty(size + ALIGNMENT, np.uint8)).ctypes.data
+            address = address_of(block := np.empty(size + ALIGNMENT, np.uint8))
             outputs.append(np.ndarray(shape, dtype, block, -address % ALIGNMENT))
             table[_WORDS * number] = address + -address % ALIGNMENT
         self._require(self._call(self._handle, table, ctypes.byref(table, self._inputs_bytes)))
