@@ -97,7 +97,7 @@ class GroupCounts:
         last, whole = plan.group.last, np.ones(len(jobs))
         for number, (extent, size) in enumerate(zip(plan.extents, plan.tile, strict=True)):
             lanes = last.lanes if number == last.style.vector else 1
-            whole = whole * ceil_div(extent, lanes) / ceil_div(size, lanes)
+            whole *= extent // size + ceil_div(extent % size, lanes) / ceil_div(size, lanes)
         # Clipped tiles are smaller, but mostly fall to one core.
         clipped = jobs - (plan.jobs - whole) / self._threads**2
         jobs = np.where(plan.clip, np.clip(clipped, whole / self._threads, whole), jobs)

@@ -112,6 +112,15 @@ def test_the_faster_way_is_taken_and_one_that_is_close_is_still_tuned():
     assert TaskWeights(2, {}, [[[0], [1]]], [1]).picks([float("inf")] * 2) == [1]
 
 
+def test_a_way_of_several_kernels_pays_for_what_passes_between_cores():
+    graph = model_of(torch.nn.Conv2d(64, 64, 3, padding=1).eval(), torch.zeros(1, 64, 16, 16)).graph
+    alone, shared = (lower(graph, Hardware(cores, vector_bytes=32)).weights for cores in (1, 4))
+    ((direct, winograd),) = shared.choices
+    latencies_s = [1e-9 if task in winograd else 1e-6 for task in range(shared.size)]
+    assert (len(direct), len(winograd)) == (1, 3)
+    assert (alone.picks(latencies_s), shared.picks(latencies_s)) == ([1], [0])
+
+
 @settings(max_examples=4)
 @given(
     rank=st.integers(1, 2),

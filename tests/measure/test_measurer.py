@@ -12,6 +12,7 @@ from tvm import s_tir
 from benchmarks.measuring import Measuring
 from harl.build.pool import BuildPool
 from harl.measure.arguments import arguments_of
+from harl.measure.device_runner import DeviceRunner
 from harl.measure.measurer import MeasureCandidate
 from harl.measure.settings import TIMEOUTS, TIMING
 from harl.measure.ways import time_ways
@@ -64,6 +65,16 @@ def test_a_candidate_is_timed_in_turn_with_the_incumbent(measuring):
     first, second = measuring.measure({"first": bad_kernels.slow(), "second": GEMM}).values()
     assert first.incumbent_samples_s == ()
     assert len(second.samples_s) == len(second.incumbent_samples_s) >= 1
+
+
+def test_a_first_run_that_faults_its_workspace_in_is_not_taken_for_the_kernels_time(
+    measuring, override, monkeypatch
+):
+    override(TIMING, hopeless_slowdown=3.0)
+    measuring.measure({"first": GEMM})
+    checked = DeviceRunner._checked
+    monkeypatch.setattr(DeviceRunner, "_checked", lambda *given: checked(*given) and 0.01)
+    assert measuring.measure({"second": GEMM})["second"].incumbent_samples_s
 
 
 def test_an_incumbent_that_crashes_beside_a_candidate_is_the_one_to_go(measuring):

@@ -1,6 +1,7 @@
 """Rewrites, each of which turns a program into another with the same results.
 
-Those in `reductions`, `online` and `winograd` change how a result is rounded, and say by how much.
+Those in `reductions`, `online`, `variance` and `winograd` change how a result is rounded, and say
+by how much.
 """
 
 import functools
@@ -19,10 +20,13 @@ from harl.kernels.rewrites import (
     online,
     products,
     reductions,
+    variance,
     winograd,
 )
 
-_NAMES = r"^(keep|recompute|factor|split|online|flatten|im2col|winograd[1-5](x[1-5]){0,2})\Z"
+_NAMES = (
+    r"^(keep|recompute|factor|split|online|variance|flatten|im2col|winograd[1-5](x[1-5]){0,2})\Z"
+)
 Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
 """The optional ones. Logs hold these names, so their meanings are fixed.
 
@@ -30,7 +34,7 @@ Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
 - `recompute` also inlines cheap stages that are read several times.
 - `factor` multiplies the operands of a long product two at a time, and takes a window by rows.
 - `split` gives each core a part of a reduction that has few results.
-- `online` takes a softmax's keys in blocks.
+- `online` takes a softmax's keys in blocks, and `variance` reads a long row only once.
 - `flatten` makes one axis of a product's rows, and `im2col` also copies them into a matrix.
 - `winograd4x4` and its like use Winograd's algorithm, with tiles of so many outputs.
 """
@@ -44,6 +48,8 @@ def rewritten(
     policy = "keep" if "keep" in rewrites else "recompute" if "recompute" in rewrites else "usual"
     if "online" in rewrites and (new := _online(program)):
         return new
+    if "variance" in rewrites and (new := _in_one_pass(program)):
+        program = new
     program = _inlined(program, policy, factor="factor" in rewrites)
     if sizes := winograd_sizes(rewrites):
         return winograd.transformed_by(program, sizes, vector_bytes)
@@ -72,6 +78,11 @@ def _online(program: Program) -> Program | None:
     """None if it has no such softmax. No other rewrite follows, since its blocks must match."""
     old = _normalised(program)
     return None if (new := online.online(old)).stages == old.stages else new
+
+
+@functools.lru_cache(maxsize=16)
+def _in_one_pass(program: Program) -> Program | None:
+    return None if (new := variance.in_one_pass(old := _normalised(program))) is old else new
 
 
 @functools.lru_cache(maxsize=16)

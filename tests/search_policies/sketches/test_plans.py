@@ -13,12 +13,15 @@ from harl.core.hardware import Hardware
 from harl.core.trial import generated_text
 from harl.cost_models.features import Featuriser
 from harl.kernels.expr import nodes
+from harl.kernels.program import loads_in
 from harl.kernels.rewrites import rewritten
 from harl.kernels.work import elements, outermost, work
 from harl.search_policies.engine.space import Space
 from harl.search_policies.sketches.cpu.plans.sketch import plan_sketches
-from harl.search_policies.sketches.cpu.plans.stored import why_not_planned
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, why_not_planned
+from harl.search_policies.sketches.cpu.plans.structures import structures_of
 from harl.search_policies.sketches.generated import replay
+from harl.search_policies.sketches.settings import QUICK
 from harl.tir import traces
 from harl.tir.operator import operator_of
 from harl.tir.reader.functions import program_of
@@ -122,6 +125,43 @@ def test_a_factored_sum_has_the_plain_sums_nans_and_infinities():
     assert len(outermost(sketch.description.problem.structure.program.stages[-1].values)) == 2
     kernel = sketch.realise(np.array(sketch.description.starts[0])).candidate.mod
     np.testing.assert_array_equal(output_of(kernel, inputs), output_of(mod, inputs))
+
+
+def variance(shape, normalised):
+    x, count = te.placeholder(shape, name="x"), int(np.prod(shape[1:]))
+
+    def total(term):
+        steps = [te.reduce_axis((0, size)) for size in shape[1:]]
+        return te.compute(shape[:1], lambda i: te.sum(term(i, x(i, *steps)), steps))
+
+    mean = total(lambda _, value: value) / count
+    squares = total(lambda i, value: (value - mean[i]) * (value - mean[i]))
+    if not normalised:
+        return x, squares
+    return x, te.compute(shape, lambda i, *j: (x(i, *j) - mean[i]) * te.rsqrt(squares[i] / count))
+
+
+@pytest.mark.parametrize(
+    ("shape", "normalised"), [((4, 9001), False), ((4, 3, 50, 61), False), ((4, 2, 5000), True)]
+)
+def test_a_long_variance_reads_its_row_once_and_is_right_beside_a_large_mean(shape, normalised):
+    mod = module(variance(shape, normalised))
+    (found, *_) = structures_of(program_of(mod["main"]), HARDWARE, QUICK, [("variance",)])
+    readers = [x for x in found.structure.program.stages if outermost(x.values)]
+    in_loops = (
+        {y.value.name for r in outermost(x.values) for y in loads_in(r.updates)} for x in readers
+    )
+    assert sum("x" in each for each in in_loops) == 1
+    x = np.random.default_rng(0).standard_normal(shape).astype("float32")
+    x[1] += 1000
+    x[2].flat[7] = np.inf
+    actual = output_of(StoredPlan.of(found, HARDWARE).kernel(mod).mod, [x]).reshape(4, -1)
+    rows = x.reshape(4, -1).astype("float64")[[0, 1, 3]]
+    rows -= rows.mean(1, keepdims=True)
+    squares = (rows**2).sum(1, keepdims=True)
+    wanted = rows / np.sqrt(squares / rows.shape[1]) if normalised else squares
+    np.testing.assert_allclose(actual[[0, 1, 3]], wanted, 1e-5, 1e-3)
+    assert np.isnan(actual[2]).all()
 
 
 def test_a_convolution_as_tvm_spells_it_gets_winograds_form():

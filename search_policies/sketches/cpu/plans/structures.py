@@ -25,7 +25,7 @@ from harl.search_policies.sketches.cpu.plans.descent import descended
 from harl.search_policies.sketches.cpu.plans.styles import Styles
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
-_REWRITINGS = "keep", "recompute", "factor", "split", "flatten", "im2col"
+_REWRITINGS = "keep", "recompute", "factor", "split", "variance", "flatten", "im2col"
 _FAR_AHEAD = 0.6
 """Where Winograd's form leaves no more of the work, other rewrites have little chance."""
 
