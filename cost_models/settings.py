@@ -42,7 +42,7 @@ class PlanCosts:
     load: float = 0.11
     spill: float = 0.8  # Of a register, in one step.
     iteration: float = 0.15  # Of an innermost loop.
-    loop: float = 1.0  # Entering a reduction's loop.
+    loop: float = 1.5  # Entering a reduction's loop.
     resume: float = 1.2  # Storing an accumulator after a block of its reduction, and loading it.
     tile: float = 0.9  # Starting a register tile.
     call: float = 4.0  # Starting a stage's region.
@@ -62,7 +62,7 @@ class PlanCosts:
     stall: float = 0.5  # A cycle by which those transfers outlast the arithmetic.
     run: float = 0.6  # A new stretch of lines, which the hardware's prefetcher has to find.
     near_run: float = 1.5  # The same from the second cache, with no reduction to hide it.
-    decode: float = 0.8  # A cycle of `bound`, in a loop that fills the cache of instructions.
+    decode: float = 1.0  # A cycle of `bound`, in a loop that fills the cache of instructions.
     job: float = 11.0  # Starting one.
     launch: float = 10000.0  # Waking the other threads.
 

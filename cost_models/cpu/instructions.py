@@ -48,6 +48,7 @@ _GATHER_COST = 4
 """Of prefetching a gathered vector, whose index must be loaded, in plain prefetches."""
 _STORE_LATENCY = 6
 """In spills: the cycles from a store to a load of the same place."""
+_SPILL_RISK = 0.025
 _POINTERS = 13
 """The scalar registers that an x86 core has beside its loop's counter and the vectors' address."""
 _WINDOW = 32
@@ -167,10 +168,13 @@ class Instructions:
             # With no register to spare, an accumulator goes through memory at each step.
             is_chained = (excess > 0) & (held[1] @ largest > 0)
             events["spill"] += body.steps / outer * (excess + is_chained * _STORE_LATENCY)
+            # LLVM now and then spills a tile that leaves it hardly a register.
+            events["spill"] += body.steps * bound * _SPILL_RISK * (live + 1 >= hardware.registers)
             events["iteration"] += body.steps / outer / unroll
             events["loop"] += body.steps / outer / body.innermost * (body.innermost > unroll)
             length = (arithmetic + loads) * outer * unroll
-            events["decode"] += body.steps * bound * length / _DECODED
+            share = length / _DECODED  # A short loop loses next to nothing.
+            events["decode"] += body.steps * bound * share * np.minimum(4 * share, 1)
             size = size + length
         return TileCost(events, size, sum(x.steps for x in self._bodies.values() if x.depth == 1))
 

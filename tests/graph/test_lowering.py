@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+from harl.core.hardware import Hardware
 from harl.core.task_weights import TaskWeights
 from harl.graph.compile import compiled
 from harl.graph.importers.dispatch import model_of
