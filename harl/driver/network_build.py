@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -28,6 +29,7 @@ from harl.measure.network import Inputs, Ran, run_here, run_on_board
 from harl.measure.rpc.settings import VISITS
 from harl.measure.rpc.visits import NoBoardError
 from harl.measure.settings import TIMEOUTS, TIMING
+from harl.runtime import pool
 from harl.runtime.relax_network import RelaxNetwork
 from harl.runtime.signature import Signature
 from harl.sizes.shapes import sizes_in, sources_of
@@ -69,7 +71,10 @@ class NetworkBuilder:
         run, latency_s, notices = self.run, None, list[str]()
         best = partial(apply_best, run, self.program, self.tasks, direct=self.direct)
         run.emit(Working("compiling the network", run.budget.elapsed_s()))
-        applied = best(build_each=run.device.gpu is not None)
+        with ThreadPoolExecutor(1) as idle:
+            if run.device.gpu is None and run.device.at_hand and pool.is_at_hand():
+                idle.submit(pool.built, None)  # If it fails, it does so again when it is needed.
+            applied = best(build_each=run.device.gpu is not None)
         began = time.monotonic()
         try:
             network, made, plan = self._compiled(applied, self.signature)

@@ -68,7 +68,7 @@ def to_torch(value: object) -> torch.Tensor:
 
 def address_of(array: Array) -> int:
     """Of a contiguous array that can be written, and isn't empty. `array.ctypes` is slower."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 def like(model: torch.Tensor | tvm.runtime.Tensor, array: Array) -> object:
