@@ -8,7 +8,20 @@ import pytest
 from harl.kernels import nest as n
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.evaluator import evaluate
-from harl.kernels.expr import INDEX, Buffer, apply, axis, cast, const, index, load, select
+from harl.kernels.expr import (
+    INDEX,
+    Buffer,
+    Reduction,
+    Var,
+    apply,
+    axis,
+    cast,
+    const,
+    index,
+    load,
+    select,
+    spare,
+)
 from harl.kernels.plan import Knobs
 from harl.kernels.program import Program, folded, stage_of
 from harl.kernels.rewrites import rewritten
@@ -116,3 +129,16 @@ def test_a_transform_along_two_axes_becomes_one_table():
     (stage,) = (new := rewritten(program, (), 2, 32)).stages
     assert len(table_axes(stage)) == 2
     assert_agrees(run(nest_of(new, Style(2)), new, inputs), evaluate(program, inputs))
+
+
+@pytest.mark.parametrize("columns", [10, 11, 12, 18, 19, 20, 26, 27])
+def test_a_sum_is_spared_only_if_no_lane_of_any_vector_wants_it(columns):
+    x, mask = buffer("x", 5, columns), buffer("mask", columns, dtype="bool")
+    j, k, total = axis("j", columns), axis("k", 5), Var("total", "float32")
+    wanted = load(mask, [j])
+    steps = (k,), (spare(wanted, k.extent),), (total,), (ZERO,), (total + load(x, [k, j]),)
+    value = select(wanted, Reduction(*steps).results()[0], ZERO)
+    program = program_of([x, mask], stage_of("y", [j], value))
+    inputs = small_integers(x) | {"mask": np.arange(columns) == 6}
+    nest = nest_of(program, Style(0), vectors=-(-columns // 8))
+    assert_agrees(run(nest, program, inputs), evaluate(program, inputs))

@@ -227,8 +227,8 @@ class Tile:
             return
         firsts, builder = list(dict.fromkeys(each.extents[0] for each in reductions)), self._builder
         if {each.op for each in firsts} == {"spare"} and len({x.args[1] for x in firsts}) == 1:
-            test = functools.reduce(Expr.__or__, (each.args[0] for each in firsts))
-            wanted = builder.across("or", builder.value(test & builder.in_use(lane_of(test))))
+            tests = (x.args[0] & builder.in_use(lane_of(x.args[0])) for x in firsts)
+            wanted = builder.across("or", builder.value(functools.reduce(Expr.__or__, tests)))
             firsts = [select(builder.variable(wanted, TRUE), firsts[0].args[1], 0)]
         if len(firsts) == 1 and lane_of(firsts[0]) is None:
             spans = [(Span(index(0), firsts[0]), False)]
