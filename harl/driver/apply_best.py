@@ -110,15 +110,22 @@ def _algorithm_latencies_s(
     tasks: dict[int, Task],
     scheduled: Schedules,
 ) -> list[float] | None:
-    """Each algorithm's latency: from the log if it has these same kernels, or else timed now."""
+    """Each algorithm's latency: from the log if it has these same kernels, or else timed now.
+
+    Each needs a measured kernel. Its others may be the cost model's choices.
+    """
     tuned = [[index for index in algorithm if index in tasks] for algorithm in algorithms]
-    if not all(index in scheduled for algorithm in tuned for index in algorithm):
+    if not all(any(index in scheduled for index in algorithm) for algorithm in tuned):
         return None
     ids = [[best.id for i in each if (best := tasks[i].ranking.incumbent)] for each in tuned]
     for entry in run.log.entries.of(ChoiceEntry):
         if entry.ways == ids and len(entry.latencies_s) == len(ids):
             return entry.latencies_s
     if not run.device.at_hand or not run.log.writable:
+        return None
+    lacking = {i: tasks[i] for algorithm in tuned for i in algorithm if i not in scheduled}
+    scheduled = scheduled | _untimed(run, lacking, build_each=False)
+    if not lacking.keys() <= scheduled.keys():
         return None
 
     def kernel(index: int) -> tuple[tvm.IRModule, Sequence[Argument]]:

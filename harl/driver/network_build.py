@@ -72,7 +72,9 @@ class NetworkBuilder:
         best = partial(apply_best, run, self.program, self.tasks, direct=self.direct)
         run.emit(Working("compiling the network", run.budget.elapsed_s()))
         with ThreadPoolExecutor(1) as idle:
-            if run.device.gpu is None and run.device.at_hand and pool.is_at_hand():
+            # With no stored kernel, `best` times nothing that the compiler could disturb.
+            is_new = not any(task.ranking.incumbent for task in self.tasks.values())
+            if is_new and run.device.gpu is None and run.device.at_hand and pool.is_at_hand():
                 idle.submit(pool.built, None)  # If it fails, it does so again when it is needed.
             applied = best(build_each=run.device.gpu is not None)
         began = time.monotonic()
