@@ -319,8 +319,7 @@ def _members(
         order = range(len(stage.axes))
         layout = sorted(order, key=lambda n: n == style.vector and (is_pack or not is_argument))
         lanes = _lanes(program, stage, style, vector_bytes)
-        interior = _interior(program, stage)
-        gathers = _gathers(program, stage, interior.values, style.vector)
+        interior, gathers = _interior(program, stage), _gathers(program, stage, style.vector)
         return Member(stage, style, interior, lanes, tuple(layout), is_pack, gathers)
 
     found, copies, across = [], dict[Buffer, Buffer](), lane_axes(stage, style)
@@ -351,10 +350,9 @@ def _interior(program: Program, stage: Stage) -> Interior:
     return Interior(stage.values, ()) if is_long else Interior.of(program, stage)
 
 
-def _gathers(
-    program: Program, stage: Stage, values: Sequence[Expr], vector: int | None
-) -> list[Expr]:
-    if vector is None or not (reductions := outermost(values)) or scatter_of(stage):
+def _gathers(program: Program, stage: Stage, vector: int | None) -> list[Expr]:
+    """With their guards, since a tile on the border prefetches too."""
+    if vector is None or not (reductions := outermost(stage.values)) or scatter_of(stage):
         return []
     column, steps = stage.axes[vector], reductions[0].axes
     known = {*stage.axes, *steps, *program.sizes}
@@ -366,7 +364,7 @@ def _gathers(
         moves = any(not each.free.isdisjoint(steps) for each in lookups)
         return moves and is_plain and column in node.args[-1].free and node.free <= known
 
-    loads = (x for x, loops in with_loops(values) if x.op == "load" and len(loops) == 1)
+    loads = (x for x, loops in with_loops(stage.values) if x.op == "load" and len(loops) == 1)
     return list(filter(is_gather, loads))
 
 

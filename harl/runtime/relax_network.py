@@ -77,7 +77,7 @@ class RelaxNetwork(Network):
 
     def _outputs(self, values: Sequence[Any]) -> Any:
         if self._gpu is None:
-            return Network._outputs(self, values)
+            return super()._outputs(values)
         with torchs_device_kept():
             if not self._is_plain or (index := gpu_of(values)) is None:
                 return super()._outputs(values)
