@@ -28,6 +28,8 @@ _GATHER_STEPS = 24
 """A gather that is prefetched fewer steps ahead gains nothing over the core's own look ahead."""
 _RESULT_SHARE = 0.1
 """How far a program's result counts as handed on. Most kernels that follow share it out by rows."""
+_AWAKE = 0.25
+"""The share of a launch that it takes while the threads still spin after the one before."""
 _LINE_CYCLES = (1.0, 2.5, 8.0)
 """The least that a line takes to come from the second cache, from the third, and from memory."""
 
@@ -84,10 +86,15 @@ class GroupCounts:
         self.shared_axis = np.where(plan.threads == Threads.TURNS, self._fastest, slowest)
         """Along which the threads' jobs differ. The number after the last stands for none."""
         # What a member's transfers cost depends on all the members' footprints.
-        for traffic in list(map(self._member, range(len(group.members)))):
+        traffics = list(map(self._member, range(len(group.members))))
+        launches = 1 + _AWAKE * plan.steps * group.in_lockstep
+        if group.in_lockstep:  # All of a thread's tiles come between two steps of one.
+            self.step_lines *= self._jobs
+            self._events["call"] += (self._jobs - 1) * plan.steps
+        for traffic in traffics:
             self._transfers(traffic)
         self._events["job"] = self._jobs
-        self._events["launch"] = (plan.threads > 0) + 0.01
+        self._events["launch"] = (plan.threads > 0) * launches + 0.01
         self.events: Floats = np.array([self._events[kind] for kind in vars(PLAN)])
 
     def _busiest(self) -> Floats:

@@ -95,7 +95,7 @@ def apply_best(
 
 
 def iterations_of(subgraph: Subgraph) -> int:
-    return sum(block.iterations for block in blocks_of(tvm.IRModule({"main": subgraph.func})))
+    return sum(block.steps for block in blocks_of(tvm.IRModule({"main": subgraph.func})))
 
 
 def _is_winograd(schedule: s_tir.Schedule) -> bool:

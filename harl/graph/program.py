@@ -22,9 +22,11 @@ from harl.graph.kernels import serial
 from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.fused import fused
 from harl.graph.kernels.recipe import Recipe
+from harl.graph.kernels.recurrence import scan_of
 from harl.graph.kernels.winograd import is_favoured, winograd
 from harl.graph.ops import indexing
 from harl.graph.ops.primitives import Argsort, Contract, Opaque, Scan, Scatter
+from harl.graph.ops.recurrent import Recurrence
 from harl.graph.ops.tensor import Origin, Tensor, made_for, node
 from harl.graph.passes import layout, weights
 from harl.graph.passes.attention import fused_attention
@@ -145,7 +147,7 @@ def _handover_s(way: Sequence[Recipe], cores: int) -> float:
 
 
 def _alternating(steps: Sequence[Step]) -> list[Step]:
-    """A recurrent layer's weights are read back and forth: the last that were read are cached."""
+    """An unrolled layer's weights are read back and forth: the last that were read are cached."""
 
     def matrices(step: Step) -> tuple[Tensor, ...]:
         products = [t for t in step.kernel.members if isinstance(t.op, Contract) and t.op.panel]
@@ -181,11 +183,13 @@ def _recipe(kernel: Kernel, hardware: Hardware, tuned: Ranges) -> Recipe:
         return Recipe(foreign.name, foreign, lambda: foreign.func, t.operands, results)
     in_order = isinstance(t.op, Scan | Scatter | Argsort)
     extents = Extents(kernel, tuned, "int64" if in_order else None)
-    writer = serial.serial if in_order else fused
+    is_generated = hardware.gpu is None and isinstance(t.op, Scan)
+    writer = serial.serial if in_order and not is_generated else fused
     write = partial(writer, kernel, extents, on_gpu=hardware.gpu is not None)
+    write = partial(scan_of, kernel, extents) if isinstance(t.op, Recurrence) else write
     results = [t, *serial.scratch_of(t), *extents.carriers]
     recipe = Recipe(_name(kernel), kernel.key(), write, kernel.parameters, results)
-    multiplies = any(isinstance(each.op, Contract) for each in kernel.members)
+    multiplies = any(isinstance(each.op, Contract | Recurrence) for each in kernel.members)
     return replace(recipe, extents=extents, multiplies=multiplies) if extents.meanings else recipe
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from harl.core.dtypes import HALVES, Array, computed_as, is_float
 from harl.graph.ops.primitives import Argsort, Contract, Map, Permute, Reduce, Reshape, Scan
+from harl.graph.ops.recurrent import Recurrence
 from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor, compute, evaluate, evaluate_in_turn
 from harl.graph.settings import GRAPH, TOLERANCE
@@ -59,6 +60,8 @@ def _noisy(
 ) -> Array:
     if ties and isinstance(t.op, Argsort):
         return np.lexsort((random.random(t.shape), operands[0]))
+    if isinstance(t.op, Recurrence):
+        return t.op.evaluate_with(operands, partial(_noisy, random=random, ties=ties))
     if t.op == Map("rint"):
         return compute(t, [operands[0] + np.float32(TOLERANCE.edge / 128) * _bytes(t, random)])
     value = compute(t, operands)

@@ -8,6 +8,7 @@ from harl.core.dtypes import bits
 from harl.graph.catalogue import Call
 from harl.graph.graph import is_weight
 from harl.graph.ops.primitives import Contract, Gather, View
+from harl.graph.ops.recurrent import Recurrence
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
 from harl.sizes.symbolic import least
@@ -34,7 +35,7 @@ def work_of(name: str, uses: Sequence[tuple[Kernel, Call]]) -> Work:
     if call.results[0] is not kernel.result or [*call.arguments] != [*kernel.parameters]:
         sums = [t for t in call.results if isinstance(t.op, Contract)]  # A part of Winograd's form.
     else:
-        sums = [t for t in kernel.members if isinstance(t.op, Contract)]
+        sums = [t for t in kernel.members if isinstance(t.op, Contract | Recurrence)]
     weights = {t for _, each in uses for t in each.arguments if is_weight(t)}
     layers = dict.fromkeys(_layer(each) for each, _ in uses)
     return Work(
@@ -57,7 +58,8 @@ def _layer(kernel: Kernel) -> str:
 
 
 def _products(t: Tensor) -> int:
-    op = t.op
+    if isinstance(op := t.op, Recurrence):
+        return t.operands[op.states].size * t.shape[-1]
     assert isinstance(op, Contract)
     terms = zip(op.left, t.operands[0].shape, strict=True)
     return t.size * math.prod(size for label, size in terms if label in op.terms)

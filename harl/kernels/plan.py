@@ -117,18 +117,17 @@ class GroupPlan:
         last, self.group = group.last, group
         self.extents = list(map(program.typical, group.extents))
         self.tile = [
-            np.minimum(self._knob(last, Knob.TILE, size, n), size) if reach else size * self._one
-            for n, (size, reach) in enumerate(
-                itertools.zip_longest(self.extents, group.regions[-1])
-            )
+            np.minimum(self._knob(last, Knob.TILE, size, n), size)
+            if n in group.cut_axes
+            else size * self._one
+            for n, size in enumerate(self.extents)
         ]
         self.counts = list(map(ceil_div, self.extents, self.tile))
         self.jobs: Ints = math.prod(self.counts, start=self._one)
         self.step, self.steps = list(self.tile), self._one
         if (slide := group.slide) is not None:
-            self.step[slide] = np.minimum(
-                self._knob(last, Knob.STEP, self.extents[slide]), self.tile[slide]
-            )
+            step = self._knob(last, Knob.STEP, 1 if group.in_lockstep else self.extents[slide])
+            self.step[slide] = np.minimum(step, self.tile[slide])
             self.steps = ceil_div(self.tile[slide], self.step[slide])
         self.threads = self._knob(last, Knob.THREADS, Threads.ONE) * (self.jobs > 1)
         self.columns_first = self._knob(last, Knob.COLUMNS_FIRST, 0)
@@ -254,7 +253,7 @@ def _group_knobs(
     program: Program, group: Group, cores: int
 ) -> Iterator[tuple[Knob, int, list[int]]]:
     sizes = list(map(program.typical, group.extents))
-    cut = [number for number, reach in enumerate(group.regions[-1]) if reach and sizes[number] > 1]
+    cut = [number for number in group.cut_axes if sizes[number] > 1]
     works = [work(program, x.stage) * elements(program, x.stage) for x in group.members]
     is_heavy = [each >= _LIGHT * max(works) for each in works]
     heavy = [*itertools.compress(zip(group.members, group.regions, strict=True), is_heavy)]
@@ -267,7 +266,7 @@ def _group_knobs(
         values = _extents(sizes[number], granule, cores)
         if number in cut:
             yield Knob.TILE, number, values
-        if number == group.slide:
+        if number == group.slide and not group.in_lockstep:
             yield Knob.STEP, 0, values
     if cut:
         yield Knob.THREADS, 0, list(range(len(Threads) if cores > 1 else 1))

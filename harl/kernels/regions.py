@@ -60,10 +60,11 @@ Region = tuple[Reach | None, ...]
 """For each axis of a stage. None stands for all of it."""
 
 
-def regions(stages: Sequence[Stage], blocked: Sequence[Var]) -> list[Region]:
+def regions(stages: Sequence[Stage], blocked: Sequence[Var], *, lockstep: bool) -> list[Region]:
     """Of a group's stages. Only later ones among these read a stage, unless it is the last.
 
-    The `blocked` axes of the last stage's reductions count as one more axis of that stage.
+    The `blocked` axes of the last stage's reductions count as one more axis of that stage. In
+    `lockstep`, that stage is a scan whose tiles all finish each step before the next.
     """
     needed: dict[str, list[Region]] = {}
     found = []
@@ -72,6 +73,7 @@ def regions(stages: Sequence[Stage], blocked: Sequence[Var]) -> list[Region]:
         if stage is stages[-1]:
             uses = [tuple(Reach(((n, 1),)) for n in range(len(stage.axes)))]
         whole = whole_axes(stage) | set(table_axes(stage))
+        whole = set() if lockstep and stage is stages[-1] else whole
         unions = map(_union, zip(*uses, strict=True), (each.extent for each in stage.axes))
         # Blocks are taken in order from the first, so a scan can keep pace with them.
         in_step = Reach(((len(stages[-1].axes), 1),)) if len(whole) == 1 else None
@@ -95,6 +97,11 @@ def whole_axes(stage: Stage) -> set[Var]:
     own = [each.args[1:] for each in stage.loads if each.value in stage.outputs]
     crossed = {a for indices in own for a, i in zip(stage.axes, indices, strict=True) if i is not a}
     return crossed | set(scatter.places if (scatter := scatter_of(stage)) else ())
+
+
+def reads_across(stage: Stage) -> bool:
+    """Whether it is a scan whose step reads other elements of earlier steps, as an LSTM's does."""
+    return stage.scan is not None and len(whole_axes(stage)) > 1
 
 
 def _union(reaches: Sequence[Reach], size: Expr) -> Reach | None:

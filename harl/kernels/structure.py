@@ -20,7 +20,7 @@ from harl.core.dtypes import bits
 from harl.kernels.borders import Interior
 from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes, substituted
 from harl.kernels.program import Fold, Program, Stage, loads_in
-from harl.kernels.regions import Region, regions, whole_axes
+from harl.kernels.regions import Region, reads_across, regions, whole_axes
 from harl.kernels.work import outermost, panel_of, panels_of, scatter_of, table_axes, with_loops
 
 MOST_MEMBERS = 16
@@ -43,7 +43,8 @@ class Style(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     """Whether it joins its readers' group, if they are all in one."""
     slide: int | None = None
     """Of a group's last stage, the axis along which a tile is computed in steps. The number after
-    its last axis stands for the first axis of its reductions, which are then taken in blocks."""
+    its last axis stands for the first axis of its reductions, which are then taken in blocks. Along
+    the axis of a scan that reads across its tiles, all the tiles take each step in lockstep."""
     packs: tuple[tuple[str, bool], ...] = ()
     """The operands that are copied first, each with whether one copy serves all tiles."""
 
@@ -101,7 +102,7 @@ class Member:
     def loop_order(self, *, vector_outside: bool) -> list[int]:
         """Its axes, outermost first. With the vector axis outside, a panel stays in the cache."""
         stage, vector, row = self.stage, self.style.vector, self.style.row
-        crossed = stage.scan is not None and len(whole_axes(stage)) > 1
+        crossed = reads_across(stage)
 
         def rank(number: int) -> int:
             if crossed and stage.axes[number] is stage.scan:
@@ -159,7 +160,14 @@ class Group:
 
     @cached_property
     def regions(self) -> list[Region]:
-        return regions([each.stage for each in self.members], self.blocked)
+        stages = [each.stage for each in self.members]
+        return regions(stages, self.blocked, lockstep=self.in_lockstep)
+
+    @cached_property
+    def in_lockstep(self) -> bool:
+        """Whether each step of its scan is cut into tiles, which the threads share."""
+        stage = self.last.stage
+        return reads_across(stage) and self.last.style.slide == stage.axes.index(stage.scan)
 
     @cached_property
     def blocked(self) -> list[Var]:
@@ -174,16 +182,22 @@ class Group:
 
     @cached_property
     def slide(self) -> int | None:
-        if (number := self.last.style.slide) is None or self.blocked:
+        if (number := self.last.style.slide) is None or self.blocked or self.in_lockstep:
             return number
         usable = self.regions[-1][number] and len(self.members) > 1
         return number if usable and not scatter_of(self.last.stage) else None
 
     @cached_property
+    def cut_axes(self) -> list[int]:
+        """Those of the last stage along which it may have several tiles."""
+        along = self.slide if self.in_lockstep else None
+        return [n for n, reach in enumerate(self.regions[-1]) if reach and n != along]
+
+    @cached_property
     def slides(self) -> list[bool]:
         """For each member, whether it is computed at each step, and not once for the tile."""
         moving = [any(x and x.slope(self.slide) for x in part) for part in self.regions[:-1]]
-        return [*moving, self.slide is not None]
+        return [*(each or self.in_lockstep for each in moving), self.slide is not None]
 
     @cached_property
     def rings(self) -> list[int | None]:
@@ -193,6 +207,7 @@ class Group:
             moving = [(n, each) for n, each in enumerate(region) if each and each.slope(self.slide)]
             number, reach = moving[0] if len(moving) == 1 else (None, None)
             keeps = reach and reach.high > reach.low and all(slope > 0 for _, slope in reach.slopes)
+            keeps = keeps and not self.in_lockstep
             found.append(number if keeps and number != member.layout[-1] else None)
         return found
 

@@ -63,6 +63,8 @@ class Precision:
     logical: bool = False
     product: int = 0
     """The most factors of a product."""
+    feedback: int = 0
+    """The most terms of a sum in a scan's step."""
     sums: bool = True
     """Whether it has a sum of floats."""
     rounds: bool = False

@@ -244,6 +244,8 @@ def chosen(
             return
     floats = any("float" in each.dtype for each in arguments if each.role is not Role.OUTPUT)
     scales = CHECK.scales if floats else (1.0,)
+    if floats and precision.feedback > 1:  # With larger weights, a rounding grows at each step.
+        scales = (2.0 ** -math.ceil(math.log2(CHECK.damping * math.sqrt(precision.feedback))),)
     forms = [(positive, scale) for scale in scales for positive in (False, True)]
     yield from best(place := len(found), [Probe(Kind.PLAIN, *form) for form in forms])
     plain, first_outputs = found.get(place, (Probe(), {}))

@@ -85,7 +85,7 @@ class Reference:
     def latency_s(self) -> float:
         """Of the run that gives the first answers. Over several calls, the geometric mean."""
         kernel, server = Kernel("reference", self._built.path), self._pool.server
-        iterations = sum(b.at(b.variables.largest).iterations for b in blocks_of(self.mod))
+        iterations = sum(b.at(b.variables.largest).steps for b in blocks_of(self.mod))
         timeout_s = 30 + 2 * len(self._calls) * iterations / TIMEOUTS.iterations_per_s
         setup = Setup(self._arguments, self._here.threads, self._precision, calls=self._calls)
         try:

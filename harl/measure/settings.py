@@ -55,6 +55,7 @@ class CheckSettings:
     enough_variety: float = 0.4  # The share of outputs that differ from their neighbours.
     judged_elements: int = 2**14  # Of an output, for its variety.
     scales: tuple[float, ...] = (1.0, 2**-2, 2**-4, 2**-7)  # Of made-up floats, tried in turn.
+    damping: float = 3.0  # A scan's sum of n terms gets floats of 1 / (this * sqrt(n)) at most.
     peaks: tuple[float, float] = (2.0, 0.7)  # In each maximum, and in each logical reduction.
     peak: float = 1024.0
     low_peak: float = 8.0

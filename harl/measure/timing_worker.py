@@ -109,7 +109,8 @@ class TimingWorker:
 
         def slack(probe: Probe, outputs: Outputs) -> Outputs:
             rounds = precision.rounds or (precision.sums and probe.kind is Kind.SAMPLES)
-            if not rounds or not (precision.thorough or probe.kind is not Kind.PLAIN):
+            is_plain = probe.kind is Kind.PLAIN and not precision.feedback
+            if not rounds or (is_plain and not precision.thorough):
                 return {}
             nudged = [outputs_for(probe, each) for each in self._inputs.nudged(probe)]
             found = {

@@ -65,8 +65,9 @@ class Traits:
             * (ATTENTION_KEY not in self._func.attrs),
             logical=any(_dtype(block) == "bool" for block in selecting),
             product=max(map(_length, products), default=0),
+            feedback=max((_length(each, steps=False) for each in self._scans), default=0),
             sums=self._sums,
-            rounds=self._carries_floats
+            rounds=bool(self._scans)
             or (outgrows and self._sums)
             or (inexact and (self._sums or len(self._blocks) > 1)),
             peak=peak,
@@ -110,16 +111,16 @@ class Traits:
         return tuple(values)
 
     @cached_property
-    def _carries_floats(self) -> bool:
-        """Whether it has a scan of floats, in which a rounding may grow from step to step."""
-        return any(_is_recurrence(each) and is_float(_dtype(each)) for each in self._reductions)
+    def _scans(self) -> list[Block]:
+        """Those of floats, in which a rounding may grow from step to step."""
+        return [x for x in self._reductions if _is_recurrence(x) and is_float(_dtype(x))]
 
     @cached_property
     def _sums(self) -> bool:
         """Whether it has a sum of floats, whose rounding depends on the order of its terms."""
         updates = [s.value for b in self._reductions for s in find(b.node.body, tirx.BufferStore)]
         updates += [each.value for b in self._reductions for each in find(b.node.body, tirx.Bind)]
-        return self._carries_floats or any(
+        return bool(self._scans) or any(
             isinstance(each, tirx.Add) and is_float(type_of(each))
             for update in updates
             for each in [update, *getattr(update, "args", [])]
@@ -259,8 +260,8 @@ def _read(
             yield from _read(writer, axes, end, writers, depth - 1)
 
 
-def _length(block: Block) -> int:
-    """The most terms of one element, also from loops inside the block."""
+def _length(block: Block, *, steps: bool = True) -> int:
+    """The most terms of one element, also from loops inside the block, and a scan's `steps`."""
     own = math.prod(extent for extent, reduces in block.domain if reduces)
     loops = [] if isinstance(block.node.body, tirx.BufferStore) else find(block.node.body, tirx.For)
     if not loops:
@@ -276,7 +277,7 @@ def _length(block: Block) -> int:
             default=max(block.accesses[-1].shape, default=1),
         )
 
-    lengths = [max(map(count, loops))] if _is_recurrence(block) else []
+    lengths = [max(map(count, loops))] if steps and _is_recurrence(block) else []
     for store in find(block.node.body, tirx.BufferStore):
         around = (x for x in loops if any(map(store.same_as, find(x, tirx.BufferStore))))
         lengths.append(math.prod(count(x) for x in around if not _moves_with(store.indices, x)))

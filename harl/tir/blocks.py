@@ -86,6 +86,16 @@ class Block:
         return math.prod(extent for extent, _ in self.domain)
 
     @cached_property
+    def steps(self) -> int:
+        """Its iterations, times those of the loops inside it, as of a scan."""
+
+        def most(node: Node) -> int:
+            loops = find(node, tirx.For)
+            return max((self.count(each.extent) * most(each.body) for each in loops), default=1)
+
+        return self.iterations * most(self.node.body)
+
+    @cached_property
     def reductions(self) -> list[bool]:
         """For each loop, whether it feeds a reduction variable."""
         feeding: set[int] = set()

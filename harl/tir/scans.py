@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -15,7 +16,7 @@ from harl.tir.seals import Expr
 
 
 def as_extern(
-    scan: te.ScanOp, moved: Callable[[object], Sequence[te.Tensor]], stages: Sequence[te.Operation]
+    scan: te.ScanOp, moved: Callable[[Any], Sequence[te.Tensor]], stages: Sequence[te.Operation]
 ) -> te.ExternOp:
     """`moved` gives the tensors that replace the scan's, and `stages` compute its updates.
 

@@ -24,7 +24,7 @@ _NEUTRAL = {tirx.Add: 0, tirx.Mul: 1, tirx.Or: False, tirx.And: True}
 
 
 def function_of(tensors: Sequence[te.Tensor]) -> tirx.PrimFunc:
-    operations = _in_order(tensors)
+    operations = operations_of(tensors)
     computed = [op for op in operations if isinstance(op, te.ComputeOp)]
     arithmetic = _arithmetic(computed, operations)
     sealing = Sealer(arithmetic) if arithmetic.has_hazard() else None
@@ -44,14 +44,14 @@ def function_of(tensors: Sequence[te.Tensor]) -> tirx.PrimFunc:
 
 def stock_function_of(tensors: Sequence[te.Tensor]) -> tirx.PrimFunc | None:
     """What a script that uses TVM alone makes of them, unless that is another program."""
-    reductions = (r for op in _in_order(tensors) for r in _reductions(op))
+    reductions = (r for op in operations_of(tensors) for r in _reductions(op))
     if not any(r.init or _condition(r) for r in reductions):
         with ignoring_schedule_errors():  # Its simplifier fails on some unsigned arithmetic.
             return te.create_prim_func(tensors)
     return None
 
 
-def _in_order(tensors: Sequence[te.Tensor]) -> list[te.Operation]:
+def operations_of(tensors: Sequence[te.Tensor]) -> list[te.Operation]:
     """Each operation comes after those that it reads."""
     done: dict[int, te.Operation] = {}
     left = [each.op for each in reversed(tensors)]
@@ -100,7 +100,7 @@ def _rebuilt(
     if isinstance(op, te.PlaceholderOp):
         return op
     if isinstance(op, te.ScanOp):
-        return as_extern(op, moved, _in_order(list(moved(op.update))))
+        return as_extern(op, moved, operations_of(list(moved(op.update))))
     name, tag, attributes = op.name, op.tag, moved(op.attrs)
     if isinstance(op, te.ExternOp):
         buffers = op.input_placeholders, op.output_placeholders

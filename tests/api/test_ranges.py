@@ -115,6 +115,18 @@ def test_a_network_takes_any_batch_and_length_from_an_example_of_batch_one(tune,
     assert "Speed against size" in Path("page.html").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_a_recurrent_layer_takes_any_length_and_its_trials_pass_their_check(tune):
+    model = Function(lambda x, layer: layer(x), nn.LSTM(4, 40, bidirectional=True))
+    shapes = (({0: Dim("n", max=60)},),)
+    net = tune(model, torch.randn(5, 2, 4), dynamic_shapes=shapes, max_trials=3, work_dir="work")
+    assert [trial.error for trial in net.trials] == [None] * 3
+    for length in (1, 2, 37, 60):
+        assert_same(net(x := torch.randn(length, 2, 4)), model, [x])
+    with pytest.raises(harl.HarlError, match="a count of steps that varies, which needs a CPU"):
+        tune(model.half(), torch.randn(5, 2, 4).half(), dynamic_shapes=shapes)
+
+
 def test_a_model_that_is_another_at_the_end_of_its_range_is_refused(tune):
     model = Function(lambda x: x + 1 if x.shape[0] > 1 else x - 1)
     with pytest.raises(harl.HarlError, match="differs from the original on the example at n=1"):

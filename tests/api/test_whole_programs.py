@@ -149,6 +149,20 @@ def test_a_block_of_te_extern_is_tuned(between_stages):
     assert_each_record_gives(tuned([x, out], 2), [data], [wanted])
 
 
+def test_a_scan_with_a_product_in_its_step_is_checked_where_roundings_do_not_grow():
+    x, w = te.placeholder((60, 96), name="x"), te.placeholder((96, 96), name="w")
+    state, k = te.placeholder((60, 96)), te.reduce_axis((0, 96))
+    sums = te.compute(x.shape, lambda t, j: te.sum(state[t - 1, k] * w[k, j], k))
+    step = te.compute(x.shape, lambda t, j: te.tanh(sums[t, j] + x[t, j]))
+    out = te.scan(te.compute((1, 96), lambda t, j: x[t, j]), step, state)
+    result, inputs = tuned([x, w, out], 4), [normal(60, 96), normal(96, 96) / 20]
+    assert [trial.error for trial in result.trials] == [None] * 4
+    wanted = inputs[0].copy()
+    for t in range(1, 60):
+        wanted[t] = np.tanh(wanted[t - 1] @ inputs[1] + wanted[t])
+    assert_gives(result.build(), inputs, [wanted])
+
+
 @T.prim_func(s_tir=True)
 def with_predicates(X: T.Buffer((20, 32), "float32"), Y: T.Buffer((20, 32), "float32")):
     M = T.sblock_alloc_buffer((20, 32), "float32")

@@ -217,13 +217,27 @@ def test_rows_that_no_tile_divides_leave_the_hot_loop_without_a_bounds_check(row
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_recurrent_step_gathers_in_its_product_and_is_right_in_both_directions(seed):
+def test_an_unrolled_step_gathers_in_its_product_and_is_right_in_both_directions():
     torch.manual_seed(0)
-    model = models.Function(lambda x, lstm: lstm(x)[0], nn.LSTM(8, 44))
-    lowered, _ = assert_each_way_right(model, [torch.randn(6, 1, 8)], seed=seed)
+    model = models.Function(lambda x, lstm: lstm(x)[0], nn.LSTM(8, 44, proj_size=20))
+    lowered, _ = assert_each_way_right(model, [torch.randn(6, 1, 8)])
     assert any(call.backwards for step in lowered.steps for call in step.ways[0])
-    assert len(lowered.steps) <= 3 * 6 + 3
+    assert len(lowered.steps) <= 4 * 6 + 3
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize(("kind", "batch", "seed"), [(nn.LSTM, 1, 0), (nn.GRU, 3, 1)])
+def test_a_recurrent_layer_is_one_scan_however_long_it_is(kind, batch, seed):
+    torch.manual_seed(0)
+    model = models.Function(lambda x, layer: layer(x)[0], kind(8, 44))
+    lowered, scheduled = assert_each_way_right(model, [torch.randn(300, batch, 8)], seed=seed)
+    assert len(lowered.steps) == len(scheduled) == 3
+
+
+def test_a_cumulative_sum_is_one_kernel_with_its_neighbours():
+    model = models.Function(lambda x: (x * 2).cumsum(1).relu())
+    lowered, scheduled = assert_each_way_right(model, [torch.randn(5, 70, 9)])
+    assert len(lowered.steps) == len(scheduled) == 1
 
 
 def test_a_reduction_of_everything_goes_by_rows_and_stores_no_element():

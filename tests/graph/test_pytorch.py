@@ -191,6 +191,15 @@ def test_recurrent_layers(make):
     assert_as_eager(make(), [randn(5, 4, 3)])
 
 
+def test_tiny_kernels_pass_bfloat16_to_one_another():
+    assert_as_eager(lambda x: torch.cat([y := x * x, y * 2, x]), [tensor([1.5, 2]).bfloat16()])
+
+
+def test_a_recurrent_layer_of_16_bit_floats_is_unrolled():
+    layer = nn.LSTM(3, 6, bidirectional=True).bfloat16()
+    assert_as_eager(layer, [randn(5, 4, 3).bfloat16()], rtol=0.05, atol=0.02)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers_with_lengths(kind):
     def model(x, lengths, layer):

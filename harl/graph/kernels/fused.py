@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from harl.core.dtypes import bits, computed_as, is_integer
-from harl.graph.kernels import scalars
+from harl.graph.kernels import scalars, serial
 from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.scalars import Expr, Scope
 from harl.graph.ops.primitives import (
@@ -23,6 +23,7 @@ from harl.graph.ops.primitives import (
     Permute,
     Reduce,
     Reshape,
+    Scan,
     Shape,
     SizeValues,
     Unpack,
@@ -66,8 +67,10 @@ class Writer:
         for t in self._kernel.stages or [result]:
             if isinstance(t.op, Reduce | Contract) and t.dtype == computed_as(t.dtype):
                 self._reader(t)
+            elif isinstance(t.op, Scan):
+                self.provide(t, serial.scan_stage(t, self._stored(t.operands[0]), self._sizes))
             else:
-                self.provide(t, self._stage(t, t.dtype, "result"))
+                self.provide(t, self.stage(t, t.dtype, "result"))
         output = self._buffers[result]
         func = te.create_prim_func([*arguments, output, *map(self.buffer, self._sizes.carriers)])
         return func.with_attr(self._attributes) if self._attributes else func
@@ -84,11 +87,14 @@ class Writer:
         self._buffers[t] = buffer
         self._readers[t] = lambda index: tirx.convert(buffer(*(index or [0])))
 
+    def _stored(self, t: Tensor) -> te.Tensor:
+        return self._buffers[t] if t in self._buffers else self.stage(t, t.dtype, "operand")
+
     def _terms(self, sizes: Sequence[int]) -> list[tirx.IterVar]:
         zero, extents = self._sizes(0), map(self._sizes, sizes)
         return [te.reduce_axis((zero, size), f"r{n}") for n, size in enumerate(extents)]
 
-    def _stage(self, t: Tensor, dtype: str, name: str) -> te.Tensor:
+    def stage(self, t: Tensor, dtype: str, name: str) -> te.Tensor:
         def element(*index: Expr) -> Expr:
             scope = Scope()
             return scalars.stored(scope.closed(self._computed(t, index[: t.rank], scope)), dtype)
@@ -103,7 +109,7 @@ class Writer:
             elif isinstance(t.op, Contract):
                 self._contract(t, t.op)
             elif self._is_worth_a_stage(t):
-                self.provide(t, self._stage(t, computed_as(t.dtype), "shared"))
+                self.provide(t, self.stage(t, computed_as(t.dtype), "shared"))
         return self._readers.get(t)
 
     def _is_worth_a_stage(self, t: Tensor) -> bool:
@@ -213,7 +219,7 @@ class Writer:
         if t.value is not None:
             return tirx.const(t.value.flat[0].item(), t.dtype)
         if isinstance(t.op, Unpack):
-            self.provide(t, self._stage(t, t.dtype, "weights"))
+            self.provide(t, self.stage(t, t.dtype, "weights"))
             return self._readers[t](index)
         if not isinstance(op := t.op, Pad):
             return self._as_stored(t.operands[0], self._moved(t, index))
@@ -297,7 +303,7 @@ class Writer:
             left, right = ([places[label] for label in each] for each in (op.left, op.right))
             extents = [sizes[label] for label in op.right]
             if op.panel is not None:
-                at, column = len(right) - 1 - len(terms), right.pop()
+                at, column = op.panel_axis, right.pop()
                 several = b.shape[at] > 1
                 right.insert(at, column // op.panel if several else 0)
                 right.append(column % op.panel if several else column)
@@ -324,7 +330,7 @@ class Writer:
 
     def _shares(self, t: Tensor) -> te.Tensor:
         """From now on the scores read as their powers. It gives the total of each row's."""
-        scores, rows = self._stage(t, t.dtype, "scores"), self._sizes.of(t.shape[:-1])
+        scores, rows = self.stage(t, t.dtype, "scores"), self._sizes.of(t.shape[:-1])
         (key,), (again,) = (self._terms(t.shape[-1:]) for _ in range(2))
         peak = te.compute(rows, lambda *row: te.max(scores(*row, key), axis=key), "peak")
         shares = te.compute(scores.shape, lambda *i: te.exp(scores(*i) - peak(*i[:-1])), "shares")

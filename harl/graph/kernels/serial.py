@@ -1,10 +1,14 @@
-"""Kernels whose steps depend on each other. They aren't tuned: their rows go to the threads."""
+"""Scans, scatters and sorts, whose steps depend on each other.
+
+On a CPU a scan is plain loops, which the generator reads. The others are not tuned: their rows go
+to the threads.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import tvm
-from tvm import tirx
+from tvm import te, tirx
 
 from harl.core.dtypes import computed_as
 from harl.graph.kernels import scalars
@@ -27,22 +31,32 @@ def scratch_of(t: Tensor) -> list[Tensor]:
     return [placeholder("scratch", t.shape, t.dtype)] if isinstance(t.op, Argsort) else []
 
 
+def scan_stage(t: Tensor, terms: te.Tensor, extents: Extents) -> te.Tensor:
+    def loops(inputs: Sequence[tirx.Buffer], outputs: Sequence[tirx.Buffer]) -> tirx.Stmt:
+        return _body(t, _Lines(t, extents, threads=None), [*inputs, *outputs])
+
+    stage: te.Tensor = te.extern(extents.of(t.shape), [terms], loops, "scan", t.dtype)
+    return stage
+
+
 def serial(kernel: Kernel, extents: Extents, *, on_gpu: bool) -> tirx.PrimFunc:
     t, scratch = kernel.result, scratch_of(kernel.result)
     buffers = {
         each: tirx.decl_buffer(list(map(extents, each.shape)), each.dtype, "buffer")
         for each in (*kernel.parameters, t, *scratch, *extents.carriers)
     }
-    operands, results = ([buffers[each] for each in some] for some in (t.operands, [t, *scratch]))
-    lines = _Lines([*map(extents.index, t.shape), 1], on_gpu)
-    if isinstance(t.op, Scan):
-        body = _scan(lines, t.op.function, *operands, *results)
-    elif isinstance(t.op, Scatter):
-        body = _scatter(lines, t.op.function, *operands, *results)
-    else:
-        body = _argsort(lines, (highest(t.shape[1]) - 1).bit_length(), *operands, *results)
+    lines = _Lines(t, extents, threads="gpu" if on_gpu else "cpu")
+    body = _body(t, lines, [buffers[each] for each in (*t.operands, t, *scratch)])
     func = _function(list(buffers.values()), body)
     return scalars.for_gpu(func) if on_gpu else func
+
+
+def _body(t: Tensor, lines: "_Lines", buffers: Sequence[tirx.Buffer]) -> tirx.Stmt:
+    if isinstance(t.op, Scan):
+        return _scan(lines, t.op.function, *buffers)
+    if isinstance(t.op, Scatter):
+        return _scatter(lines, t.op.function, *buffers)
+    return _argsort(lines, (highest(t.shape[1]) - 1).bit_length(), *buffers)
 
 
 def assertions(messages: Sequence[str]) -> tirx.PrimFunc:
@@ -82,8 +96,8 @@ def _loop(extent: Count, body: Body, kind: int = tirx.ForKind.SERIAL, axis: str 
 class _Lines:
     """Runs a kernel's independent lines: those along its middle axis."""
 
-    def __init__(self, shape: Sequence[Count], on_gpu: bool) -> None:
-        self._shape, self._on_gpu = shape, on_gpu
+    def __init__(self, t: Tensor, extents: Extents, threads: Literal["cpu", "gpu"] | None) -> None:
+        self._shape, self._threads = [*map(extents.index, t.shape), 1], threads
 
     def each(
         self, phases: Sequence[tuple[Count, Callable[[Expr, Expr, Expr], tirx.Stmt]]]
@@ -104,7 +118,9 @@ class _Lines:
             body = _in_turn(*(phase(*each) for each in phases))
             return tirx.IfThenElse(line < outer * inner, body, None)
 
-        if not self._on_gpu:
+        if self._threads is None:
+            return _loop(outer, on_cpu)
+        if self._threads == "cpu":
             large = _wide(outer * length * inner) >= GRAPH.parallel_from
             sides = (_loop(outer, on_cpu, k) for k in (tirx.ForKind.PARALLEL, tirx.ForKind.SERIAL))
             return tirx.IfThenElse(tirx.all(_wide(outer) > 1, large), *sides)

@@ -266,10 +266,15 @@ class Contract(Op):
     def terms(self) -> tuple[int, ...]:
         return tuple(label for label in self.left if label not in self.result)
 
+    @property
+    def panel_axis(self) -> int:
+        """Of the right operand, the one along which its panels follow each other."""
+        return min(map(self.right.index, self.terms))
+
     def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
         a, b = operands
         if self.panel is not None:
-            b = np.moveaxis(b, -2 - len(self.terms), -2)
+            b = np.moveaxis(b, self.panel_axis, -2)
             b = b.reshape(*b.shape[:-2], -1)[..., : shape[-1]]
         if self.softmax is not None:
             a = _shares(a, self.softmax)

@@ -9,7 +9,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from harl.core.dtypes import bits
+from harl.core.dtypes import HALVES, bits
+from harl.core.errors import HarlError
 from harl.core.hardware import Hardware
 from harl.graph.graph import Alone, Graph, is_weight, rewrite
 from harl.graph.ops.primitives import (
@@ -24,8 +25,10 @@ from harl.graph.ops.primitives import (
     Permute,
     Reduce,
     Reshape,
+    Scan,
     View,
 )
+from harl.graph.ops.recurrent import Recurrence
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel, attends
 from harl.graph.settings import GRAPH
@@ -33,13 +36,23 @@ from harl.kernels.expr import LARGEST
 from harl.sizes.symbolic import varies
 
 _COPIES = Permute, Contiguous, View
-_PLAIN = *_COPIES, Map, Pad, Dilate, Concat, Gather, Reduce, Contract
+_PLAIN = *_COPIES, Map, Pad, Dilate, Concat, Gather, Reduce, Contract, Scan
 
 
 def with_forms_chosen(graph: Graph, hardware: Hardware) -> Graph:
-    """An operator takes its form for the generator where its usual one has a large intermediate."""
+    """An operator takes its form for the generator where its usual one has a large intermediate.
+
+    A recurrent layer is unrolled where the generator has no scan for it.
+    """
 
     def chosen(t: Tensor, _: Alone) -> Tensor:
+        if isinstance(t.op, Recurrence) and (hardware.gpu is not None or t.dtype in HALVES):
+            if varies(t.shape[0]):
+                raise HarlError(
+                    f"{t.origin} has a count of steps that varies, which needs a CPU, and float32 "
+                    "or float64. Give the sequence a fixed length."
+                )
+            return t.op.unrolled(t.operands)
         if not isinstance(t.op, Alternative):
             return t
         usual, *operands = t.operands
@@ -116,14 +129,19 @@ def _is_thin(kernel: Kernel) -> bool:
 def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool:
     if isinstance(kernel.result.op, Dilate):
         return True
+    if kernel.result.dtype == "bfloat16":  # TVM can't compile such a buffer inside a kernel.
+        return False
     if not all(_is_plain(each) and _is_thin(each) for each in (kernel, region[0])):
         return False
     if len(region) >= GRAPH.most_kernels or len(_products([kernel, *region])) > 1:
         return False
     is_copy = all(isinstance(t.op, _COPIES) for t in kernel.members)
     is_tiny = hardware.gpu is None and all(map(_is_tiny, (kernel, *region)))
+    # A scan of floats lies between two casts, which then store nothing.
+    scans = any(isinstance(each.result.op, Scan) for each in (kernel, region[-1]))
     return (
         _moves_much(kernel, hardware)
+        or (scans and hardware.gpu is None)
         or is_tiny
         or (is_copy and len(region) > 1 and not _is_tiny(region[0]))
     )

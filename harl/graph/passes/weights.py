@@ -10,6 +10,7 @@ from harl.core.hardware import Hardware
 from harl.graph.graph import Alone, Graph, rewrite
 from harl.graph.ops import indexing
 from harl.graph.ops.primitives import Contract, Map, Permute
+from harl.graph.ops.recurrent import Recurrence
 from harl.graph.ops.tensor import Tensor, node
 from harl.graph.settings import GRAPH
 
@@ -67,25 +68,26 @@ def packed(graph: Graph, hardware: Hardware) -> Graph:
     known: dict[object, Tensor] = {}
 
     def pack(t: Tensor, _: Alone) -> Tensor:
-        if (
-            not isinstance(op := t.op, Contract)
-            or not op.result
-            or not (is_float(t.dtype) or t.dtype == "int32")
-        ):
+        op = t.op.product if isinstance(t.op, Recurrence) else t.op
+        suits = is_float(t.dtype) or t.dtype == "int32"
+        if not isinstance(op, Contract) or not op.result or not suits:
             return t
-        (data, weights), column = t.operands, op.result[-1]
+        (*data, weights), column = t.operands, op.result[-1]
         if weights.value is None or column in op.left:
             return t
         outer = [label for label in op.right if label in op.result[:-1]]
-        right = (*outer, *op.terms, column)
+        # A register tile reads all the gates of a column together.
+        outer, gates = ([], outer) if isinstance(t.op, Recurrence) else (outer, [])
+        right = (*outer, *op.terms, *gates, column)
         width = _panel_width(columns := t.shape[-1], t.dtype, hardware)
         if (key := (weights, order := tuple(map(op.right.index, right)), len(outer))) not in known:
             filled = indexing.pad(weights.permute(order), [0], [-columns % width])
             known[key] = filled.unflatten(-1, (-1, width)).move(-2, len(outer))
+        op = replace(op, right=right, panel=width)
+        op = replace(t.op, product=op) if isinstance(t.op, Recurrence) else op
         # Only a generated kernel ends in a short vector.
         shape = (*t.shape[:-1], columns + (-columns % width) * (t.dtype in HALVES))
-        product = node(replace(op, right=right, panel=width), [data, known[key]], shape, t.dtype)
-        return product.slice(-1, 0, columns)
+        return node(op, [*data, known[key]], shape, t.dtype).slice(-1, 0, columns)
 
     return rewrite(graph, pack)
 

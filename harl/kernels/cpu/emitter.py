@@ -6,6 +6,8 @@ threads
     steps along the sliding axis
       what is new of each other stage's region
       the last stage
+
+In lockstep, the steps of a scan are outermost instead, so the threads meet after each.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ import numpy as np
 from harl.core.dtypes import bits
 from harl.kernels.cpu.builder import Builder
 from harl.kernels.cpu.memory import Accesses, Storage
-from harl.kernels.cpu.stage import Block, Partial, StageWriter
+from harl.kernels.cpu.stage import Block, Partial, StageWriter, scan_steps
 from harl.kernels.cpu.tile import Span
 from harl.kernels.expr import INDEX, Buffer, Expr, Var, index, least, most, select
 from harl.kernels.nest import Memory, Nest, Value
@@ -103,6 +105,19 @@ class _GroupWriter:
                 self._partial[total] = Partial(buffer, [a in free for a in last.stage.axes])
 
     def write(self, cores: int) -> None:
+        if not self._group.in_lockstep or (slide := self._group.slide) is None:
+            for tile in self._tiles(cores):
+                self._members(tile, sliding=False)
+                for step, turn in self._steps(tile):
+                    self._members(step, sliding=True, turn=turn)
+            return
+        self._step[slide] = index(1)
+        for turn in scan_steps(self._builder, _whole(self._sizes[slide])):
+            for tile in self._tiles(cores):
+                tile[slide] = Span(turn, index(1))
+                self._members(tile, sliding=True)
+
+    def _tiles(self, cores: int) -> Iterator[list[Span]]:
         builder, plan = self._builder, self._plan
         counts = [
             index(1) if tile is size else (size + tile - 1) // tile
@@ -125,17 +140,8 @@ class _GroupWriter:
                 turns = builder.loop(end - first)
                 numbers = (end - 1 - n if self._backwards else first + n for n in turns)
             for number in numbers:
-                tile = list(
-                    map(
-                        self._part,
-                        map(_whole, self._sizes),
-                        self._tile,
-                        self._digits(number, counts),
-                    )
-                )
-                self._members(tile, sliding=False)
-                for step, turn in self._steps(tile):
-                    self._members(step, sliding=True, turn=turn)
+                digits = self._digits(number, counts)
+                yield list(map(self._part, map(_whole, self._sizes), self._tile, digits))
 
     def _allocate(self) -> None:
         group = self._group

@@ -51,7 +51,7 @@ class Prefetches:
             self._counter = Address(builder.allocate("turn", INDEX, 1, registers=True), zero)
             builder.write(self._counter, zero)
 
-    def of(self, tile: Mapping[Var, Piece], *, backwards: bool) -> list[tuple[Expr, int]]:
+    def of(self, tile: Mapping[Var, Piece], *, backwards: Expr) -> list[tuple[Expr, int]]:
         """For a register tile: loads that depend on the steps, each with the level of its cache."""
         member, plan, found = self._member, self._plan, list[tuple[Expr, int]]()
         if plan.ahead.item():
@@ -93,12 +93,12 @@ class Prefetches:
         return list(dict.fromkeys(substituted([node], each)[0] for each in points))
 
     def _next(
-        self, stream: Stream, own: Piece, turn: Expr, place: dict[Var, Expr], backwards: bool
+        self, stream: Stream, own: Piece, turn: Expr, place: dict[Var, Expr], backwards: Expr
     ) -> Expr:
         """One vector of the next block of steps, or else of the next columns."""
         member, lanes, vector = self._member, self._member.lanes, self._member.style.vector or 0
         column, steps = member.stage.axes[vector], member.reductions[0][0].axes
-        span, sign = self._region[vector], -1 if backwards else 1
+        span = self._region[vector]
         if self._plan.vector_outside.item() and not self._block and not stream.copier:
             span = Span(own.first, index(self._plan.vectors.item() * lanes))
         vectors = most((span.extent + lanes - 1) // lanes, 1)
@@ -106,7 +106,8 @@ class Prefetches:
         if self._block:
             goes_on = (end := self._block.start + self._block.extent) < steps[0].extent
             later[steps[0]] = steps[0] + select(goes_on, end, 0)
-        later[column] = span.start + (turn % vectors + select(goes_on, 0, vectors) * sign) * lanes
+        ahead = select(goes_on, 0, select(backwards, -vectors, vectors))
+        later[column] = span.start + (turn % vectors + ahead) * lanes
         if steps[-1] in stream.loads[0].args[-1].free:  # Each step then takes another column.
             later[column] += steps[-1] % lanes
         return _picked(stream, turn // vectors % len(stream.loads), place | later)

@@ -12,13 +12,16 @@ from harl.kernels.cpu.memory import Accesses
 from harl.kernels.cpu.prefetches import Prefetches
 from harl.kernels.cpu.tile import Piece, Span, Tile, Unrolling, pieces
 from harl.kernels.expr import (
+    FALSE,
     TRUE,
     Buffer,
     Expr,
     Reduction,
     Var,
     apply,
+    const,
     every,
+    index,
     load,
     select,
     substituted,
@@ -26,6 +29,7 @@ from harl.kernels.expr import (
 )
 from harl.kernels.plan import MemberPlan, stays_aligned
 from harl.kernels.program import Scatter
+from harl.kernels.regions import reads_across
 from harl.kernels.structure import Member, Stream
 from harl.kernels.work import branch_of, entries, scatter_of, table_axes
 
@@ -53,6 +57,14 @@ class Block(NamedTuple):
     partial: Mapping[Var, Partial]
 
 
+def scan_steps(builder: Builder, span: Span) -> Iterator[Expr]:
+    """The first has code of its own, so that the others need no test for the scan's start."""
+    for _ in builder.only_if(span.extent > 0):
+        yield span.start
+    for turn in builder.loop(span.extent - 1):
+        yield span.start + 1 + turn
+
+
 class StageWriter:
     """`plan` is of a batch of one."""
 
@@ -67,7 +79,7 @@ class StageWriter:
         self._builder, self._accesses, self._block = builder, accesses, block
         self._member, self._stage = member, member.stage
         self._plan, self._rows, self._vectors = plan, plan.rows.item(), plan.vectors.item()
-        self._tables, self._backwards = table_axes(member.stage), False
+        self._tables, self._backwards = table_axes(member.stage), FALSE
         self._order = member.loop_order(vector_outside=bool(plan.vector_outside.item()))
         spread = (member.lanes, self._vectors) if member.style.along else ()
         self._tile = Tile(builder, accesses, Unrolling([x.item() for x in plan.unroll], *spread))
@@ -76,6 +88,16 @@ class StageWriter:
         if scatter := scatter_of(self._stage):
             self._scatter(region, scatter)
             return
+        if not reads_across(stage := self._stage):
+            self._region(region, streams, const(backwards, "bool"))
+            return
+        # The steps go back and forth, so each starts with the weights that are still in the cache.
+        number = stage.axes.index(stage.scan)
+        for step in scan_steps(self._builder, region[number]):
+            own = [*region[:number], Span(step, index(1)), *region[number + 1 :]]
+            self._region(own, streams, apply("eq", step % 2, int(not backwards)))
+
+    def _region(self, region: Sequence[Span], streams: Sequence[Stream], backwards: Expr) -> None:
         self._backwards = backwards
         span = self._block.span if self._block else None
         ahead = Prefetches(self._builder, self._member, self._plan, streams, region, span)
@@ -113,7 +135,7 @@ class StageWriter:
         shape = (own.extent.value, 1) if own in self._tables else shapes.get(number, (1, 1))
         halve = bool(member.reductions[0])
         overlap = bool(self._plan.overlap.item()) and not (is_vector and stays_aligned(member))
-        backwards = is_vector and self._backwards
+        backwards = self._backwards if is_vector else FALSE
         for piece in pieces(
             self._builder, region[number], *shape, halve=halve, overlap=overlap, backwards=backwards
         ):

@@ -17,6 +17,7 @@ from harl.core.dtypes import is_float
 from harl.kernels.cpu.builder import Builder, Lane, lane_of
 from harl.kernels.cpu.memory import Accesses
 from harl.kernels.expr import (
+    FALSE,
     INDEX,
     TRUE,
     Expr,
@@ -61,7 +62,7 @@ def pieces(
     *,
     overlap: bool = False,
     halve: bool = False,
-    backwards: bool = False,
+    backwards: Expr = FALSE,
 ) -> Iterator[Piece]:
     """Loops over a span, `count` rows or vectors at a time. What is left has code of its own,
     unless the last piece can `overlap` the one before.
@@ -70,7 +71,7 @@ def pieces(
     """
 
     def turns(count: Expr) -> Iterator[Expr]:
-        return (count - 1 - turn if backwards else turn for turn in builder.loop(count))
+        return (select(backwards, count - 1 - turn, turn) for turn in builder.loop(count))
 
     def piece(first: Expr, size: int) -> Piece:
         widths = (index(min(size - n, lanes)) for n in range(0, size, lanes))

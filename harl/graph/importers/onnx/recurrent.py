@@ -6,9 +6,9 @@ from functools import partial
 
 from harl.graph.importers.onnx.pointwise import ACTIVATIONS, activated
 from harl.graph.importers.onnx.registry import ONNX, Optional
-from harl.graph.ops import arithmetic, indexing, recurrent
+from harl.graph.ops import arithmetic, cells, indexing, recurrent
+from harl.graph.ops.cells import Activation
 from harl.graph.ops.checks import forbid
-from harl.graph.ops.recurrent import Activation
 from harl.graph.ops.tensor import Tensor, full, where
 
 Floats = Sequence[float] | None
@@ -80,22 +80,20 @@ def _converter(name: str, kind: _Kind) -> Callable[..., list[Tensor]]:
             before, after = (None, None) if both is None else map(reordered, both)
             weights, ours = reordered(of_state.select(0, way)), functions[way * count :]
             clipped = [_clipped(each, clip) for each in ours]
-            cell: recurrent.Cell
+            cell: cells.Cell
             if name == "LSTM":
-                holes = None if peepholes is None else peepholes.select(0, way).chunks(0, 3)
-                holes = holes and [holes[0], holes[2], holes[1]]
-                cell = recurrent.Lstm(
+                holes = None if peepholes is None else peepholes.select(0, way)
+                cell = cells.Lstm(
                     weights, after, None, holes, clipped[0], clipped[1], ours[2], bool(input_forget)
                 )
             elif name == "GRU":
-                cell = recurrent.Gru(
-                    weights, after, clipped[0], clipped[1], not linear_before_reset
-                )
+                gru = cells.Gru if linear_before_reset else cells.ResetFirstGru
+                cell = gru(weights, after, clipped[0], clipped[1])
             else:
-                cell = recurrent.Plain(weights, after, clipped[0])
-            outputs, state = recurrent.unrolled(
+                cell = cells.Plain(weights, after, clipped[0])
+            outputs, state = recurrent.over_steps(
                 cell,
-                recurrent.linear(x, reordered(of_input.select(0, way)), before),
+                cells.linear(x, reordered(of_input.select(0, way)), before),
                 [each.select(0, way) for each in first[: kind.states]],
                 lengths,
                 backwards=direction == "reverse" or way == 1,

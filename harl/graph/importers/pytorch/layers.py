@@ -7,7 +7,7 @@ import ml_dtypes
 from harl.core.dtypes import numpy_dtype
 from harl.graph.importers.converters import scaled
 from harl.graph.importers.pytorch.registry import ATEN, Call
-from harl.graph.ops import indexing, layers, products, recurrent, reductions
+from harl.graph.ops import cells, indexing, layers, products, recurrent, reductions
 from harl.graph.ops.tensor import Tensor, UnsupportedError, constant
 
 Optional = Tensor | None
@@ -17,7 +17,7 @@ TRAINING = "is in training mode. Call model.eval() first: HARL compiles for infe
 ATEN.add("mm bmm mv dot vdot matmul.default _int_mm")(
     lambda a, b, *, call: products.matmul(a.astype(call.dtype), b.astype(call.dtype))
 )
-ATEN.add("linear.default")(recurrent.linear)
+ATEN.add("linear.default")(cells.linear)
 ATEN.add("einsum.default", "path")(
     lambda equation, tensors, *, call: products.einsum(
         equation, [t.astype(call.dtype) for t in tensors]
@@ -138,11 +138,11 @@ def _flash_attention(
     return [_attention(query, key, value, attn_mask=attn_mask, **options)]  # type: ignore[arg-type]
 
 
-_CELLS: dict[str, Callable[..., recurrent.Cell]] = {
-    "lstm": recurrent.Lstm,
-    "gru": recurrent.Gru,
-    "rnn_tanh": recurrent.Plain,
-    "rnn_relu": lambda weights, bias: recurrent.Plain(weights, bias, layers.relu),
+_CELLS: dict[str, Callable[..., cells.Cell]] = {
+    "lstm": cells.Lstm,
+    "gru": cells.Gru,
+    "rnn_tanh": cells.Plain,
+    "rnn_relu": lambda weights, bias: cells.Plain(weights, bias, layers.relu),
 }
 
 
@@ -164,9 +164,9 @@ def _recurrent(
         for number in range(layer * ways, (layer + 1) * ways):
             of_input, of_state, *rest = params[number * count : (number + 1) * count]
             biases = [rest.pop(0) if has_biases else None for _ in range(2)]
-            output, state = recurrent.unrolled(
+            output, state = recurrent.over_steps(
                 _CELLS[kind](of_state, biases[1], *rest),
-                recurrent.linear(x, of_input, biases[0]),
+                cells.linear(x, of_input, biases[0]),
                 [each.select(0, number) for each in hx],
                 lengths,
                 backwards=bool(number % ways),

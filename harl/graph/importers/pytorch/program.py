@@ -27,9 +27,9 @@ from harl.graph.importers.pytorch.dynamic_shapes import (
 from harl.graph.importers.pytorch.guards import enforce_guards, with_exact_guards
 from harl.graph.importers.pytorch.layers import TRAINING
 from harl.graph.importers.pytorch.original import Original, for_inference, laid_out
-from harl.graph.importers.pytorch.packed import kept_padded
 from harl.graph.importers.pytorch.parameters import in_declared_order, parameters_of, tensors_in
 from harl.graph.importers.pytorch.precision import exactly
+from harl.graph.importers.pytorch.recurrent import as_one_operator
 from harl.graph.importers.pytorch.registry import dtype_name, traced
 from harl.graph.importers.pytorch.state import require_stateless
 from harl.graph.importers.pytorch.symbols import Symbols
@@ -137,7 +137,7 @@ def _exported(
     arguments, shapes = for_tracing(arguments, axes) if any(axes) else (arguments, None)
     hook = module.register_forward_hook(lambda _module, _inputs, found: tuple(tensors_in(found)))
     try:
-        with kept_padded():
+        with as_one_operator():
             return torch.export.export(
                 module, *arguments, dynamic_shapes=shapes, strict=False
             ), axes

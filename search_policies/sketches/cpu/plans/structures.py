@@ -18,6 +18,7 @@ from harl.core.hardware import Hardware
 from harl.kernels.expr import Buffer, Var, nodes
 from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
+from harl.kernels.regions import reads_across
 from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, winograd_sizes
 from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
 from harl.kernels.work import by_work
@@ -123,13 +124,20 @@ class _Search:
 
     def seeds(self) -> Iterator[tuple[Style, ...]]:
         """For each vector axis of the heaviest stage, all stages fused but for those that each
-        tile of its rows would compute again. Then the same with its sums in blocks."""
+        tile of its rows would compute again. Then the same with its sums in blocks, or with
+        its scan in lockstep."""
         stages, heaviest = self._program.stages, by_work(self._program)[0]
         is_online = "online" in self._rewrites
         for first in self._styles[heaviest].usual[: 1 if self._is_winograd else None]:
             styles = self._following(heaviest, first)
             if not is_online:
                 yield self._apart(styles, heaviest, first.row)
+            if reads_across(scan := stages[heaviest]):
+                packs = tuple((name, True) for name, _ in first.packs)
+                styles = [replace(each, fused=False) for each in styles]
+                along = scan.axes.index(scan.scan)
+                styles[heaviest] = replace(styles[heaviest], slide=along, packs=packs)
+                yield tuple(styles)
             last = len(stages) - 1 if is_online else heaviest
             is_inner = is_online or last < len(stages) - 1
             if is_inner and len(stages[last].axes) < slide_count(stages[last]):

@@ -57,6 +57,8 @@ class Styles:
         if is_adjacent or not found:
             reads_across = bool(axes) and any(stage.axes[axes[0]] in each for each in ends)
             found.insert(len(found) if reads_across else 0, along)
+        elif stage.scan is stage.axes[-1]:  # Too few rows don't pay for being transposed.
+            found.insert(len(found) if self._sizes[axes[0]] > self._lanes // 2 else 0, Style())
         return list(map(self._completed, found))
 
     @cached_property
@@ -117,7 +119,8 @@ class Styles:
             saved += number == len(stage.axes) - 1 and style.vector is not None
             return (saved + 0.01) * (1 - 1 / min(max(self._sizes[number], 1), 12))
 
-        tested = branched_axes(stage.values)
+        # A scalar scan's rows pass its state on in a register.
+        tested = branched_axes(stage.values) - {None if across else stage.scan}
         rows = (n for n in row_axes(stage) if n != style.vector and stage.axes[n] not in tested)
         return sorted(rows, key=merit)[::-1]
 

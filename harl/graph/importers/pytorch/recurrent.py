@@ -1,6 +1,7 @@
-"""Packed sequences, whose shapes depend on their lengths, so that PyTorch can't export them.
+"""Recurrent layers as one operator while a model is exported.
 
-While a model is exported they stay padded, and carry their lengths to the recurrent layer.
+PyTorch would trace each step of its own operators, which fixes their count. It can't export packed
+sequences, whose shapes depend on their lengths, so those stay padded and carry their lengths along.
 """
 
 import contextlib
@@ -39,7 +40,7 @@ class _BatchSizes:
 @torch.library.custom_op("harl::recurrent", mutates_args=())
 def _recurrent(
     x: Tensor,
-    lengths: Tensor,
+    lengths: Tensor | None,
     hx: Sequence[Tensor],
     params: Sequence[Tensor],
     kind: str,
@@ -47,14 +48,17 @@ def _recurrent(
     num_layers: int,
     bidirectional: bool,
 ) -> list[Tensor]:
-    packed, state = rnn.pack_padded_sequence(x, lengths), hx if kind == "lstm" else hx[0]
+    state = hx if kind == "lstm" else hx[0]
     options = has_biases, num_layers, 0.0, False, bidirectional
+    if lengths is None:
+        return list(getattr(_VF, kind)(x, state, params, *options, False))
+    packed = rnn.pack_padded_sequence(x, lengths)
     data, *last = getattr(_VF, kind)(packed.data, packed.batch_sizes, state, params, *options)
     return [rnn.pad_packed_sequence(packed._replace(data=data), total_length=len(x))[0], *last]
 
 
 @_recurrent.register_fake
-def _(x: Tensor, _lengths: Tensor, hx: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+def _(x: Tensor, _lengths: Tensor | None, hx: Sequence[Tensor], *rest: Any) -> list[Tensor]:
     features = hx[0].shape[-1] * (1 + rest[-1])
     return [x.new_empty((*x.shape[:2], features)), *(each.new_empty(each.shape) for each in hx)]
 
@@ -67,14 +71,20 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, _Batch
 
 
 def _layer(kind: str, stock: Any, data: Tensor, sizes: Any, *rest: Any) -> Any:
-    if not isinstance(sizes, _BatchSizes):
-        return stock(data, sizes, *rest)
-    hx, params, has_biases, num_layers, _, _, bidirectional = rest
-    x, state = torch.unflatten(data, 0, (sizes.steps, -1)), list(hx) if kind == "lstm" else [hx]
-    y, *last = _recurrent(
-        x, sizes.lengths, state, params, kind, has_biases, num_layers, bidirectional
+    is_packed = isinstance(sizes, _BatchSizes)
+    hx, params, has_biases, layers, dropout, trains, both_ways, *batch_first = (
+        rest if is_packed else (sizes, *rest)
     )
-    return y.flatten(0, 1), *last
+    if not is_packed and (not isinstance(has_biases, bool) or (trains and dropout)):
+        return stock(data, sizes, *rest)
+    state, options = list(hx) if kind == "lstm" else [hx], (kind, has_biases, layers, both_ways)
+    if is_packed:
+        x = torch.unflatten(data, 0, (sizes.steps, -1))
+        y, *last = _recurrent(x, sizes.lengths, state, params, *options)
+        return y.flatten(0, 1), *last
+    axis = int(*batch_first)
+    y, *last = _recurrent(data.transpose(0, axis), None, state, params, *options)
+    return y.transpose(0, axis), *last
 
 
 def _pad(data: Tensor, sizes: _BatchSizes, batch_first: bool, value: float, steps: int) -> Any:
@@ -89,7 +99,7 @@ def _pad(data: Tensor, sizes: _BatchSizes, batch_first: bool, value: float, step
 
 
 @contextlib.contextmanager
-def kept_padded() -> Iterator[None]:
+def as_one_operator() -> Iterator[None]:
     layers = {kind: partial(_layer, kind, getattr(_VF, kind)) for kind in KINDS}
     ours = {**layers, "_pack_padded_sequence": _pack, "_pad_packed_sequence": _pad}
     with mock.patch.dict(vars(_VF), ours):
