@@ -9,6 +9,7 @@ from tvm import s_tir
 
 from harl.core import units
 from harl.core.collector import collector_paused
+from harl.driver.planning import plan_in_parallel
 from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.driver.task import Task
@@ -143,6 +144,7 @@ def _algorithm_latencies_s(
 def _untimed(run: Run, tasks: dict[int, Task], *, build_each: bool) -> Schedules:
     """Each task's most promising schedule. Only the whole network's check tests these."""
     found: Schedules = {}
+    plan_in_parallel(run, list(tasks.values()))
     for attempt in range(DRIVER.build_attempts):
         left = {i: t.untimed(another=attempt > 0) for i, t in tasks.items() if i not in found}
         new = {index: schedule for index, schedule in left.items() if schedule is not None}

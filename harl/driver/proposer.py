@@ -16,7 +16,8 @@ from harl.driver.task_log import TaskLog
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule import spaces
 from harl.search_policies.meta_schedule.search import TraceSearch
-from harl.search_policies.sketches.cpu.plans.sketch import missing_sketches
+from harl.search_policies.sketches.cpu.plans.sketch import missing_sketches, sketches_from
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 
 Candidate = Proposal[s_tir.Schedule]
 
@@ -56,6 +57,18 @@ class Proposer:
             found = [*found, *missing_sketches(self._mod, device.hardware, found, self._known)]
             self._found = found if found or not self._finders else None
         return self._found
+
+    @property
+    def needs_plans(self) -> bool:
+        """Whether it has still to make a subgraph's quick search for structures."""
+        is_next = bool(self._finders) and self._finders[0] is spaces.our_sketches
+        return self._found is None and is_next and self._run.device.gpu is None
+
+    def adopt(self, plans: Sequence[StoredPlan]) -> None:
+        """Take what that search has found in another process."""
+        if plans and self.needs_plans:
+            self._finders[0] = lambda mod, _, hardware: sketches_from(mod, hardware, plans)
+            self._sketches()
 
     @cached_property
     def start(self) -> s_tir.Schedule | None:

@@ -86,13 +86,16 @@ def _built(mod: tvm.IRModule, device: DeviceSpec) -> tvm.runtime.Module | None:
     """Its kernels, compiled in parts on all cores. The first part imports the others."""
     funcs = {x: each for x, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
     names, passes = sorted(funcs, key=lambda x: x.name_hint), Passes.current()
-    cores, parts = usable_cores(), [names] * bool(names)
-    if all("global_symbol" in each.attrs for each in funcs.values()):  # Else some call others.
-        parts = []
-        for kind in (True, False):  # Printed kernels take fewer passes.
-            own = [each for each in names if is_printed(funcs[each]) == kind]
-            count = min(_PARTS * cores, math.ceil(len(own) / _PARTS))
-            parts += [own[number::count] for number in range(count)]
+    cores = usable_cores()
+
+    def parts_of(*, printed: bool) -> list[list[tvm.ir.GlobalVar]]:
+        """Printed kernels take fewer passes."""
+        own = [each for each in names if is_printed(funcs[each]) == printed]
+        count = min(_PARTS * cores, math.ceil(len(own) / _PARTS))
+        return [own[number::count] for number in range(count)]
+
+    call_others = any("global_symbol" not in each.attrs for each in funcs.values())
+    parts = [names] if call_others else parts_of(printed=True) + parts_of(printed=False)
 
     def built(part: Sequence[tvm.ir.GlobalVar]) -> tvm.runtime.Module:
         own = tvm.IRModule({each: funcs[each] for each in part}, attrs=mod.attrs)

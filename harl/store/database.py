@@ -25,7 +25,7 @@ from harl.store.entries import (
 from harl.store.history import History
 from harl.store.log import FILE_NAME, Log
 from harl.store.stock_files import RECORDS, WORKLOADS
-from harl.store.tasks import digest, load_module, workload_id
+from harl.store.tasks import digest, load_module, module_in, workload_id
 from harl.targets.text import TargetConfig
 
 
@@ -45,7 +45,7 @@ def import_stock(log: Log) -> None:
 
 def _exported(log: Log) -> list[WorkloadEntry]:
     """In the order of their lines in an export."""
-    return [each for each in log.entries.of(WorkloadEntry) if load_module(each.module) is not None]
+    return [each for each in log.entries.of(WorkloadEntry) if module_in(log, each) is not None]
 
 
 def _import_workloads(log: Log) -> list[str | None]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+from weakref import WeakKeyDictionary
 
 import msgspec
 import tvm
@@ -14,6 +15,9 @@ from harl.store.entries import Conditions, TaskEntry, WorkloadEntry
 from harl.store.log import Log
 from harl.targets.text import TargetConfig
 from harl.tir.variables import Variables
+
+_ADDED = WeakKeyDictionary[Log, dict[str, tvm.IRModule]]()
+"""The workloads that this process has added to a log, which it need not parse again."""
 
 
 def task_for(
@@ -55,13 +59,20 @@ def workload_id(log: Log, mod: tvm.IRModule, name: str | None = None) -> str:
     if known := _equal_workloads(log, mod):
         return known[0]
     module = tvm.ir.save_json(mod)
-    return log.append(WorkloadEntry(id=digest(module), name=name, module=module)).id
+    entry = log.append(WorkloadEntry(id=digest(module), name=name, module=module))
+    _ADDED.setdefault(log, {})[entry.id] = mod
+    return entry.id
 
 
 def _equal_workloads(log: Log, mod: tvm.IRModule) -> list[str]:
     """Modules are compared, since TVM's hashes may change."""
-    stored = {entry.id: load_module(entry.module) for entry in log.entries.of(WorkloadEntry)}
+    stored = {entry.id: module_in(log, entry) for entry in log.entries.of(WorkloadEntry)}
     return [key for key, each in stored.items() if tvm_ffi.structural_equal(each, mod)]
+
+
+def module_in(log: Log, entry: WorkloadEntry) -> tvm.IRModule | None:
+    added = _ADDED.get(log, {})
+    return added[entry.id] if entry.id in added else load_module(entry.module)
 
 
 @functools.lru_cache(maxsize=512)

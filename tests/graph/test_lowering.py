@@ -15,6 +15,7 @@ from harl.core.hardware import Hardware
 from harl.core.task_weights import TaskWeights
 from harl.graph.compile import compiled
 from harl.graph.importers.dispatch import model_of
+from harl.graph.ops.primitives import Contract
 from harl.graph.program import lower
 from harl.runtime import arrays
 from harl.runtime.signature import Signature
@@ -232,6 +233,23 @@ def test_a_recurrent_layer_is_one_scan_however_long_it_is(kind, batch, seed):
     model = models.Function(lambda x, layer: layer(x)[0], kind(8, 44))
     lowered, scheduled = assert_each_way_right(model, [torch.randn(300, batch, 8)], seed=seed)
     assert len(lowered.steps) == len(scheduled) == 3
+
+
+@pytest.mark.parametrize(
+    ("reduced", "shape"),
+    [
+        (lambda y: (y / 2).mean(-1), (21, 1)),
+        (lambda y: y.sum((0, 1)), (1, 5000)),
+        (lambda y: y.relu().sum(-1), (21, 5000)),
+        (lambda y: y - y.mean(-1, keepdim=True), (21, 5000)),
+    ],
+)
+def test_a_sum_goes_before_a_product_that_nothing_else_needs(reduced, shape):
+    torch.manual_seed(0)
+    model = models.Function(lambda x, linear: reduced(linear(x)), nn.Linear(12, 5000))
+    lowered, _ = assert_each_way_right(model, [torch.randn(3, 7, 12)])
+    members = (t for step in lowered.steps for t in step.kernel.members)
+    assert [t.shape for t in members if isinstance(t.op, Contract)] == [shape]
 
 
 def test_a_cumulative_sum_is_one_kernel_with_its_neighbours():

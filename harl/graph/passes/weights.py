@@ -73,7 +73,8 @@ def packed(graph: Graph, hardware: Hardware) -> Graph:
         if not isinstance(op, Contract) or not op.result or not suits:
             return t
         (*data, weights), column = t.operands, op.result[-1]
-        if weights.value is None or column in op.left:
+        is_vector = t.shape[-1] == 1 and op is t.op and is_float(t.dtype)  # Its lanes are terms.
+        if weights.value is None or column in op.left or is_vector:
             return t
         outer = [label for label in op.right if label in op.result[:-1]]
         # A register tile reads all the gates of a column together.

@@ -48,8 +48,7 @@ def rewritten(
     policy = "keep" if "keep" in rewrites else "recompute" if "recompute" in rewrites else "usual"
     if "online" in rewrites and (new := _online(program)):
         return new
-    if "variance" in rewrites and (new := _in_one_pass(program)):
-        program = new
+    program = _in_one_pass(program) if "variance" in rewrites else program
     program = _inlined(program, policy, factor="factor" in rewrites)
     if sizes := winograd_sizes(rewrites):
         return winograd.transformed_by(program, sizes, vector_bytes)
@@ -81,8 +80,8 @@ def _online(program: Program) -> Program | None:
 
 
 @functools.lru_cache(maxsize=16)
-def _in_one_pass(program: Program) -> Program | None:
-    return None if (new := variance.in_one_pass(old := _normalised(program))) is old else new
+def _in_one_pass(program: Program) -> Program:
+    return program if (new := variance.in_one_pass(old := _normalised(program))) is old else new
 
 
 @functools.lru_cache(maxsize=16)

@@ -14,8 +14,8 @@ from harl.core.trial import TraceJson
 from harl.kernels.plan import Knob, Knobs
 from harl.kernels.work import by_work
 from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of, read
-from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of, plans_of
+from harl.search_policies.sketches.cpu.plans.structures import Found
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
 _HEADS = {
@@ -77,10 +77,21 @@ def plan_sketches(
     first: int,
     effort: Effort = THOROUGH,
 ) -> list[PlanSketch]:
-    found = (
-        [] if isinstance(program := read(mod), str) else structures_of(program, hardware, effort)
-    )
-    return [PlanSketch(n, mod, each, hardware) for n, each in enumerate(found, first)]
+    return sketches_from(mod, hardware, plans_of(mod, hardware, effort), first)
+
+
+def sketches_from(
+    mod: tvm.IRModule, hardware: Hardware, plans: Sequence[StoredPlan], first: int = 0
+) -> list[PlanSketch]:
+    """Of those that fit this program. Each starts at its plan, if that has this machine's knobs."""
+    found = list[PlanSketch]()
+    for stored in plans:
+        if structure := stored.structure(mod):
+            knobs = Knobs(structure, structure.groups, hardware.cores)
+            start = stored.values(knobs) or descended(knobs, hardware, {})[0]
+            own = Found(stored.rewrites, structure, start, math.nan)
+            found.append(PlanSketch(first + len(found), mod, own, hardware))
+    return found
 
 
 def missing_sketches(
@@ -92,13 +103,9 @@ def missing_sketches(
     for trace in traces:
         stored = plan_of(trace)
         is_known = any(each.decisions_like(trace) is not None for each in (*every, *found))
-        if not stored or is_known or (structure := stored.structure(mod)) is None:
-            continue
-        knobs = Knobs(structure, structure.groups, hardware.cores)
-        start = stored.values(knobs) or descended(knobs, hardware, {})[0]
-        own = Found(stored.rewrites, structure, start, math.nan)
-        sketch = PlanSketch(len(others) + len(found), mod, own, hardware)
-        found += [sketch] * (sketch.decisions_like(trace) is not None)
+        if stored and not is_known:
+            new = sketches_from(mod, hardware, [stored], len(others) + len(found))
+            found += [each for each in new if each.decisions_like(trace) is not None]
     return found
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 import tvm
 from tvm import s_tir, tirx
+from tvm_ffi.serialization import from_json_graph_str
 
 from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
@@ -112,11 +113,23 @@ def plan_of(trace: TraceJson) -> StoredPlan | None:
     return traces.description(trace, StoredPlan)
 
 
+def plans_of(mod: tvm.IRModule, hardware: Hardware, effort: Effort) -> list[StoredPlan]:
+    """The prior's best of each promising structure, best first."""
+    program = read(mod)
+    found = [] if isinstance(program, str) else structures_of(program, hardware, effort)
+    return [StoredPlan.of(each, hardware) for each in found]
+
+
+class Planner:
+    """What a worker does. It gets a module as JSON."""
+
+    def plans(self, text: str, hardware: Hardware, effort: Effort) -> list[StoredPlan]:
+        return plans_of(from_json_graph_str(text), hardware, effort)
+
+
 def first_choice(mod: tvm.IRModule, hardware: Hardware, effort: Effort) -> s_tir.Schedule:
     """The prior's best kernel, of a program that the generator can read."""
-    program = read(mod)
-    assert not isinstance(program, str)
-    schedule = StoredPlan.of(structures_of(program, hardware, effort)[0], hardware).kernel(mod)
+    schedule = plans_of(mod, hardware, effort)[0].kernel(mod)
     assert schedule is not None
     return schedule
 
