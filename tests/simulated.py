@@ -54,4 +54,4 @@ class Simulated:
             return [[sample(kernel)] * 3 for kernel in arguments]
         if step == "in_turn":
             return [[sum(map(sample, group))] * 3 for group in arguments[0]]
-        return None if step in ("ready", "load") else sample(arguments[0])
+        return None if step in ("ready", "load", "cross_check") else sample(arguments[0])

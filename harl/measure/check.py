@@ -67,6 +67,8 @@ class Precision:
     """The most terms of a sum in a scan's step."""
     sums: bool = True
     """Whether it has a sum of floats."""
+    inexact: bool = False
+    """Whether small integers may give it results that are rounded."""
     rounds: bool = False
     """Whether it has inexact steps, which a sum's order or a fused multiply-add may change."""
     peak: float = CHECK.low_peak
@@ -97,22 +99,29 @@ def mismatch(
     bits = f"u{expected.itemsize}"
     if np.array_equal(actual.view(bits), expected.view(bits)):
         return None
-    if expected.dtype.kind in "iub":
-        wrong = actual != expected
-    elif ((actual == expected) | (np.isnan(actual) & np.isnan(expected))).all():
-        return None
-    else:
-        wrong = beyond_tolerance(actual.astype(np.float64), expected.astype(np.float64), precision)
-    if slack is not None:
-        with np.errstate(invalid="ignore"):
-            wrong &= ~(abs(actual.astype(np.float64) - expected.astype(np.float64)) <= slack)
-    if not wrong.any():
+    if not (wrong := wrong_elements(actual, expected, precision, slack)).any():
         return None
     first = np.unravel_index(np.argmax(wrong), wrong.shape)
     return (
         f"wrong output: {wrong.sum()} of the {wrong.size} elements of {name} differ; "
         f"{name}{[int(i) for i in first]} is {actual[first]}, not {expected[first]}"
     )
+
+
+def wrong_elements(
+    actual: Array, expected: Array, precision: Precision, slack: Array | None
+) -> Array:
+    wrong: Array = actual != expected
+    if expected.dtype.kind not in "iub" and (wrong := wrong & ~_both_nan(actual, expected)).any():
+        wrong = beyond_tolerance(actual.astype(np.float64), expected.astype(np.float64), precision)
+    if slack is not None and wrong.any():
+        with np.errstate(invalid="ignore"):
+            wrong &= ~(abs(actual.astype(np.float64) - expected.astype(np.float64)) <= slack)
+    return wrong
+
+
+def _both_nan(a: Array, b: Array) -> Array:
+    return np.asarray(np.isnan(a) & np.isnan(b))
 
 
 def margin_of(expected: Array, precision: Precision, slack: Array | None) -> Array:
@@ -173,7 +182,7 @@ def beyond_tolerance(actual: Array, expected: Array, precision: Precision) -> Ar
         close = np.isfinite(expected) & (
             abs(actual - expected) <= _allowed_error(expected, precision)
         )
-    beyond: Array = ~(close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+    beyond: Array = ~(close | (actual == expected) | _both_nan(actual, expected))
     return beyond
 
 

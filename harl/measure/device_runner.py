@@ -1,5 +1,6 @@
 """Checking and timing kernels on one device, through a worker that any of them may kill."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -20,7 +21,7 @@ from harl.build.workers import (
 from harl.core.trial import Failure
 from harl.measure import timing
 from harl.measure.answers import Answers
-from harl.measure.settings import TIMEOUTS, TIMING
+from harl.measure.settings import CHECK, TIMEOUTS, TIMING
 from harl.measure.timing_worker import Kernel, Setup, TimingWorker
 
 
@@ -121,6 +122,12 @@ class DeviceRunner:
     def write_answers(self, reference: Kernel, answers: Answers, timeout_s: float) -> float:
         timeout_s += self._handling_s
         return self._call(timeout_s, TimingWorker.write_answers, reference, answers)
+
+    def cross_check(self, module_json: str, answers: Answers) -> str | None:
+        """None also where the evaluator is too slow for this program, or runs out of memory."""
+        with contextlib.suppress(WorkerError):
+            return self._call(CHECK.evaluating_s, TimingWorker.cross_check, module_json, answers)
+        return None
 
     def close(self) -> None:
         """Free the data, until the next measurement."""

@@ -47,7 +47,7 @@ class Reference:
         *,
         thorough: bool,
     ) -> None:
-        self.device, self.mod, self._pool = device, mod, pool
+        self.device, self.mod, self._pool, self._thorough = device, mod, pool, thorough
         on_gpu, tf32 = device.gpu is not None, allows_tf32(device.config)
         traits = Traits(mod, thorough=thorough, alike=not (on_gpu or device.rpc))
         self._arguments, self._calls = calls_of(mod, arguments, traits)
@@ -90,7 +90,10 @@ class Reference:
         setup = Setup(self._arguments, self._here.threads, self._precision, calls=self._calls)
         try:
             with contextlib.closing(DeviceRunner(server, setup)) as runner:
-                return runner.write_answers(kernel, self._answers, timeout_s)
+                seconds = runner.write_answers(kernel, self._answers, timeout_s)
+                if self._thorough:
+                    self._cross_check(runner)
+                return seconds
         except WorkerError as error:
             server.require_room()
             if self._answers:  # It can't take some other made-up data, and is checked without.
@@ -104,6 +107,14 @@ class Reference:
                 f"The unscheduled program fails on its data: {str(error).rstrip('.')}.{held} If it "
                 "needs particular values, give them as inputs=."
             ) from None
+
+    def _cross_check(self, runner: DeviceRunner) -> None:
+        if fault := runner.cross_check(str(tvm.ir.save_json(self.mod)), self._answers):
+            raise UntunableError(
+                "TVM's build of the unscheduled program differs from HARL's evaluation of it in "
+                f"NumPy, so no kernel can be checked ({fault.removeprefix('wrong output: ')}). One "
+                "of the two misreads this program: spell that output another way."
+            )
 
     @cached_property
     def _built(self) -> Built:

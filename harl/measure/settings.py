@@ -66,6 +66,8 @@ class CheckSettings:
     probed_depth: int = 4  # through so many stages before it,
     probed_reads: int = 16  # to so many elements of the inputs.
     choosing_s: float = 3.0  # When the reference has run for this long, the probes are enough.
+    evaluating_s: float = 1.0  # The most for the evaluator's check of the reference.
+    flipped_share: float = 1 / 8  # Of an inexact program's outputs, in which the two may differ.
     kept_bytes: int = 2**26  # A larger probe is made again for each run.
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from tvm.runtime import Module, Tensor
+from tvm_ffi.serialization import from_json_graph_str
 
 from harl.build.workers import WorkerError
 from harl.core.dtypes import Array
@@ -124,6 +125,18 @@ class TimingWorker:
         ):
             answers.write(place, probe, outputs, slack(probe, outputs), runs_s[0])
         return runs_s[0]
+
+    def cross_check(self, module_json: str, answers: Answers) -> str | None:
+        """How the answers for the small integers differ from the evaluator's, if they do."""
+        from harl.measure.cross_check import disagreement  # Other workers are spared the import.
+
+        setup = self._setup
+        outputs, slack = answers.read(setup.arguments)
+        if (probe := next((each for each in outputs if each.kind is Kind.PLAIN), None)) is None:
+            return None
+        mod, starts = from_json_graph_str(module_json), self._inputs.of(probe)
+        own = outputs[probe], slack[probe]
+        return disagreement(mod, setup.calls[0], starts, own, setup.precision)
 
     def load(self, kernel: Kernel, keep: Sequence[Kernel]) -> None:
         """Have a kernel ready to run, and forget all others but those to `keep`."""

@@ -67,6 +67,7 @@ class Traits:
             product=max(map(_length, products), default=0),
             feedback=max((_length(each, steps=False) for each in self._scans), default=0),
             sums=self._sums,
+            inexact=self._is_inexact or outgrows or bool(self._scans or products),
             rounds=bool(self._scans)
             or (outgrows and self._sums)
             or (inexact and (self._sums or len(self._blocks) > 1)),

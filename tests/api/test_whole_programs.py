@@ -9,6 +9,7 @@ from tvm.script import tirx as T
 
 import harl
 from harl.core.dtypes import numpy_dtype
+from harl.measure.settings import CHECK
 from harl.tir.operator import operator_of
 from tests.helpers import sabotage
 
@@ -161,6 +162,18 @@ def test_a_scan_with_a_product_in_its_step_is_checked_where_roundings_do_not_gro
     for t in range(1, 60):
         wanted[t] = np.tanh(wanted[t - 1] @ inputs[1] + wanted[t])
     assert_gives(result.build(), inputs, [wanted])
+
+
+def test_a_program_that_tvm_builds_into_another_is_refused(monkeypatch, override):
+    def shifted(last):
+        x = te.placeholder((8, 40), name="x")
+        return [x, te.compute((8, 40), lambda i, j: x[i, te.min(j + 1, last)] * 2, name="out")]
+
+    miscompiled = operator_of(shifted(38)).mod["main"]
+    monkeypatch.setattr("harl.measure.reference.sealed_function", lambda _: miscompiled)
+    override(CHECK, evaluating_s=60)
+    with pytest.raises(harl.HarlError, match=r"evaluation of it in NumPy.* out\[\d, 3[89]\]"):
+        tuned(shifted(39))
 
 
 @T.prim_func(s_tir=True)
