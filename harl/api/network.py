@@ -47,7 +47,7 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
     device = _device(request, server, progress)
     with collector_paused():
         model = model_of(request.workload, request.inputs, request.dynamic_shapes, request.ranges)
-    program, verifier = _lowered(model, request, device, progress)
+        program, verifier = _lowered(model, request, device, progress)
     device = device.for_network(program.weight_bytes)
     signature = Signature(model.inputs, device.config, model.outputs, model.parameters)
 

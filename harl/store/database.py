@@ -116,7 +116,7 @@ def export(log: Log, target: TargetConfig, goal: Goal) -> None:
         rows = rows or [s.record for s in log.entries.of(StockEntry) if s.workload == entry.id]
         records += [[len(workloads), row] for row in rows]
         text = stock_files.encoded(entry.module)
-        workloads.append([str(tvm_ffi.structural_hash(load_module(entry.module)) % 2**64), text])
+        workloads.append([str(tvm_ffi.structural_hash(module_in(log, entry)) % 2**64), text])
     for name, lines in ((WORKLOADS, workloads), (RECORDS, records)):
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
         with replacing(log.folder / name) as draft:
