@@ -127,6 +127,13 @@ def test_a_recurrent_layer_takes_any_length_and_its_trials_pass_their_check(tune
         tune(model.half(), torch.randn(5, 2, 4).half(), dynamic_shapes=shapes)
 
 
+def test_cumulative_sums_take_any_length(tune):
+    model = Function(lambda x: (x.cumsum(1), (x > 0).int().cumsum(1), x.cummax(0)[0]))
+    net = tune(model, torch.randn(3, 5), dynamic_shapes=(({1: Dim("n", max=90)},),))
+    for length in (1, 2, 37, 90):
+        assert_same(net(x := torch.randn(3, length)), model, [x])
+
+
 def test_a_model_that_is_another_at_the_end_of_its_range_is_refused(tune):
     model = Function(lambda x: x + 1 if x.shape[0] > 1 else x - 1)
     with pytest.raises(harl.HarlError, match="differs from the original on the example at n=1"):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import harl
 from benchmarks.operators.cases import network_of
+from harl.graph.importers.pytorch.recurrent import as_one_operator
 from tests.graph.support import assert_as_eager
 from tests.models import Function
 
@@ -193,6 +194,15 @@ def test_recurrent_layers(make):
 
 def test_tiny_kernels_pass_bfloat16_to_one_another():
     assert_as_eager(lambda x: torch.cat([y := x * x, y * 2, x]), [tensor([1.5, 2]).bfloat16()])
+
+
+def test_a_recurrent_layer_on_real_tensors_still_trains_during_an_export():
+    layer, x = nn.GRU(3, 6), randn(5, 4, 3)
+    with as_one_operator(), torch.enable_grad():
+        (during,) = torch.autograd.grad(layer(x)[0].sum(), layer.weight_hh_l0)
+    with torch.enable_grad():
+        (after,) = torch.autograd.grad(layer(x)[0].sum(), layer.weight_hh_l0)
+    assert torch.equal(during, after)
 
 
 def test_a_recurrent_layer_of_16_bit_floats_is_unrolled():

@@ -9,28 +9,30 @@ from harl.graph.ops.primitives import Contract, Map, Reduce, Shape
 from harl.graph.ops.tensor import Tensor, node
 
 _WIDE = "float32", "float64"
+_MOST_STEPS = 8
+"""From a product to its sum."""
 
 
 def summed_first(graph: Graph) -> Graph:
     def rule(t: Tensor, alone: Alone) -> Tensor:
         if not isinstance(t.op, Reduce) or t.op.function != "add":
             return t
-        found = _total(t.operands[0], t.op.axes, t.shape, alone)
+        found = _total(t.operands[0], t.op.axes, t.shape, alone, _MOST_STEPS)
         return t if found is None else found
 
     return rewrite(graph, rule)
 
 
-def _total(x: Tensor, axes: Shape, shape: Shape, alone: Alone) -> Tensor | None:
+def _total(x: Tensor, axes: Shape, shape: Shape, alone: Alone, steps: int) -> Tensor | None:
     """None unless `x` is a product, perhaps scaled and shifted, that nothing else needs."""
-    if x.dtype not in _WIDE or not alone(x):
+    if x.dtype not in _WIDE or not alone(x) or not steps:
         return None
     if isinstance(x.op, Contract):
         return None if x.op.windowed or x.op.panel else _of_product(x, x.op, axes, shape)
     if x.op not in (Map("cast"), Map("add"), Map("multiply"), Map("divide")):
         return None
     inner, other = x.operands[0], x.operands[-1]
-    if inner.shape != x.shape or (total := _total(inner, axes, shape, alone)) is None:
+    if inner.shape != x.shape or (total := _total(inner, axes, shape, alone, steps - 1)) is None:
         return None
     if x.op == Map("cast"):
         return total.astype(x.dtype)

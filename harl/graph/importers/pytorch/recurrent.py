@@ -70,12 +70,14 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, _Batch
     return x.flatten(0, 1), _BatchSizes(lengths, len(x))
 
 
-def _layer(kind: str, stock: Any, data: Tensor, sizes: Any, *rest: Any) -> Any:
+def _layer(kind: str, stock: Any, data: Any, sizes: Any, *rest: Any) -> Any:
     is_packed = isinstance(sizes, _BatchSizes)
     hx, params, has_biases, layers, dropout, trains, both_ways, *batch_first = (
         rest if is_packed else (sizes, *rest)
     )
-    if not is_packed and (not isinstance(has_biases, bool) or (trains and dropout)):
+    # A real tensor, or a real packed sequence, may be another thread's.
+    is_traced = type(data) is not Tensor and isinstance(has_biases, bool)
+    if not is_packed and (not is_traced or (trains and dropout)):
         return stock(data, sizes, *rest)
     state, options = list(hx) if kind == "lstm" else [hx], (kind, has_biases, layers, both_ways)
     if is_packed:
