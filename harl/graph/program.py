@@ -184,10 +184,13 @@ def _recipe(kernel: Kernel, hardware: Hardware, tuned: Ranges) -> Recipe:
         return Recipe(foreign.name, foreign, lambda: foreign.func, t.operands, results)
     in_order = isinstance(t.op, Scan | Scatter | Argsort)
     extents = Extents(kernel, tuned, "int64" if in_order else None)
-    is_generated = hardware.gpu is None and isinstance(t.op, Scan)
-    writer = serial.serial if in_order and not is_generated else fused
-    write = partial(writer, kernel, extents, on_gpu=hardware.gpu is not None)
-    write = partial(scan_of, kernel, extents) if isinstance(t.op, Recurrence) else write
+    on_gpu = hardware.gpu is not None
+    if isinstance(t.op, Recurrence):
+        write = partial(scan_of, kernel, extents)
+    elif isinstance(t.op, Scatter | Argsort) or (isinstance(t.op, Scan) and on_gpu):
+        write = partial(serial.serial, kernel, extents, on_gpu=on_gpu)
+    else:
+        write = partial(fused, kernel, extents, on_gpu=on_gpu)
     results = [t, *serial.scratch_of(t), *extents.carriers]
     recipe = Recipe(_name(kernel), kernel.key(), write, kernel.parameters, results)
     multiplies = any(isinstance(each.op, Contract | Recurrence) for each in kernel.members)

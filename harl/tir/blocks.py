@@ -88,10 +88,14 @@ class Block:
     @cached_property
     def steps(self) -> int:
         """Its iterations, times those of the loops inside it, as of a scan."""
+        totals: dict[int, int] = {}
 
         def most(node: Node) -> int:
             loops = find(node, tirx.For)
-            return max((self.count(each.extent) * most(each.body) for each in loops), default=1)
+            for each in loops:
+                if identity(each) not in totals:
+                    totals[identity(each)] = self.count(each.extent) * most(each.body)
+            return max((totals[identity(each)] for each in loops), default=1)
 
         return self.iterations * most(self.node.body)
 
