@@ -74,7 +74,7 @@ class Run:
             saved = relearned(log.entries, kind)
         if saved is not None:
             with warning_of_failure(self._say_unwritten):
-                models.save(log.folder, saved, kind)
+                models.save(log.folder / models.FILE_NAME, saved, kind)
 
     def _export(self) -> None:
         with warning_of_failure(self._say_unwritten):

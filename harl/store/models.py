@@ -28,9 +28,9 @@ _DAMAGE = (
 )
 
 
-def save(folder: Path, saved: Saved, device: str) -> None:
+def save(path: Path, saved: Saved, device: str) -> None:
     arrays = {f"{_AGENT}{name}": value for name, value in saved.agent.items()}
-    with replacing(folder / FILE_NAME) as draft, draft.open("wb") as file:
+    with replacing(path) as draft, draft.open("wb") as file:
         trees = np.frombuffer(saved.trees, np.uint8)
         np.savez(file, version=VERSION, device=device, trees=trees, **arrays)  # type: ignore[arg-type]
 

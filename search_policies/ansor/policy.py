@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import tvm
 from tvm import auto_scheduler
-from tvm.auto_scheduler import _ffi_api
+from tvm.auto_scheduler import _ffi_api, task_scheduler
 from tvm.auto_scheduler.loop_state import StateObject
 from tvm.auto_scheduler.measure import MeasureInput, MeasureResult, ProgramMeasurer
 from tvm.auto_scheduler.search_policy import SearchPolicy
 from tvm.runtime import Object
 
 from harl.core.errors import HarlError
+from harl.core.files import typed_path
 from harl.core.json_lines import Json
 from harl.core.trial import recorded_latency_s
 from harl.search_policies.ansor import preload
 from harl.search_policies.ansor.logs import Record, read_log, same_device
 from harl.search_policies.ansor.measuring import measure
+from harl.search_policies.ansor.model_file import ModelFile
 from harl.search_policies.ansor.sketch import Options, StateSketch, program_key
 from harl.search_policies.ansor.steps import state_of
 from harl.search_policies.ansor.targets import hardware_of
@@ -49,6 +54,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         init_search_callbacks: `PreloadMeasuredStates` resumes from its log, as `load_log_file`
             does. `PreloadCustomSketchRule` adds sketches to choose from.
         load_log_file: A log whose records for this task train the model and aren't tried again.
+        model_file: HARL's model starts from it, if it exists, and is saved there after each round.
     """
 
     def __init__(
@@ -61,6 +67,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         init_search_callbacks: Sequence[Object] | None = None,
         *,
         load_log_file: LogFile | None = None,
+        model_file: LogFile | None = None,
     ) -> None:
         if not isinstance(task, auto_scheduler.SearchTask):
             raise HarlError(
@@ -83,11 +90,15 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
             task, params=params, seed=1, verbose=0, init_search_callbacks=callbacks or None
         )
         self._task, self._verbose = task, verbose
-        self._learners = Learners(abs(seed) if seed else None)
+        self._seed = abs(seed) if seed else None
+        self._learners = Learners(self._seed)
+        self._model_file: ModelFile | None = None
+        self._logs: set[Path] = set()
         self._search: Search[StateObject] | None = None
         self._records: list[Record] = []
         self._measured, self._best_s, self._best_state = 0, math.inf, None
-        for file in dict.fromkeys(files):
+        _use_model([self], model_file)
+        for file in files:
             _preload([self], file)
 
     @classmethod
@@ -100,13 +111,14 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         seed: int | None = None,
         verbose: int = 1,
         init_search_callbacks: Sequence[Object] | None = None,
+        model_file: LogFile | None = None,
     ) -> list[HarlPolicy]:
         """A `TaskScheduler`'s list of policies, which share one cost model and one agent."""
         policies = [cls(task, None, params, seed, verbose, init_search_callbacks) for task in tasks]
         for policy in policies:
             policy._learners = policies[0]._learners
-        if load_log_file is not None:
-            _preload(policies, load_log_file)
+        _use_model(policies, model_file)
+        _preload(policies, load_log_file)
         return policies
 
     def set_verbose(self, verbose: int) -> None:
@@ -132,6 +144,8 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
                 if latency_s is not None and latency_s < self._best_s:
                     self._best_s, self._best_state = latency_s, proposal.candidate
             self._say(f"{self._measured} trials, {self._standing()}")
+        if self._model_file:
+            self._model_file.write(self._learners)
         return inputs, results
 
     def _tune(self, options: auto_scheduler.TuningOptions) -> list[Object]:
@@ -219,9 +233,26 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
             print(f"HarlPolicy: {text}", flush=True)
 
 
-def _preload(policies: Sequence[HarlPolicy], log_file: LogFile) -> None:
+def _use_model(policies: Sequence[HarlPolicy], name: LogFile | None) -> None:
+    """Those that have started, or have a file already, keep their model."""
+    policies = [each for each in policies if each._search is None and each._model_file is None]
+    if name is not None and policies:
+        file = ModelFile(name, policies[0]._task)
+        learners = Learners(policies[0]._seed, file.saved)
+        for policy in policies:
+            policy._model_file, policy._learners = file, learners
+
+
+def _preload(policies: Sequence[HarlPolicy], log_file: LogFile | None) -> None:
+    """A policy reads a log once, however often it is named."""
+    if log_file is None:
+        return
+    path = typed_path(log_file).resolve()
+    if not (policies := [each for each in policies if path not in each._logs]):
+        return
     records, used = read_log(log_file), set()
     for policy in policies:
+        policy._logs.add(path)
         for index, record in enumerate(records):
             task = policy._task
             if record.workload_key == task.workload_key and same_device(record.target, task.target):
@@ -245,7 +276,18 @@ def _install() -> None:
     def auto_schedule(policy: SearchPolicy, options: auto_scheduler.TuningOptions) -> object:
         return policy._tune(options) if isinstance(policy, HarlPolicy) else stock(policy, options)
 
+    @functools.wraps(make := task_scheduler.make_search_policies)
+    def make_search_policies(*arguments: object, **named: object) -> list[SearchPolicy]:
+        """A `TaskScheduler` gives its files only to the policies that it makes itself."""
+        given = inspect.signature(make).bind(*arguments, **named).arguments
+        policies: list[SearchPolicy] = make(*arguments, **named)
+        ours = [each for each in policies if isinstance(each, HarlPolicy)]
+        _use_model(ours, given.get("load_model_file") or None)
+        _preload(ours, given.get("load_log_file") or None)
+        return policies
+
     _ffi_api.AutoSchedule = auto_schedule
+    task_scheduler.make_search_policies = make_search_policies
     preload.note_file_names()
 
 

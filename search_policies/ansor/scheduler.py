@@ -1,14 +1,15 @@
 """`HarlAnsorScheduler`: the subgraph bandit in the place of Ansor's task scheduler."""
 
+import itertools
 import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from tvm import auto_scheduler
+from tvm.auto_scheduler import task_scheduler
 from tvm.auto_scheduler.measure import ProgramMeasurer
 from tvm.auto_scheduler.search_policy import SearchPolicy
-from tvm.auto_scheduler.task_scheduler import make_search_policies
 from tvm.runtime import Object
 
 from harl.core.errors import HarlError
@@ -25,8 +26,13 @@ STEP = 1e-3
 class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
     """The subgraph bandit, in the place of `auto_scheduler.TaskScheduler`.
 
-    Its callbacks, `best_costs` and `cur_score` are those of the stock one. `load_log_file` resumes
-    both the bandit and the policies.
+    Its arguments, its callbacks, `best_costs` and `cur_score` are those of the stock one.
+
+    Args:
+        strategy: The bandit takes the place of `"gradient"`. `"round-robin"` is as in stock.
+        load_model_file: The `model_file` of each `HarlPolicy`.
+        load_log_file: It resumes both the bandit and the policies.
+        alpha, beta, gamma, backward_window_size: Accepted and unused: they shape stock's gradient.
     """
 
     def __init__(
@@ -34,8 +40,13 @@ class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
         tasks: Sequence[auto_scheduler.SearchTask],
         task_weights: Sequence[float] | None = None,
         objective_func: Callable[[Sequence[float]], float] | None = None,
-        *,
+        strategy: str = "gradient",
+        load_model_file: LogFile | None = None,
         load_log_file: LogFile | None = None,
+        alpha: float = 0.2,
+        beta: float = 2,
+        gamma: float = 0.5,
+        backward_window_size: int = 3,
         callbacks: Sequence[Object] | None = None,
     ) -> None:
         weights = None if task_weights is None else [float(weight) for weight in task_weights]
@@ -44,8 +55,11 @@ class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
                 f"HarlAnsorScheduler got {len(tasks)} task(s) and {len(weights or [])} weight(s). "
                 "It needs at least one task, and a weight for each or for none."
             )
-        log = None if load_log_file is None else os.fspath(load_log_file)
-        super().__init__(tasks, weights, objective_func, load_log_file=log, callbacks=callbacks)
+        if strategy not in ("gradient", "round-robin"):
+            raise HarlError(f"strategy must be 'gradient' or 'round-robin', not {strategy!r}.")
+        files = [each and os.fspath(each) for each in (load_model_file, load_log_file)]
+        gradient = alpha, beta, gamma, backward_window_size
+        super().__init__(tasks, weights, objective_func, strategy, *files, *gradient, callbacks)
         kinds = [
             tuple(len(op.reduce_axis) for op in task.compute_dag.ops if hasattr(op, "reduce_axis"))
             for task in tasks
@@ -72,15 +86,15 @@ class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
         size = min(options.num_measures_per_round, share, BATCH)
         if search_policy == "default":
             search_policy = HarlPolicy.for_tasks(
-                self.tasks, self.load_log_file, params=search_policy_params, verbose=options.verbose
+                self.tasks, params=search_policy_params, verbose=options.verbose
             )
-        self.search_policies = make_search_policies(
+        self.search_policies = task_scheduler.make_search_policies(
             search_policy,
             search_policy_params,
             self.tasks,
             size,
             options.verbose,
-            None,
+            self.load_model_file,
             self.load_log_file,
             adaptive_training,
         )
@@ -88,14 +102,20 @@ class HarlAnsorScheduler(auto_scheduler.TaskScheduler):
             self._resume(self.load_log_file)
         self.best_score = self.cur_score
         while (left := options.num_measure_trials - self.ct) > 0 and not self._converged():
-            alive = [index not in self.dead_tasks for index in range(len(self.tasks))]
-            if (index := self._bandit.choose(self._weights(), alive)) is None:
+            if (index := self._next_task()) is None:
                 break
             self.num_measures_per_round = min(size, left)
             self._tune_task(index)
             self._observe(index)
             if self.cur_score < self.best_score:
                 self.best_score, self.best_ct = self.cur_score, self.ct
+
+    def _next_task(self) -> int | None:
+        alive = [index not in self.dead_tasks for index in range(len(self.tasks))]
+        if self.strategy == "round-robin":
+            indices = itertools.compress(itertools.count(), alive)
+            return min(indices, key=self.task_cts.__getitem__, default=None)
+        return self._bandit.choose(self._weights(), alive)
 
     def _converged(self) -> bool:
         return all(self.task_cts) and bool(self.ct - self.best_ct >= self.early_stopping_all)

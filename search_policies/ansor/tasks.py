@@ -1,6 +1,7 @@
 """Named workloads and networks as Ansor's tasks."""
 
 import json
+import logging
 
 import tvm
 from tvm import auto_scheduler
@@ -8,6 +9,17 @@ from tvm import auto_scheduler
 from harl.core.errors import HarlError
 from harl.workloads import names
 from harl.workloads.networks import NETWORKS
+
+_KEYS: set[str] = set()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """TVM takes a key with no arguments for an old format. Other keys would orphan stored logs."""
+    text = record.getMessage()
+    return "old format workload key" not in text or not any(key in text for key in _KEYS)
+
+
+logging.getLogger("auto_scheduler").addFilter(_is_news)
 
 
 def ansor_tasks(
@@ -27,7 +39,7 @@ def ansor_tasks(
         if named.ranges:
             raise HarlError(f"Ansor takes no range, as in {named}. Tune it with harl.tune.")
         # Registered as tensors, so that Ansor's workers need not import this package.
-        key = json.dumps([str(named)])
+        _KEYS.add(key := json.dumps([str(named)]))
         auto_scheduler.workload_registry.register_workload_tensors(key, named.tensors())
         tasks.append(
             auto_scheduler.SearchTask(
