@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from harl import hooks
 from harl.core import __version__ as __version__
 from harl.core import forks, installed_tvm
 from harl.core.errors import HarlError as HarlError
@@ -44,6 +45,8 @@ _NAMES = {
     "tune": (Host.META_SCHEDULE, "harl.api.tuning"),
     "tune_network": (Host.META_SCHEDULE, "harl.api.tuning"),
 }
+
+hooks.install()
 
 
 def __getattr__(name: str) -> object:

@@ -35,7 +35,14 @@ def install(server, monkeypatch, override):
         stock(self, owner, make)
         getattr(owner, "workers", []).append(self)
 
-    for module in ("api.tuning", "cli", "cli.doctor", "build.builder", "measure.runner"):
+    for module in (
+        "api.tuning",
+        "cli",
+        "cli.doctor",
+        "build.builder",
+        "measure.runner",
+        "measure.host_check",
+    ):
         monkeypatch.setattr(f"harl.{module}.ForkServer", functools.partial(_Borrowed, server))
     monkeypatch.setattr(Worker, "__init__", noted)
     monkeypatch.setattr(BuildPool, "_build", _built_once)

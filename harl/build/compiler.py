@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,6 +75,20 @@ def link(objects: Sequence[Path], library: Path, linker: str | None = None) -> N
         cc.create_shared(str(library), [str(path) for path in objects])
         return
     run_compiler(linker, "-nostdlib", "-o", library, *objects, "-lm", "-lgcc")
+
+
+def library_from(artifact: Path, library: Path, linker: str | None = None) -> None:
+    """Make a library of what a MetaSchedule builder has written."""
+    if artifact.suffix == ".so":
+        shutil.copy(artifact, library)
+    elif artifact.suffix == ".tar":
+        with tempfile.TemporaryDirectory() as folder:
+            tar.untar(str(artifact), folder)
+            link(
+                sorted(each for each in Path(folder).rglob("*") if each.is_file()), library, linker
+            )
+    else:
+        link([artifact], library, linker)
 
 
 def run_compiler(linker: str | None, *arguments: str | Path) -> None:

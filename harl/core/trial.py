@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import SupportsFloat
 
+from harl.core import PLAN_KEY
 from harl.core.json_lines import Json
 
 STOCK_FAILURE_S = 1e9
@@ -89,6 +90,26 @@ def generated_text(trace: TraceJson) -> str | None:
         case [[_, ["Annotate", [_, str(text)], [key], _]], _] if key == GENERATED_KEY:
             return text[1:-1]
     return None
+
+
+def generated_trace(text: str) -> TraceJson:
+    """The trace that has this `generated_text`."""
+    root = ["GetSBlock", [], ["root", "main"], ["b0"]]
+    return [[root, ["Annotate", ["b0", f'"{text}"'], [GENERATED_KEY], []]], []]
+
+
+def carried_text(trace: TraceJson) -> str | None:
+    """The plan that a stock trace carries."""
+    for step in trace[0]:
+        match step:
+            case ["Annotate", [_, str(text)], [key], _] if key == PLAN_KEY:
+                return text[1:-1]
+    return None
+
+
+def without_carrier(trace: TraceJson) -> TraceJson:
+    """The trace of the kernel that was timed: that of its plan, if it carries one."""
+    return trace if (text := carried_text(trace)) is None else generated_trace(text)
 
 
 def is_outdated(trace: TraceJson) -> bool:

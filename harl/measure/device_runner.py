@@ -99,6 +99,11 @@ class DeviceRunner:
         return Timing(latency_s, tuple(ours), tuple(theirs), margin, self._noise.too_high)
 
     @_restarted
+    def check(self, kernel: Kernel) -> float:
+        """The seconds of one run of a kernel that is right."""
+        return self._checked(TimingWorker.check, kernel, [], self._timeout_s(math.inf))
+
+    @_restarted
     def unchecked(self, kernel: Kernel, incumbent: Kernel) -> float:
         """The latency of a kernel that only writes to outputs, on the incumbent's scale."""
         timeout_s = self._timeout_s(incumbent.latency_s)

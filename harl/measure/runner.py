@@ -1,16 +1,13 @@
 """`HarlRunner`: HARL's timing behind MetaSchedule's runner interface."""
 
-import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
-from tvm.support import tar
 
-from harl.build.compiler import link
+from harl.build.compiler import library_from
 from harl.build.workers import ForkServer, WorkerError
 from harl.core.errors import brief
 from harl.core.goal import Goal
@@ -31,8 +28,8 @@ class HarlRunner(PyRunner):
 
     A slow kernel is dropped after one run, a contender is timed in turn with the best so far, and
     after a batch that brings a new best its fastest are timed again. A crash or a hang fails one
-    trial, with its reason. A runner never sees the unscheduled program, so no output is checked:
-    `harl.tune` does that. It sets `TVM_NUM_THREADS` to the usable cores, unless that is set.
+    trial, with its reason. A runner never sees the unscheduled program, so it checks no output:
+    `HarlSearch` does that. It sets `TVM_NUM_THREADS` to the usable cores, unless that is set.
     """
 
     def __init__(self) -> None:
@@ -85,7 +82,7 @@ class _Task:
 
     def _measure(self, artifact: Path, key: str) -> float | str:
         try:
-            _adopt(artifact, Path(key))
+            library_from(artifact, Path(key))  # The artifact is deleted after its batch.
         except (OSError, RuntimeError, WorkerError) as error:
             return f"load: {brief(error)}"
         while True:
@@ -121,15 +118,3 @@ def _signature(given: RunnerInput) -> _Signature:
     kind = "cpu" if str(given.device_type) in ("llvm", "c") else str(given.device_type)
     shapes = [(tuple(map(int, info.shape)), str(info.dtype)) for info in given.args_info]
     return kind, tuple(Argument("", shape, dtype, Role.UNKNOWN) for shape, dtype in shapes)
-
-
-def _adopt(artifact: Path, library: Path) -> None:
-    """Make a library of our own: the artifact is deleted after its batch, and the best stays."""
-    if artifact.suffix == ".so":
-        shutil.copy(artifact, library)
-    elif artifact.suffix == ".tar":
-        with tempfile.TemporaryDirectory() as folder:
-            tar.untar(str(artifact), folder)
-            link(sorted(path for path in Path(folder).rglob("*") if path.is_file()), library)
-    else:
-        link([artifact], library)

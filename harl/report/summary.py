@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from harl.core import units
 from harl.core.goal import OBJECTIVES
-from harl.core.trial import Trial
+from harl.core.trial import Trial, carried_text
 from harl.report.settings import REPORT
 from harl.report.tables import aligned, profile_table
 from harl.sizes.ranges import text_of
@@ -60,7 +60,9 @@ def summary(result: Result) -> str:
     lines.append("Stock TVM reads the folder too: ms.database.JSONDatabase(work_dir=...).")
     if (share := result._stock_share) is not None:
         found = f"Its best there has {share:.0%} of the speed" if share else "It finds no record"
-        lines.append(f"  {found}: it can't replay the winner, which HARL wrote itself.")
+        is_carried = any(carried_text(record[0]) for record in result._records[:1])
+        cause = "needs `import harl` for" if is_carried else "can't replay"
+        lines.append(f"  {found}: it {cause} the winner, which HARL wrote itself.")
     return "\n".join(lines)
 
 

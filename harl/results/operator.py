@@ -130,7 +130,7 @@ class Result:
             _request=replace(request, inputs=None),
             _operator=operator,
             _variants=variants,
-            _records=[] if operator.ranges else ranked_records(history),
+            _records=[] if operator.ranges else ranked_records(history, operator.workload),
             _stopped=stopped,
             _origin=history.origin(incumbent.id) if incumbent else "",
             _stock_share=history.stock_share,
@@ -177,7 +177,7 @@ class Result:
 
     @cached_property
     def database(self) -> ms.Database:
-        """This task's records that stock TVM can replay, with the best first."""
+        """This task's records, with the best first. A stock schedule carries a winning plan."""
         database = _Database(self._operator)
         workload = database.commit_workload(self._operator.workload)
         for record in self._records:

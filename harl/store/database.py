@@ -1,10 +1,13 @@
 """MetaSchedule's two JSON files: stock records come in from them, and the log goes out to them."""
 
+import contextlib
 import json
 import warnings
 from collections import defaultdict
 
+import tvm
 import tvm_ffi
+from tvm import s_tir
 
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
@@ -12,7 +15,9 @@ from harl.core.files import replacing
 from harl.core.goal import Goal
 from harl.core.json_lines import Json, lines_text
 from harl.core.settings import INPUT
-from harl.core.trial import generated_text
+from harl.core.trial import TraceJson, generated_text, without_carrier
+from harl.search_policies.sketches.cpu.plans.carried import Fallback, carry
+from harl.search_policies.sketches.cpu.plans.stored import plan_of
 from harl.store import stock_files
 from harl.store.entries import (
     ScheduleEntry,
@@ -27,6 +32,7 @@ from harl.store.log import FILE_NAME, Log
 from harl.store.stock_files import RECORDS, WORKLOADS
 from harl.store.tasks import digest, load_module, module_in, workload_id
 from harl.targets.text import TargetConfig
+from harl.tir.traces import TraceError, to_json
 
 
 @collector_paused()
@@ -82,8 +88,12 @@ def _import_records(log: Log, exported: list[WorkloadEntry], listed: list[str | 
             continue
         trace, _, target, its_arguments = record = found[1]
         workload, ours = by_line.get(found[0]), by_log.get(found[0])
-        wholes = ([each, trace, target] for each in (workload, ours))
-        if any(each in known[str(trace[1])] or digest(each) in imported for each in wholes):
+        timed = without_carrier(trace)
+        if any(
+            [each, timed, target] in known[str(timed[1])]
+            or digest([each, trace, target]) in imported
+            for each in (workload, ours)
+        ):
             continue
         moved = workload in by_log.values() and its_arguments not in arguments[workload]
         if (workload is None or moved) and its_arguments in arguments[ours]:
@@ -110,23 +120,24 @@ def export(log: Log, target: TargetConfig, goal: Goal) -> None:
     used = (tasks.get(getattr(entry, "task", "")) for entry in log.entries)
     latest = {task.workload: task for task in used if task}
     for entry in _exported(log):
-        task = latest.get(entry.id)
-        rows = ranked_records(History(log.entries, task, goal)) if task else []
+        task, mod = latest.get(entry.id), module_in(log, entry)
+        rows = ranked_records(History(log.entries, task, goal), mod) if task else []
         # A workload that we haven't tuned for this target stays as stock TVM left it.
         rows = rows or [s.record for s in log.entries.of(StockEntry) if s.workload == entry.id]
         records += [[len(workloads), row] for row in rows]
         text = stock_files.encoded(entry.module)
-        workloads.append([str(tvm_ffi.structural_hash(module_in(log, entry)) % 2**64), text])
+        workloads.append([str(tvm_ffi.structural_hash(mod) % 2**64), text])
     for name, lines in ((WORKLOADS, workloads), (RECORDS, records)):
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
         with replacing(log.folder / name) as draft:
             draft.write_text(text, encoding="utf-8")
 
 
-def ranked_records(history: History) -> list[StockRecord]:
+def ranked_records(history: History, workload: tvm.IRModule) -> list[StockRecord]:
     """A task's records in stock's form. Stock ranks by time, so the incumbent gets the least.
 
-    Generated kernels are left out: stock TVM would take their traces for the plain program's.
+    A winning plan is carried by the best stock schedule. Other generated kernels are left out:
+    stock TVM would take their traces for the plain program's.
     """
     if (best := history.ranking.incumbent) is None:
         return []
@@ -142,8 +153,20 @@ def ranked_records(history: History) -> list[StockRecord]:
         (trace, runs and [max(run, best_s * 1.001) for run in runs], target, arguments)
         for trace, runs, target, arguments in rows.values()
     ]
-    records = [(best.trace, [best_s], task.target, task.arguments), *others]
+    stock = history.stock.get(best.id)
+    first = stock.record[0] if stock else _carried(best.trace, history, workload)
+    records = [(first, [best_s], task.target, task.arguments), *others]
     return [record for record in records if generated_text(record[0]) is None]
+
+
+def _carried(trace: TraceJson, history: History, workload: tvm.IRModule) -> TraceJson:
+    """The trace itself, unless it is a plan's and a stock schedule has passed its check."""
+    if (plan := plan_of(trace)) and (stock := history.best_stock) and stock.latency_s:
+        with contextlib.suppress(TraceError):
+            schedule = s_tir.Schedule(workload, seed=1)
+            carry(schedule, Fallback(stock.trace, stock.latency_s), plan, workload["main"])
+            return to_json(schedule.trace)
+    return trace
 
 
 def _keep_unreadable(log: Log, name: str, lines: list[tuple[int, str]]) -> None:

@@ -17,6 +17,7 @@ from harl.core.trial import (
     generated_text,
     is_outdated,
     recorded_latency_s,
+    without_carrier,
 )
 from harl.store.entries import (
     CachedEntry,
@@ -150,7 +151,7 @@ class History:
 
     def labelled_traces(self) -> Iterator[tuple[TraceJson, float | None]]:
         yield from ((trial.trace, self.label(trial)) for trial in self.conclusive_trials())
-        yield from ((entry.record[0], self.label(entry)) for entry in self.stock.values())
+        yield from ((record_of(entry).trace, self.label(entry)) for entry in self.stock.values())
 
     def alike(self) -> list[History]:
         """The other tasks of its target whose arguments are as large, if they have a kernel."""
@@ -172,7 +173,8 @@ def is_transient(trial: TrialEntry) -> bool:
 
 def record_of(entry: ScheduleEntry | StockEntry) -> Record:
     if isinstance(entry, StockEntry):
-        return Record(entry.id, entry.record[0], recorded_latency_s(entry.record[1]) or math.inf)
+        trace, runs_s, *_ = entry.record
+        return Record(entry.id, without_carrier(trace), recorded_latency_s(runs_s) or math.inf)
     latency_s, quickest_s = entry.latency_s or math.inf, min(entry.samples_s, default=math.inf)
     return Record(entry.id, entry.trace, latency_s, *_costs(entry), entry.margin, quickest_s)
 

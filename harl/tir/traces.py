@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 
 from harl.core.errors import HarlError, brief, raised_by_tvm
 from harl.core.json_lines import Json
-from harl.core.trial import GENERATED_KEY, TraceJson, generated_text
+from harl.core.trial import GENERATED_KEY, TraceJson, generated_text, generated_trace
 from harl.tir.blocks import find
 
 Description = TypeVar("Description", bound=msgspec.Struct)
@@ -57,12 +57,22 @@ def to_json(trace: s_tir.Trace) -> TraceJson:
 
 def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     """The schedule that a stored trace makes, postprocessing included."""
+    replay_into(schedule := s_tir.Schedule(mod, seed=1), trace)
+    return schedule
+
+
+def replay_into(schedule: s_tir.Schedule, trace: TraceJson) -> None:
     if not is_well_formed(trace) or any("pragma_import_" in str(step[2]) for step in trace[0]):
         raise TraceError("Its trace is malformed, or would link code of its own into the kernel.")
-    schedule, _pins = s_tir.Schedule(mod, seed=1), pins(mod)
+    _pins = pins(schedule.mod)
     with reporting_schedule_errors("This TVM can't replay it", TraceError):
         s_tir.Trace.apply_json_to_schedule(trace, schedule)
-    return schedule
+
+
+def root_of(schedule: s_tir.Schedule) -> s_tir.schedule.SBlockRV:
+    """Its outermost block, which has another name than `root` in a function of one `te.extern`."""
+    (func,) = schedule.mod.functions.values()
+    return schedule.get_sblock(func.body.block.name_hint)
 
 
 def program_key(mod: tvm.IRModule) -> str:
@@ -84,12 +94,7 @@ def generated(kernel: tvm.IRModule, stored: msgspec.Struct) -> s_tir.Schedule:
 
 def describing(stored: msgspec.Struct) -> TraceJson:
     """The trace that `generated` would make, without the kernel."""
-    text = f'"{msgspec.json.encode(stored).decode()}"'
-    steps = (
-        ["GetSBlock", [], ["root", "main"], ["b0"]],
-        ["Annotate", ["b0", text], [GENERATED_KEY], []],
-    )
-    return [list(steps), []]
+    return generated_trace(msgspec.json.encode(stored).decode())
 
 
 def description(trace: TraceJson, kind: type[Description]) -> Description | None:

@@ -11,10 +11,12 @@ from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
+from harl.search_policies.sketches.cpu.loops import LABEL
 from harl.search_policies.sketches.cpu.plans.stored import why_not_planned
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
 from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
 from harl.search_policies.sketches.settings import QUICK, RULES
+from harl.targets.hardware import hardware_of
 from harl.tir.attention import ATTENTION_KEY
 from harl.tir.blocks import blocks_of
 from harl.tir.intrinsics import import_intrinsics
@@ -84,6 +86,24 @@ def added_spaces(
     applies = target.kind.name == "llvm" and not is_varying(mod["main"])
     applies &= ATTENTION_KEY not in mod["main"].attrs
     return our_spaces(mod, hardware) if applies else []
+
+
+def fallback_sketches(
+    mod: tvm.IRModule, target: tvm.target.Target, given: Sequence[s_tir.Schedule], first: int
+) -> list[TraceSketch]:
+    """What a host's `given` design spaces lack, to find a stock schedule that can carry a plan.
+
+    A plan takes its arguments as they are laid out, and so must that schedule.
+    """
+    hardware, spaces = hardware_of(target), list(given) if is_layout_free(mod) else []
+    if not any(LABEL in str(each.trace) for each in given):
+        spaces += added_spaces(mod, target, hardware)
+    return sketches_of(stock_contexts(mod, target)[0], spaces, hardware, first) if spaces else []
+
+
+def is_layout_free(mod: tvm.IRModule) -> bool:
+    """Whether TVM's postprocessors may change the layout of some of its arguments."""
+    return bool(mod["main"].attrs.get("layout_free_buffers"))
 
 
 def plain_sketches(

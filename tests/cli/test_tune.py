@@ -79,9 +79,8 @@ def test_ctrl_c_keeps_the_trials_and_reports_the_best_so_far():
     trials = log_entries("my wörk", "trial")
     assert json.loads(output)["latency_s"] in [trial["latency_s"] for trial in trials]
     stock = [trial for trial in trials if trial["latency_s"] and not generated_text(trial["trace"])]
-    assert (
-        len(Path("my wörk/database_tuning_record.json").read_text().splitlines()) == len(stock) > 0
-    )
+    records = Path("my wörk/database_tuning_record.json").read_text().splitlines()
+    assert sum("harl.plan" not in each for each in records) == len(stock) > 0
 
 
 def test_a_terminal_gets_a_live_line(simulated, monkeypatch):

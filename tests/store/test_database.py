@@ -12,7 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 import harl
 from harl.core.goal import Goal
 from harl.core.ranking import Ranking
-from harl.core.trial import generated_text
+from harl.core.trial import generated_text, without_carrier
 from harl.report.summary import summary
 from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.spaces import stock_contexts
@@ -137,7 +137,7 @@ def test_a_log_of_version_1_opens_whole():
     assert exported() == 4
 
 
-def test_a_generated_winner_is_built_and_exported_and_stock_tvm_gets_the_best_trace(monkeypatch):
+def test_a_generated_winner_is_built_and_exported_and_the_best_stock_trace_carries_it(monkeypatch):
     """Only generated kernels may win here, whatever their speed."""
     cost = Ranking.cost
     monkeypatch.setattr(
@@ -147,12 +147,16 @@ def test_a_generated_winner_is_built_and_exported_and_stock_tvm_gets_the_best_tr
     result = tune(3, "gemm:19x37x23")
     mod = operator_of("gemm:19x37x23").mod
     assert generated_text(to_json(result.schedule.trace))
-    assert "can't replay the winner" in summary(result)
+    assert "needs `import harl` for the winner" in summary(result)
     stored = ms.database.JSONDatabase(work_dir="work")
-    assert len(stored) == len(result.database) == 1
+    assert len(stored) == len(result.database) == 2
+    for each in (stored, result.database):
+        best = each.query_schedule(mod, result.target, "main")
+        assert without_carrier(to_json(best.trace)) == to_json(result.schedule.trace)
     exported = runpy.run_path(str(result.export("kernel.py")))["build"]()
     stock = tvm.tirx.build(stored.query_ir_module(mod, result.target, "main"), result.target)
     again = tune(0, "gemm:19x37x23").build()
+    assert not log_entries("work", "stock")  # The export is known as our own.
     a, b = random_inputs(mod["main"])
     for kernel in (result.build(), exported, stock, again):
         np.testing.assert_allclose(call(kernel, mod["main"], [a, b]), a @ b, atol=1e-4)

@@ -93,7 +93,7 @@ def test_it_goes_on_from_the_database_and_ends_when_the_space_is_used_up(quick, 
             this_machine(),
             str(tmp_path),
             budget,
-            strategy=harl.HarlSearch(),
+            strategy=harl.HarlSearch(plans=False),
             space=space,
             **quick,
         )
@@ -111,7 +111,7 @@ def test_it_learns_from_the_records_of_tvms_own_search(quick, tmp_path):
     database = ms.database.JSONDatabase(work_dir=str(tmp_path))
     tuning = context(mod, strategy=(strategy := harl.HarlSearch()))
     tuning.pre_tuning(64, database=database)
-    arms = strategy._search._arms
+    arms = strategy._task.search._arms
     assert sum(len(arm.elites()) for arm in arms) == 8
     proposed = {program_key(each.sch.mod) for each in tuning.generate_measure_candidates()}
     assert not proposed & set(programs(database))
@@ -121,7 +121,7 @@ def test_an_operator_with_no_decision_is_tried_once(quick, tmp_path):
     x = te.placeholder((1,), name="x")
     mod = operator_of([x, te.compute((1,), lambda i: x[i] + 1, "y")]).workload
     database = ms.tune_tir(
-        mod, this_machine(), str(tmp_path), 50, strategy=harl.HarlSearch(), **quick
+        mod, this_machine(), str(tmp_path), 50, strategy=harl.HarlSearch(plans=False), **quick
     )
     assert len(database) == 1
 

@@ -76,6 +76,11 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         nest = emitted(knobs.structure, values, self.cores, self.instructions, backwards=backwards)
         return traces.generated(printed(nest, mod["main"]), self)
 
+    def suits(self, hardware: Hardware) -> bool:
+        """Whether that CPU has its vectors and its instructions. Any count of cores will do."""
+        has_dots = self.dot_product in ("", hardware.dot_product)
+        return self.vector_bytes == hardware.vector_bytes and has_dots
+
     @property
     def key(self) -> str:
         """Equal for equal kernels of one program."""
