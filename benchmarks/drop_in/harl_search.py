@@ -1,0 +1,37 @@
+"""A MetaSchedule script whose only change is `strategy=`, in a process of its own."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import click
+import tvm
+from tvm.s_tir import meta_schedule as ms
+
+import harl
+from harl.tir.traces import to_json
+from harl.workloads.names import parse
+
+
+@click.command()
+@click.argument("workload")
+@click.argument("target")
+@click.argument("trials", type=int)
+@click.argument("output", type=Path)
+def main(workload: str, target: str, trials: int, output: Path) -> None:
+    """Tune WORKLOAD for TARGET (JSON), and write the trace of the best record to OUTPUT."""
+    func = tvm.te.create_prim_func(parse(workload).tensors())
+    parsed = tvm.target.Target(json.loads(target))
+    with tempfile.TemporaryDirectory() as folder:
+        cores = int(parsed.attrs["num-cores"])
+        ms.tune_tir(
+            func, parsed, folder, trials, strategy=harl.HarlSearch(), num_tuning_cores=cores, seed=1
+        )
+        database = ms.database.JSONDatabase(work_dir=folder)
+        winner = ms.tir_integration.compile_tir(database, func, parsed)
+    tvm.compile(winner.mod, parsed)
+    output.write_text(json.dumps({"trials": len(database), "trace": to_json(winner.trace)}))
+
+
+if __name__ == "__main__":
+    main()
