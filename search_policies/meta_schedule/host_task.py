@@ -26,7 +26,11 @@ from harl.search_policies.meta_schedule.spaces import (
 )
 from harl.search_policies.meta_schedule.tuning_call import Build, TuningCall
 from harl.search_policies.sketches.cpu.plans.carried import Fallback, carry, fallback_of
-from harl.search_policies.sketches.cpu.plans.sketch import missing_sketches, plan_sketches
+from harl.search_policies.sketches.cpu.plans.sketch import (
+    PlanSketch,
+    missing_sketches,
+    plan_sketches,
+)
 from harl.search_policies.sketches.cpu.plans.stored import plan_of
 from harl.targets.hardware import config_of, hardware_of
 from harl.targets.text import same_device
@@ -91,17 +95,16 @@ class HostTask:
         context, hardware = self._context, hardware_of(self._context.target)
         records = _records(context, database)
         sketches: list[AnySketch] = [*sketches_of(context, design_spaces, hardware)]
-        fallbacks = [] if is_layout_free(context.mod) else list(range(len(sketches)))
-        first_plan = math.inf
+        given = len(sketches)
         if plans and self._check and context.target.kind.name == "llvm":
-            added = fallback_sketches(context.mod, context.target, design_spaces, len(sketches))
-            fallbacks += range(len(sketches), first_plan := len(sketches) + len(added))
-            sketches += added
+            sketches += fallback_sketches(context.mod, context.target, design_spaces, given)
             sketches += plan_sketches(self._program, hardware, len(sketches))
             best = [without_carrier(trace) for trace, _ in records[:1]]
             sketches += missing_sketches(self._program, hardware, sketches, best)
-        self._fallbacks = np.isin(np.arange(len(sketches)), fallbacks)
-        self._plans = np.arange(len(sketches)) >= first_plan
+        self._plans = np.array([isinstance(each, PlanSketch) for each in sketches], bool)
+        self._fallbacks = ~self._plans
+        if is_layout_free(context.mod):
+            self._fallbacks[:given] = False
         self.search = TraceSearch(sketches, hardware, learners)
         self._resume(records)
 
@@ -131,8 +134,8 @@ class HostTask:
             # With no fallback its trace stays empty, and a database never applies such a record.
             if self._fallback and (plan := plan_of(to_json(pending.proposal.candidate.trace))):
                 carry(pending.recorded, self._fallback, plan, self._program["main"])
-            if pending.fault is not None:
-                _note_failure(pending.recorded, pending.fault)
+            if pending.fault is not None:  # A record has no field for the reason.
+                pending.recorded.annotate(root_of(pending.recorded), FAILURE_KEY, pending.fault)
         self.search.observe((pending.proposal, latency_s) for pending, latency_s in timed)
 
     def _proposals(self, count: int, progress: float) -> list[Proposal[s_tir.Schedule]]:
@@ -154,15 +157,15 @@ class HostTask:
         mods = [each.proposal.candidate.mod for each in batch]
         results = list(build([ms.builder.BuilderInput(mod, self._context.target) for mod in mods]))
         self.build_errors = [each.error_msg for each in results]
+        if self._check is None:
+            return results
         built = [n for n, error in enumerate(self.build_errors) if error is None]
         # A builder drops the block that packs layout-free weights, so that kernel takes others.
         kernels = [
             (mods[n], None if _packs_weights(mods[n]) else Path(results[n].artifact_path))
             for n in built
         ]
-        for n, fault in zip(
-            built, self._check.faults(kernels) if self._check else (), strict=False
-        ):
+        for n, fault in zip(built, self._check.faults(kernels), strict=True):
             if fault is not None:
                 results[n] = ms.builder.BuilderResult(results[n].artifact_path, fault)
                 batch[n].fault = fault
@@ -202,8 +205,3 @@ def _records(
 
 def _packs_weights(mod: tvm.IRModule) -> bool:
     return any(_PREPROCESSED in each.annotations for each in find(mod["main"].body, s_tir.SBlock))
-
-
-def _note_failure(schedule: s_tir.Schedule, reason: str) -> None:
-    """A record has no field for it, so it is the last step of the trace."""
-    schedule.annotate(root_of(schedule), FAILURE_KEY, reason)

@@ -81,6 +81,8 @@ def test_ctrl_c_keeps_the_trials_and_reports_the_best_so_far():
     stock = [trial for trial in trials if trial["latency_s"] and not generated_text(trial["trace"])]
     records = Path("my wörk/database_tuning_record.json").read_text().splitlines()
     assert sum("harl.plan" not in each for each in records) == len(stock) > 0
+    winner = next(each for each in trials if each["latency_s"] == json.loads(output)["latency_s"])
+    assert len(records) == len(stock) + bool(generated_text(winner["trace"]))
 
 
 def test_a_terminal_gets_a_live_line(simulated, monkeypatch):
