@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,15 +38,25 @@ class HarlRun:
 
 
 def harl_run(
-    workload: str, limit_s: float, seed: int, target: str = "native", package: Path | None = None
+    workload: str,
+    limit_s: float,
+    seed: int,
+    target: str = "native",
+    package: Path | None = None,
+    kept: Path | None = None,
 ) -> HarlRun:
-    """`package` is a folder that holds another release of `harl`. With no time, it has no trial."""
+    """With no time, it has no trial.
+
+    `package` is a folder that holds another release of `harl`. The work folder is copied to `kept`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         options = ["--time", f"{limit_s:.2f}"] if limit_s else ["--max-trials", "0"]
         options += ["--work-dir", folder, "--seed", str(seed), "--target", target]
         began = time.time()
         wall_s, peak_bytes, _ = watched(["tune", workload, *options], package)
         entries = log.read(Path(folder))
+        if kept is not None:
+            shutil.copytree(folder, kept, dirs_exist_ok=True)
     history = History(entries, entries.of(TaskEntry)[0], Goal())
     start_s, best = entries.of(RunEntry)[0].began_at - began, history.ranking.incumbent
     gains = [history.trials[key] for key in history.gains]

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from benchmarks.cuda.proposals import WORKLOADS
 from benchmarks.peers import ROOT
 from benchmarks.resuming import race_folder, result_path
 from harl.build.cuda import find_nvcc
+from harl.core.hardware import usable_cores
 from harl.runtime.cuda import toolkits
 from training.cost_model.collect import collect
 
@@ -34,10 +36,10 @@ def items(step: str, folder: Path, *, emulated: bool) -> dict[str, Callable[[], 
     if step == "correct":
         return {each.__name__: partial(each, 2 if emulated else 12) for each in checks.CHECKS}
     if step == "bert":
-        return {"bert": partial(races.network, None if emulated else "bert", 5 * seconds)}
+        return {"bert": partial(races.network, None if emulated else "bert", 5 * seconds, folder)}
     if step == "timings":
         return {"timings": partial(collect, seconds / 10, "cuda", folder, SMALL[:emulated])}
-    race = partial(races.operator, seconds=seconds)
+    race = partial(races.operator, seconds=seconds, folder=folder)
     peers = workloads[: 1 if emulated else None] if step == "float32" else ()
     return {name: partial(race, f"{name},dtype={step}", peer=name in peers) for name in workloads}
 
@@ -59,24 +61,28 @@ def main(steps: tuple[str, ...], folder: Path | None, emulate: bool, item: str |
         environment |= emulator.environment(Path(scratch), 90) if emulate else {}
         for step in steps or STEPS:
             ends_at = time.monotonic() + STEP_S
-            for name in items(step, folder, emulated=emulate):
-                path, began = result_path(folder, step, name), time.monotonic()
-                log = path.with_suffix(".log")
-                if not path.exists():
-                    arguments = [
-                        step,
-                        f"--folder={folder}",
-                        f"--item={name}",
-                        *["--emulate"] * emulate,
-                    ]
-                    _run(arguments, environment, log, ends_at - began)
-                failed += not path.exists()
-                outcome = (
-                    path.read_text() if path.exists() else f"FAILED\n{log.read_text()[-1500:]}"
-                )
-                click.echo(f"{step}, {name} ({time.monotonic() - began:.0f} s): {outcome}")
+            part = partial(_part, step, folder, environment, ends_at, emulate)
+            # The checks time nothing, so they run side by side.
+            with ThreadPoolExecutor(
+                max(usable_cores() // 2, 1) if step == "correct" else 1
+            ) as pool:
+                failed += list(pool.map(part, items(step, folder, emulated=emulate))).count(False)
     if failed:
         raise click.ClickException(f"{failed} part(s) failed. Their logs are in {folder}.")
+
+
+def _part(
+    step: str, folder: Path, environment: dict[str, str], ends_at: float, emulate: bool, name: str
+) -> bool:
+    """Run it unless its result is there. Print the result, and say whether there is one."""
+    path, began = result_path(folder, step, name), time.monotonic()
+    log = path.with_suffix(".log")
+    if not path.exists():
+        arguments = [step, f"--folder={folder}", f"--item={name}", *["--emulate"] * emulate]
+        _run(arguments, environment, log, ends_at - began)
+    outcome = path.read_text() if path.exists() else f"FAILED\n{log.read_text()[-1500:]}"
+    click.echo(f"{step}, {name} ({time.monotonic() - began:.0f} s): {outcome}")
+    return path.exists()
 
 
 def _with_toolkit() -> dict[str, str]:

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 import tvm
+import tvm_ffi
 
 import harl
 from benchmarks.cuda.checks import TORCH_DEVICE
 from benchmarks.harl_run import harl_run
 from benchmarks.peers import ROOT
+from benchmarks.resuming import result_path
 from benchmarks.turns import ROUNDS, paired
 from harl.build.cuda import our_compiler
 from harl.graph.importers.model import made_up
@@ -34,19 +36,21 @@ from harl.workloads import models, names
 from harl.workloads.libraries import library_calls
 
 SAMPLE_S = 0.02
+GRAPH_CALLS = 50
+LIBRARY = "the library"
 Figures = dict[str, Any]
 
 
-def operator(workload: str, seconds: float, *, peer: bool) -> Figures:
+def operator(workload: str, seconds: float, folder: Path, *, peer: bool) -> Figures:
     """No side may use TF32. In float16, HARL and the library sum in float32."""
     device, op, named = local_gpu(0), operator_of(workload), names.parse(workload)
     target, dtype = cuda_target({"kind": "cuda"}, gpu_info(device)), named.options["dtype"]
-    run = harl_run(workload, seconds, 1, "cuda")
+    run = harl_run(workload, seconds, 1, "cuda", kept=result_path(folder, workload).with_suffix(""))
     traces = {"HARL": run.trace}
-    figures: Figures = {"trials": run.trials, "precision": f"{dtype}, float32 sums, no TF32"}
+    figures: Figures = {"GPU": device.device_name, "trials": run.trials}
     if peer:
-        with tempfile.TemporaryDirectory() as folder:
-            winner, began = Path(folder, "winner.json"), time.time()
+        with tempfile.TemporaryDirectory() as scratch:
+            winner, began = Path(scratch, "winner.json"), time.time()
             arguments = [workload, json.dumps(config_of(target)), "warm", "10000", str(winner)]
             command = [sys.executable, "-m", "benchmarks.metaschedule", *arguments]
             subprocess.run([*command, f"--seconds={seconds}"], cwd=ROOT, check=True)
@@ -63,7 +67,7 @@ def operator(workload: str, seconds: float, *, peer: bool) -> Figures:
 
     torch.backends.cudnn.benchmark = True
     found = library_calls(named, [arrays.to_torch(each).to(TORCH_DEVICE) for each in inputs])
-    calls = {f"the library, {number}": call for number, call in enumerate(found.values())}
+    calls = {f"{LIBRARY}, {number}": call for number, call in enumerate(found.values())}
     with exactly():
         figures["the library's error"] = max(error(call()) for call in calls.values())
         for name, trace in traces.items():
@@ -74,30 +78,51 @@ def operator(workload: str, seconds: float, *, peer: bool) -> Figures:
             calls[name]()
             figures[f"{name}'s error"] = error(tensors[-1])
         assert figures["HARL's error"] < (1e-4 if dtype == "float32" else 1e-2), figures
-        times = _in_turn(calls)
-    ours, peers = times.pop("HARL"), {"MetaSchedule": times.pop("MetaSchedule", [])}
-    peers["the library"] = min(times.values(), key=statistics.median)
-    figures["GFLOPS"] = round(op.flops / statistics.median(ours) / 1e9, 1)
-    return figures | {f"over {n}": round(paired(t, ours), 2) for n, t in peers.items() if t}
+        return figures | {
+            "called from Python": _compared(_in_turn(calls)),
+            "replayed": _compared(_in_turn({n: _graph(c) for n, c in calls.items()}), GRAPH_CALLS),
+        }
 
 
-def network(name: str | None, seconds: float) -> Figures:
+def network(name: str | None, seconds: float, folder: Path) -> Figures:
     """With no name, a model that the emulator can run."""
     small = torch.nn.Linear(16, 8).eval(), [torch.randn(4, 16)]
     model, inputs = models.parse(name).build() if name else small
     model, inputs = model.to(TORCH_DEVICE), [each.to(TORCH_DEVICE) for each in inputs]
-    with tempfile.TemporaryDirectory() as folder:
-        net = harl.tune_network(
-            model, inputs, "cuda", time_limit_s=seconds, work_dir=folder, seed=1
-        )
+    work_dir = tempfile.mkdtemp(prefix="network-", dir=folder)
+    net = harl.tune_network(model, inputs, "cuda", time_limit_s=seconds, work_dir=work_dir, seed=1)
+    calls = {"HARL": partial(net, *inputs), "eager": partial(model, *inputs)}
     with torch.no_grad(), exactly():
-        times = _in_turn({"HARL": partial(net, *inputs), "eager": partial(model, *inputs)})
-    return {
-        "trials": len(net.trials),
-        "precision": "float32, no TF32",
-        "milliseconds": round(1e3 * statistics.median(times["HARL"]), 3),
-        "over PyTorch eager": round(paired(times["eager"], times["HARL"]), 2),
-    }
+        try:
+            calls["eager, replayed"] = partial(_graph(calls["eager"], 1))
+        except RuntimeError as error:  # A model that reads a tensor on the host has no graph.
+            print(f"PyTorch can't record this model: {error}")
+        figures = _compared(_in_turn(calls))
+    return {"GPU": local_gpu(0).device_name, "trials": len(net.trials)} | figures
+
+
+def _compared(times: dict[str, list[float]], calls: int = 1) -> Figures:
+    """Of the library's spellings, the fastest counts."""
+    ours = times.pop("HARL")
+    if spellings := [times.pop(name) for name in list(times) if name.startswith(LIBRARY)]:
+        times[LIBRARY] = min(spellings, key=statistics.median)
+    ratios = {f"over {name}": round(paired(theirs, ours), 2) for name, theirs in times.items()}
+    return {"microseconds": round(1e6 * statistics.median(ours) / calls, 2), **ratios}
+
+
+def _graph(call: Callable[[], object], count: int = GRAPH_CALLS) -> Callable[[], object]:
+    """Calls recorded as a CUDA graph. A short kernel takes less time than Python needs to launch it.
+
+    The emulator records nothing.
+    """
+    if TORCH_DEVICE != "cuda":
+        return call
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with tvm_ffi.use_raw_stream(local_gpu(0), torch.cuda.current_stream().cuda_stream):
+            for _ in range(count):
+                call()
+    return graph.replay
 
 
 def _in_turn(calls: dict[str, Callable[[], object]]) -> dict[str, list[float]]:
