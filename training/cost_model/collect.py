@@ -1,4 +1,4 @@
-"""Time schedules of random programs on this CPU: `python -m training.cost_model.collect`."""
+"""Time schedules of random programs on this device: `python -m training.cost_model.collect`."""
 
 import contextlib
 import itertools
@@ -40,11 +40,13 @@ from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
 from training.cost_model import timings
-from training.cost_model.programs import FAMILIES, Program, program
+from training.cost_model.programs import FAMILIES, GPU_FAMILIES, Program, program
 
 STOCK, PROPOSED, VARIED = 3, 6, 7
 """For each program: the model's choices among stock traces; then, twice, its choices among the
 generated kernels, and schedules that differ from those in a few knobs."""
+BUILDERS = 6
+"""A GPU's batches are as many times larger as its host has this many build workers."""
 BUILD_S = 2.5
 
 
@@ -53,8 +55,8 @@ BUILD_S = 2.5
 @click.option("--target", help="Such as 'llvm -mcpu=haswell', for other instructions.")
 @click.option("--family", multiple=True, type=click.Choice(sorted({*FAMILIES})), help="Only these.")
 def main(minutes: float, target: str | None, family: tuple[str, ...]) -> None:
-    """Leave the machine to it. It adds to this CPU's file, and may be stopped at any time."""
-    collect(minutes, target, timings.FOLDER, families=family or FAMILIES)
+    """Leave the machine to it. It adds to this device's file, and may be stopped at any time."""
+    collect(minutes, target, timings.FOLDER, families=family)
 
 
 def collect(
@@ -62,7 +64,7 @@ def collect(
     target: str | None,
     folder: Path,
     names: Sequence[str] = (),
-    families: Sequence[str] = FAMILIES,
+    families: Sequence[str] = (),
 ) -> int:
     """Gives the count of new timings. With `names`, it times those programs and no random ones."""
     ends_at, count = time.monotonic() + 60 * minutes, 0
@@ -71,6 +73,7 @@ def collect(
         gpu = device.gpu_info
         name = f"gpu-{gpu.name}" if gpu else machine_name(device.config).partition("-tvm-")[0]
         path = folder / f"{name.lower().replace(' ', '-')}.jsonl.xz"
+        families = families or (GPU_FAMILIES if gpu else FAMILIES)
         done = sum(1 for _ in timings.read(path)) if path.exists() else 0
         for number in range(len(names)) if names else itertools.count(done):
             if names:
@@ -91,6 +94,7 @@ def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> ti
     hardware = replace(device.hardware, cache_bytes=cpu((), 1, local=True).cache_bytes)
     timed = timings.Timed(found.name, tvm.ir.save_json(found.mod), device.config, hardware, [])
     patience_s = BUILD_S if device.gpu is None else math.inf
+    scale = 1 if device.gpu is None else math.ceil(pool.size / BUILDERS)
     with contextlib.closing(Measuring(pool, device, found.mod, found.weights or ())) as measurer:
 
         def measure(proposals: Sequence[Proposal[s_tir.Schedule]]) -> None:
@@ -120,8 +124,8 @@ def _timed(found: Program, device: DeviceSpec, pool: BuildPool, seed: int) -> ti
             starts = (Point(number, np.array(each)) for each in sketch.description.starts)
             batch += filter(None, map(search.propose_this, starts))
         for _ in range(1 if stock.all() else 2):
-            chosen = search.propose(PROPOSED, among=~stock | stock.all())
-            for each in (chosen * VARIED)[:VARIED]:
+            chosen = search.propose(scale * PROPOSED, among=~stock | stock.all())
+            for each in (chosen * VARIED)[: scale * VARIED]:
                 row = _varied(
                     Space(sketches[each.sketch].description), each.decisions, learners.rng
                 )

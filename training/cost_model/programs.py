@@ -28,6 +28,11 @@ FAMILIES = (
     *("rows", "layer:attention", "layer:depthwise", "layer:winograd", "layer:conv2d", "stencil"),
     *("layer:norm", "lookup", "contraction"),
 )
+GPU_FAMILIES = (
+    *("gemm", "gemm", "conv2d", "layer:linear", "batch_matmul", "rows", "layer:conv2d", "conv2d"),
+    *("batch_matmul", "dense", "dense", "depthwise_conv2d", "conv1d", "gemm"),
+)
+"""Those for which a GPU has generated kernels."""
 
 
 @dataclass(frozen=True)
