@@ -76,7 +76,7 @@ def test_both_ways_of_a_3x3_convolution_are_right(target, image, padding, tile, 
     model = Function(lambda x, conv: conv(x).relu(), nn.Conv2d(32, 32, 3, padding=padding))
     lowered, scheduled = assert_each_way_right(model, [torch.randn(2, 32, *image)], target)
     assert len(lowered.weights.choices) == 1
-    assert len(scheduled) == len(lowered.subgraphs) - 1  # The outputs' transform isn't tuned.
+    assert len(scheduled) == len(lowered.subgraphs) - 2  # The two transforms aren't tuned.
 
 
 @pytest.mark.parametrize(("tile", "padding"), [(4, 1), (2, 0)])

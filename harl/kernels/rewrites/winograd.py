@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from harl.core.dtypes import bits, roundings
 from harl.kernels.expr import (
     FALSE,
     TRUE,
+    Buffer,
     Expr,
     Reduction,
     Var,
@@ -36,6 +37,7 @@ from harl.kernels.expr import (
     substituted,
 )
 from harl.kernels.program import Program, Stage, folded, stage_of
+from harl.kernels.rewrites.inlining import pruned
 from harl.kernels.rewrites.products import Product, at, digits, with_products
 from harl.kernels.rewrites.toom_cook import POINTS, applied, transforms
 from harl.kernels.work import by_work
@@ -53,8 +55,6 @@ each axis."""
 
 Sizes = tuple[int, ...]
 """A tile's outputs along each window. A window with 1 is not transformed."""
-Sums = Callable[[Expr, Sequence[int], Expr], Expr]
-"""For a tile's number, a position in it and a column, the sum of the transformed products."""
 
 
 class Window(NamedTuple):
@@ -70,11 +70,11 @@ class Window(NamedTuple):
 
 
 def transformed_by(
-    program: Program, sizes: Sizes, vector_bytes: int, sums: Sums | None = None
+    program: Program, sizes: Sizes, vector_bytes: int, sums: Buffer | None = None
 ) -> Program:
     """Of each product that has as many windows, and stays accurate with tiles of these sizes.
 
-    If the `sums` are given, only the outputs are computed.
+    The `sums` of the transformed products may be given, as [tile, position, column].
     """
 
     def change(product: Product) -> list[Stage] | None:
@@ -85,6 +85,22 @@ def transformed_by(
         return Tiles(product, windows, sizes, vector_bytes, is_wide=sums is not None).stages(sums)
 
     return with_products(program, change, copies=True)
+
+
+def before_product(program: Program, sizes: Sizes, vector_bytes: int) -> Program:
+    """For a program of one product: its last argument becomes the transformed left operand, as
+    [tile, position, term]."""
+    stages = transformed_by(program, sizes, vector_bytes).stages
+    (data,) = (each.outputs[0] for each in stages if each.name.endswith(".data"))
+    return pruned(Program((*program.arguments[:-1], data), stages))
+
+
+def after_product(
+    program: Program, sizes: Sizes, vector_bytes: int, sums: Buffer
+) -> Program | None:
+    """The rest, with the `sums` for a first argument. None if these sizes don't apply."""
+    found = transformed_by(program, sizes, vector_bytes, sums)
+    return Program((sums, *found.arguments), found.stages) if found.readers[sums.name] else None
 
 
 def promising(program: Program, vector_bytes: int) -> list[tuple[Sizes, float]]:
@@ -187,13 +203,14 @@ class Tiles:
         self._column = _used(self._block) * width + self._lane
         self._stages = list[Stage]()
 
-    def stages(self, sums: Sums | None) -> list[Stage]:
+    def stages(self, sums: Buffer | None) -> list[Stage]:
         is_even, stored = self._is_even(), self._sums() if sums is None else FALSE
 
         def total(position: Sequence[int]) -> Expr:
             if sums is None:
                 return substituted([stored], _fixed(self._positions, position))[0]
-            return self._of_column(sums(_used(self._tile), position, self._column))
+            place = np.ravel_multi_index(position, [len(x.of_data) for x in self._matrices])
+            return self._of_column(load(sums, [_used(self._tile), int(place), self._column]))
 
         value = applied([each.of_sums for each in self._matrices], self._pixels, total)
         own = [*self._batch, self._block, self._tile]
