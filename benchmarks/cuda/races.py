@@ -33,7 +33,7 @@ from harl.targets.device_info import gpu_info
 from harl.targets.hardware import config_of
 from harl.tir.operator import operator_of
 from harl.workloads import models, names
-from harl.workloads.libraries import library_calls
+from harl.workloads.libraries import Calls, library_calls
 
 SAMPLE_S = 0.02
 GRAPH_CALLS = 50
@@ -91,10 +91,10 @@ def network(name: str | None, seconds: float, folder: Path) -> Figures:
     model, inputs = model.to(TORCH_DEVICE), [each.to(TORCH_DEVICE) for each in inputs]
     work_dir = tempfile.mkdtemp(prefix="network-", dir=folder)
     net = harl.tune_network(model, inputs, "cuda", time_limit_s=seconds, work_dir=work_dir, seed=1)
-    calls = {"HARL": partial(net, *inputs), "eager": partial(model, *inputs)}
+    calls: Calls = {"HARL": partial(net, *inputs), "eager": partial(model, *inputs)}
     with torch.no_grad(), exactly():
         try:
-            calls["eager, replayed"] = partial(_graph(calls["eager"], 1))
+            calls["eager, replayed"] = _graph(calls["eager"], 1)
         except RuntimeError as error:  # A model that reads a tensor on the host has no graph.
             print(f"PyTorch can't record this model: {error}")
         figures = _compared(_in_turn(calls))
@@ -111,21 +111,23 @@ def _compared(times: dict[str, list[float]], calls: int = 1) -> Figures:
 
 
 def _graph(call: Callable[[], object], count: int = GRAPH_CALLS) -> Callable[[], object]:
-    """Calls recorded as a CUDA graph. A short kernel takes less time than Python needs to launch it.
-
-    The emulator records nothing.
+    """Calls recorded as a CUDA graph, since Python takes longer to launch a short kernel than the
+    GPU to run it. The emulator records nothing.
     """
     if TORCH_DEVICE != "cuda":
         return call
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        with tvm_ffi.use_raw_stream(local_gpu(0), torch.cuda.current_stream().cuda_stream):
-            for _ in range(count):
-                call()
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    with (
+        torch.cuda.graph(graph, stream=stream),
+        tvm_ffi.use_raw_stream(local_gpu(0), stream.cuda_stream),
+    ):
+        for _ in range(count):
+            call()
     return graph.replay
 
 
-def _in_turn(calls: dict[str, Callable[[], object]]) -> dict[str, list[float]]:
+def _in_turn(calls: Calls) -> dict[str, list[float]]:
     """Both TVM and PyTorch launch on the default stream."""
 
     def sample(call: Callable[[], object], count: int) -> float:

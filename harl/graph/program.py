@@ -187,7 +187,7 @@ def _recipe(kernel: Kernel, hardware: Hardware, tuned: Ranges) -> Recipe:
     on_gpu = hardware.gpu is not None
     if isinstance(t.op, Recurrence):
         write = partial(scan_of, kernel, extents)
-    elif isinstance(t.op, Scatter | Argsort) or (isinstance(t.op, Scan) and on_gpu):
+    elif in_order and (on_gpu or not serial.is_stage(t)):
         write = partial(serial.serial, kernel, extents, on_gpu=on_gpu)
     else:
         write = partial(fused, kernel, extents, on_gpu=on_gpu)

@@ -269,3 +269,8 @@ def constant(extent: Expr) -> int:
 
 def limit(extent: "Expr | int") -> "Expr | int":
     return int(extent) if isinstance(extent, int | tirx.IntImm) else extent.astype("int32")
+
+
+def conjuncts(test: tvm.ir.Expr) -> list[tvm.ir.Expr]:
+    """The tests that must all hold for this one to."""
+    return [*conjuncts(test.a), *conjuncts(test.b)] if isinstance(test, tirx.And) else [test]

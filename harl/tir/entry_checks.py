@@ -17,6 +17,7 @@ from harl.tir.blocks import (
     DIVISIONS,
     blocks_of,
     changed,
+    conjuncts,
     find,
     identity,
     size_of,
@@ -179,28 +180,42 @@ def _with_late_checks(root: s_tir.SBlock, arithmetic: Arithmetic) -> s_tir.SBloc
 
 
 def _faults(
-    root: object, arithmetic: Arithmetic, reached: Expr | None = None
+    root: object, arithmetic: Arithmetic, reached: Expr | None = None, tested: Sequence[Expr] = ()
 ) -> list[tuple[Expr, str]]:
-    """Conditions under which evaluating it would crash, each safe to test after those before."""
+    """Conditions under which evaluating it would crash, each safe to test after those before.
+
+    An index is safe if an `if` round the store has `tested` both of its ends.
+    """
     found: list[tuple[Expr, str]] = []
 
     def guarded(test: Expr) -> Expr:
         return test if reached is None else tirx.if_then_else(reached, test, tirx.const(False))
 
+    def is_tested(index: Expr, size: Expr) -> bool:
+        simple = tvm.sym.Analyzer().simplify
+        ends = index >= 0, index < size
+        return all(
+            any(tvm_ffi.structural_equal(simple(a), simple(b)) for b in tested) for a in ends
+        )
+
     def visit(x: Expr) -> tvm_ffi.WalkResult | None:
-        if choice := branches_of(x):
+        if isinstance(x, tirx.IfThenElse) and isinstance(x.then_case, tirx.BufferStore):
+            found.extend(_faults([x.condition, x.else_case], arithmetic, reached))
+            found.extend(_faults(x.then_case, arithmetic, reached, conjuncts(x.condition)))
+        elif choice := branches_of(x):
             found.extend(_faults(choice[0], arithmetic, reached))
             for test, value in zip((choice[0], tirx.Not(choice[0])), choice[1:], strict=True):
                 found.extend(_faults(value, arithmetic, guarded(test)))
         elif isinstance(x, tirx.BufferStore):
-            found.extend(_faults([x.value, x.buffer[tuple(x.indices)]], arithmetic, reached))
+            found.extend(
+                _faults([x.value, x.buffer[tuple(x.indices)]], arithmetic, reached, tested)
+            )
         elif isinstance(x, tvm.ir.TensorLoad):
             found.extend(_faults(x.indices, arithmetic, reached))
             for index, size in zip(x.indices, x.source.shape, strict=True):
                 low, high = arithmetic.bounds(index)
-                if arithmetic.is_loaded(index) and not (
-                    low >= 0 and high < getattr(size, "value", 0)
-                ):
+                is_inside = low >= 0 and high < getattr(size, "value", 0)
+                if arithmetic.is_loaded(index) and not (is_inside or is_tested(index, size)):
                     wide = sealed(index.astype("int64"), always=True)
                     text = f"An index into {x.source.name} is outside of it."
                     found.append((guarded(tirx.Or(wide < 0, wide >= size)), text))
@@ -218,7 +233,8 @@ def _faults(
             return None
         return tvm_ffi.WalkResult.SKIP
 
-    tvm_ffi.structural_walk(root, ((tvm.ir.Expr, tirx.BufferStore), visit), order="pre")
+    kinds = tvm.ir.Expr, tirx.BufferStore, tirx.IfThenElse
+    tvm_ffi.structural_walk(root, (kinds, visit), order="pre")
     return found
 
 

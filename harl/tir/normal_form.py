@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from harl.core.errors import HarlError
-from harl.tir.blocks import changed, find, identity, substituted
+from harl.tir.blocks import changed, conjuncts, find, identity, substituted
 from harl.tir.ragged import with_plain_loops
 from harl.tir.seals import Expr
 
@@ -133,11 +133,7 @@ def _always_started(
 
     starts = (analyzer.simplify(first(step)) for step in steps)
     is_reached = not any(isinstance(each, tirx.IntImm) and each.value for each in starts)
-    tests, left = [], [realize.predicate]
-    while left:
-        test = left.pop()
-        left += [test.a, test.b] if isinstance(test, tirx.And) else []
-        tests += [] if isinstance(test, tirx.And) else [test]
+    tests = conjuncts(realize.predicate)
     varying = (x for x in tests if reduced & set(map(identity, find(x, tirx.Var))))
     if is_reached and all(analyzer.can_prove(first(each)) for each in varying):
         return realize

@@ -9,9 +9,12 @@ import tvm
 from tvm import te, tirx, topi
 
 import harl
+from harl.search_policies.sketches.cpu.plans.stored import first_choice
+from harl.search_policies.sketches.settings import QUICK
+from harl.targets.hardware import hardware_of
 from harl.tir.entry_checks import with_entry_checks
 from harl.tir.operator import operator_of
-from tests.helpers import tune
+from tests.helpers import this_machine, tune
 
 pytestmark = pytest.mark.usefixtures("shared_server")
 
@@ -98,6 +101,23 @@ def test_so_are_those_that_the_kernel_finds_on_its_way():
         for bad, cause in [(order * 10**6, "index into"), (order * 0, "divisor is zero")]:
             with pytest.raises((ValueError, RuntimeError), match=cause):
                 built["main"](x, bad, flipped, shares)
+
+
+def test_a_scatter_that_tests_its_index_is_generated_and_drops_what_is_outside():
+    keys, (b, i) = te.placeholder((6,), "int64", "keys"), (tirx.Var(x, "int32") for x in "bi")
+
+    def counted(inputs, outputs):
+        key, (counts,) = inputs[0][i], outputs
+        added = tirx.BufferStore(counts, counts[key] + 1, [key])
+        inside = tirx.IfThenElse(tirx.all(key >= 0, key < 4), added, None)
+        loops = (b, 4, tirx.BufferStore(counts, tirx.const(0), [b])), (i, 6, inside)
+        return tirx.SeqStmt([tirx.For(v, 0, n, tirx.ForKind.SERIAL, x) for v, n, x in loops])
+
+    mod = operator_of([keys, te.extern((4,), [keys], counted, "counts", "int32")]).mod
+    generated = first_choice(mod, hardware_of(this_machine()), QUICK).mod
+    kernel = tirx.build(with_entry_checks(generated, mod, on_gpu=False), this_machine())["main"]
+    kernel(torch.tensor([3, -1, 4, 2**32 + 1, 3, 0]), out := torch.empty(4).int())
+    assert out.tolist() == [1, 0, 0, 2]
 
 
 def test_sparse_rows_are_tuned_on_valid_examples_only():

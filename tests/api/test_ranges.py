@@ -134,6 +134,18 @@ def test_cumulative_sums_take_any_length(tune):
         assert_same(net(x := torch.randn(3, length)), model, [x])
 
 
+def test_a_scatter_takes_any_count_of_updates_and_is_tuned(tune):
+    model, count = Function(lambda x, i, u: x.index_add(0, i, u)), {0: Dim("n", max=9000)}
+
+    def inputs(size):
+        return torch.randn(50, 16), torch.randint(50, (size,)), torch.randn(size, 16)
+
+    net = tune(model, inputs(4000), dynamic_shapes=((None, count, count),), max_trials=6)
+    assert any(trial.latency_s for trial in net.trials)
+    for size in (1, 37, 9000):
+        assert_same(net(*(given := inputs(size))), model, given)
+
+
 def test_a_model_that_is_another_at_the_end_of_its_range_is_refused(tune):
     model = Function(lambda x: x + 1 if x.shape[0] > 1 else x - 1)
     with pytest.raises(harl.HarlError, match="differs from the original on the example at n=1"):

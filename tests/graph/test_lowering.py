@@ -258,6 +258,19 @@ def test_a_cumulative_sum_is_one_kernel_with_its_neighbours():
     assert len(lowered.steps) == len(scheduled) == 1
 
 
+@pytest.mark.parametrize("reducer", ["sum", "amax", "prod"])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_scatter_with_a_reducer_is_a_generated_kernel_with_its_neighbours(reducer, seed):
+    def scattered(x, index, updates):
+        return x.scatter_reduce(0, index[:, None].expand(-1, 9), updates * 2, reducer).relu()
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(20, 9), torch.randint(15, (70,)), torch.randn(70, 9)]
+    lowered, scheduled = assert_each_way_right(Function(scattered), inputs, seed=seed)
+    assert len(scheduled) == len(lowered.subgraphs)
+    assert any("relu" in name and "scatter" in name for name in names(lowered))
+
+
 def test_a_reduction_of_everything_goes_by_rows_and_stores_no_element():
     model = models.Function(lambda x: (x.amin(), x.amax(), x.sum()))
     lowered, _ = assert_each_way_right(model, [torch.rand(100, 96)])

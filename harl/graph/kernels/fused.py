@@ -23,7 +23,6 @@ from harl.graph.ops.primitives import (
     Permute,
     Reduce,
     Reshape,
-    Scan,
     Shape,
     SizeValues,
     Unpack,
@@ -67,8 +66,8 @@ class Writer:
         for t in self._kernel.stages or [result]:
             if isinstance(t.op, Reduce | Contract) and t.dtype == computed_as(t.dtype):
                 self._reader(t)
-            elif isinstance(t.op, Scan):
-                self.provide(t, serial.scan_stage(t, self._stored(t.operands[0]), self._sizes))
+            elif serial.is_stage(t):
+                self.provide(t, serial.stage(t, list(map(self._stored, t.operands)), self._sizes))
             else:
                 self.provide(t, self.stage(t, t.dtype, "result"))
         output = self._buffers[result]

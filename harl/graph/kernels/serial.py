@@ -1,7 +1,7 @@
-"""Scans, scatters and sorts, whose steps depend on each other.
+"""Scans, scatters and sorts as plain loops.
 
-On a CPU a scan is plain loops, which the generator reads. The others are not tuned: their rows go
-to the threads.
+On a CPU, the generator reads those that are stages. The rest are opaque to it, as all are on a GPU,
+and their independent rows go to the threads.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 import tvm
 from tvm import te, tirx
 
-from harl.core.dtypes import computed_as
+from harl.core.dtypes import HALVES, computed_as
 from harl.graph.kernels import scalars
 from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.scalars import Expr, Scope
@@ -31,12 +31,18 @@ def scratch_of(t: Tensor) -> list[Tensor]:
     return [placeholder("scratch", t.shape, t.dtype)] if isinstance(t.op, Argsort) else []
 
 
-def scan_stage(t: Tensor, terms: te.Tensor, extents: Extents) -> te.Tensor:
+def is_stage(t: Tensor) -> bool:
+    """Whether the generator can read its loops: it combines elements by an associative function."""
+    return isinstance(t.op, Scan | Scatter) and t.op.function is not None and t.dtype not in HALVES
+
+
+def stage(t: Tensor, operands: Sequence[te.Tensor], extents: Extents) -> te.Tensor:
     def loops(inputs: Sequence[tirx.Buffer], outputs: Sequence[tirx.Buffer]) -> tirx.Stmt:
         return _body(t, _Lines(t, extents, threads=None), [*inputs, *outputs])
 
-    stage: te.Tensor = te.extern(extents.of(t.shape), [terms], loops, "scan", t.dtype)
-    return stage
+    name = type(t.op).__name__.lower()
+    result: te.Tensor = te.extern(extents.of(t.shape), list(operands), loops, name, t.dtype)
+    return result
 
 
 def serial(kernel: Kernel, extents: Extents, *, on_gpu: bool) -> tirx.PrimFunc:

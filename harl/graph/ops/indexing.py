@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harl.core.dtypes import Array, is_integer
+from harl.core.dtypes import Array, is_float, is_integer
 from harl.graph.ops.checks import forbid
+from harl.graph.ops.ordering import by_keys
 from harl.graph.ops.primitives import (
     Concat,
     Gather,
@@ -251,6 +252,12 @@ def _scatter(*operands: Tensor, function: str | None) -> Tensor:
         return x
     if x.dtype == "bool" and function is not None:
         function = "maximum" if function in ("add", "maximum") else "minimum"
+        numbers = x.astype("int32"), index, updates.astype("int32")
+        return _scatter(*numbers, function=function).astype("bool")
+    if is_float(x.dtype) and function == "minimum":
+        return -_scatter(-x, index, -updates, function="maximum")
+    if is_float(x.dtype) and function == "maximum":
+        return by_keys(lambda a, b: _scatter(a, index, b, function=function), x, updates)
     return node(Scatter(function), [x, index, updates], x.shape, x.dtype)
 
 

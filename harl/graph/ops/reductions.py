@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from harl.core.dtypes import bits, extremes, is_float
 from harl.graph.ops import arithmetic, indexing
+from harl.graph.ops.ordering import by_keys, keys_of
 from harl.graph.ops.primitives import Argsort, Reduce, Scan
 from harl.graph.ops.tensor import Tensor, full, iota, node, where
 from harl.graph.settings import GRAPH
@@ -76,8 +77,7 @@ def amax(x: Tensor, axes: Axes) -> Tensor:
     """NaN if any element is."""
     if not is_float(x.dtype) or not x.size or count(x, axes) == 1:
         return reduce("maximum", x, axes)
-    wide = x.widened()
-    return _turned(reduce("maximum", _keys(wide), axes)).bitcast(wide.dtype).astype(x.dtype)
+    return by_keys(lambda keys: reduce("maximum", keys, axes), x)
 
 
 def amin(x: Tensor, axes: Axes) -> Tensor:
@@ -85,18 +85,6 @@ def amin(x: Tensor, axes: Axes) -> Tensor:
     if not is_float(x.dtype) or not x.size or count(x, axes) == 1:
         return reduce("minimum", x, axes)
     return (-amax(-x.widened(), axes)).astype(x.dtype)
-
-
-def _keys(x: Tensor) -> Tensor:
-    """Integers in the order of the floats. The highest stands for NaN."""
-    pattern = x.bitcast(dtype := f"int{bits(x.dtype)}")
-    return where(x.isnan(), extremes(dtype)[1], _turned(pattern))
-
-
-def _turned(pattern: Tensor) -> Tensor:
-    """Negative floats' bits count the wrong way round. This is its own inverse."""
-    negative = pattern.map("shift_right", bits(pattern.dtype) - 1)
-    return pattern ^ (negative & extremes(pattern.dtype)[1])
 
 
 def same(a: Tensor, b: Tensor) -> Tensor:
@@ -147,7 +135,7 @@ def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:
         return full(x.shape, 0, "int64")
     keys = x.astype("int32") if x.dtype == "bool" else x.widened()
     if is_float(x.dtype):
-        keys = _keys(where(keys.eq(0), 0, keys))
+        keys = keys_of(where(keys.eq(0), 0, keys))
     moved = (~keys if descending else keys).move(axis, -1)
     rows = moved.reshape((-1, x.shape[axis]))
     return node(Argsort(), [rows], rows.shape, "int64").reshape(moved.shape).move(-1, axis)

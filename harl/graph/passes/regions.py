@@ -13,6 +13,7 @@ from harl.core.dtypes import HALVES, bits
 from harl.core.errors import HarlError
 from harl.core.hardware import Hardware
 from harl.graph.graph import Alone, Graph, is_weight, rewrite
+from harl.graph.kernels import serial
 from harl.graph.ops.primitives import (
     Alternative,
     Concat,
@@ -36,7 +37,7 @@ from harl.kernels.expr import LARGEST
 from harl.sizes.symbolic import varies
 
 _COPIES = Permute, Contiguous, View
-_PLAIN = *_COPIES, Map, Pad, Dilate, Concat, Gather, Reduce, Contract, Scan
+_PLAIN = *_COPIES, Map, Pad, Dilate, Concat, Gather, Reduce, Contract
 
 
 def with_forms_chosen(graph: Graph, hardware: Hardware) -> Graph:
@@ -112,7 +113,7 @@ def _is_plain(kernel: Kernel) -> bool:
     if any(t.dtype != "float32" or attends(t) for t in _products([kernel])):
         return False
     fits = all(t.size <= LARGEST for t in (*kernel.parameters, kernel.result))
-    return fits and all(isinstance(t.op, _PLAIN) for t in kernel.members)
+    return fits and all(isinstance(t.op, _PLAIN) or serial.is_stage(t) for t in kernel.members)
 
 
 def _is_thin(kernel: Kernel) -> bool:
