@@ -1,8 +1,8 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
-The public names are `HarlError` and `load`; with TVM 0.27, `tune`, `tune_network`, `Rpc`,
-`HarlSearch`, `HarlSpace`, `HarlTaskScheduler`, `HarlBuilder` and `HarlRunner`; and with TVM 0.19 or
-older, `HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
+The public names are `HarlError` and `load`; with either TVM, `HarlBuilder` and `HarlRunner`; with
+TVM 0.27, `tune`, `tune_network`, `Rpc`, `HarlSearch`, `HarlSpace` and `HarlTaskScheduler`; and with
+TVM 0.19 or older, `HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
 """
 
 from __future__ import annotations
@@ -45,6 +45,10 @@ _NAMES = {
     "tune": (Host.META_SCHEDULE, "harl.api.tuning"),
     "tune_network": (Host.META_SCHEDULE, "harl.api.tuning"),
 }
+if installed_tvm.installed_host() is Host.ANSOR:
+    _NAMES |= dict.fromkeys(
+        ("HarlBuilder", "HarlRunner"), (Host.ANSOR, "harl.search_policies.ansor.warm")
+    )
 
 hooks.install()
 

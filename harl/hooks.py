@@ -1,7 +1,7 @@
-"""What `import harl` adds to TVM: a pass that expands the plans which records carry.
+"""What `import harl` adds to either TVM, so that the plans which records carry are expanded.
 
-Importing TVM takes seconds, and serving needs none. So the pass is registered whenever the program
-imports TVM, before or after `harl`.
+Importing TVM takes seconds, and serving needs none. So a module of TVM's is changed whenever the
+program imports it, before or after `harl`.
 """
 
 from __future__ import annotations
@@ -17,13 +17,11 @@ from harl.core import PLAN_KEY
 if TYPE_CHECKING:
     import tvm
 
-_PIPELINE = "tvm.s_tir.pipeline"
-
 
 def install() -> None:
-    if _PIPELINE in sys.modules:
-        _register(sys.modules[_PIPELINE])
-    else:
+    for name in (imported := _HOOKS.keys() & sys.modules.keys()):
+        _HOOKS[name](sys.modules[name])
+    if not imported:
         sys.meta_path.insert(0, _AfterImport())
 
 
@@ -31,7 +29,7 @@ class _AfterImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != _PIPELINE:
+        if name not in _HOOKS:
             return None
         specs = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
         if (spec := next(filter(None, specs), None)) and spec.loader:
@@ -39,13 +37,13 @@ class _AfterImport:
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                _register(module)
+                _HOOKS[name](module)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
-def _register(module: ModuleType) -> None:
+def _add_pass(module: ModuleType) -> None:
     stock = module.tir_pipeline.PIPELINE_MAP["s_tir"]
 
     def pipeline(**options: object) -> tuple[object, ...]:
@@ -71,3 +69,12 @@ def _expanded(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     from harl.search_policies.sketches.cpu.plans.carried import expanded
 
     return expanded(mod, names)
+
+
+def _wrap_ansor(_: ModuleType) -> None:
+    from harl.search_policies.ansor import carrier
+
+    carrier.install()
+
+
+_HOOKS = {"tvm.s_tir.pipeline": _add_pass, "tvm.auto_scheduler": _wrap_ansor}

@@ -7,7 +7,9 @@ import json
 import math
 import statistics
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -26,6 +28,7 @@ from harl.measure.timing import Noise
 from harl.runtime.threads import claim_threads
 from harl.search_policies.engine.space import Space
 from harl.search_policies.sketches.cpu.plans.descent import descended
+from harl.search_policies.sketches.cpu.plans.schedules import kernel_of
 from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
 from harl.search_policies.sketches.cpu.plans.structures import Found
 from harl.targets.cpu import local_target
@@ -108,13 +111,17 @@ def main() -> None:
     TIMINGS.write_text(json.dumps({**stored, "timings": timings}, separators=(",", ":")) + "\n")
 
 
-def _sketches(hardware: Hardware) -> list[PlanSketch]:
-    mod, sketches = operator_of(WORKLOAD).mod, list[PlanSketch]()
+def _sketches(hardware: Hardware) -> list[PlanSketch[Any]]:
+    mod, sketches = operator_of(WORKLOAD).mod, list[PlanSketch[Any]]()
     program = rewritten(program_of(mod["main"]), (), hardware.cores, hardware.vector_bytes)
     for style in STYLES:
         structure = Structure(program, [style], hardware.vector_bytes)
         start = descended(Knobs(structure, structure.groups, hardware.cores), hardware, {})
-        sketches.append(PlanSketch(len(sketches), mod, Found((), structure, *start), hardware))
+        sketches.append(
+            PlanSketch(
+                len(sketches), Found((), structure, *start), hardware, partial(kernel_of, mod)
+            )
+        )
     return sketches
 
 

@@ -66,7 +66,7 @@ def check(
 ) -> list[list[str]]:
     """A row for each target: its kernels, and those that are right. Any other is printed."""
     rows = []
-    with contextlib.closing(ForkServer("harl.measure.timing_worker")) as server:
+    with contextlib.closing(ForkServer("harl.measure.local_worker")) as server:
         pool = BuildPool(server)
         for number, target in enumerate(targets):
             device, made, wrong = device_for(expanded(target), None, server, print), 0, 0

@@ -40,7 +40,7 @@ def main(descriptor: int, folder: str, cpus: list[int], preloaded: list[str]) ->
         # TVM imports torch if it can, which would double the start-up and each worker's memory.
         sys.modules["torch"] = None  # type: ignore[assignment]
         gc.disable()
-        for name in ["harl.build.compiler", *preloaded]:
+        for name in preloaded:
             importlib.import_module(name)
         del sys.modules["torch"]
         gc.freeze()

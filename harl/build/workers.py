@@ -25,6 +25,7 @@ from harl.build.fork_server import WorkerError as WorkerError
 from harl.build.settings import WORKERS
 from harl.core.errors import HarlError
 from harl.core.hardware import allowed_cpus
+from harl.core.installed_tvm import Host, installed_host
 from harl.core.trial import was_killed
 
 _BOOT = (
@@ -68,6 +69,8 @@ class ForkServer:
         if len(cpus) != os.cpu_count():
             # TVM binds its threads to the first cores, whether or not they are ours.
             environment.setdefault("TVM_BIND_THREADS", "0")
+        if installed_host() is Host.META_SCHEDULE:
+            preloaded = "harl.build.compiler", *preloaded
         self._control, theirs = _pair()
         with theirs:
             arguments = [sys.path, theirs.fileno(), self.folder, cpus, preloaded]

@@ -7,11 +7,14 @@ import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeVar
+
+import msgspec
 
 from harl.core import PLAN_KEY
 from harl.core.json_lines import Json
 
+Description = TypeVar("Description", bound=msgspec.Struct)
 STOCK_FAILURE_S = 1e9
 """TVM stores a failed trial as a run that took longer than this."""
 _TRANSIENT = (
@@ -96,6 +99,23 @@ def generated_trace(text: str) -> TraceJson:
     """The trace that has this `generated_text`."""
     root = ["GetSBlock", [], ["root", "main"], ["b0"]]
     return [[root, ["Annotate", ["b0", f'"{text}"'], [GENERATED_KEY], []]], []]
+
+
+def describing(stored: msgspec.Struct) -> TraceJson:
+    """The trace of the generated kernel that this describes."""
+    return generated_trace(msgspec.json.encode(stored).decode())
+
+
+def description(trace: TraceJson, kind: type[Description]) -> Description | None:
+    """What a generated kernel's trace describes. None if it holds no description of that kind."""
+    return decoded(generated_text(trace) or "", kind)
+
+
+def decoded(text: str, kind: type[Description]) -> Description | None:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError:
+        return None
 
 
 def carried_text(trace: TraceJson) -> str | None:

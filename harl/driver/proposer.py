@@ -16,7 +16,7 @@ from harl.driver.task_log import TaskLog
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule import spaces
 from harl.search_policies.meta_schedule.search import TraceSearch
-from harl.search_policies.sketches.cpu.plans.sketch import missing_sketches, sketches_from
+from harl.search_policies.sketches.cpu.plans.schedules import space_of
 from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 
 Candidate = Proposal[s_tir.Schedule]
@@ -54,7 +54,7 @@ class Proposer:
         device = self._run.device
         while self._found is None:
             found = self._finders.popleft()(self._mod, device.target, device.hardware)
-            found = [*found, *missing_sketches(self._mod, device.hardware, found, self._known)]
+            found = [*found, *space_of(self._mod, device.hardware).missing(found, self._known)]
             self._found = found if found or not self._finders else None
         return self._found
 
@@ -67,7 +67,7 @@ class Proposer:
     def adopt(self, plans: Sequence[StoredPlan]) -> None:
         """Take what that search has found in another process."""
         if plans and self.needs_plans:
-            self._finders[0] = lambda mod, _, hardware: sketches_from(mod, hardware, plans)
+            self._finders[0] = lambda mod, _, hardware: space_of(mod, hardware).sketches_from(plans)
             self._sketches()
 
     @cached_property

@@ -4,23 +4,21 @@ TVM's build shares no code with our reader, and the evaluator shares none with T
 fault in either shows as a difference between the two.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import tvm
 
 from harl.core.dtypes import Array
 from harl.kernels.evaluator import evaluate
-from harl.kernels.program import UnsupportedError
+from harl.kernels.program import Program, UnsupportedError
 from harl.measure.check import Precision, mismatch, wrong_elements
 from harl.measure.probes import Outputs
 from harl.measure.settings import CHECK
-from harl.tir.reader.functions import program_of
 
 
 def disagreement(
-    mod: tvm.IRModule,
+    read: Callable[[], Program],
     places: Sequence[int],
     starts: Sequence[Array],
     answers: tuple[Outputs, Outputs],
@@ -28,10 +26,10 @@ def disagreement(
 ) -> str | None:
     """For a call with the arguments at these `places`. `answers` are outputs, and their slack.
 
-    None if the two agree, or if no `Program` says what the module computes.
+    None if the two agree, or if `read` finds no `Program` that says what is computed.
     """
     try:
-        program = program_of(mod["main"])
+        program = read()
         numbers = {each.name: n for each, n in zip(program.arguments, places, strict=True)}
         inputs = {name: starts[n] for name, n in numbers.items()}
         shapes = (zip(x.shape, inputs[x.name].shape, strict=True) for x in program.arguments)

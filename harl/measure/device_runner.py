@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, wraps
+from pathlib import Path
 from typing import Concatenate
 
 from harl.build.workers import (
@@ -23,6 +24,8 @@ from harl.measure import timing
 from harl.measure.answers import Answers
 from harl.measure.settings import CHECK, TIMEOUTS, TIMING
 from harl.measure.timing_worker import Kernel, Setup, TimingWorker
+
+MakeWorker = Callable[[Setup, Path], TimingWorker]
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,14 @@ def _restarted(method: Callable[P, R]) -> Callable[P, R]:
 class DeviceRunner:
     name = "local"
 
-    def __init__(self, server: ForkServer, setup: Setup) -> None:
+    def __init__(self, server: ForkServer, setup: Setup, worker: MakeWorker) -> None:
         self.pace: float | None = None
         """This device's seconds for one of the task's scale."""
         self.deadline = math.inf
         self.incumbent_samples_s: Sequence[float] = ()
         """Of the last measurement."""
         self._marker = server.new_path(".txt")
-        self._worker = Worker(server, partial(TimingWorker, setup, self._marker))
+        self._worker = Worker(server, partial(worker, setup, self._marker))
         self._handling_s = sum(each.bytes for each in setup.arguments) / TIMEOUTS.bytes_per_s
         self._first_timeout_s = setup.first_timeout_s or 5 * TIMEOUTS.run_s + self._handling_s
         self._drops, self._noise, self._probes = 0, timing.Noise(), setup.probes
@@ -128,10 +131,10 @@ class DeviceRunner:
         timeout_s += self._handling_s
         return self._call(timeout_s, TimingWorker.write_answers, reference, answers)
 
-    def cross_check(self, module_json: str, answers: Answers) -> str | None:
+    def cross_check(self, source_json: str, answers: Answers) -> str | None:
         """None also where the evaluator is too slow for this program, or runs out of memory."""
         with contextlib.suppress(WorkerError):
-            return self._call(CHECK.evaluating_s, TimingWorker.cross_check, module_json, answers)
+            return self._call(CHECK.evaluating_s, TimingWorker.cross_check, source_json, answers)
         return None
 
     def close(self) -> None:

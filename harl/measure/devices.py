@@ -12,6 +12,7 @@ from harl.core.errors import HarlError
 from harl.core.limits import require_count
 from harl.measure.device_runner import DeviceRunner
 from harl.measure.fleet import Fleet, ThisMachine
+from harl.measure.local_worker import LocalWorker
 from harl.measure.rpc.boards import Boards
 from harl.measure.rpc.visits import Say, detect_boards
 from harl.measure.settings import TIMEOUTS
@@ -72,7 +73,7 @@ def fleet_for(server: ForkServer, device: DeviceSpec, setup: Setup, say: Say) ->
     kind = "cpu" if device.gpu is None else "cuda"
     setup = replace(setup, kind=kind, index=device.gpu or 0, cold_bytes=device.cold_bytes)
     if device.rpc is None:
-        return ThisMachine(DeviceRunner(server, setup))
+        return ThisMachine(DeviceRunner(server, setup, LocalWorker))
     timeout_s = setup.first_timeout_s and TIMEOUTS.board_slowdown * setup.first_timeout_s
     return Boards(server, device, replace(setup, first_timeout_s=timeout_s), say)
 

@@ -19,9 +19,10 @@ from harl.measure.arguments import arguments_of
 from harl.measure.device_runner import DeviceRunner, KernelError
 from harl.measure.devices import device_for, fleet_for
 from harl.measure.fleet import Fleet
+from harl.measure.local_worker import LocalWorker
 from harl.measure.reference import Reference
 from harl.measure.settings import BOARDS, TIMEOUTS
-from harl.measure.timing_worker import Kernel, TimingWorker
+from harl.measure.timing_worker import Kernel
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
 from harl.targets.hardware import config_of
@@ -36,7 +37,7 @@ class Checkers:
 
     @cached_property
     def pool(self) -> BuildPool:
-        return BuildPool(ForkServer(TimingWorker.__module__))
+        return BuildPool(ForkServer(LocalWorker.__module__))
 
     def device(self, target: tvm.target.Target, rpc: Rpc | None) -> DeviceSpec:
         """This machine if it can run the target, and else the boards."""

@@ -14,11 +14,12 @@ from harl.core.errors import HarlError
 from harl.core.hardware import usable_cores
 from harl.measure.answers import Answers
 from harl.measure.arguments import calls_of
+from harl.measure.block_traits import BlockTraits
 from harl.measure.check import Argument
 from harl.measure.device_runner import DeviceRunner
+from harl.measure.local_worker import LocalWorker
 from harl.measure.settings import TIMEOUTS
 from harl.measure.timing_worker import Kernel, Setup
-from harl.measure.traits import Traits
 from harl.targets.cpu import local_target
 from harl.targets.device import DeviceSpec
 from harl.targets.text import allows_tf32
@@ -49,7 +50,7 @@ class Reference:
     ) -> None:
         self.device, self.mod, self._pool, self._thorough = device, mod, pool, thorough
         on_gpu, tf32 = device.gpu is not None, allows_tf32(device.config)
-        traits = Traits(mod, thorough=thorough, alike=not (on_gpu or device.rpc))
+        traits = BlockTraits(mod, thorough=thorough, alike=not (on_gpu or device.rpc))
         self._arguments, self._calls = calls_of(mod, arguments, traits)
         self.schedule, self.reordered = reference_schedule(mod)
         self._here, self._answers = device, Answers(pool.server.new_path(".npz"))
@@ -89,7 +90,7 @@ class Reference:
         timeout_s = 30 + 2 * len(self._calls) * iterations / TIMEOUTS.iterations_per_s
         setup = Setup(self._arguments, self._here.threads, self._precision, calls=self._calls)
         try:
-            with contextlib.closing(DeviceRunner(server, setup)) as runner:
+            with contextlib.closing(DeviceRunner(server, setup, LocalWorker)) as runner:
                 seconds = runner.write_answers(kernel, self._answers, timeout_s)
                 if self._thorough:
                     self._cross_check(runner)

@@ -1,4 +1,4 @@
-"""What a timing worker does: it holds the data, and runs kernels on it."""
+"""What a timing worker does: it holds the data, and runs kernels on it. It serves either TVM."""
 
 import functools
 import itertools
@@ -6,15 +6,13 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import tvm
-import tvm_ffi
-from tvm.runtime import Module, Tensor
-from tvm_ffi.serialization import from_json_graph_str
 
 from harl.build.workers import WorkerError
 from harl.core.dtypes import Array
@@ -23,7 +21,13 @@ from harl.measure.answers import Answers
 from harl.measure.check import Argument, Precision, Role, is_within, margin_of, mismatch, slack_of
 from harl.measure.probes import Inputs, Kind, Outputs, Probe, chosen
 from harl.measure.settings import CHECK, TIMING
-from harl.runtime.cuda import local_gpu
+
+if TYPE_CHECKING:
+    from harl.kernels.program import Program
+
+Device: TypeAlias = Any
+Module: TypeAlias = Any
+Tensor: TypeAlias = Any
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ Call = tuple[Kernel, tuple[int, ...]]
 """A kernel, and which of the arguments it is given."""
 
 
-class TimingWorker:
+class TimingWorker(ABC):
     def __init__(self, setup: Setup, marker: Path) -> None:
         """The `marker` names the kernel that is being timed, in case that ends this process."""
         os.environ["TVM_NUM_THREADS"] = str(setup.threads)
@@ -85,7 +89,7 @@ class TimingWorker:
             self._answers, self._slack = setup.answers.read(setup.arguments)
         self._timed_on = next(iter(self._answers), self._inputs.first)
         self._initial = self._inputs.of(self._timed_on, keep=True)
-        self._tensors = [tvm.runtime.empty(a.shape, a.dtype, self._device) for a in setup.arguments]
+        self._tensors = [self._empty(each.shape, each.dtype) for each in setup.arguments]
 
     def write_answers(self, reference: Kernel, answers: Answers) -> float:
         """Choose the probes, and give the reference's seconds on the first."""
@@ -126,7 +130,7 @@ class TimingWorker:
             answers.write(place, probe, outputs, slack(probe, outputs), runs_s[0])
         return runs_s[0]
 
-    def cross_check(self, module_json: str, answers: Answers) -> str | None:
+    def cross_check(self, source_json: str, answers: Answers) -> str | None:
         """How the answers for the small integers differ from the evaluator's, if they do."""
         from harl.measure.cross_check import disagreement  # Other workers are spared the import.
 
@@ -134,9 +138,8 @@ class TimingWorker:
         outputs, slack = answers.read(setup.arguments)
         if (probe := next((each for each in outputs if each.kind is Kind.PLAIN), None)) is None:
             return None
-        mod, starts = from_json_graph_str(module_json), self._inputs.of(probe)
-        own = outputs[probe], slack[probe]
-        return disagreement(mod, setup.calls[0], starts, own, setup.precision)
+        read, own = functools.partial(self._program, source_json), (outputs[probe], slack[probe])
+        return disagreement(read, setup.calls[0], self._inputs.of(probe), own, setup.precision)
 
     def load(self, kernel: Kernel, keep: Sequence[Kernel]) -> None:
         """Have a kernel ready to run, and forget all others but those to `keep`."""
@@ -176,11 +179,25 @@ class TimingWorker:
         timers = [functools.partial(lambda ks: sum(map(self._sample, ks)), g) for g in groups]
         return timing.in_turn(timers, seconds)
 
-    def _open_device(self) -> tvm.runtime.Device:
-        return tvm.cpu() if self._setup.kind == "cpu" else local_gpu(self._setup.index)
+    @abstractmethod
+    def _open_device(self) -> Device: ...
 
-    def _open(self, library: Path) -> Module:
-        return tvm_ffi.load_module(str(library), keep_module_alive=False)
+    @abstractmethod
+    def _open(self, library: Path) -> Module: ...
+
+    @abstractmethod
+    def _entry(self, module: Module) -> Callable[..., object]: ...
+
+    @abstractmethod
+    def _empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        """On the device."""
+
+    @abstractmethod
+    def _program(self, source_json: str) -> "Program":
+        """Of what this TVM has saved as JSON."""
+
+    def _given(self, call: Call) -> list[Tensor]:
+        return [self._tensors[i] for i in call[1]]
 
     def _starts(self, probe: Probe) -> Sequence[Array]:
         return self._inputs.of(probe)
@@ -225,7 +242,7 @@ class TimingWorker:
         return [(kernel, tuple(places)) for places in every]
 
     def _run(self, call: Call) -> float:
-        function, tensors = self._module(call[0]).main, [self._tensors[i] for i in call[1]]
+        function, tensors = self._entry(self._module(call[0])), self._given(call)
         began = time.perf_counter()
         function(*tensors)
         self._device.sync()
@@ -258,7 +275,7 @@ class TimingWorker:
         if self._far:
             flushed = self._setup.cold_bytes // 2
             return self._evaluated(call, number=1, repeat=3, cache_flush_bytes=flushed)
-        function, count = self._module(call[0]).main, self._repeats(call)
+        function, count = self._entry(self._module(call[0])), self._repeats(call)
         calls = [[each[i] for i in call[1]] for each in itertools.islice(self._turns, count)]
         began = time.perf_counter()
         for tensors in calls:
@@ -269,7 +286,10 @@ class TimingWorker:
     def _turns(self) -> Iterator[list[Tensor]]:
         parts = list(zip(self._setup.arguments, self._initial, self._tensors, strict=True))
         copies = [
-            [tvm.runtime.tensor(values) if each.weight else held for each, values, held in parts]
+            [
+                self._empty(x.shape, x.dtype).copyfrom(values) if x.weight else held
+                for x, values, held in parts
+            ]
             for _ in range(self._copies)
         ]
         return itertools.cycle(copies)
@@ -282,7 +302,7 @@ class TimingWorker:
     def _evaluated(self, call: Call, **options: int) -> float:
         module = self._module(call[0])
         evaluator = module.time_evaluator(module.entry_name, self._device, **options)
-        return float(evaluator(*(self._tensors[i] for i in call[1])).median)
+        return float(evaluator(*self._given(call)).median)
 
 
 def _mean(seconds: Sequence[float]) -> float:

@@ -2,77 +2,114 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-import tvm
-import tvm_ffi
-from tvm import tirx
 
 from harl.core.dtypes import extremes, is_float, is_integer, is_narrow, numpy_dtype
 from harl.measure.check import Argument, Precision, Role
 from harl.measure.settings import CHECK
-from harl.search_policies.describe.slopes import evaluate
 from harl.sizes.ranges import Sizes
-from harl.tir.attention import ATTENTION_KEY
-from harl.tir.blocks import DIVISIONS, Block, blocks_of, find, identity, uses
-from harl.tir.hazards import COMPARISONS, Arithmetic, branches_of, is_plain_product
-from harl.tir.seals import Expr, type_of
 
-_SHIFTS = (tvm.ir.prim.LShift, tvm.ir.prim.RShift)
 Element = tuple[int, int]
-"""A buffer's identity, and a place in its flattened data."""
+"""An argument's number, and a place in its flattened data."""
 
 
-class Traits:
+class Reduced(NamedTuple):
+    """A reduction or a scan of more than one step."""
+
+    reducer: str | None
+    """`add` or `mul`. None for one that selects among its terms, as a maximum or an `any` does."""
+    length: int
+    results: int
+    dtypes: Sequence[str]
+    is_product: bool
+    """Whether each term is a product of two operands."""
+    feedback: int = 0
+    """Of a scan of floats, in which a rounding may grow: the most terms of a sum in one step."""
+
+
+class Traits(ABC):
     """Only a `thorough` check has extreme values, and probes for the ends of reductions.
 
-    The reference and the kernel are `alike` if one compiler makes both for one CPU.
+    The reference and the kernel are `alike` if one compiler makes both for one CPU. A subclass
+    reads the attributes below off one form of program.
     """
 
-    def __init__(self, mod: tvm.IRModule, *, thorough: bool = True, alike: bool = True) -> None:
-        self._func, self._thorough, self._alike = mod["main"], thorough, alike
-        self._blocks = [block.at(block.variables.largest) for block in blocks_of(mod)]
-        self._reductions = [block for block in self._blocks if _length(block) > 1]
+    _reductions: list[Reduced]
+    _stages: int
+    _stored: set[str]
+    """The types of what its stages store."""
+    _compared: set[float]
+    """The constants that it compares data with."""
+    _adds: bool
+    """Whether a reduction adds floats."""
+    _has_calls: bool
+    _is_inexact: bool
+    """Whether it has a quotient, a function, or a constant of many bits."""
+    _may_fuse_products: bool
+    """Whether inlining can make a multiply-add of a product of floats."""
+    _clamps: bool
+    """Whether it takes the minimum or the maximum of two floats."""
+    _has_fragile_integers: bool
+    """A CPU traps on a division by zero, and a shift by the type's width is undefined."""
+    _takes_any_data = True
+    _is_attention = False
+
+    def __init__(self, *, thorough: bool, alike: bool) -> None:
+        self._thorough, self._alike = thorough, alike
+
+    @abstractmethod
+    def _masked(self) -> set[int]:
+        """The arguments that a sum multiplies by a border of zeros. Those terms may be skipped."""
+
+    @abstractmethod
+    def _converts(self, source: Callable[[str], bool], result: Callable[[str], bool]) -> bool:
+        """Whether it converts data from one kind of type to another."""
+
+    @abstractmethod
+    def _reads(
+        self, end: int, sizes: Sizes, rng: np.random.Generator
+    ) -> Iterator[Iterator[Element]]:
+        """For the `_probed_outputs` of each reduction, what the first or the last step reads."""
 
     @cached_property
     def precision(self) -> Precision:
-        stored = {str(store.buffer.dtype) for store in self._every(tirx.BufferStore)}
-        floats = [Precision(dtype) for dtype in stored if is_float(dtype)] or [Precision()]
+        floats = [Precision(dtype) for dtype in self._stored if is_float(dtype)] or [Precision()]
         coarsest = max(floats, key=lambda each: each.epsilon)
-        selecting = [block for block in self._reductions if _reducer(block) is None]
-        sums = [block for block in self._reductions if _reducer(block) is tirx.Add]
-        products = [block for block in self._reductions if _reducer(block) is tirx.Mul]
+        selecting, sums, products = map(self._those, (None, "add", "mul"))
         # Under `exp`, a large score's rounding would count. A sum of peaks is to stay exact.
-        calls = any(block.operations()["call"] for block in self._blocks)
         peak = max(CHECK.peak, *(4 * abs(each) for each in [0, *self._thresholds]))
         if self._sums:
-            peak = CHECK.low_peak if calls else max(coarsest.epsilon**-0.5 / 3, CHECK.low_peak)
+            peak = max(coarsest.epsilon**-0.5 / 3 * (not self._has_calls), CHECK.low_peak)
         # Sums of sums may leave the integers that their type holds. An input's deviation is 2.2.
-        deviation = 2.2 * math.prod(2.2 * math.sqrt(_length(block)) for block in sums)
+        deviation = 2.2 * math.prod(2.2 * math.sqrt(each.length) for each in sums)
         outgrows = len(sums) > 1 and CHECK.safety_sigmas * deviation * coarsest.epsilon > 1
         inexact = self._is_inexact and not self._is_exact
         return Precision(
             coarsest.dtype,
-            max(map(_length, self._blocks), default=1),
-            factors=1 + all(isinstance(_term(b), tirx.Mul) and bool(b.accesses[2:]) for b in sums),
-            selection=max(map(_length, selecting), default=0)
-            * (ATTENTION_KEY not in self._func.attrs),
-            logical=any(_dtype(block) == "bool" for block in selecting),
-            product=max(map(_length, products), default=0),
-            feedback=max((_length(each, steps=False) for each in self._scans), default=0),
+            max((each.length for each in self._reductions), default=1),
+            factors=1 + all(each.is_product for each in sums),
+            selection=max((each.length for each in selecting), default=0)
+            * (not self._is_attention),
+            logical=any(each.dtypes[0] == "bool" for each in selecting),
+            product=max((each.length for each in products), default=0),
+            feedback=self._feedback,
             sums=self._sums,
-            inexact=self._is_inexact or outgrows or bool(self._scans or products),
-            rounds=bool(self._scans)
+            inexact=self._is_inexact or outgrows or bool(self._feedback or products),
+            rounds=bool(self._feedback)
             or (outgrows and self._sums)
-            or (inexact and (self._sums or len(self._blocks) > 1)),
+            or (inexact and (self._sums or self._stages > 1)),
             peak=peak,
-            takes_any_data=not self._every(tirx.While),
+            takes_any_data=self._takes_any_data,
             thorough=self._thorough,
         )
 
@@ -84,18 +121,20 @@ class Traits:
         return [
             replace(
                 argument,
-                unusual=self._unusual(buffer),
+                unusual=self._unusual(number, argument.dtype),
                 wraps=is_integer(argument.dtype) and self._integers_may_wrap,
-                ends=tuple(tuple(tuple(each[identity(buffer)]) for each in end) for end in ends),
+                ends=tuple(tuple(tuple(each[number]) for each in end) for end in ends),
             )
             if argument.role is Role.INPUT and not argument.steers and not is_narrow(argument.dtype)
             else argument
-            for buffer, argument in zip(self._func.params, arguments, strict=True)
+            for number, argument in enumerate(arguments)
         ]
 
-    def _unusual(self, buffer: tirx.Buffer) -> tuple[float, ...]:
+    def _those(self, reducer: str | None) -> list[Reduced]:
+        return [each for each in self._reductions if each.reducer == reducer]
+
+    def _unusual(self, number: int, dtype: str) -> tuple[float, ...]:
         """Only values for which the program has one right result, whatever the schedule."""
-        dtype = str(buffer.dtype)
         if not is_float(dtype):
             low, high = extremes(dtype)
             usable = [0, *(int(each) for each in self._thresholds if low <= each <= high)]
@@ -104,7 +143,7 @@ class Traits:
             return ()
         limits, values = ml_dtypes.finfo(numpy_dtype(dtype)), list[float]()
         values += [each for each in self._thresholds if abs(each) <= limits.max and not self._sums]
-        if not self._has_unordered_nan and identity(buffer) not in self._masked:
+        if not self._has_unordered_nan and number not in self._without_nans:
             # A product's overflow meets a zero, or doesn't, by the order of its factors.
             values += [math.nan] if self.precision.product else [0.0, math.nan, math.inf, -math.inf]
         if self._is_exact and (values or not self._reductions):
@@ -112,72 +151,29 @@ class Traits:
         return tuple(values)
 
     @cached_property
-    def _scans(self) -> list[Block]:
-        """Those of floats, in which a rounding may grow from step to step."""
-        return [x for x in self._reductions if _is_recurrence(x) and is_float(_dtype(x))]
+    def _without_nans(self) -> set[int]:
+        return self._masked()
+
+    @cached_property
+    def _feedback(self) -> int:
+        return max((each.feedback for each in self._reductions), default=0)
 
     @cached_property
     def _sums(self) -> bool:
         """Whether it has a sum of floats, whose rounding depends on the order of its terms."""
-        updates = [s.value for b in self._reductions for s in find(b.node.body, tirx.BufferStore)]
-        updates += [each.value for b in self._reductions for each in find(b.node.body, tirx.Bind)]
-        return bool(self._scans) or any(
-            isinstance(each, tirx.Add) and is_float(type_of(each))
-            for update in updates
-            for each in [update, *getattr(update, "args", [])]
-        )
-
-    @cached_property
-    def _is_inexact(self) -> bool:
-        """Whether it has a quotient, a function, or a constant of many bits."""
-        bodies = [block.node.body for block in self._blocks]
-        if any(
-            math.frexp(x.value)[0] * 16 % 1 > 0
-            for x in find(bodies, tirx.FloatImm)
-            if abs(x.value) < 1e30
-        ):
-            return True
-        return any(
-            is_float(type_of(x)) and not branches_of(x) and _name(x) not in ("reinterpret", "fabs")
-            for x in find(bodies, (tirx.Div, tvm.ir.Call))
-        )
+        return bool(self._feedback) or self._adds
 
     @cached_property
     def _is_exact(self) -> bool:
-        """Whether each schedule rounds as the reference does. Inlining can fuse a multiply-add."""
-        results = [s.value for s in self._every(tirx.BufferStore) if is_float(str(s.buffer.dtype))]
-        multiplies = any(is_float(type_of(each)) for each in self._every(tirx.Mul))
-        is_sealed = any(_name(each) == "reinterpret" for each in results)
-        in_order = not self._sums and tirx.Mul not in map(_reducer, self._reductions)
-        return self._alike and in_order and (is_sealed or not multiplies)
+        """Whether each schedule rounds as the reference does."""
+        in_order = not self._sums and not self._those("mul")
+        return self._alike and in_order and not self._may_fuse_products
 
     @cached_property
     def _has_unordered_nan(self) -> bool:
         """A maximum keeps or loses a NaN by the order of its terms, and on a GPU by other rules."""
-        selecting = [block for block in self._reductions if _reducer(block) is None]
-        if any(
-            is_float(str(each.buffer.dtype)) for b in selecting for each in b.accesses if each.write
-        ):
-            return True
-        clamps = any(is_float(type_of(each)) for each in self._every((tirx.Max, tirx.Min)))
-        return clamps and not self._alike
-
-    @cached_property
-    def _masked(self) -> set[int]:
-        """The buffers that a sum multiplies by a border of zeros. Those terms may be skipped."""
-        arithmetic = Arithmetic.of(self._func)
-        factors = [each for x in arithmetic.scanned() for each in arithmetic.factors_of_zero(x)]
-        found = {identity(load.source) for load in find(factors, tvm.ir.TensorLoad)}
-        for block in reversed(self._blocks):
-            if any(each.write and identity(each.buffer) in found for each in block.accesses):
-                found |= {identity(each.buffer) for each in block.accesses}
-        return found
-
-    @cached_property
-    def _has_fragile_integers(self) -> bool:
-        """A CPU traps on a division by zero, and a shift by the type's width is undefined."""
-        operations = self._every((*DIVISIONS, *_SHIFTS))
-        return any(is_integer(type_of(x)) and find(x.b, tvm.ir.TensorLoad) for x in operations)
+        selects = any(is_float(dtype) for each in self._those(None) for dtype in each.dtypes)
+        return selects or (not self._alike and self._clamps)
 
     @cached_property
     def _integers_may_wrap(self) -> bool:
@@ -188,142 +184,26 @@ class Traits:
 
     @cached_property
     def _thresholds(self) -> list[float]:
-        """The constants that it compares data with."""
-        tests = [x for x in self._every(COMPARISONS) if find(x, tvm.ir.TensorLoad)]
-        sides = [side for x in tests for side in (x.a, x.b)]
-        found = {x.value for x in sides if isinstance(x, tirx.IntImm | tirx.FloatImm)}
-        return sorted(each for each in found if 0 < abs(each) < CHECK.largest_threshold)
-
-    def _converts(self, source: Callable[[str], bool], result: Callable[[str], bool]) -> bool:
-        casts = [
-            x for x in self._every(tirx.Cast) if source(type_of(x.value)) and result(type_of(x))
-        ]
-        return any(find(each, tvm.ir.TensorLoad) for each in casts)
-
-    def _every(self, kind: type | tuple[type, ...]) -> list[Expr]:
-        return find(self._func.body, kind)
+        return sorted(each for each in self._compared if 0 < abs(each) < CHECK.largest_threshold)
 
     def _ends(self, end: int, sizes: Sizes) -> list[defaultdict[int, list[int]]]:
         """The inputs' places that the first or the last step reads: the leading one, and others."""
         found = [defaultdict[int, list[int]](list) for _ in range(2)]
-        blocks, rng = [block.at(sizes) for block in self._blocks], np.random.default_rng(0)
-        writers = {identity(x.buffer): b for b in blocks for x in b.accesses if x.write}
-        for block in filter(self._may_hide_a_step, blocks):
-            for _ in range(min(block.iterations // _length(block), CHECK.probed_outputs)):
-                point = {
-                    identity(axis.var): int(rng.integers(extent))
-                    for axis, (extent, _) in zip(block.axes, block.domain, strict=True)
-                }
-                elements = _read(block, point, end, writers, CHECK.probed_depth)
-                for number, (buffer, place) in zip(
-                    range(CHECK.probed_reads), elements, strict=False
-                ):
-                    found[number > 0][buffer].append(place)
+        for elements in self._reads(end, sizes, np.random.default_rng(0)):
+            for turn, (number, place) in enumerate(itertools.islice(elements, CHECK.probed_reads)):
+                found[turn > 0][number].append(place)
         return found
 
-    def _may_hide_a_step(self, block: Block) -> bool:
-        """Whether its outputs are so few that random data may let a step decide none of them."""
-        if (length := _length(block)) <= 1:
-            return False
-        rarity = length if _reducer(block) is not tirx.Add else max(1 / self.precision.room**2, 1)
-        term = _term(block)
-        is_plain = isinstance(term, tvm.ir.TensorLoad) or is_plain_product(term)
-        inputs = {identity(each) for each in self._func.params}
-        if (
-            rarity == 1
-            and is_plain
-            and all(identity(x.buffer) in inputs for x in block.accesses[1:])
-        ):
-            return False
-        return block.iterations // length < CHECK.chances * rarity
+    def _probed_outputs(self, reduced: Reduced, *, is_plain: bool) -> int:
+        """None, unless its outputs are so few that random data may let a step decide none of them.
+
+        A term `is_plain` if it is an input, or a product of two.
+        """
+        is_sum = reduced.reducer == "add"
+        rarity = max(1 / self.precision.room**2, 1) if is_sum else reduced.length
+        may_hide = not (rarity == 1 and is_plain) and reduced.results < CHECK.chances * rarity
+        return min(reduced.results, CHECK.probed_outputs) * may_hide
 
 
-def _read(
-    block: Block, point: dict[int, int], end: int, writers: dict[int, Block], depth: int
-) -> Iterator[Element]:
-    """What one element of a block's output takes from the inputs, at one end of its reduction."""
-    values = point | {identity(block.variables.by_name[name]): n for name, n in block.sizes.items()}
-    for axis, (extent, reduces) in zip(block.axes, block.domain, strict=True):
-        values |= {identity(axis.var): end * (extent - 1)} if reduces else {}
-    for access in (each for each in block.accesses if not each.write):
-        index = [evaluate(each, lambda var: values.get(identity(var))) for each in access.indices]
-        inside = [
-            i
-            for i, size in zip(index, access.shape, strict=True)
-            if i is not None and 0 <= i < size
-        ]
-        if len(inside) < len(index):
-            continue
-        if (writer := writers.get(identity(access.buffer))) is None:
-            yield identity(access.buffer), int(np.ravel_multi_index(inside, access.shape))
-        elif depth:
-            axes = dict(zip(map(identity, writer.accesses[0].indices), inside, strict=False))
-            yield from _read(writer, axes, end, writers, depth - 1)
-
-
-def _length(block: Block, *, steps: bool = True) -> int:
-    """The most terms of one element, also from loops inside the block, and a scan's `steps`."""
-    own = math.prod(extent for extent, reduces in block.domain if reduces)
-    loops = [] if isinstance(block.node.body, tirx.BufferStore) else find(block.node.body, tirx.For)
-    if not loops:
-        return own
-
-    def count(loop: tirx.For) -> int:
-        """A loaded extent is no longer than any dimension that its loop indexes."""
-        if block.variables.knows(loop.extent):
-            return block.count(loop.extent)
-        pairs = (pair for x in block.accesses for pair in zip(x.indices, x.shape, strict=True))
-        return min(
-            (n for i, n in pairs if _moves_with(i, loop)),
-            default=max(block.accesses[-1].shape, default=1),
-        )
-
-    lengths = [max(map(count, loops))] if steps and _is_recurrence(block) else []
-    for store in find(block.node.body, tirx.BufferStore):
-        around = (x for x in loops if any(map(store.same_as, find(x, tirx.BufferStore))))
-        lengths.append(math.prod(count(x) for x in around if not _moves_with(store.indices, x)))
-    return own * max(lengths)
-
-
-def _moves_with(index: object, loop: tirx.For) -> bool:
-    """Whether it has the loop's variable other than in the index of a load."""
-    bare = tvm_ffi.structural_map(index, (tvm.ir.TensorLoad, lambda x: tirx.Var("x", x.ty)))
-    return uses(bare, [loop.loop_var])
-
-
-def _is_recurrence(block: Block) -> bool:
-    """Whether it loads an element of its output that it doesn't store in the same step."""
-    stores = find(block.node.body, tirx.BufferStore)
-    for load in find(block.node.body, tvm.ir.TensorLoad):
-        places = [each.indices for each in stores if each.buffer.same_as(load.source)]
-        if places and not any(tvm_ffi.structural_equal(load.indices, each) for each in places):
-            return True
-    return False
-
-
-def _update(block: Block) -> Expr:
-    """The value of its last store."""
-    return find(block.node.body, tirx.BufferStore)[-1].value
-
-
-def _name(x: Expr) -> str:
-    """Of the function that it calls."""
-    return str(getattr(getattr(x, "op", None), "name", "")).rpartition(".")[2]
-
-
-def _term(block: Block) -> Expr | None:
-    return getattr(_update(block), "b", None)
-
-
-def _dtype(block: Block) -> str:
-    return str(block.accesses[0].buffer.dtype)
-
-
-def _reducer(block: Block) -> type | None:
-    """`Add` or `Mul`. None for one that selects among its terms, as a maximum or an `any` does."""
-    value = _update(block)
-    while isinstance(value, tirx.Cast | tvm.ir.prim.BitwiseNot):  # An integer's product is sealed.
-        value = value.value if isinstance(value, tirx.Cast) else value.a
-    return (
-        type(value) if isinstance(value, tirx.Add | tirx.Mul) and _dtype(block) != "bool" else None
-    )
+def has_many_bits(constant: float) -> bool:
+    return abs(constant) < 1e30 and math.frexp(constant)[0] * 16 % 1 > 0

@@ -13,19 +13,19 @@ import tvm
 from tvm import s_tir
 
 from harl.core.hardware import Hardware
-from harl.core.trial import TraceJson, is_outdated
+from harl.core.trial import TraceJson, describing, description, is_outdated
 from harl.kernels.plan import Knob, Knobs, Slot
 from harl.kernels.program import Program
 from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of
 from harl.kernels.work import by_work
 from harl.search_policies.sketches import generated
 from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, read
+from harl.search_policies.sketches.cpu.plans.schedules import read
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
 from harl.search_policies.sketches.settings import QUICK
 from harl.targets.hardware import hardware_of
 from harl.targets.text import TargetConfig
-from harl.tir import traces
 
 _TILE = Knob.ROWS, Knob.VECTORS, Knob.UNROLL
 """Version 1 had these under the same names."""
@@ -40,13 +40,13 @@ class _Version1(msgspec.Struct):
 
 def translations(mod: tvm.IRModule, trace: TraceJson, hardware: Hardware) -> Iterator[TraceJson]:
     """Of an outdated trace: the nearest plan, and then the cost model's choice if that differs."""
-    old, program = traces.description(trace, _Version1), read(mod)
+    old, program = description(trace, _Version1), read(mod)
     if old is None or isinstance(program, str):
         return
     found = structures_of(program, hardware, QUICK, _rewritings(program, old, hardware))
     plans = (_with_tile(found[0], old, hardware), structures_of(program, hardware, QUICK)[0])
     stored = [StoredPlan.of(each, hardware) for each in plans]
-    yield from map(traces.describing, stored[: 1 + (stored[0] != stored[1])])
+    yield from map(describing, stored[: 1 + (stored[0] != stored[1])])
 
 
 def current(mod: tvm.IRModule, trace: TraceJson, hardware: Hardware) -> TraceJson:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TypeVar
 
 import msgspec
 import tvm
@@ -11,10 +10,9 @@ from tvm import s_tir, tirx
 
 from harl.core.errors import HarlError, brief, raised_by_tvm
 from harl.core.json_lines import Json
-from harl.core.trial import GENERATED_KEY, TraceJson, generated_text, generated_trace
+from harl.core.trial import GENERATED_KEY, TraceJson
 from harl.tir.blocks import find
 
-Description = TypeVar("Description", bound=msgspec.Struct)
 SCHEDULE_ERRORS = (RuntimeError, ValueError, LookupError, TypeError, AttributeError)
 """The kinds that TVM raises for a bad schedule. A bug raises them too, so ask `raised_by_tvm`."""
 
@@ -90,23 +88,6 @@ def generated(kernel: tvm.IRModule, stored: msgspec.Struct) -> s_tir.Schedule:
     schedule, text = s_tir.Schedule(kernel), msgspec.json.encode(stored).decode()
     schedule.annotate(schedule.get_sblock("root"), GENERATED_KEY, text)
     return schedule
-
-
-def describing(stored: msgspec.Struct) -> TraceJson:
-    """The trace that `generated` would make, without the kernel."""
-    return generated_trace(msgspec.json.encode(stored).decode())
-
-
-def description(trace: TraceJson, kind: type[Description]) -> Description | None:
-    """What `generated` has put in a trace. None if it holds no description of that kind."""
-    return decoded(generated_text(trace) or "", kind)
-
-
-def decoded(text: str, kind: type[Description]) -> Description | None:
-    try:
-        return msgspec.json.decode(text, type=kind)
-    except msgspec.DecodeError:
-        return None
 
 
 def pins(mod: tvm.IRModule) -> list[tirx.For]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import math
@@ -11,10 +10,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import tvm
 from tvm import auto_scheduler
 from tvm.auto_scheduler import _ffi_api, task_scheduler
-from tvm.auto_scheduler.loop_state import StateObject
 from tvm.auto_scheduler.measure import MeasureInput, MeasureResult, ProgramMeasurer
 from tvm.auto_scheduler.search_policy import SearchPolicy
 from tvm.runtime import Object
@@ -22,20 +19,21 @@ from tvm.runtime import Object
 from harl.core.errors import HarlError
 from harl.core.files import typed_path
 from harl.core.json_lines import Json
-from harl.core.trial import recorded_latency_s
 from harl.search_policies.ansor import preload
+from harl.search_policies.ansor.host_task import HostTask, latency_of
 from harl.search_policies.ansor.logs import Record, read_log, same_device
-from harl.search_policies.ansor.measuring import measure
+from harl.search_policies.ansor.measuring import Harness
 from harl.search_policies.ansor.model_file import ModelFile
-from harl.search_policies.ansor.sketch import Options, StateSketch, program_key
-from harl.search_policies.ansor.steps import state_of
-from harl.search_policies.ansor.targets import hardware_of
-from harl.search_policies.ansor.templates import templates_of, with_packs
+from harl.search_policies.ansor.sketch import Options
+from harl.search_policies.ansor.templates import templates_of
+from harl.search_policies.ansor.warm import is_warm
+from harl.search_policies.ansor.worker import server
 from harl.search_policies.engine.learners import Learners
-from harl.search_policies.engine.search import Point, Search
 
 BATCH = 16
-"""A round is measured in batches, to learn sooner. Each starts the stock workers, so they grow."""
+STOCK_BATCHES, WARM_BATCHES = (BATCH, 1 / 2), (8, 1 / 8)
+"""A round is measured in batches, to learn sooner: the least, and its share of the trials so far.
+The stock builder and runner start fresh workers for each, so theirs are larger."""
 HOPELESS_TRIALS = 64
 LogFile = str | os.PathLike[str]
 
@@ -43,8 +41,8 @@ LogFile = str | os.PathLike[str]
 class HarlPolicy(auto_scheduler.SketchPolicy):
     """The HARL search, as the `search_policy=` of `SearchTask.tune` or of a `TaskScheduler`.
 
-    It takes `SketchPolicy`'s arguments, and searches the same sketches, on a CPU also with packed
-    inputs. As with `SketchPolicy`, no kernel's output is checked.
+    It takes `SketchPolicy`'s arguments, and searches the same sketches, and on a CPU HARL's
+    generated kernels too. Each kernel's output is checked before it is timed.
 
     Args:
         program_cost_model: Accepted and unused: HARL trains its own.
@@ -55,6 +53,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
             does. `PreloadCustomSketchRule` adds sketches to choose from.
         load_log_file: A log whose records for this task train the model and aren't tried again.
         model_file: HARL's model starts from it, if it exists, and is saved there after each round.
+        plans: Whether a CPU's search has HARL's generated kernels too.
     """
 
     def __init__(
@@ -68,6 +67,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         *,
         load_log_file: LogFile | None = None,
         model_file: LogFile | None = None,
+        plans: bool = True,
     ) -> None:
         if not isinstance(task, auto_scheduler.SearchTask):
             raise HarlError(
@@ -85,6 +85,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
             max_innermost=int(params.get("max_innermost_split_factor", Options.max_innermost)),
             max_vector=int(params.get("max_vectorize_size", Options.max_vector)),
             moves_stages=not params.get("disable_change_compute_location"),
+            plans=plans,
         )
         super().__init__(
             task, params=params, seed=1, verbose=0, init_search_callbacks=callbacks or None
@@ -94,7 +95,8 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         self._learners = Learners(self._seed)
         self._model_file: ModelFile | None = None
         self._logs: set[Path] = set()
-        self._search: Search[StateObject] | None = None
+        self._host_task: HostTask | None = None
+        self._budget = math.inf
         self._records: list[Record] = []
         self._measured, self._best_s, self._best_state = 0, math.inf, None
         _use_model([self], model_file)
@@ -112,9 +114,13 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         verbose: int = 1,
         init_search_callbacks: Sequence[Object] | None = None,
         model_file: LogFile | None = None,
+        plans: bool = True,
     ) -> list[HarlPolicy]:
         """A `TaskScheduler`'s list of policies, which share one cost model and one agent."""
-        policies = [cls(task, None, params, seed, verbose, init_search_callbacks) for task in tasks]
+        policies = [
+            cls(task, None, params, seed, verbose, init_search_callbacks, plans=plans)
+            for task in tasks
+        ]
         for policy in policies:
             policy._learners = policies[0]._learners
         _use_model(policies, model_file)
@@ -128,21 +134,20 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         self, num_measure: int, measurer: ProgramMeasurer
     ) -> tuple[list[MeasureInput], list[MeasureResult]]:
         """Measure up to `num_measure` new states. None are left when the lists are empty."""
-        search = self._started()
+        started, harness = self._started(), Harness(self._task, measurer)
         inputs: list[MeasureInput] = []
         results: list[MeasureResult] = []
-        while proposals := search.propose(
-            min(num_measure - len(inputs), max(BATCH, self._measured // 4))
-        ):
-            asked, answers = measure(self._task, [each.candidate for each in proposals], measurer)
-            latencies_s = [_latency_s(result) for result in answers]
-            search.observe(zip(proposals, latencies_s, strict=True))
-            inputs += asked
-            results += answers
-            self._measured += len(asked)
-            for proposal, latency_s in zip(proposals, latencies_s, strict=True):
-                if latency_s is not None and latency_s < self._best_s:
-                    self._best_s, self._best_state = latency_s, proposal.candidate
+        while len(inputs) < num_measure:
+            least, share = WARM_BATCHES if is_warm(harness) else STOCK_BATCHES
+            count = min(num_measure - len(inputs), max(least, int(self._measured * share)))
+            if not (batch := started.measure(count, self._measured / self._budget, harness)):
+                break
+            for asked, result in batch:
+                inputs.append(asked)
+                results.append(result)
+                if (latency_s := latency_of(result)) is not None and latency_s < self._best_s:
+                    self._best_s, self._best_state = latency_s, asked.state
+            self._measured += len(batch)
             self._say(f"{self._measured} trials, {self._standing()}")
         if self._model_file:
             self._model_file.write(self._learners)
@@ -157,6 +162,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
         )
         patience = options.early_stopping if options.early_stopping > 0 else math.inf
         done, best_at, best_s = 0, 0, math.inf
+        self._budget = self._measured + max(options.num_measure_trials, 1)
         own_verbosity, self._verbose = self._verbose, min(self._verbose, options.verbose)
         try:
             while done < options.num_measure_trials:
@@ -164,7 +170,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
                 _, results = self.continue_search_one_round(count, measurer)
                 for result in results:
                     done += 1
-                    if (latency_s := _latency_s(result)) is not None and latency_s < best_s:
+                    if (latency_s := latency_of(result)) is not None and latency_s < best_s:
                         best_s, best_at = latency_s, done
                 if len(results) < count:
                     self._say("every state has been tried")
@@ -180,47 +186,16 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
                     )
                     break
         finally:
-            self._verbose = own_verbosity
+            self._verbose, self._budget = own_verbosity, math.inf
         dag = self._task.compute_dag
         return list(dag.apply_steps_from_state(self._best_state or dag.init_state))
 
-    def _started(self) -> Search[StateObject]:
-        if self._search is None:
-            hardware = hardware_of(self._task)
-            self._sketches: list[StateSketch] = []
-            templates = templates_of(self)
-            if not hardware.gpu and self._options.moves_stages:
-                templates += filter(None, [with_packs(self._task, each) for each in templates])
-            for number, template in enumerate(templates):
-                with contextlib.suppress(tvm.TVMError):
-                    self._sketches.append(
-                        StateSketch(number, self._task, template, self._options, hardware)
-                    )
-            self._search = Search(self._sketches, hardware, self._learners)
-            self._recall(self._search)
-        return self._search
-
-    def _recall(self, search: Search[StateObject]) -> None:
-        results, unfit = [], 0
-        longest_first = sorted(
-            enumerate(self._sketches), key=lambda each: -len(each[1].template.steps)
-        )
-        for record in self._records:
-            try:
-                search.exclude([program_key(state_of(self._task, record.steps))])
-            except tvm.TVMError:
-                unfit += 1
-                continue
-            for index, sketch in longest_first:
-                if sketch.template.matches(record.steps):
-                    results.append((Point(index, sketch.recover(record.steps)), record.latency_s))
-                    break
-        search.observe(results)
-        self._records = []
-        if unfit:
-            warnings.warn(
-                f"Skipped {unfit} record(s) whose steps don't apply to their task.", stacklevel=2
-            )
+    def _started(self) -> HostTask:
+        if self._host_task is None:
+            server()  # It starts while the sketches are found.
+            known = templates_of(self), self._options, self._learners, self._records
+            self._host_task, self._records = HostTask(self._task, *known), []
+        return self._host_task
 
     def _standing(self) -> str:
         if self._best_state is None:
@@ -235,7 +210,7 @@ class HarlPolicy(auto_scheduler.SketchPolicy):
 
 def _use_model(policies: Sequence[HarlPolicy], name: LogFile | None) -> None:
     """Those that have started, or have a file already, keep their model."""
-    policies = [each for each in policies if each._search is None and each._model_file is None]
+    policies = [each for each in policies if each._host_task is None and each._model_file is None]
     if name is not None and policies:
         file = ModelFile(name, policies[0]._task)
         learners = Learners(policies[0]._seed, file.saved)
@@ -263,10 +238,6 @@ def _preload(policies: Sequence[HarlPolicy], log_file: LogFile | None) -> None:
             f"loaded {len(used)} record(s) from {log_file}, and skipped {len(records) - len(used)} "
             "of other workloads or targets"
         )
-
-
-def _latency_s(result: MeasureResult) -> float | None:
-    return None if result.error_no else recorded_latency_s(cost.value for cost in result.costs)
 
 
 def _install() -> None:

@@ -41,6 +41,8 @@ def _declared(tensor: te.Tensor, expressions: Expressions) -> Buffer:
         taken = {each.name for each, _ in expressions.buffers.values()}
         names = (f"{tensor.name}_{n}" if n else str(tensor.name) for n in itertools.count())
         shape = tuple(map(expressions.index, tensor.shape))
+        if any(each.op != "const" for each in shape):
+            raise UnsupportedError(f"the shape of {tensor.name} is not a constant")
         if math.prod(each.high for each in shape) > LARGEST:
             raise UnsupportedError(f"{tensor.name} has over {LARGEST:,} elements")
         name = next(each for each in names if each not in taken)
@@ -51,9 +53,10 @@ def _declared(tensor: te.Tensor, expressions: Expressions) -> Buffer:
 
 def _axis(variable: tir.IterVar, expressions: Expressions) -> Var:
     start, extent = map(expressions.index, (variable.dom.min, variable.dom.extent))
-    if extent.op != "const" or extent.value > LARGEST:
-        raise UnsupportedError(f"the extent of {variable.var.name} is too large, or not a constant")
+    if extent.op == "const" and extent.value > LARGEST:
+        raise UnsupportedError(f"the extent of {variable.var.name} is too large")
     new = axis(str(variable.var.name), extent)
+    expressions.indices.is_data[new] = expressions.indices.depends_on_data(extent)
     expressions.bind(variable.var, start if extent is index(1) else start + new)
     return new
 

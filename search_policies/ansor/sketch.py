@@ -33,11 +33,12 @@ _STRUCTURE = {
 
 @dataclass(frozen=True)
 class Options:
-    """What `SketchPolicy`'s `params` say about completing a sketch."""
+    """Whether plans are searched, and what `SketchPolicy`'s `params` say about a sketch."""
 
     max_innermost: int = 64
     max_vector: int = 64
     moves_stages: bool = True
+    plans: bool = True
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import tvm
 from tvm import auto_scheduler
 from tvm.auto_scheduler import _ffi_api
 from tvm.auto_scheduler.loop_state import StateObject
@@ -40,9 +41,15 @@ def steps_of(task: auto_scheduler.SearchTask, state: StateObject) -> list[Step]:
     return steps
 
 
+def bare_task(dag: auto_scheduler.ComputeDAG) -> auto_scheduler.SearchTask:
+    """One that only serves to read and write the steps of that DAG's states."""
+    params = auto_scheduler.HardwareParams(1, 16, 64, 0, 0, 0, 0, 0)
+    return _ffi_api.SearchTask(dag, "", tvm.target.Target("llvm"), None, params, 0, [], "")
+
+
 def state_of(task: auto_scheduler.SearchTask, steps: list[Step]) -> StateObject:
     """The state that steps make, with its bounds inferred. `TVMError` if they don't apply."""
-    record = f"[{_ffi_api.SerializeSearchTask(task)},[[],{json.dumps(steps)}]]"
+    record = f"[{_ffi_api.SerializeSearchTask(task)},[[],{json.dumps(steps, ensure_ascii=False)}]]"
     state = _ffi_api.DeserializeMeasureInput(record).state
     return _ffi_api.ComputeDAGInferBoundFromState(task.compute_dag, state)
 

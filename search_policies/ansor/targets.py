@@ -27,7 +27,10 @@ def hardware_of(task: auto_scheduler.SearchTask) -> Hardware:
         gpu = Gpu(int(params.max_threads_per_block), shared, int(params.warp_size))
         return Hardware(gpu=typical(gpu, str(target.attrs.get("arch"))))
     # The count is often TVM's guess, half of this machine's. With 1, no kernel would be parallel.
-    cores = max(int(params.num_cores), 2)
+    return cpu_of(target, max(int(params.num_cores), 2))
+
+
+def cpu_of(target: Target, cores: int) -> Hardware:
     if target.kind.name != "llvm":
         return Hardware(cores)
     if not hasattr(codegen, "llvm_get_cpu_features"):

@@ -12,6 +12,7 @@ from tvm import auto_scheduler, te
 from tvm.auto_scheduler.cost_model.cost_model import PythonBasedModel
 from tvm.auto_scheduler.loop_state import StateObject
 
+from harl.search_policies.ansor.layouts import rewritten
 from harl.search_policies.ansor.statements import computes
 from harl.search_policies.ansor.steps import Step, Steps, state_of, steps_of
 
@@ -69,7 +70,26 @@ def templates_of(policy: auto_scheduler.SketchPolicy) -> list[Template]:
     return templates
 
 
-def with_packs(task: auto_scheduler.SearchTask, template: Template) -> Template | None:
+def searched(
+    task: auto_scheduler.SearchTask, templates: Sequence[Template], *, copies: bool
+) -> list[Template]:
+    """With `copies`, each of Ansor's sketches may also come `_with_packs`.
+
+    TVM's layout rewrite passes over a weight that is copied. So where it would fail, as on Relay's
+    `dense`, only that form is searched, which stock TVM can build under any option.
+    """
+    found, packed = list[Template](), list[Template]()
+    for each in templates:
+        state = state_of(task, each.steps)
+        new = rewritten(task.compute_dag, state) if task.layout_rewrite_option else task.compute_dag
+        found += [] if new is None else [each]
+        is_kept = new is not None and new.workload_key() == task.compute_dag.workload_key()
+        if new is None or (copies and is_kept):
+            packed += filter(None, [_with_packs(task, each)])
+    return found + packed or list(templates)
+
+
+def _with_packs(task: auto_scheduler.SearchTask, template: Template) -> Template | None:
     """The sketch with a copy of each input of its tiled products. None if it has no such input.
 
     Inside a product's loops, TVM shrinks the copy to the tile that they read, so a panel whose rows
@@ -81,9 +101,6 @@ def with_packs(task: auto_scheduler.SearchTask, template: Template) -> Template 
     for index, (stage, outline) in enumerate(zip(stages, outlines, strict=True)):
         if not (computes(stage) and stage.op.reduce_axis and len(outline.splits) > 2):
             continue
-        free = stage.op.attrs.get("layout_free_placeholders", [])
-        if len(free) and task.layout_rewrite_option:
-            return None  # TVM's rewrite, which packs the weights, loses its stage after a copy.
         read = {tensor.op.name for tensor in stage.op.input_tensors}
         for source, each in enumerate(stages):
             if isinstance(each.op, te.PlaceholderOp) and each.op.name in read:

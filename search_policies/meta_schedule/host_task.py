@@ -16,6 +16,7 @@ from harl.core.errors import HarlError
 from harl.core.trial import TraceJson, recorded_latency_s, without_carrier
 from harl.measure.host_check import Checkers, HostCheck
 from harl.search_policies.engine.learners import Learners
+from harl.search_policies.engine.opening import opening_batch
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.spaces import (
@@ -26,11 +27,8 @@ from harl.search_policies.meta_schedule.spaces import (
 )
 from harl.search_policies.meta_schedule.tuning_call import Build, TuningCall
 from harl.search_policies.sketches.cpu.plans.carried import Fallback, carry, fallback_of
-from harl.search_policies.sketches.cpu.plans.sketch import (
-    PlanSketch,
-    missing_sketches,
-    plan_sketches,
-)
+from harl.search_policies.sketches.cpu.plans.schedules import space_of
+from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
 from harl.search_policies.sketches.cpu.plans.stored import plan_of
 from harl.targets.hardware import config_of, hardware_of
 from harl.targets.text import same_device
@@ -38,8 +36,6 @@ from harl.tir.blocks import find, identity
 from harl.tir.operator import operator_of
 from harl.tir.traces import TraceError, program_key, replay, root_of, to_json
 
-FALLBACK_SHARE = 0.75
-"""Of a batch, what goes to stock schedules while there is none that a plan can fall back on."""
 FAILURE_KEY = "harl.failure"
 _PREPROCESSED = "meta_schedule.layout_rewrite_preproc"
 
@@ -98,9 +94,9 @@ class HostTask:
         given = len(sketches)
         if plans and self._check and context.target.kind.name == "llvm":
             sketches += fallback_sketches(context.mod, context.target, design_spaces, given)
-            sketches += plan_sketches(self._program, hardware, len(sketches))
+            sketches += space_of(self._program, hardware).sketches(len(sketches))
             best = [without_carrier(trace) for trace, _ in records[:1]]
-            sketches += missing_sketches(self._program, hardware, sketches, best)
+            sketches += space_of(self._program, hardware).missing(sketches, best)
         self._plans = np.array([isinstance(each, PlanSketch) for each in sketches], bool)
         self._fallbacks = ~self._plans
         if is_layout_free(context.mod):
@@ -139,14 +135,9 @@ class HostTask:
         self.search.observe((pending.proposal, latency_s) for pending, latency_s in timed)
 
     def _proposals(self, count: int, progress: float) -> list[Proposal[s_tir.Schedule]]:
-        search = self.search
         if self._fallback or not self._plans.any():
-            return search.propose(count, progress)
-        batch = search.propose(max(int(count * FALLBACK_SHARE), 1), among=self._fallbacks)
-        if not batch:
-            return search.propose(count, among=~self._plans)
-        batch += search.propose_start() if len(batch) < count else []
-        return batch + search.propose(count - len(batch), among=self._plans)
+            return self.search.propose(count, progress)
+        return opening_batch(self.search, count, self._fallbacks, self._plans)
 
     def _recorded(self, proposal: Proposal[s_tir.Schedule]) -> s_tir.Schedule:
         is_plan = self._plans[proposal.sketch]

@@ -7,13 +7,13 @@ from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.core.trial import TraceJson, generated_text
-from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch, plan_sketches
-from harl.search_policies.sketches.cpu.plans.stored import plan_kernel
+from harl.search_policies.sketches.cpu.plans.schedules import plan_kernel, space_of
+from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
 from harl.search_policies.sketches.gpu.sketch import GpuSketch, gpu_kernel, gpu_sketches
 from harl.search_policies.sketches.settings import THOROUGH, Effort
 from harl.tir import traces
 
-GeneratedSketch = PlanSketch | GpuSketch
+GeneratedSketch = PlanSketch[s_tir.Schedule] | GpuSketch
 
 
 def generated_sketches(
@@ -22,7 +22,7 @@ def generated_sketches(
     """Numbered from `first`."""
     if hardware.gpu is not None:
         return gpu_sketches(mod, hardware.gpu, first)
-    return plan_sketches(mod, hardware, first, effort)
+    return space_of(mod, hardware).sketches(first, effort)
 
 
 def replay(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:

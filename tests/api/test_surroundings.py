@@ -23,8 +23,9 @@ from harl.core import hardware
 from harl.measure import timing
 from harl.measure.arguments import arguments_of
 from harl.measure.device_runner import DeviceRunner
+from harl.measure.local_worker import LocalWorker
 from harl.measure.settings import TIMEOUTS
-from harl.measure.timing_worker import Kernel, Setup, TimingWorker
+from harl.measure.timing_worker import Kernel, Setup
 from harl.tir.operator import operator_of
 from tests.helpers import ENVIRONMENT
 
@@ -108,7 +109,7 @@ def test_a_pass_context_that_cannot_reach_the_workers_is_refused_by_name():
 @pytest.mark.parametrize("reading", [0.0, -1.0, math.inf, math.nan])
 def test_an_impossible_time_is_taken_again_and_never_counts(reading, monkeypatch):
     mod = operator_of(GEMM).mod
-    worker = TimingWorker(Setup(arguments_of(mod), int(os.environ["TVM_NUM_THREADS"])), Path("m"))
+    worker = LocalWorker(Setup(arguments_of(mod), int(os.environ["TVM_NUM_THREADS"])), Path("m"))
     readings = itertools.chain([reading, reading, 1e-3], itertools.repeat(reading))
     monkeypatch.setattr(worker, "_warm", lambda _: next(readings))
     assert worker._sample(Kernel("id", Path("kernel"))) == 1e-3

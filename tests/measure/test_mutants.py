@@ -13,8 +13,9 @@ from tvm import te, tirx, topi
 
 from harl.measure.answers import Answers
 from harl.measure.arguments import arguments_of, calls_of
-from harl.measure.timing_worker import Kernel, Setup, TimingWorker
-from harl.measure.traits import Traits
+from harl.measure.block_traits import BlockTraits
+from harl.measure.local_worker import LocalWorker
+from harl.measure.timing_worker import Kernel, Setup
 from harl.tir.operator import operator_of
 from harl.tir.sealing import sealed_function
 
@@ -112,7 +113,7 @@ def mutants(name, reduce, shape):
     return found
 
 
-class Checker(TimingWorker):
+class Checker(LocalWorker):
     """A kernel's `library` is a function of the arguments' tensors."""
 
     def _run(self, call):
@@ -124,7 +125,7 @@ class Checker(TimingWorker):
 def checking(tensors, folder, inputs=None):
     """Gives what the check says of a function: None, or its fault."""
     mod = operator_of(tensors, None, "llvm").mod
-    traits, answers = Traits(mod), Answers(folder / "answers.npz")
+    traits, answers = BlockTraits(mod), Answers(folder / "answers.npz")
     arguments, _ = calls_of(mod, arguments_of(mod, inputs), traits)
     reference = tirx.build(sealed_function(mod["main"]), "llvm")["main"]
     writer = Checker(Setup(arguments, 1, traits.precision), folder / "marker")

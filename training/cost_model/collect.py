@@ -68,7 +68,7 @@ def collect(
 ) -> int:
     """Gives the count of new timings. With `names`, it times those programs and no random ones."""
     ends_at, count = time.monotonic() + 60 * minutes, 0
-    with contextlib.closing(ForkServer("harl.measure.timing_worker")) as server:
+    with contextlib.closing(ForkServer("harl.measure.local_worker")) as server:
         device, pool = device_for(expanded(target), None, server, print), BuildPool(server)
         gpu = device.gpu_info
         name = f"gpu-{gpu.name}" if gpu else machine_name(device.config).partition("-tvm-")[0]

@@ -21,7 +21,7 @@ from harl.search_policies.meta_schedule.spaces import (
     sketches_of,
     stock_contexts,
 )
-from harl.search_policies.sketches.cpu.plans.sketch import missing_sketches
+from harl.search_policies.sketches.cpu.plans.schedules import space_of
 from harl.targets.text import TargetConfig
 
 FOLDER = Path(__file__).with_name("timings")
@@ -52,7 +52,7 @@ def append(path: Path, timed: Timed) -> None:
 def recovered(timed: Timed) -> Iterator[tuple[Sketch, Ints, Floats]]:
     """Each sketch that has made trials, with their decisions and latencies."""
     mod, traces = tvm.ir.load_json(timed.module), [trace for trace, _ in timed.trials]
-    sketches: list[AnySketch] = [*missing_sketches(mod, timed.hardware, [], traces)]
+    sketches: list[AnySketch] = [*space_of(mod, timed.hardware).missing([], traces)]
     if not all(map(generated_text, traces)):
         target = tvm.target.Target(timed.target)
         spaces = added_spaces(mod, target, timed.hardware)

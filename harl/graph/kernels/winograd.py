@@ -27,7 +27,8 @@ from harl.kernels.program import Program
 from harl.kernels.rewrites import rewritten, winograd_of
 from harl.kernels.rewrites.toom_cook import transforms
 from harl.kernels.rewrites.winograd import after_product, before_product
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, read
+from harl.search_policies.sketches.cpu.plans.schedules import read
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 from harl.search_policies.sketches.cpu.plans.structures import first_structure
 from harl.tir.printer import printed
 

@@ -11,6 +11,7 @@ from typing import cast
 from harl.build.workers import ForkServer, R, Worker, WorkerError, WorkerTimeoutError
 from harl.core.trial import was_killed
 from harl.measure.device_runner import DeviceRunner, OutOfTimeError
+from harl.measure.local_worker import LocalWorker
 from harl.measure.rpc.timing_worker import RemoteTimingWorker
 from harl.measure.rpc.tracker import Grant
 from harl.measure.settings import BOARDS, TIMEOUTS
@@ -41,7 +42,7 @@ class RemoteSession(DeviceRunner):
     def __init__(
         self, server: ForkServer, setup: Setup, grant: Grant, blame: defaultdict[str, float]
     ) -> None:
-        super().__init__(server, setup)
+        super().__init__(server, setup, LocalWorker)
         self.name, self._blame, self.spent = grant.name, blame, False
         self.ends_at = 0.0
         """When it takes no more work."""

@@ -8,14 +8,15 @@ from tvm.runtime import Tensor
 
 from harl.core.dtypes import Array
 from harl.measure.check import safe_bounds
+from harl.measure.local_worker import LocalWorker
 from harl.measure.probes import Probe
 from harl.measure.rpc.connection import Connection
 from harl.measure.rpc.tracker import Grant
-from harl.measure.timing_worker import Setup, TimingWorker
+from harl.measure.timing_worker import Setup
 from harl.targets.device_info import BoardInfo
 
 
-class RemoteTimingWorker(TimingWorker):
+class RemoteTimingWorker(LocalWorker):
     def __init__(self, setup: Setup, marker: Path, grant: Grant, expiry_s: float) -> None:
         self._board = Connection(grant, expiry_s)
         super().__init__(setup, marker)

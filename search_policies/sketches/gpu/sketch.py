@@ -12,7 +12,7 @@ from harl.core.dtypes import computed_as
 from harl.core.gpu import Gpu
 from harl.core.gpu_tiles import ASYNC_FROM, WARP, Tiles
 from harl.core.sketch import Ints, Realised
-from harl.core.trial import TraceJson
+from harl.core.trial import TraceJson, description
 from harl.search_policies.sketches.gpu import knobs, matmul, rows
 from harl.search_policies.sketches.gpu.product import Product
 from harl.search_policies.sketches.gpu.program import program_of
@@ -58,7 +58,7 @@ class GpuSketch:
 
     def recover(self, trace: TraceJson, parts: object = None) -> Ints | None:
         """The decision vector of a stored trace, or None if another sketch made it."""
-        if (stored := traces.description(trace, _Stored)) is None or stored.form != self._form:
+        if (stored := description(trace, _Stored)) is None or stored.form != self._form:
             return None
         found = [stored.knobs.get(name.lower()) for name in self._values]
         if any(
@@ -84,7 +84,7 @@ def gpu_sketches(mod: tvm.IRModule, gpu: Gpu, first: int) -> list[GpuSketch]:
 
 def gpu_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
     """None unless the trace describes one of this program's."""
-    if (stored := traces.description(trace, _Stored)) is None:
+    if (stored := description(trace, _Stored)) is None:
         return None
     gpu = Gpu(1024, 0, WARP, capability=stored.capability, tf32=True)
     for sketch in gpu_sketches(mod, gpu, 0):

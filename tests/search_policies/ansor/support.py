@@ -1,3 +1,6 @@
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import tvm
 from tvm import auto_scheduler, te
@@ -26,9 +29,8 @@ def conv_relu():
 
 
 def sketches_of(task, **options):
-    policy = harl.HarlPolicy(task, verbose=0, **options)
-    policy._started()
-    return policy._sketches
+    with mock.patch("harl.search_policies.ansor.host_task._check_of", return_value=None):
+        return harl.HarlPolicy(task, verbose=0, **options)._started().states
 
 
 def options(trials, log="log.json", callbacks=(), builder=None, **more):
@@ -65,3 +67,16 @@ def assert_right(task, schedule, tensors):
 
 def assert_state_right(task, state):
     assert_right(task, *task.compute_dag.apply_steps_from_state(state))
+
+
+def plan_lines(log="log.json"):
+    return [line for line in Path(log).read_text().splitlines() if "harl.plan" in line]
+
+
+def written(lines, log="other.json"):
+    Path(log).write_text("".join(f"{line}\n" for line in lines))
+    return log
+
+
+def is_generated(schedule):
+    return any(isinstance(stage.op, te.ExternOp) for stage in schedule.stages)

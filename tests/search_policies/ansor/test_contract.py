@@ -122,19 +122,19 @@ def test_the_parallel_count_sets_the_fused_extent():
 def test_cuda_proposals_lower_within_the_limits(workload):
     task = task_of(workload, GPU)
     policy = harl.HarlPolicy(task, seed=1, verbose=0)
-    proposals = policy._started().propose(6)
+    proposals = policy._started().search.propose(6)
     assert len(proposals) == 6
     for proposal in proposals:
         assert "threadIdx.x" in lowered_for_gpu(task, proposal.candidate)
 
 
 def test_a_weight_that_layout_rewrite_packs_is_described_as_packed():
-    x, w = te.placeholder((32, 64), name="x"), te.placeholder((48, 64), name="w")
-    task = task_of([x, w, tvm.topi.nn.dense(x, w)])
+    x, w = te.placeholder((1, 6, 6, 8), name="x"), te.placeholder((3, 3, 8, 16), name="w")
+    task = task_of([x, w, tvm.topi.nn.conv2d_nhwc(x, w, 1, 1, 1)])
     assert task.layout_rewrite_option != auto_scheduler.LayoutRewriteOption.NO_REWRITE
     for sketch in sketches_of(task):
         packed = [a.buffer for s in sketch.description.stages for a in s.accesses if a.packed]
-        assert packed == ["w#1"]
+        assert [each.partition("#")[0] for each in packed] == ["w"]
 
 
 @pytest.mark.parametrize("asks_llvm", [True, False])

@@ -4,7 +4,6 @@ import platform
 import runpy
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,6 @@ import pytest
 import tvm
 from tvm import auto_scheduler, te, topi
 from tvm.auto_scheduler.measure import ProgramMeasurer, PythonBasedMeasureCallback
-from tvm.contrib.popen_pool import MapResult, StatusKind
-from tvm.rpc.server import Server
-from tvm.rpc.tracker import Tracker
 from tvm.testing import auto_scheduler as stock
 from tvm.topi.sparse.utils import random_bsr_matrix
 
@@ -28,8 +24,10 @@ from tests.search_policies.ansor.support import (
     assert_right,
     assert_state_right,
     options,
+    plan_lines,
     records,
     task_of,
+    written,
 )
 
 GEMM = "gemm:32x48x16"
@@ -37,48 +35,6 @@ GEMM = "gemm:32x48x16"
 
 def programs(task, log="log.json"):
     return [program_key(state_of(task, steps_of(task, each.state))) for each, _ in records(log)]
-
-
-@pytest.fixture
-def timings(monkeypatch):
-    """Replaces the builder and the runner, for tests of what happens between them."""
-    seconds = []
-
-    def build(inputs, *_):
-        return [auto_scheduler.measure.BuildResult("", [], 0, "", 0.0) for _ in inputs]
-
-    def run(inputs, *_):
-        costs = [seconds.pop(0) if seconds else 1.0 for _ in inputs]
-        error = auto_scheduler.measure.MeasureErrorNo.RUNTIME_DEVICE
-        return [
-            auto_scheduler.MeasureResult([cost or 1e10], 0 if cost else error, "broken", 0.0, 0.0)
-            for cost in costs
-        ]
-
-    names = {"auto_scheduler.local_builder.build": build, "auto_scheduler.local_runner.run": run}
-    originals = {name: tvm.get_global_func(name) for name in names}
-    for name, function in names.items():
-        tvm.register_func(name, function, override=True)
-    yield seconds
-    for name, function in originals.items():
-        tvm.register_func(name, function, override=True)
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Ansor's builder and runner, spared the workers that they start anew for each batch."""
-
-    class Pool:
-        def __init__(self, *_, **__):
-            pass
-
-        def map_with_error_catching(self, function, jobs):
-            return [MapResult(StatusKind.COMPLETE, function(job)) for job in jobs]
-
-    monkeypatch.setattr(auto_scheduler.measure, "PopenPoolExecutor", Pool)
-    monkeypatch.setattr(
-        auto_scheduler.measure, "call_func_with_timeout", lambda _, __, call, args: call(*args)
-    )
 
 
 STOCK_WORKLOADS = {
@@ -113,30 +69,12 @@ def test_each_of_ansors_test_workloads_tunes_under_one_scheduler_and_is_right():
     assert [result.error_no for _, result in records() if result.error_no] == []
     for task in tasks:
         assert_right(task, *task.apply_best("log.json"))
-
-
-@pytest.mark.usefixtures("in_process")
-def test_a_log_gives_a_right_kernel_in_a_process_that_never_imports_harl():
-    task = auto_scheduler.SearchTask(stock.matmul_auto_scheduler_test, (32, 48, 16), target=CPU)
-    policy = harl.HarlPolicy(task, auto_scheduler.XGBModel(), {"eps_greedy": 0.1}, 3, 0)
-    assert isinstance(policy, auto_scheduler.search_policy.SearchPolicy)
-    task.tune(options(5), search_policy=policy)
-    script = f"""
-import sys, numpy as np, tvm
-from tvm.testing.auto_scheduler import matmul_auto_scheduler_test as matmul
-task = tvm.auto_scheduler.SearchTask(matmul, (32, 48, 16), target={CPU!r})
-a, b, c = (np.random.rand(*shape).astype("f") for shape in [(32, 16), (16, 48), (32, 48)])
-arrays = [tvm.nd.array(each) for each in (a, b, c)]
-tvm.build(*task.apply_best("log.json"), task.target)(*arrays)
-np.testing.assert_allclose(arrays[2].numpy(), a @ b, rtol=1e-5)
-assert "harl" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+    assert len(plan_lines()) >= len(tasks) - 1
 
 
 def test_a_sketch_that_packs_its_inputs_is_searched_and_is_right():
     task = task_of(GEMM)
-    search = harl.HarlPolicy(task, seed=1, verbose=0)._started()
+    search = harl.HarlPolicy(task, seed=1, verbose=0, plans=False)._started().search
     only = np.eye(len(search.sketches), dtype=bool)
     states = [each.candidate for among in only for each in search.propose(1, among=among)]
     packed = [s for s in states if any(step[0] == "CHR" for step in steps_of(task, s))]
@@ -234,22 +172,6 @@ def test_stock_policies_behave_as_before_even_after_a_callback_has_raised(timing
     assert len(set(programs(task))) == 6
 
 
-def test_it_measures_over_rpc_through_a_real_tracker():
-    tracker = Tracker("127.0.0.1", port=9400, port_end=9900, silent=True)
-    address = "127.0.0.1", tracker.port
-    server = Server("127.0.0.1", 9400, 9900, tracker_addr=address, key="board", silent=True)
-    try:
-        while not tvm.rpc.connect_tracker(*address).summary()["server_info"]:
-            time.sleep(0.1)
-        task = task_of(GEMM)
-        runner = auto_scheduler.RPCRunner("board", *address, timeout=60, min_repeat_ms=0)
-        task.tune(options(3, runner=runner), search_policy=harl.HarlPolicy(task))
-    finally:
-        server.terminate()
-        tracker.terminate()
-    assert [result.error_no for _, result in records()] == [0] * 3
-
-
 def test_a_sparse_dense_with_task_inputs_and_a_custom_sketch():
     m, n, k, rows, columns = 16, 32, 32, 4, 1
     weight = random_bsr_matrix(n, k, rows, columns, 0.4, "float32")
@@ -289,8 +211,10 @@ def test_a_sparse_dense_with_task_inputs_and_a_custom_sketch():
     assert all(steps_of(task, each.state)[1][0] == "FSP" for each, _ in records())
     data = np.random.default_rng(0).standard_normal((m, k), np.float32)
     arrays = [tvm.nd.array(a) for a in (data, *parts.values(), np.zeros((m, n), "float32"))]
-    tvm.build(*task.apply_best("log.json"), CPU)(*arrays)
-    np.testing.assert_allclose(arrays[-1].numpy(), data @ weight.toarray().T, atol=1e-4)
+    assert len(plan_lines()) == 1
+    for log in ("log.json", written(plan_lines())):
+        tvm.build(*task.apply_best(log), CPU)(*arrays)
+        np.testing.assert_allclose(arrays[-1].numpy(), data @ weight.toarray().T, atol=1e-4)
 
 
 class TestResuming:
@@ -311,7 +235,7 @@ class TestResuming:
         return task
 
     def assert_resumed(self, policy, task):
-        search = policy._started()
+        search = policy._started().search
         assert len(search._programs) == 12
         assert sum(len(rows.prior) for rows in policy._learners.model._tasks[search].rows) == 12
         measurer = ProgramMeasurer(
@@ -345,7 +269,7 @@ class TestResuming:
 
     def test_an_empty_log_is_ordinary_and_a_missing_one_is_mentioned(self, task):
         Path("empty.json").touch()
-        assert not harl.HarlPolicy(task, load_log_file="empty.json")._started()._programs
+        assert not harl.HarlPolicy(task, load_log_file="empty.json")._started().search._programs
         with pytest.warns(UserWarning, match="no log missing.json"):
             harl.HarlPolicy(task, load_log_file="missing.json")
 
@@ -366,9 +290,9 @@ def test_targets_match_however_their_tvm_printed_them(recorded, target, same):
 
 
 def test_the_new_tvms_names_say_which_tvm_was_found_and_what_to_use():
-    names = ["HarlAnsorScheduler", "HarlError", "HarlPolicy", "ansor_tasks", "load"]
-    assert sorted(harl.__all__) == names
-    for name in ("tune", "HarlSearch", "HarlBuilder", "HarlRunner"):
+    names = "HarlAnsorScheduler HarlBuilder HarlError HarlPolicy HarlRunner ansor_tasks load"
+    assert sorted(harl.__all__) == names.split()
+    for name in ("tune", "HarlSearch"):
         with pytest.raises(harl.HarlError, match=r"TVM 0\.\d+\S* was found.*use harl\.HarlPolicy"):
             getattr(harl, name)
     command = [sys.executable, "-m", "harl", "tune", GEMM]

@@ -4,64 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tvm
-from tvm import auto_scheduler, relay
-from tvm.contrib import graph_executor
+from tvm import auto_scheduler
 
 import harl
 from tests.fixtures.bf4e84c import ansor_script
-from tests.search_policies.ansor.support import CPU, options, records, task_of
-from tests.search_policies.ansor.test_policy import in_process, programs, timings  # noqa: F401
-
-
-def transformer(weight):
-    x = relay.var("x", shape=(1, 8, 16))
-    query = relay.reshape(relay.nn.dense(relay.reshape(x, (8, 16)), weight(16, 16)), (1, 8, 16))
-    shares = relay.nn.softmax(relay.nn.batch_matmul(query, x))
-    return x, relay.nn.batch_matmul(shares, x, transpose_b=False) + x
-
-
-def cnn(weight):
-    x = y = relay.var("x", shape=(1, 8, 8, 8))
-    for size in (3, 1):
-        layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
-        y = relay.nn.relu(
-            relay.nn.conv2d(y, weight(size, size, 8, 8), padding=size // 2, **layouts)
-        )
-    return x, y
-
-
-@pytest.mark.usefixtures("in_process")
-@pytest.mark.parametrize("make", [transformer, cnn])
-def test_a_tiny_network_is_tuned_and_right(make):
-    rng = np.random.default_rng(0)
-    x, y = make(lambda *shape: relay.const(rng.standard_normal(shape).astype("f") / 4))
-    mod = tvm.IRModule.from_expr(relay.Function([x], y))
-    tasks, weights = auto_scheduler.extract_tasks(mod["main"], {}, CPU)
-    # TVM 0.19 builds no product whose operand it has laid out anew, under any policy.
-    disabled = ["AutoSchedulerLayoutRewrite"] if make is transformer else []
-    if disabled:
-        tasks = [
-            auto_scheduler.SearchTask(
-                workload_key=task.workload_key, target=CPU, layout_rewrite_option=0
-            )
-            for task in tasks
-        ]
-    scheduler = harl.HarlAnsorScheduler(tasks, weights, callbacks=[])
-    scheduler.tune(options(len(tasks), verbose=0))
-    assert len(records()) == len(tasks)
-    assert max(scheduler.best_costs) < 1
-    data, outputs = rng.standard_normal(x.type_annotation.concrete_shape).astype("f"), []
-    for tuned in (True, False):
-        config = {"relay.backend.use_auto_scheduler": tuned}
-        with (
-            auto_scheduler.ApplyHistoryBest("log.json"),
-            tvm.transform.PassContext(3, disabled_pass=disabled, config=config),
-        ):
-            module = graph_executor.GraphModule(relay.build(mod, CPU)["default"](tvm.cpu()))
-        module.run(x=data)
-        outputs.append(module.get_output(0).numpy())
-    np.testing.assert_allclose(*outputs, rtol=1e-3, atol=1e-4)
+from tests.search_policies.ansor.support import options, records, task_of
+from tests.search_policies.ansor.test_policy import programs
 
 
 @pytest.mark.usefixtures("timings")
@@ -103,7 +51,7 @@ def test_a_stock_schedulers_log_resumes_our_policies_once_and_without_a_warning(
     assert not any("old format" in each.getMessage() for each in logged.buffer)
 
 
-def test_the_model_is_saved_and_loaded_and_a_strangers_file_is_left_alone(timings):  # noqa: F811
+def test_the_model_is_saved_and_loaded_and_a_strangers_file_is_left_alone(timings):
     tasks = [task_of("gemm:32x48x16")]
     timings.extend(np.linspace(1e-3, 1e-1, 32).tolist())
 

@@ -14,8 +14,8 @@ from harl.cost_models.features import Featuriser
 from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.kernels.rewrites import rewritten, winograd
+from harl.search_policies.sketches.cpu.plans.schedules import read, space_of
 from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
-from harl.search_policies.sketches.cpu.plans.stored import read
 from harl.search_policies.sketches.cpu.plans.structures import structures_of
 from harl.search_policies.sketches.generated import replay
 from harl.search_policies.sketches.settings import QUICK
@@ -33,7 +33,7 @@ def sketch_of(mod, rewrites, hardware=NARROW):
     found = structures_of(read(mod), hardware, replace(QUICK, stages=1), [rewrites])[0]
     plain = rewritten(read(mod), (), hardware.cores, hardware.vector_bytes)
     assert not rewrites or found.structure.program.stages != plain.stages
-    return PlanSketch(0, mod, found, hardware)
+    return PlanSketch(0, found, hardware, space_of(mod, hardware).write)
 
 
 def first_of(sketch):

@@ -17,8 +17,8 @@ from harl.kernels.program import loads_in
 from harl.kernels.rewrites import rewritten
 from harl.kernels.work import elements, outermost, work
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.cpu.plans.sketch import plan_sketches
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, why_not_planned
+from harl.search_policies.sketches.cpu.plans.schedules import kernel_of, space_of, why_not_planned
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 from harl.search_policies.sketches.cpu.plans.structures import structures_of
 from harl.search_policies.sketches.generated import replay
 from harl.search_policies.sketches.settings import QUICK
@@ -88,7 +88,7 @@ def steps_of(tensors, *rewrites):
 )
 def test_the_first_choice_and_a_random_plan_give_the_plain_programs_output(program):
     mod = module(program())
-    sketches, inputs = plan_sketches(mod, HARDWARE, 0), inputs_of(mod)
+    sketches, inputs = space_of(mod, HARDWARE).sketches(), inputs_of(mod)
     wanted, last = output_of(mod, inputs), sketches[-1].description
     drawn = Space(last).sample(1, np.random.default_rng(0))
     assert np.isfinite(Featuriser(last, HARDWARE)(drawn).prior).all()
@@ -121,7 +121,7 @@ def test_a_factored_sum_has_the_plain_sums_nans_and_infinities():
     mod = module(three_operands())
     inputs = inputs_of(mod)
     inputs[2][3, 4], inputs[0][5, 1], inputs[0][7] = np.inf, np.nan, 1
-    sketch = next(x for x in plan_sketches(mod, HARDWARE, 0) if "factor" in x.description.name)
+    sketch = next(x for x in space_of(mod, HARDWARE).sketches() if "factor" in x.description.name)
     assert len(outermost(sketch.description.problem.structure.program.stages[-1].values)) == 2
     kernel = sketch.realise(np.array(sketch.description.starts[0])).candidate.mod
     np.testing.assert_array_equal(output_of(kernel, inputs), output_of(mod, inputs))
@@ -155,7 +155,7 @@ def test_a_long_variance_reads_its_row_once_and_is_right_beside_a_large_mean(sha
     x = np.random.default_rng(0).standard_normal(shape).astype("float32")
     x[1] += 1000
     x[2].flat[7] = np.inf
-    actual = output_of(StoredPlan.of(found, HARDWARE).kernel(mod).mod, [x]).reshape(4, -1)
+    actual = output_of(kernel_of(mod, StoredPlan.of(found, HARDWARE)).mod, [x]).reshape(4, -1)
     rows = x.reshape(4, -1).astype("float64")[[0, 1, 3]]
     rows -= rows.mean(1, keepdims=True)
     squares = (rows**2).sum(1, keepdims=True)
@@ -166,7 +166,7 @@ def test_a_long_variance_reads_its_row_once_and_is_right_beside_a_large_mean(sha
 
 def test_a_convolution_as_tvm_spells_it_gets_winograds_form():
     mod = module(te_workload.conv2d_nhwc(1, 14, 14, 32, 32, 3, 1, 1))
-    assert any("winograd" in each.description.name for each in plan_sketches(mod, HARDWARE, 0))
+    assert any("winograd" in each.description.name for each in space_of(mod, HARDWARE).sketches())
 
 
 def test_attention_as_a_user_spells_it_gets_the_online_softmax():

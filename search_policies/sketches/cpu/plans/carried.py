@@ -19,7 +19,8 @@ from tvm_ffi.serialization import from_json_graph_str
 
 from harl.core import PLAN_KEY
 from harl.core.settings import INPUT
-from harl.core.trial import TraceJson, carried_text
+from harl.core.trial import TraceJson, carried_text, decoded
+from harl.search_policies.sketches.cpu.plans.schedules import kernel_of
 from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 from harl.targets.hardware import hardware_of
 from harl.tir import traces
@@ -64,7 +65,7 @@ def fallback_of(trace: TraceJson) -> Fallback | None:
     """None unless the trace carries a plan."""
     match trace:
         case [[*_, ["Annotate", [_, str(text)], _, _], _], decisions] if carried_text(trace):
-            if held := traces.decoded(text[1:-1], _Program):
+            if held := decoded(text[1:-1], _Program):
                 return Fallback([trace[0][:-_STEPS], decisions], held.fallback_s)
     return None
 
@@ -90,8 +91,8 @@ def expanded(mod: tvm.IRModule, names: Sequence[tvm.ir.GlobalVar]) -> tvm.IRModu
 def _kernel(func: tirx.PrimFunc) -> tirx.PrimFunc | str:
     """Or why its plan can't be used."""
     annotations, target = func.body.block.annotations, func.attrs["target"]
-    plan = traces.decoded(str(annotations[PLAN_KEY]), StoredPlan)
-    held = traces.decoded(str(annotations.get(PROGRAM_KEY, "")), _Program)
+    plan = decoded(str(annotations[PLAN_KEY]), StoredPlan)
+    held = decoded(str(annotations.get(PROGRAM_KEY, "")), _Program)
     if plan is None or held is None:
         return "it is damaged, or was written by a later HARL"
     if target.kind.name != "llvm" or not plan.suits(hardware_of(target)):
@@ -104,7 +105,9 @@ def _kernel(func: tirx.PrimFunc) -> tirx.PrimFunc | str:
         program = from_json_graph_str(text)
     except (zlib.error, *traces.SCHEDULE_ERRORS):
         return "this TVM can't read its program"
-    schedule = isinstance(program, tirx.PrimFunc) and plan.kernel(tvm.IRModule({"main": program}))
+    schedule = isinstance(program, tirx.PrimFunc) and kernel_of(
+        tvm.IRModule({"main": program}), plan
+    )
     return schedule.mod["main"] if schedule else "it doesn't fit its program"
 
 

@@ -1,23 +1,27 @@
-"""A structure's plans as a sketch."""
+"""A structure's plans as a sketch, for either host. No TVM."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
-import tvm
 from msgspec.structs import replace
-from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Head, Ints, Realised, Sketch
 from harl.core.trial import TraceJson
 from harl.kernels.plan import Knob, Knobs
+from harl.kernels.program import Program
 from harl.kernels.work import by_work
 from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of, plans_of
-from harl.search_policies.sketches.cpu.plans.structures import Found
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of
+from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
+Candidate = TypeVar("Candidate")
+Write: TypeAlias = Callable[[StoredPlan, Knobs], Candidate | None]
+"""It makes a host's candidate of a plan, and gets the plan's knobs too."""
 _HEADS = {
     **dict.fromkeys((Knob.ROWS, Knob.VECTORS, Knob.UNROLL, Knob.OVERLAP), Head.UNROLL),
     **dict.fromkeys((Knob.TILE, Knob.THREADS, Knob.COLUMNS_FIRST), Head.PARALLEL),
@@ -26,12 +30,14 @@ _HEADS = {
 _KINDS = {knob: number for number, knob in enumerate(Knob)}
 
 
-class PlanSketch:
+class PlanSketch(Generic[Candidate]):
     """Implements `HostSketch`."""
 
-    def __init__(self, number: int, mod: tvm.IRModule, found: Found, hardware: Hardware) -> None:
+    def __init__(
+        self, number: int, found: Found, hardware: Hardware, write: Write[Candidate]
+    ) -> None:
         structure, self._start = found.structure, found.knobs
-        self._mod, self._knobs = mod, Knobs(structure, structure.groups, hardware.cores)
+        self._write, self._knobs = write, Knobs(structure, structure.groups, hardware.cores)
         self._stored, program = replace(StoredPlan.of(found, hardware), knobs={}), structure.program
         ranks = {program.stages[n].name: rank for rank, n in enumerate(by_work(program))}
         searched = sorted(self._knobs.values, key=lambda slot: ranks.get(slot.stage, len(ranks)))
@@ -45,12 +51,12 @@ class PlanSketch:
         name = f"{number}:{_name(found)}"
         self.description = Sketch(name, (), choices, (), problem=self._knobs, starts=(start,))
 
-    def realise(self, decisions: Ints) -> Realised[s_tir.Schedule] | None:
+    def realise(self, decisions: Ints) -> Realised[Candidate] | None:
         decisions = self._knobs.canonical(decisions)
         knobs = dict(zip(map(str, self._knobs.values), decisions.tolist(), strict=True))
         stored = replace(self._stored, knobs=knobs)
-        schedule = stored.kernel(self._mod, self._knobs)
-        return Realised(schedule, decisions, stored.key) if schedule else None
+        candidate = self._write(stored, self._knobs)
+        return None if candidate is None else Realised(candidate, decisions, stored.key)
 
     def recover(self, trace: TraceJson, parts: object = None) -> Ints | None:
         """The decision vector of a stored trace, or None if another sketch made it."""
@@ -71,42 +77,51 @@ class PlanSketch:
         return stored if stored and replace(stored, knobs={}) == self._stored else None
 
 
-def plan_sketches(
-    mod: tvm.IRModule,
-    hardware: Hardware,
-    first: int,
-    effort: Effort = THOROUGH,
-) -> list[PlanSketch]:
-    return sketches_from(mod, hardware, plans_of(mod, hardware, effort), first)
+@dataclass(frozen=True)
+class PlanSpace(Generic[Candidate]):
+    """One program's plans. `read` gives the program, or why the generator can't take it."""
 
+    read: Callable[[], Program | str]
+    hardware: Hardware
+    write: Write[Candidate]
 
-def sketches_from(
-    mod: tvm.IRModule, hardware: Hardware, plans: Sequence[StoredPlan], first: int = 0
-) -> list[PlanSketch]:
-    """Of those that fit this program. Each starts at its plan, if that has this machine's knobs."""
-    found = list[PlanSketch]()
-    for stored in plans:
-        if structure := stored.structure(mod):
-            knobs = Knobs(structure, structure.groups, hardware.cores)
-            start = stored.values(knobs) or descended(knobs, hardware, {})[0]
-            own = Found(stored.rewrites, structure, start, math.nan)
-            found.append(PlanSketch(first + len(found), mod, own, hardware))
-    return found
+    def plans(self, effort: Effort = THOROUGH) -> list[StoredPlan]:
+        """The prior's best of each promising structure, best first."""
+        program = self.read()
+        found = [] if isinstance(program, str) else structures_of(program, self.hardware, effort)
+        return [StoredPlan.of(each, self.hardware) for each in found]
 
+    def sketches(self, first: int = 0, effort: Effort = THOROUGH) -> list[PlanSketch[Candidate]]:
+        """Numbered from `first`."""
+        return self.sketches_from(self.plans(effort), first)
 
-def missing_sketches(
-    mod: tvm.IRModule, hardware: Hardware, others: Sequence[object], traces: Sequence[TraceJson]
-) -> list[PlanSketch]:
-    """Of those stored plans that fit this program, and whose structure no other sketch has."""
-    every = [each for each in others if isinstance(each, PlanSketch)]
-    found = list[PlanSketch]()
-    for trace in traces:
-        stored = plan_of(trace)
-        is_known = any(each.decisions_like(trace) is not None for each in (*every, *found))
-        if stored and not is_known:
-            new = sketches_from(mod, hardware, [stored], len(others) + len(found))
-            found += [each for each in new if each.decisions_like(trace) is not None]
-    return found
+    def sketches_from(
+        self, plans: Sequence[StoredPlan], first: int = 0
+    ) -> list[PlanSketch[Candidate]]:
+        """Of those that fit the program. Each starts at its plan, if that has this CPU's knobs."""
+        found, hardware = list[PlanSketch[Candidate]](), self.hardware
+        for stored in plans:
+            program = self.read()
+            if structure := None if isinstance(program, str) else stored.structure(program):
+                knobs = Knobs(structure, structure.groups, hardware.cores)
+                start = stored.values(knobs) or descended(knobs, hardware, {})[0]
+                own = Found(stored.rewrites, structure, start, math.nan)
+                found.append(PlanSketch(first + len(found), own, hardware, self.write))
+        return found
+
+    def missing(
+        self, others: Sequence[object], traces: Sequence[TraceJson]
+    ) -> list[PlanSketch[Candidate]]:
+        """Of those stored plans that fit the program, and whose structure no other sketch has."""
+        every = [each for each in others if isinstance(each, PlanSketch)]
+        found = list[PlanSketch[Candidate]]()
+        for trace in traces:
+            stored = plan_of(trace)
+            is_known = any(each.decisions_like(trace) is not None for each in (*every, *found))
+            if stored and not is_known:
+                new = self.sketches_from([stored], len(others) + len(found))
+                found += [each for each in new if each.decisions_like(trace) is not None]
+        return found
 
 
 def _name(found: Found) -> str:

@@ -1,32 +1,23 @@
-"""A plan as a log holds it, and the kernel that it stands for."""
+"""A plan as a log holds it, and the loop nest that it stands for. No TVM."""
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from typing import Annotated, Literal
 
 import msgspec
-import tvm
-from tvm import s_tir, tirx
-from tvm_ffi.serialization import from_json_graph_str
 
-from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
-from harl.core.trial import GENERATED_KEY, TraceJson
+from harl.core.trial import TraceJson, description
 from harl.kernels import dots
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.expr import nodes
+from harl.kernels.nest import Nest
 from harl.kernels.plan import Knobs, Slot
-from harl.kernels.program import Program, UnsupportedError
+from harl.kernels.program import Program
 from harl.kernels.rewrites import Rewrite, rewritten
 from harl.kernels.structure import Structure, Style, is_valid
-from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
-from harl.search_policies.sketches.settings import Effort
-from harl.tir import traces
-from harl.tir.entry_checks import has_late_checks
-from harl.tir.printer import printed
-from harl.tir.reader.functions import program_of
+from harl.search_policies.sketches.cpu.plans.structures import Found
 
 
 class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
@@ -47,10 +38,8 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         known = hardware.vector_bytes, hardware.cores, found.rewrites, found.structure.styles
         return cls(2, *known, {str(x): n for x, n in knobs}, hardware.dot_product * has_dots)  # type: ignore[arg-type]
 
-    def structure(self, mod: tvm.IRModule) -> Structure | None:
+    def structure(self, given: Program) -> Structure | None:
         """None unless its rewrites and styles fit this program."""
-        if isinstance(given := read(mod), str):
-            return None
         program = rewritten(given, self.rewrites, self.cores, self.vector_bytes)
         pairs = zip(program.stages, self.styles, strict=False)
         fits = len(self.styles) == len(program.stages) and all(is_valid(*each) for each in pairs)
@@ -64,17 +53,15 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         fit = (own[0] <= values[slot] <= own[-1] for slot, own in knobs.values.items())
         return values if all(fit) else None
 
-    @collector_paused()
-    def kernel(
-        self, mod: tvm.IRModule, knobs: Knobs | None = None, *, backwards: bool = False
-    ) -> s_tir.Schedule | None:
+    def nest(
+        self, program: Program, knobs: Knobs | None = None, *, backwards: bool = False
+    ) -> Nest | None:
         """None unless it is a plan of this program. `knobs` are its own, if they are at hand."""
-        if knobs is None and (structure := self.structure(mod)):
+        if knobs is None and (structure := self.structure(program)):
             knobs = Knobs(structure, structure.groups, self.cores)
         if knobs is None or (values := self.values(knobs)) is None:
             return None
-        nest = emitted(knobs.structure, values, self.cores, self.instructions, backwards=backwards)
-        return traces.generated(printed(nest, mod["main"]), self)
+        return emitted(knobs.structure, values, self.cores, self.instructions, backwards=backwards)
 
     def suits(self, hardware: Hardware) -> bool:
         """Whether that CPU has its vectors and its instructions. Any count of cores will do."""
@@ -91,62 +78,5 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         return {self.dot_product, "ldexp" * (self.vector_bytes == 64)} - {""}
 
 
-def read(mod: tvm.IRModule) -> Program | str:
-    """Its program, or why the generator has no kernel for it, in a user's terms."""
-    return _read(mod["main"])
-
-
-@functools.lru_cache(maxsize=16)
-def _read(func: tirx.PrimFunc) -> Program | str:
-    try:
-        program = program_of(func)
-    except UnsupportedError as error:
-        return str(error)
-    if not program.stages:
-        return "it computes nothing"
-    # Those checks are put into a kernel's own statements, which must then be scalar.
-    if has_late_checks(tvm.IRModule({"main": func})):
-        return "an index or a divisor can only be checked while it runs"
-    return program
-
-
-def why_not_planned(mod: tvm.IRModule) -> str | None:
-    return why if isinstance(why := read(mod), str) else None
-
-
 def plan_of(trace: TraceJson) -> StoredPlan | None:
-    return traces.description(trace, StoredPlan)
-
-
-def plans_of(mod: tvm.IRModule, hardware: Hardware, effort: Effort) -> list[StoredPlan]:
-    """The prior's best of each promising structure, best first."""
-    program = read(mod)
-    found = [] if isinstance(program, str) else structures_of(program, hardware, effort)
-    return [StoredPlan.of(each, hardware) for each in found]
-
-
-class Planner:
-    """What a worker does. It gets a module as JSON."""
-
-    def plans(self, text: str, hardware: Hardware, effort: Effort) -> list[StoredPlan]:
-        return plans_of(from_json_graph_str(text), hardware, effort)
-
-
-def first_choice(mod: tvm.IRModule, hardware: Hardware, effort: Effort) -> s_tir.Schedule:
-    """The prior's best kernel, of a program that the generator can read."""
-    schedule = plans_of(mod, hardware, effort)[0].kernel(mod)
-    assert schedule is not None
-    return schedule
-
-
-def plan_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
-    """None unless the trace describes one of this program's."""
-    return stored.kernel(mod) if (stored := plan_of(trace)) else None
-
-
-def mirrored(func: tirx.PrimFunc, scheduled: tvm.IRModule) -> tvm.IRModule:
-    """The same kernel, with each thread's work from last to first. Any other stays as it is."""
-    text = str(scheduled["main"].body.block.annotations.get(GENERATED_KEY, ""))
-    stored = traces.decoded(text, StoredPlan)
-    schedule = stored and stored.kernel(tvm.IRModule({"main": func}), backwards=True)
-    return schedule.mod if schedule else scheduled
+    return description(trace, StoredPlan)

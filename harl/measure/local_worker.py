@@ -1,0 +1,36 @@
+"""The timing worker of TVM 0.27, on this machine."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import tvm
+import tvm_ffi
+from tvm.runtime import Device, Module, Tensor
+from tvm_ffi.serialization import from_json_graph_str
+
+from harl.measure.timing_worker import TimingWorker
+from harl.runtime.cuda import local_gpu
+
+if TYPE_CHECKING:
+    from harl.kernels.program import Program
+
+
+class LocalWorker(TimingWorker):
+    def _open_device(self) -> Device:
+        return tvm.cpu() if self._setup.kind == "cpu" else local_gpu(self._setup.index)
+
+    def _open(self, library: Path) -> Module:
+        return tvm_ffi.load_module(str(library), keep_module_alive=False)
+
+    def _entry(self, module: Module) -> Callable[..., object]:
+        main: Callable[..., object] = module.main
+        return main
+
+    def _empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return tvm.runtime.empty(shape, dtype, self._device)
+
+    def _program(self, source_json: str) -> "Program":
+        from harl.tir.reader.functions import program_of  # Other workers are spared the import.
+
+        return program_of(from_json_graph_str(source_json)["main"])

@@ -1,0 +1,85 @@
+"""Plans as schedules of TVM 0.27's modules."""
+
+import functools
+
+import tvm
+from tvm import s_tir, tirx
+from tvm_ffi.serialization import from_json_graph_str
+
+from harl.core.collector import collector_paused
+from harl.core.hardware import Hardware
+from harl.core.trial import GENERATED_KEY, TraceJson, decoded
+from harl.kernels.plan import Knobs
+from harl.kernels.program import Program, UnsupportedError
+from harl.search_policies.sketches.cpu.plans.sketch import PlanSpace
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of
+from harl.search_policies.sketches.settings import Effort
+from harl.tir import traces
+from harl.tir.entry_checks import has_late_checks
+from harl.tir.printer import printed
+from harl.tir.reader.functions import program_of
+
+
+def read(mod: tvm.IRModule) -> Program | str:
+    """Its program, or why the generator has no kernel for it, in a user's terms."""
+    return _read(mod["main"])
+
+
+@functools.lru_cache(maxsize=16)
+def _read(func: tirx.PrimFunc) -> Program | str:
+    try:
+        program = program_of(func)
+    except UnsupportedError as error:
+        return str(error)
+    if not program.stages:
+        return "it computes nothing"
+    # Those checks are put into a kernel's own statements, which must then be scalar.
+    if has_late_checks(tvm.IRModule({"main": func})):
+        return "an index or a divisor can only be checked while it runs"
+    return program
+
+
+def why_not_planned(mod: tvm.IRModule) -> str | None:
+    return why if isinstance(why := read(mod), str) else None
+
+
+@collector_paused()
+def kernel_of(
+    mod: tvm.IRModule, plan: StoredPlan, knobs: Knobs | None = None, *, backwards: bool = False
+) -> s_tir.Schedule | None:
+    """None unless it is a plan of this program. `knobs` are its own, if they are at hand."""
+    program = read(mod)
+    nest = None if isinstance(program, str) else plan.nest(program, knobs, backwards=backwards)
+    return None if nest is None else traces.generated(printed(nest, mod["main"]), plan)
+
+
+def space_of(mod: tvm.IRModule, hardware: Hardware) -> PlanSpace[s_tir.Schedule]:
+    """The module is only read once a plan is asked for."""
+    return PlanSpace(functools.partial(read, mod), hardware, functools.partial(kernel_of, mod))
+
+
+class Planner:
+    """What a worker does. It gets a module as JSON."""
+
+    def plans(self, text: str, hardware: Hardware, effort: Effort) -> list[StoredPlan]:
+        return space_of(from_json_graph_str(text), hardware).plans(effort)
+
+
+def first_choice(mod: tvm.IRModule, hardware: Hardware, effort: Effort) -> s_tir.Schedule:
+    """The prior's best kernel, of a program that the generator can read."""
+    schedule = kernel_of(mod, space_of(mod, hardware).plans(effort)[0])
+    assert schedule is not None
+    return schedule
+
+
+def plan_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
+    """None unless the trace describes one of this program's."""
+    return kernel_of(mod, stored) if (stored := plan_of(trace)) else None
+
+
+def mirrored(func: tirx.PrimFunc, scheduled: tvm.IRModule) -> tvm.IRModule:
+    """The same kernel, with each thread's work from last to first. Any other stays as it is."""
+    text = str(scheduled["main"].body.block.annotations.get(GENERATED_KEY, ""))
+    stored = decoded(text, StoredPlan)
+    schedule = stored and kernel_of(tvm.IRModule({"main": func}), stored, backwards=True)
+    return schedule.mod if schedule else scheduled
