@@ -1,8 +1,9 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
 The public names are `HarlError` and `load`; with either TVM, `HarlBuilder` and `HarlRunner`; with
-TVM 0.27, `tune`, `tune_network`, `Rpc`, `HarlSearch`, `HarlSpace` and `HarlTaskScheduler`; and with
-TVM 0.19 or older, `HarlPolicy`, `HarlAnsorScheduler` and `ansor_tasks`.
+TVM 0.27, `tune`, `tune_network`, `relax_pipeline`, `Rpc`, `HarlSearch`, `HarlSpace` and
+`HarlTaskScheduler`; and with TVM 0.19 or older, `HarlPolicy`, `HarlAnsorScheduler` and
+`ansor_tasks`.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from harl.core.errors import HarlError as HarlError
 from harl.core.installed_tvm import Host
 
 if TYPE_CHECKING:
+    from harl.api.tuning import relax_pipeline as relax_pipeline
     from harl.api.tuning import tune as tune
     from harl.api.tuning import tune_network as tune_network
     from harl.build.builder import HarlBuilder as HarlBuilder
@@ -42,6 +44,7 @@ _NAMES = {
     "Rpc": (Host.META_SCHEDULE, "harl.targets.rpc"),
     "ansor_tasks": (Host.ANSOR, "harl.search_policies.ansor.tasks"),
     "load": (None, "harl.runtime.load"),
+    "relax_pipeline": (Host.META_SCHEDULE, "harl.api.tuning"),
     "tune": (Host.META_SCHEDULE, "harl.api.tuning"),
     "tune_network": (Host.META_SCHEDULE, "harl.api.tuning"),
 }

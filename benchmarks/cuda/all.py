@@ -24,7 +24,7 @@ from harl.runtime.cuda import toolkits
 from training.cost_model.collect import collect
 
 STEPS = "correct", "float32", "float16", "bert", "timings"
-STEP_S = 7.75 * 60
+STEP_S = 9.5 * 60
 RACE_S = 60
 SMALL = "gemm:32x48x64", "conv2d:6x6x8x16"
 """What the emulator races on."""
@@ -50,7 +50,7 @@ def items(step: str, folder: Path, *, emulated: bool) -> dict[str, Callable[[], 
 @click.option("--emulate", is_flag=True, help="Rehearse on this CPU. The speeds then mean nothing.")
 @click.option("--item", hidden=True)
 def main(steps: tuple[str, ...], folder: Path | None, emulate: bool, item: str | None) -> None:
-    """Run the STEPS, or all of them. Each ends within 8 minutes, and saves each part at once."""
+    """Run the STEPS, or all of them. Each ends within 10 minutes, and saves each part at once."""
     if item is not None and folder is not None:
         result = items(steps[0], folder, emulated=emulate)[item]()
         result_path(folder, steps[0], item).write_text(json.dumps(result))

@@ -13,16 +13,21 @@ import torch
 import tvm
 import tvm_ffi
 from torch import nn
+from tvm.relax.frontend.torch import from_exported_program
+from tvm.s_tir import meta_schedule as ms
 
 import harl
 from benchmarks.cuda import samples
 from benchmarks.rack import Rack
 from harl.build.workers import ForkServer
+from harl.core.trial import recorded_latency_s
 from harl.graph.importers.model import made_up
 from harl.measure.measurer import MeasureCandidate
 from harl.runtime import arrays
 from harl.runtime.cuda import local_gpu
 from harl.search_policies.sketches.gpu.code import GpuCode
+from harl.targets.cuda import cuda_target
+from harl.targets.device_info import gpu_info
 from harl.tir.operator import operator_of
 from harl.torch_backend import backend
 
@@ -148,4 +153,41 @@ def torch_compile(trials: int) -> str:
     return f"with PyTorch on the {TORCH_DEVICE}"
 
 
-CHECKS = kernels, operator, faults, rpc, network, ranges, torch_compile
+def harl_search(trials: int) -> str:
+    """Inside MetaSchedule, whose runner times what HARL has checked."""
+    mod = operator_of(GEMM).mod
+    plugs = {"strategy": harl.HarlSearch(), "builder": harl.HarlBuilder(), "cost_model": "random"}
+    with options(trials) as given:
+        database = ms.tune_tir(mod, target := _target(), given["work_dir"], trials, **plugs)
+    main = tvm.compile(ms.tir_integration.compile_tir(database, mod, target).mod, target)["main"]
+    a, b, c = (made_up(shape, "float32") for shape in ((40, 72), (72, 56), (40, 56)))
+    main(*(tensors := [tvm.runtime.tensor(each, local_gpu(0)) for each in (a, b, c)]))
+    np.testing.assert_allclose(tensors[-1].numpy(), a @ b, atol=1e-4)
+    timed = [recorded_latency_s(each.run_secs) for each in database.get_all_tuning_records()]
+    return f"{sum(map(bool, timed))} of {trials} trials are right"
+
+
+def relax_pipeline(trials: int) -> str:
+    """The calls of TVM's end-to-end tutorial."""
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(128, 10)
+    model, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 3, 6, 6)
+    mod = from_exported_program(torch.export.export(model, (x,)), keep_params_as_input=True)
+    (mod, params), target = tvm.relax.frontend.detach_params(mod), _target()
+    with options(trials) as given:
+        mod = harl.relax_pipeline(target, **given)(mod)
+    with target:
+        mod = tvm.s_tir.transform.DefaultGPUSchedule()(mod)
+    machine = tvm.relax.VirtualMachine(tvm.compile(mod, target), device := local_gpu(0))
+    output = machine["main"](*(tvm.runtime.tensor(t.numpy(), device) for t in (x, *params["main"])))
+    np.testing.assert_allclose(output[0].numpy(), model(x).numpy(), atol=1e-4)
+    return "right"
+
+
+def _target() -> tvm.target.Target:
+    return cuda_target({"kind": "cuda"}, gpu_info(local_gpu(0)))
+
+
+CHECKS = (
+    *(kernels, operator, faults, rpc, network, ranges),
+    *(torch_compile, harl_search, relax_pipeline),
+)

@@ -1,4 +1,4 @@
-"""`harl.tune` and `harl.tune_network`.
+"""`harl.tune`, `harl.tune_network` and `harl.relax_pipeline`.
 
 They start the fork server before they import TVM, so that the two processes import it at once.
 """
@@ -25,6 +25,8 @@ from harl.targets.rpc import Rpc
 from harl.workloads import models, names, user_file
 
 if TYPE_CHECKING:
+    import tvm
+
     from harl.results.network import TunedNetwork
     from harl.results.operator import Result
 
@@ -163,8 +165,68 @@ def tune_network(
         ranges=checked(ranges),
         cache=cache,
     )
+    return _reported_network(request)
+
+
+def relax_pipeline(
+    target: object,
+    *,
+    time_limit_s: float | None = None,
+    max_trials: int | None = None,
+    work_dir: PathLike | None = None,
+    params: Mapping[str, Sequence[object]] | None = None,
+    seed: int | None = None,
+    rpc: Rpc | None = None,
+    verbose: bool = True,
+    max_workers: int | None = None,
+    warm_start: PathLike | None = None,
+    tolerance: float | None = None,
+    cache: bool | None = None,
+    total_trials: int | None = None,
+    max_trials_per_task: int | None = None,
+) -> tvm.transform.Pass:
+    """A Relax pass in the place of `static_shape_tuning`. `tvm.compile` builds what it gives.
+
+    It does to each public function what `tune_network` does, and keeps its signature.
+
+    Args:
+        target: The one that `tvm.compile` will get. With no `mcpu`, that is a generic CPU.
+        params: The weights that `relax.frontend.detach_params` returned. They are packed and
+            compiled in, so the functions no longer take them.
+        total_trials: The stock pipeline's name for `max_trials`.
+        max_trials_per_task: Accepted and unused: the subgraph bandit shares the trials.
+
+    The other arguments are those of `harl.tune_network`.
+
+    Raises:
+        HarlError: As `tune_network` does; and when the pass runs, if a subgraph gets no schedule.
+    """
+    installed_tvm.require(installed_tvm.Host.META_SCHEDULE, "harl.relax_pipeline")
+    if max_trials is not None and total_trials is not None:
+        raise HarlError("max_trials and total_trials are two names of one limit. Give one.")
+    if params is not None and not isinstance(params, Mapping):
+        raise HarlError('params has a list of weights for each function, as in {"main": [...]}.')
+    request = Request(
+        workload=None,
+        target=target,
+        limits=Limits(time_limit_s, total_trials if max_trials is None else max_trials),
+        work_dir=work_dir,
+        seed=seed,
+        rpc=rpc,
+        verbose=verbose,
+        max_workers=max_workers,
+        warm_start=warm_start,
+        tolerance=tolerance,
+        cache=cache,
+    )
+    from harl.api.pipeline import tuning_pass
+
+    return tuning_pass(request, params or {}, _reported_network)
+
+
+def _reported_network(request: Request) -> TunedNetwork:
     network = run_network(request)
-    if verbose:
+    if request.verbose:
         print(network_summary(network))
     return network
 

@@ -17,7 +17,7 @@ from harl.cli.backtraces import read_symbols_early
 from harl.cli.messages import INTERRUPTED, plainly
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
-from harl.core.files import destination, replacing
+from harl.core.files import destination, replacing, typed_path
 from harl.core.limits import Limits, parse_duration
 from harl.driver.request import Request
 from harl.graph.importers.input_shapes import InputShapes
@@ -171,11 +171,14 @@ def _request(
 
 
 @main.command()
-@click.argument("folder")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @click.option("--html", metavar="FILE", help="Write one self-contained page, with plots.")
 @click.option("--csv", metavar="FILE", help="Write a header, and a row for each trial.")
-def report(*, folder: str, html: str | None, csv: str | None) -> None:
-    """Say what a run found, and where its time went. It may be under way, or stock TVM's."""
+def report(*, runs: tuple[str, ...], html: str | None, csv: str | None) -> None:
+    """Say what each run found and where its time went, and compare several.
+
+    A RUN is a work folder, of HARL or of MetaSchedule, or a log of Ansor's. It may be under way.
+    """
     from harl.report import page, reading, text
 
     with plainly(), contextlib.ExitStack() as stack:
@@ -184,18 +187,21 @@ def report(*, folder: str, html: str | None, csv: str | None) -> None:
             for kind, file in (("html", html), ("csv", csv))
             if file is not None
         }
-        if any(
-            file.name in (log.FILE_NAME, stock_files.RECORDS, stock_files.WORKLOADS)
-            for file in files.values()
-        ):
+        logs = {typed_path(run).resolve() for run in runs}
+        names = log.FILE_NAME, stock_files.RECORDS, stock_files.WORKLOADS
+        if any(file.name in names or file.resolve() in logs for file in files.values()):
             raise HarlError("That is the name of a file that holds trials. Name another.")
         server = stack.enter_context(contextlib.closing(ForkServer())) if html else None
         stack.enter_context(collector_paused())
-        views = reading.read_folders(folder)
+        views, compared = [view for run in runs for view in reading.read_runs(run)], len(runs) > 1
         click.echo("\n\n".join(map(text.terminal, views)))
+        if compared:
+            click.echo(f"\n{text.comparison(views)}")
         for kind, file in files.items():
             content = (
-                page.page(views, server) if server and kind == "html" else text.trials_csv(*views)
+                page.page(views, server, compared=compared)
+                if server and kind == "html"
+                else text.trials_csv(*views)
             )
             with replacing(file) as draft:
                 draft.write_text(content, encoding="utf-8", errors="replace", newline="")

@@ -36,6 +36,8 @@ class Applied:
     scheduled: dict[int, tvm.IRModule]
     shares: list[Share]
     warnings: list[str]
+    misses: list[str]
+    """A sentence for each subgraph that lacks a schedule, or a stored trial that was expected."""
     has_winograd: bool
 
 
@@ -81,10 +83,13 @@ def apply_best(
             f"{run.log.folder} holds no trial for {units.count(missed, 'heavy subgraph')} of this "
             "network, target and thread count. The cost model has scheduled those."
         )
-    for index in sorted(heavy - scheduled.keys()):
+    misses = list(warnings)
+    for index in sorted(used.keys() - scheduled.keys()):
         why = tasks[index].error or "No sketch gives a kernel for it."
         name = program.subgraphs[index].name
-        warnings.append(f"The subgraph {name} is heavy, and stays unscheduled. {why}")
+        misses.append(f"The subgraph {name} has no schedule. {why}")
+        if index in heavy:
+            warnings.append(f"The subgraph {name} is heavy, and stays unscheduled. {why}")
 
     ids = {index: task.history.task.id for index, task in tasks.items()}
     shares = [
@@ -93,7 +98,8 @@ def apply_best(
         if counts[i]
     ]
     mods = {index: schedule.mod for index, schedule in scheduled.items()}
-    return Applied(picks, mods, shares, warnings, not direct and bool(any(picks) or winograd))
+    has_winograd = not direct and bool(any(picks) or winograd)
+    return Applied(picks, mods, shares, warnings, misses, has_winograd)
 
 
 def iterations_of(subgraph: Subgraph) -> int:
@@ -112,22 +118,15 @@ def _algorithm_latencies_s(
     tasks: dict[int, Task],
     scheduled: Schedules,
 ) -> list[float] | None:
-    """Each algorithm's latency: from the log if it has these same kernels, or else timed now.
-
-    Each needs a measured kernel. Its others may be the cost model's choices.
-    """
+    """Each algorithm's latency: from the log if it has these same kernels, or else timed now."""
     tuned = [[index for index in algorithm if index in tasks] for algorithm in algorithms]
-    if not all(any(index in scheduled for index in algorithm) for algorithm in tuned):
+    if not all(each and scheduled.keys() >= set(each) for each in tuned):
         return None
     ids = [[best.id for i in each if (best := tasks[i].ranking.incumbent)] for each in tuned]
     for entry in run.log.entries.of(ChoiceEntry):
         if entry.ways == ids and len(entry.latencies_s) == len(ids):
             return entry.latencies_s
     if not run.device.at_hand or not run.log.writable:
-        return None
-    lacking = {i: tasks[i] for algorithm in tuned for i in algorithm if i not in scheduled}
-    scheduled = scheduled | _untimed(run, lacking, build_each=False)
-    if not lacking.keys() <= scheduled.keys():
         return None
 
     def kernel(index: int) -> tuple[tvm.IRModule, Sequence[Argument]]:

@@ -35,6 +35,7 @@ class Compiled:
     One that has run prints a warning for each weight when it is saved, and whenever it is loaded.
     """
 
+    source: tvm.IRModule
     for_export: tvm.runtime.Module
     _bytecode: relax.ExecBuilder
     _device: DeviceSpec
@@ -55,21 +56,28 @@ def _as_cuda_graphs(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRMo
         return relax.transform.RewriteCUDAGraph()(mod)
 
 
-def compiled(mod: tvm.IRModule, signature: Signature, device: DeviceSpec) -> Compiled:
-    with (blocks := relax.BlockBuilder(mod)).function(FUNCTION, []):
+def with_schedules_finished(mod: tvm.IRModule, device: DeviceSpec) -> tvm.IRModule:
+    """What is left to do is TVM's own lowering."""
+    mod = with_vector_maths(mod) if device.vector_maths else mod
+    if device.gpu is None:
+        return mod
+    with device.target:
+        # Inlining a stage twice defines its variables twice, which a schedule doesn't accept.
+        return s_tir.transform.DefaultGPUSchedule()(tirx.transform.ConvertSSA()(mod))
+
+
+def compiled(source: tvm.IRModule, signature: Signature, device: DeviceSpec) -> Compiled:
+    with (blocks := relax.BlockBuilder(source)).function(FUNCTION, []):
         blocks.emit_func_output(tvm.ir.StringImm(signature.to_json()))
     mod, passes = blocks.get(), cpu_generic.pipeline
     pipeline = passes.dataflow_lower_passes(device.target) + passes.finalize_passes(device.target)
     left_out = _LEFT_OUT[not signature.is_bounded :]
     pipeline = [step for step in pipeline if step.info.name not in left_out]
-    if device.gpu is not None:
-        # Inlining a stage twice defines its variables twice, which a schedule doesn't accept.
-        pipeline[:0] = [tirx.transform.ConvertSSA(), s_tir.transform.DefaultGPUSchedule()]
-        if not takes_from_the_pool(mod) and not signature.ranges:
-            planned = [step.info.name for step in pipeline].index("StaticPlanBlockMemory")
-            pipeline.insert(planned + 1, _as_cuda_graphs)
-    mod = with_vector_maths(mod) if device.vector_maths else mod
+    if device.gpu is not None and not takes_from_the_pool(mod) and not signature.ranges:
+        planned = [step.info.name for step in pipeline].index("StaticPlanBlockMemory")
+        pipeline.insert(planned + 1, _as_cuda_graphs)
     with reporting_schedule_errors("TVM can't compile the network"):
+        mod = with_schedules_finished(mod, device)
         with device.target:
             mod = tvm.transform.Sequential(pipeline)(mod)
         if device.gpu is None and not mod.attrs.get("external_mods"):
@@ -79,7 +87,7 @@ def compiled(mod: tvm.IRModule, signature: Signature, device: DeviceSpec) -> Com
             with our_compiler(device.target):
                 module = relax.build(mod, device.target, relax_pipeline=None).mod
         relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
-        return Compiled(module, builder, device)
+        return Compiled(source, module, builder, device)
 
 
 def _built(mod: tvm.IRModule, device: DeviceSpec) -> tvm.runtime.Module | None:

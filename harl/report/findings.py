@@ -5,12 +5,12 @@ import math
 from harl.core import units
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial
-from harl.report.reading import FolderView, TaskView
+from harl.report.reading import RunView, TaskView
 from harl.report.settings import REPORT
 from harl.report.tables import Table, profile_table
 
 
-def facts(view: FolderView) -> list[tuple[str, str]]:
+def facts(view: RunView) -> list[tuple[str, str]]:
     trials, (task, *others) = view.trials, view.tasks
     failed = sum(trial.error is not None for _, trial in trials)
     lines = []
@@ -41,7 +41,7 @@ def facts(view: FolderView) -> list[tuple[str, str]]:
     return lines
 
 
-def tables(view: FolderView) -> list[Table]:
+def tables(view: RunView) -> list[Table]:
     found = [_tasks(view)] if len(view.tasks) > 1 else [_trade_off(view.tasks[0])]
     found[:0] = [profile_table(view.network.profile)] if view.network else []
     causes = view.failures().most_common(REPORT.rows)
@@ -60,15 +60,15 @@ def tables(view: FolderView) -> list[Table]:
     return [table for table in found if table.rows]
 
 
-def totals(view: FolderView) -> list[tuple[float, float]]:
-    """After each gain, the time and the sum of the tasks' best. It starts once all have one."""
+def gains(view: RunView) -> list[tuple[int, float]]:
+    """At each gain, the trials so far and the sum of the tasks' best, once all have one."""
     best_s = {task: math.inf for task in view.tasks if task.calls and task.history.gains}
     steps = []
-    for task, trial in view.trials:
+    for number, (task, trial) in enumerate(view.trials, 1):
         if task in best_s and trial.id in task.history.gains:
             best_s[task] = task.history.gains[trial.id]
             if (total_s := sum(key.calls * each for key, each in best_s.items())) < math.inf:
-                steps.append((view.at_s[trial.id], total_s))
+                steps.append((number, total_s))
     return steps
 
 
@@ -76,12 +76,12 @@ def front_of(task: TaskView) -> list[Trial]:
     return pareto_front(task.history.public_trials())
 
 
-def _winner(view: FolderView, task: TaskView) -> str:
+def _winner(view: RunView, task: TaskView) -> str:
     ranking, trials = task.history.ranking, task.history.trials
     if ranking.incumbent is None:
         return "none: every trial failed" if trials else "none yet"
     how = "output checked" if ranking.settled else "so far, output checked"
-    how = "as stock TVM timed it, unchecked" if view.is_stock else how
+    how = "as stock TVM timed it" if view.is_stock else how
     origin = "" if view.is_stock else f"; {task.history.origin(ranking.incumbent.id)}"
     return f"{units.latency(ranking.latency_s)}, {how}{origin}"
 
@@ -93,13 +93,11 @@ def _speed_up(task: TaskView) -> str:
     return f"{'over ' * task.history.default.reordered}{task.speed_up:,.1f} times"
 
 
-def _outlook(view: FolderView) -> str | None:
-    if not (steps := totals(view)):
+def _outlook(view: RunView) -> str | None:
+    if not (steps := gains(view)):
         return None
-    near_at = next(at for at, total_s in steps if total_s * (1 - REPORT.gain) <= steps[-1][1])
-    trials = view.trials
-    number = sum(view.at_s[trial.id] <= near_at for _, trial in trials)
-    advice = "unlikely to gain much" if number <= len(trials) / 2 else "worth a try"
+    number = next(n for n, total_s in steps if total_s * (1 - REPORT.gain) <= steps[-1][1])
+    advice = "unlikely to gain much" if number <= len(view.trials) / 2 else "worth a try"
     return f"within {REPORT.gain:.0%} of the best from trial {number} on; tuning longer is {advice}"
 
 
@@ -109,7 +107,7 @@ def _share(task: TaskView, total_s: float) -> str:
     return f"{task.calls * task.latency_s / total_s:.1%}" if task.latency_s else "untimed"
 
 
-def _tasks(view: FolderView) -> Table:
+def _tasks(view: RunView) -> Table:
     total_s = sum(task.calls * (task.latency_s or 0) for task in view.tasks) or 1
     rows = [
         [

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from html import escape
 
 from harl.build.workers import ForkServer, Worker, WorkerError
-from harl.report import findings
+from harl.report import findings, overlay
 from harl.report.code import Printer
-from harl.report.reading import FolderView, TaskView
+from harl.report.reading import RunView, TaskView
 from harl.report.settings import REPORT
 from harl.report.sweep import OperatorSweep
 from harl.report.tables import Table, printable
@@ -32,23 +32,32 @@ summary { cursor: pointer; padding: .2rem 0; }
 """
 
 
-def page(views: Sequence[FolderView], server: ForkServer) -> str:
+def page(views: Sequence[RunView], server: ForkServer, *, compared: bool) -> str:
+    title = "HARL report: the runs compared" if compared else _title(views[0])
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
-        f"<title>{_title(views[0])}</title><style>{_STYLE}</style>",
+        f"<title>{title}</title><style>{_STYLE}</style>",
+        *(_comparison(views, title) if compared else ()),
         *(part for view in views for part in _section(view, server)),
     ]
     return "\n".join([*parts, "</html>\n"])
 
 
-def _title(view: FolderView) -> str:
+def _title(view: RunView) -> str:
     return _text(f"HARL report: {view.path.absolute().name}")
 
 
-def _section(view: FolderView, server: ForkServer) -> list[str]:
+def _comparison(views: Sequence[RunView], title: str) -> list[str]:
+    from harl.report import plots  # Meanwhile the workers import TVM.
+
+    figures = "".join(_figure(*each) for each in plots.overlaid(views))
+    return [f'<h1>{title}</h1><div class="figures">{figures}</div>', _table(overlay.table(views))]
+
+
+def _section(view: RunView, server: ForkServer) -> list[str]:
     from harl.report import plots  # Meanwhile the workers import TVM.
 
     facts = "".join(f"<dt>{name}<dd>{_text(value)}" for name, value in findings.facts(view))
@@ -58,7 +67,7 @@ def _section(view: FolderView, server: ForkServer) -> list[str]:
         f'<h1>{_title(view)}</h1><dl>{facts}</dl><div class="figures">{figures}</div>',
         *map(_table, findings.tables(view)),
     ]
-    if winners := [task for task in view.tasks if task.latency_s and task.calls]:
+    if winners := [task for task in view.tasks if task.latency_s and task.calls and task.module]:
         printer = Worker(server, Printer)
         parts.append(f"<h2>The winning schedule{'s' * (len(winners) > 1)}</h2>")
         parts += [_schedule(task, printer, opened=len(winners) == 1) for task in winners]
@@ -66,7 +75,7 @@ def _section(view: FolderView, server: ForkServer) -> list[str]:
     return parts
 
 
-def _time_ranges(view: FolderView, server: ForkServer) -> None:
+def _time_ranges(view: RunView, server: ForkServer) -> None:
     """An operator's variants are timed now, unless that would disturb a run."""
     variants: defaultdict[str, list[TaskView]] = defaultdict(list)
     for task in view.tasks if view.stopped and view.network is None else ():

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 from harl.core import units
 from harl.core.dtypes import Array
-from harl.report import findings
-from harl.report.reading import FolderView
+from harl.report import findings, overlay
+from harl.report.reading import RunView
 from harl.report.settings import REPORT
 from harl.report.tables import printable
 
@@ -38,19 +38,50 @@ _STYLE: Any = {
     "legend.fontsize": 8.5,
 }
 Plot = tuple[str, str, Figure]
+Image = tuple[str, str, bytes]
 
 
-def figures(view: FolderView) -> list[tuple[str, str, bytes]]:
+def figures(view: RunView) -> list[Image]:
+    kinds = _sweeps, _progress, _shares, _predictions, _agent, _trade_off
+    return _images(plot for draw in kinds for plot in draw(view))
+
+
+def overlaid(views: Sequence[RunView]) -> list[Image]:
+    return _images(_overlays(overlay.curves(views)))
+
+
+def _images(plots: Iterator[Plot]) -> list[Image]:
     drawn = []
     with matplotlib.rc_context(_STYLE):
-        for draw in (_sweeps, _progress, _shares, _predictions, _agent, _trade_off):
-            for title, caption, figure in draw(view):
-                figure.savefig(svg := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
-                drawn.append((title, caption, svg.getvalue()))
+        for title, caption, figure in plots:
+            figure.savefig(svg := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
+            drawn.append((title, caption, svg.getvalue()))
     return drawn
 
 
-def _sweeps(view: FolderView) -> Iterator[Plot]:
+def _overlays(curves: Sequence[overlay.Curve]) -> Iterator[Plot]:
+    sides = (
+        ("trials", [each.by_trial for each in curves], "Each latency is from its run's own timer."),
+        ("time", [each.by_time for each in curves], "A run that kept no times is left out."),
+    )
+    for against, lines, caption in sides:
+        figure, axes = _axes("seconds of tuning" if against == "time" else "trials", "best latency")
+        drawn = {}
+        for number, (curve, steps) in enumerate(zip(curves, lines, strict=True)):
+            if steps:
+                style = "-" if number < len(BANDS) else "--", BANDS[number % len(BANDS)]
+                (line,) = axes.step(*np.array(steps).T, style[0], where="post", color=style[1])
+                axes.plot(*steps[-1], "o", color=style[1], ms=4)
+                drawn[line] = printable(curve.name)[-44:]
+        if drawn:
+            ends = [steps[-1][1] for steps in lines if steps]
+            axes.set(xlim=(0, None), ylim=(0, REPORT.overlay_height * max(ends)))
+            axes.yaxis.set_major_formatter(ticker.EngFormatter(unit="s"))
+            axes.legend(drawn.keys(), drawn.values(), loc="upper right")
+            yield f"Best latency against {against}", caption, figure
+
+
+def _sweeps(view: RunView) -> Iterator[Plot]:
     for sweep in (each for each in view.sweeps.values() if each.sizes):
         label = printable(" x ".join(sweep.sizes[0]))[:60]
         sizes = [math.prod(each.values()) for each in sweep.sizes]
@@ -68,17 +99,17 @@ def _sweeps(view: FolderView) -> Iterator[Plot]:
         yield "Speed against size", f"{printable(sweep.name)}, timed once {when}.", figure
 
 
-def _progress(view: FolderView) -> Iterator[Plot]:
-    if not (steps := findings.totals(view)):
+def _progress(view: RunView) -> Iterator[Plot]:
+    if not (steps := findings.gains(view)):
         return
     best_s = {task: min(task.history.gains.values(), default=1) for task in view.tasks}
     at = np.array([view.at_s[trial.id] for _, trial in view.trials])
     speeds = np.array([best_s[t] / x.latency_s if x.latency_s else 0 for t, x in view.trials])
-    figure, axes = _axes("trial" if view.is_stock else "seconds of tuning", "speed, over the best")
+    figure, axes = _axes("seconds of tuning" if view.has_times else "trial", "speed, over the best")
     _points(axes, at[speeds > 0], speeds[speeds > 0], label="a trial")
     if (speeds == 0).any():
         _points(axes, at[speeds == 0], speeds[speeds == 0], ORANGE, "x", label="failed")
-    times, totals_s = np.array([*steps, (at[-1], steps[-1][1])]).T
+    times, totals_s = np.array([(at[n - 1], s) for n, s in [*steps, (len(at), steps[-1][1])]]).T
     axes.step(times, totals_s[-1] / totals_s, where="post", color="black", label="best so far")
     axes.set(ylim=(-0.04, 1.04), xlim=(0, None))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.98), ncols=3)
@@ -87,7 +118,7 @@ def _progress(view: FolderView) -> Iterator[Plot]:
     yield "Speed against time", caption, figure
 
 
-def _shares(view: FolderView) -> Iterator[Plot]:
+def _shares(view: RunView) -> Iterator[Plot]:
     trials = view.trials
     if len(view.tasks) > 1 and trials:
         names = [task.name for task, _ in trials]
@@ -114,7 +145,7 @@ def _stacked(names: Sequence[str]) -> Figure:
     return figure
 
 
-def _predictions(view: FolderView) -> Iterator[Plot]:
+def _predictions(view: RunView) -> Iterator[Plot]:
     pairs = [(trial.predicted_s or 0, trial.latency_s) for _, trial in view.trials]
     if pairs := [pair for pair in pairs if 0 < pair[0] < np.inf and pair[1]]:
         speeds = 1 / np.array(pairs)
@@ -133,7 +164,7 @@ def _predictions(view: FolderView) -> Iterator[Plot]:
         yield "Predicted against measured speed", caption, figure
 
 
-def _agent(view: FolderView) -> Iterator[Plot]:
+def _agent(view: RunView) -> Iterator[Plot]:
     if len(view.agent) > 1:
         figure = Figure((5.4, 3.6))
         figure.subplots_adjust(0.12, 0.14, 0.97, 0.91, wspace=0.34, hspace=0.4)
@@ -148,7 +179,7 @@ def _agent(view: FolderView) -> Iterator[Plot]:
         yield "The agent's learning", "A small sketch is listed whole, and needs no walk.", figure
 
 
-def _trade_off(view: FolderView) -> Iterator[Plot]:
+def _trade_off(view: RunView) -> Iterator[Plot]:
     if len(view.tasks) == 1 and (front := findings.front_of(task := view.tasks[0])):
         best_s = front[0].latency_s or 1
         timed, kept = (
@@ -174,7 +205,7 @@ def _trade_off(view: FolderView) -> Iterator[Plot]:
 
 def _axes(across: str, up: str) -> tuple[Figure, Axes]:
     figure = Figure((5.4, 3.6))
-    return figure, figure.add_axes((0.14, 0.14, 0.82, 0.77), xlabel=across, ylabel=up)
+    return figure, figure.add_axes((0.16, 0.14, 0.8, 0.77), xlabel=across, ylabel=up)
 
 
 def _points(

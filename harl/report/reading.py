@@ -1,4 +1,4 @@
-"""A work folder as a report sees it: ours or stock MetaSchedule's, finished or not. No TVM."""
+"""A run as a report sees it: HARL's, MetaSchedule's or Ansor's, finished or not. No TVM."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from pathlib import Path
 from harl.core.errors import HarlError
 from harl.core.files import typed_path
 from harl.core.goal import Goal
-from harl.core.trial import recorded_latency_s
+from harl.report import hosts
 from harl.store import log, stock_files
 from harl.store.entries import (
     AgentEntry,
@@ -23,7 +23,8 @@ from harl.store.entries import (
     WorkloadEntry,
 )
 from harl.store.history import History
-from harl.targets.text import TargetConfig
+
+_HOW = "Name the work folder of a run, or a log of Ansor's."
 
 
 @dataclass(eq=False)
@@ -50,9 +51,10 @@ class TaskView:
 
 
 @dataclass
-class FolderView:
+class RunView:
     path: Path
     is_stock: bool
+    has_times: bool
     tasks: list[TaskView] = field(default_factory=list)
     network: NetworkEntry | None = None
     sweeps: dict[str, SweepEntry] = field(default_factory=dict)
@@ -74,37 +76,36 @@ class FolderView:
         return Counter(re.sub(r"(?<![\w])\d[\d.,]*", "N", error)[:160] for error in errors)
 
 
-def read_folders(folder: str) -> list[FolderView]:
+def read_runs(name: str) -> list[RunView]:
     """`torch.compile` keeps a work folder for each graph in its own."""
-    path = typed_path(folder)
-    own = any(Path(path, name).exists() for name in (log.FILE_NAME, stock_files.RECORDS))
-    logs = (
-        []
-        if own
-        else [each for each in sorted(path.glob(f"*/{log.FILE_NAME}")) if each.stat().st_size]
-    )
-    return [read_folder(str(each)) for each in logs] or [read_folder(folder)]
+    path = typed_path(name)
+    own = any(Path(path, each).exists() for each in (log.FILE_NAME, stock_files.RECORDS))
+    logs = [] if own else sorted(path.glob(f"*/{log.FILE_NAME}"))
+    return [read_run(str(each)) for each in logs if each.stat().st_size] or [read_run(name)]
 
 
-def read_folder(folder: str) -> FolderView:
-    path = typed_path(folder)
-    path = path.parent if path.is_file() else path
-    if not path.is_dir():
-        raise HarlError(f"There is no folder {folder}. Name the work folder of a run.")
+def read_run(name: str) -> RunView:
+    """Any file but a log of Ansor's stands for its folder."""
+    if not (path := typed_path(name)).exists():
+        raise HarlError(f"There is no folder or file {name}. {_HOW}")
     try:
+        if path.is_file() and path.suffix != ".npz" and (run := hosts.ansor_run(path)):
+            return _view(RunView(path, is_stock=True, has_times=run.has_times), run.entries)
+        path = path.parent if path.is_file() else path
         ours = log.read(path)
-        view = _view(FolderView(path, is_stock=not ours), ours or _stock_entries(path))
+        run = hosts.HostRun(ours, has_times=True) if ours else hosts.database_run(path)
     except OSError as error:
         raise HarlError(f"Can't read {error.filename}: {error.strerror}.") from None
+    view = _view(RunView(path, is_stock=not ours, has_times=run.has_times), run.entries)
     if not view.tasks:
         raise HarlError(
-            f"{folder} holds no trial: nothing can be read in {log.FILE_NAME} or in "
-            f"{stock_files.RECORDS}. Name the work folder of a run."
+            f"{name} holds no trial: nothing can be read in {log.FILE_NAME} or in "
+            f"{stock_files.RECORDS}. {_HOW}"
         )
     return view
 
 
-def _view(view: FolderView, entries: log.Entries) -> FolderView:
+def _view(view: RunView, entries: log.Entries) -> RunView:
     before_s = run_s = 0.0
     phases: Counter[str] = Counter()
     tasks = {task.id: task for task in entries.of(TaskEntry)}
@@ -120,7 +121,7 @@ def _view(view: FolderView, entries: log.Entries) -> FolderView:
                 run_s, view.at_s[entry.id] = entry.finished_at_s, before_s + entry.finished_at_s
                 phases.update(entry.seconds)
                 if entry.task not in tasks:  # Its task's line is damaged.
-                    tasks[entry.task] = _task(entry.task, entry.task, {})
+                    tasks[entry.task] = hosts.task_entry(entry.task, entry.task, {})
             case NetworkEntry():
                 view.network = entry
             case SweepEntry():
@@ -137,33 +138,3 @@ def _view(view: FolderView, entries: log.Entries) -> FolderView:
         count = calls.get(task.id, 0 if view.network else 1)
         view.tasks.append(TaskView(name or task.workload, module, history, count))
     return view
-
-
-def _stock_entries(path: Path) -> log.Entries:
-    """Stock TVM keeps no times, so a trial's number stands for one."""
-    lines = stock_files.lines(path, stock_files.WORKLOADS)
-    modules, entries = [stock_files.module_text(value) for *_, value in lines], log.Entries()
-    for number, _, value in stock_files.lines(path, stock_files.RECORDS):
-        if (parsed := stock_files.record_of(value, len(modules))) is None:
-            stock_files.report_unreadable(path / stock_files.RECORDS, number)
-            continue
-        index, (trace, runs, target, arguments) = parsed
-        shapes = ", ".join(re.findall(r"\[([\d, ]+)\]", str(arguments))).replace(", ", "x")
-        name, task = f"workload {index}" + f" ({shapes})" * bool(shapes), f"{index} {target}"
-        latency_s = recorded_latency_s(runs)
-        trial = TrialEntry(
-            id=str(len(entries)),
-            task=task,
-            trace=trace,
-            latency_s=latency_s,
-            error=None if latency_s else "failed; stock TVM keeps no reason",
-            device="",
-            finished_at_s=number,
-        )
-        workload = WorkloadEntry(id=str(index), name=name, module=modules[index] or "")
-        entries += [workload, _task(task, workload.id, target or {}), trial]
-    return entries
-
-
-def _task(key: str, workload: str, target: TargetConfig) -> TaskEntry:
-    return TaskEntry(id=key, workload=workload, target=target, threads=1, arguments=[])

@@ -9,7 +9,9 @@ class ReportSettings:
     rows: int = 16  # Of a table, so that it fits a screen.
     gain: float = 0.02  # A smaller one is within the noise.
     vector_points: int = 1000  # More are drawn as one image, to keep the page small.
+    overlay_height: float = 2.5  # Of the axis of latency, over the slowest run's best.
     code_timeout_s: float = 120.0  # For TVM's import and one replay.
+    pause_from_s: float = 600.0  # In a host's log, a longer gap lies between two runs.
     rounds: int = 9  # Of the winner and the libraries in turn.
     sweep_sizes: int = 10  # Of a range, from end to end,
     sweep_rounds: int = 3  # with so many rounds at each.

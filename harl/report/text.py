@@ -2,9 +2,10 @@
 
 import csv
 import io
+from collections.abc import Sequence
 
-from harl.report import findings
-from harl.report.reading import FolderView
+from harl.report import findings, overlay
+from harl.report.reading import RunView
 from harl.report.tables import aligned, printable
 
 COLUMNS = (
@@ -14,21 +15,26 @@ COLUMNS = (
 PHASES = ("search", "build", "timing")
 
 
-def terminal(view: FolderView) -> str:
+def terminal(view: RunView) -> str:
     lines = [str(view.path), *(f"  {name:<11}{value}" for name, value in findings.facts(view))]
     for table in findings.tables(view):
         lines += ["", table.title, *aligned(table)]
     return "\n".join(map(printable, lines))
 
 
-def trials_csv(*views: FolderView) -> str:
+def comparison(views: Sequence[RunView]) -> str:
+    return "\n".join([(table := overlay.table(views)).title, *aligned(table)])
+
+
+def trials_csv(*views: RunView) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    header = ["trial", "workload", *COLUMNS, *(f"{phase}_s" for phase in PHASES)]
+    header = ["trial", "workload", *COLUMNS, *(f"{phase}_s" for phase in PHASES), "source"]
     writer.writerow([name.replace("traffic", "estimated_traffic") for name in header])
-    for number, (task, trial) in enumerate((t for view in views for t in view.trials), 1):
+    trials = ((view, *pair) for view in views for pair in view.trials)
+    for number, (view, task, trial) in enumerate(trials, 1):
         fields = [getattr(trial, name) for name in COLUMNS]
-        cells = [task.name, *fields, *map(trial.seconds.get, PHASES)]
+        cells = [task.name, *fields, *map(trial.seconds.get, PHASES), view.path]
         writer.writerow([number, *map(_cell, cells)])
     return text.getvalue()
 

@@ -33,6 +33,7 @@ class TunedNetwork(Network):
         self._compiled, self._spec, self._weights = build.compiled, run.device, build.weights
         self._name, self._shares, self._stopped = run.name, build.applied.shares, stopped
         self._work, self._example, self._plan = build.work, build.example, build.plan
+        self._misses = build.applied.misses
         self._profile = self.profile() if self._can_profile else []
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -19,7 +19,7 @@ from harl.graph.importers.pytorch.precision import exactly
 from harl.graph.importers.pytorch.program import fed, intermediates
 from harl.graph.importers.pytorch.registry import dtype_name, traced
 from harl.graph.importers.pytorch.translator import Translator, stand_in, value_of
-from harl.graph.ops import checks, primitives
+from harl.graph.ops import checks
 from harl.graph.ops.fourier import Complex
 from harl.graph.ops.tensor import Tensor, placeholder
 from harl.runtime import arrays
@@ -54,7 +54,7 @@ def model_of(
     given = {nodes[place]: value for place, value in zip(roles.data, values, strict=True)}
     held = [arrays.to_numpy(each, "A weight") for each in roles.live_weights(arguments)]
     live = list(map(Input.like, (nodes[place].name for place in roles.live), held))
-    weights = [Tensor(primitives.Input(x.name, True), (), tuple(x.shape), x.dtype) for x in live]
+    weights = [placeholder(x.name, x.shape, x.dtype, is_weight=True) for x in live]
     for (place, order), t in zip(roles.live.items(), weights, strict=True):
         given[nodes[place]] = t.permute(np.argsort(order).tolist()) if order else t
     for node, each in zip(nodes, arguments, strict=True):

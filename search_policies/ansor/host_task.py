@@ -25,7 +25,6 @@ from harl.search_policies.ansor.carrier import without_text
 from harl.search_policies.ansor.check import StateCheck
 from harl.search_policies.ansor.expansion import Carried, carried_by, carrying, dag_digest
 from harl.search_policies.ansor.layouts import PACKED_AHEAD, in_panels
-from harl.search_policies.ansor.logs import Record
 from harl.search_policies.ansor.measuring import Harness
 from harl.search_policies.ansor.reader import program_of
 from harl.search_policies.ansor.sketch import Options, StateSketch, program_key
@@ -38,6 +37,7 @@ from harl.search_policies.engine.opening import opening_batch
 from harl.search_policies.engine.search import Point, Search
 from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch, PlanSpace
 from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.store.ansor_log import Record
 
 Candidate: TypeAlias = "StateObject | StoredPlan"
 _NO_FALLBACK = "no stock state has passed yet, which the record of this plan could fall back on"

@@ -1,49 +1,27 @@
-"""Ansor's logs. TVM's own reader stops at the first line that it can't parse."""
+"""The records of a log that a search resumes from."""
 
 import os
 import platform
 import warnings
-from dataclasses import dataclass
 
 import tvm
 
 from harl.core.errors import HarlError
 from harl.core.files import typed_path
-from harl.core.json_lines import json_lines
-from harl.core.trial import recorded_latency_s
-from harl.search_policies.ansor.steps import Step
-
-
-@dataclass(frozen=True)
-class Record:
-    workload_key: str
-    target: str
-    steps: list[Step]
-    latency_s: float | None
+from harl.store.ansor_log import Record, records_in, report_damaged
 
 
 def read_log(log_file: str | os.PathLike[str]) -> list[Record]:
     """A log that doesn't exist yet is empty, so that one script can both start and resume."""
-    path, records = typed_path(log_file), []
+    path = typed_path(log_file)
     try:
-        lines = list(json_lines(path))
+        records, damaged = records_in(path)
     except FileNotFoundError:
         warnings.warn(f"There is no log {path} yet, so the search starts afresh.", stacklevel=2)
         return []
     except OSError as error:
         raise HarlError(f"Can't read the log {path}: {error.strerror}.") from None
-    for number, text, value in lines:
-        match value:
-            # Later versions only add fields to the task.
-            case {
-                "i": [[str(key), str(target), *_], [_, list(steps)]],
-                "r": [list(costs), int(failure), *_],
-            } if all(isinstance(cost, int | float) for cost in costs):
-                records.append(
-                    Record(key, target, steps, None if failure else recorded_latency_s(costs))
-                )
-            case _ if not text.startswith("#"):
-                warnings.warn(f"{path}, line {number}, is damaged and was skipped.", stacklevel=2)
+    report_damaged(path, damaged)
     return records
 
 

@@ -21,7 +21,7 @@ from harl.core.files import typed_path
 from harl.core.json_lines import Json
 from harl.search_policies.ansor import preload
 from harl.search_policies.ansor.host_task import HostTask, latency_of
-from harl.search_policies.ansor.logs import Record, read_log, same_device
+from harl.search_policies.ansor.logs import read_log, same_device
 from harl.search_policies.ansor.measuring import Harness
 from harl.search_policies.ansor.model_file import ModelFile
 from harl.search_policies.ansor.sketch import Options
@@ -29,6 +29,7 @@ from harl.search_policies.ansor.templates import templates_of
 from harl.search_policies.ansor.warm import is_warm
 from harl.search_policies.ansor.worker import server
 from harl.search_policies.engine.learners import Learners
+from harl.store.ansor_log import Record
 
 BATCH = 16
 STOCK_BATCHES, WARM_BATCHES = (BATCH, 1 / 2), (8, 1 / 8)

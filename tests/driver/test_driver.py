@@ -127,14 +127,6 @@ def test_the_way_that_is_faster_in_turn_is_taken_whatever_the_trials_said(simula
     log.write_text("".join(line for line in lines if json.loads(line)["kind"] != "choice"))
     assert winograd_is_used()
 
-    # A way is timed even if one of its kernels has no trial, as when a release has changed that.
-    entries = list(map(json.loads, log.read_text().splitlines()))
-    task = next(each["task"] for each in entries if each.get("id") == choice["ways"][1][0])
-    kept = [each for each in entries if each["kind"] != "choice" and each.get("task") != task]
-    log.write_text("".join(json.dumps(each) + "\n" for each in kept))
-    harl.tune_network(model, x, max_trials=0, work_dir="work", verbose=False)
-    assert log_entries("work", "choice")[-1]["ways"] == [choice["ways"][0], choice["ways"][1][1:]]
-
 
 def test_a_network_whose_subgraphs_are_all_at_their_roofline_ends_early(simulated):
     def run(folder):

@@ -13,7 +13,7 @@ import harl
 from harl.build.workers import WorkerError, WorkerTimeoutError
 from harl.core.trial import Origin
 from harl.measure.settings import TIMING
-from harl.report.reading import read_folder
+from harl.report.reading import read_run
 from harl.report.summary import summary
 from harl.search_policies.engine.search import Search
 from harl.store.entries import Conditions
@@ -68,7 +68,7 @@ def test_a_kernel_that_fails_its_final_check_ships_nowhere(simulated, fault):
         mods = [r.as_measure_candidate().sch.mod for r in database.get_all_tuning_records()]
         assert len(mods) == 3
         assert bad not in map(key_of, mods)
-    assert read_folder("work").failures().total() == 1
+    assert read_run("work").failures().total() == 1
 
 
 @pytest.mark.parametrize("fault", [{"pace": "wrong output"}, {"pace": CRASH}, {"paired": CRASH}])
@@ -124,7 +124,7 @@ def test_results_and_reports_agree_on_a_winner_that_a_killed_run_has_not_beaten(
     rewrite(change)
     with Path("work/trials.jsonl").open("a") as log:
         log.write(json.dumps(later[0]) + "\n")
-    (task,) = read_folder("work").tasks
+    (task,) = read_run("work").tasks
     assert (task.history.ranking.incumbent.id, task.latency_s) == (b, 7.0)
 
 
@@ -191,7 +191,7 @@ def test_with_no_trial_the_cost_models_first_choice_is_checked_stored_and_report
     assert program(result) in simulated.checked
     assert "winner   the cost model's first choice" in summary(result)
     assert program(tune(max_trials=0)) == program(result)
-    assert read_folder("work").tasks[0].latency_s == result.latency_s
+    assert read_run("work").tasks[0].latency_s == result.latency_s
     assert len(tune(max_trials=2).trials) == 2
 
 

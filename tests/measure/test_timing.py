@@ -53,7 +53,7 @@ def test_lucky_ties_leave_the_scale_alone_and_a_true_gain_becomes_the_incumbent(
         ranking.add(Record(name, [], timed.latency_s, margin=timed.margin))
         return timed.latency_s
 
-    runner, ranking = Simulated(server, Setup([], 1)), Ranking(Goal())
+    runner, ranking = Simulated(server, Setup([], 1), object), Ranking(Goal())
     ranking.add(Record("first", [], 1.0))
     ties = [measure(str(number)) for number in range(300)]
     assert np.median(ties[-50:]) > 0.8

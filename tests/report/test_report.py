@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import harl
-from harl.report.reading import read_folder
+from harl.report.reading import read_run
 from tests.helpers import ENVIRONMENT, FIXTURES, log_entries, sabotage
 from tests.measure import bad_kernels
 
@@ -148,7 +148,7 @@ def test_the_agents_curves_are_drawn(report):
 def test_a_missing_or_empty_folder_is_one_message_and_no_tvm_is_loaded_for_words():
     for folder, message in (("nowhere", "no folder"), (".", "holds no trial")):
         with pytest.raises(harl.HarlError, match=message):
-            read_folder(folder)
+            read_run(folder)
     shutil.copy(FIXTURES / "trials_v1.jsonl", "trials.jsonl")
     code = "import sys; sys.modules['tvm'] = None; from harl.cli import main; main(['report', '.'])"
     assert b"winner" in subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT)

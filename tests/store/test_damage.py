@@ -18,7 +18,7 @@ import harl
 from harl.core.settings import INPUT
 from harl.driver.relearning import warm_model
 from harl.report import findings, text
-from harl.report.reading import read_folder
+from harl.report.reading import read_run
 from harl.store import log, models, stock_files
 from tests.helpers import ENVIRONMENT, FIXTURES, log_entries
 from tests.store.test_database import GEMM, OTHER, commit_stock, tune
@@ -71,7 +71,7 @@ def test_any_value_in_any_field_gives_a_report_or_our_error(data):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            view = read_folder(".")
+            view = read_run(".")
         except harl.HarlError:
             return
     assert findings.facts(view)[0][1] and text.terminal(view) and text.trials_csv(view)  # noqa: PT018
@@ -165,7 +165,7 @@ def test_stock_records_that_were_appended_without_a_newline_are_all_read(recwarn
     commit_stock("gemm:8x8x8", 1e-3)
     for path in Path("work").glob("database*"):
         path.write_text(path.read_text().replace("\n", ""))
-    assert [len(task.history.trials) for task in read_folder("work").tasks] == [2, 2]
+    assert [len(task.history.trials) for task in read_run("work").tasks] == [2, 2]
     assert not [each for each in recwarn if "can't be read" in str(each.message)]
 
 

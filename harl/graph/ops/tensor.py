@@ -322,8 +322,8 @@ def _reads_outside(op: View, shape: Shape, source: Shape) -> bool:
     return False
 
 
-def placeholder(name: str, shape: Sequence[int], dtype: str) -> Tensor:
-    return Tensor(Input(name), (), tuple(map(as_size, shape)), dtype)
+def placeholder(name: str, shape: Sequence[int], dtype: str, *, is_weight: bool = False) -> Tensor:
+    return Tensor(Input(name, is_weight), (), tuple(map(as_size, shape)), dtype)
 
 
 def constant(values: ArrayLike, dtype: str | None = None) -> Tensor:

@@ -1,11 +1,13 @@
 """A Relax module as a model. Its original is TVM's own kernels, unscheduled."""
 
+import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from harl.core.dtypes import Array
+from harl.core.dtypes import Array, is_float
 from harl.core.errors import HarlError
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import DATA_DEPENDENT, Refusal, RefusedError
@@ -27,8 +29,12 @@ from harl.tir.traces import reporting_schedule_errors
 from harl.tir.unscheduled import reference_module
 
 
-def imported(mod: tvm.IRModule, examples: Examples) -> Model:
-    mod = _with_main(mod.clone())
+def imported(
+    mod: tvm.IRModule, examples: Examples, name: str = "main", *, binds: bool = True
+) -> Model:
+    """Unless it `binds` them, the weights that a function keeps as `params` stay its inputs."""
+    mod = _with_main(mod.clone(), name, binds=binds)
+    attributes, mod["main"] = mod["main"].attrs, mod["main"].without_attr("num_input")
     for param in (params := mod["main"].params):
         if not isinstance(param.ty, relax.TensorType):
             raise HarlError(f"The parameter {param.name} is a {param.ty}. Inputs must be tensors.")
@@ -39,7 +45,11 @@ def imported(mod: tvm.IRModule, examples: Examples) -> Model:
             )
     kinds = [(str(p.name), kind_of(p.ty)[0], kind_of(p.ty)[1]) for p in params]
     example = in_order(examples, [name for name, *_ in kinds])
-    example = example or [made_up(shape, dtype) for _, shape, dtype in kinds]
+    data = len(kinds) if binds else int(attributes.get("num_input", len(kinds)))
+    if example is None:
+        weights = [each.numpy() for each in attributes.get("params", ())]
+        example = [made_up(shape, dtype) for _, shape, dtype in kinds[:data]]
+        example += weights or [_made_up_weight(shape, dtype) for _, shape, dtype in kinds[data:]]
     for array, kind in zip(example, kinds, strict=True):
         arrays.require_like(array, *kind)
     for_inference = [
@@ -52,15 +62,19 @@ def imported(mod: tvm.IRModule, examples: Examples) -> Model:
     mod = tvm.transform.Sequential(for_inference)(mod)
     _require_static(mod["main"])
     with reporting_schedule_errors("TVM can't run this module as it is"):
-        graph, original = _graph(mod, kinds), _original(mod)
+        graph, original = _graph(mod, kinds, data), _original(mod)
     inputs = [Input(name, list(shape), dtype) for name, shape, dtype in kinds]
     outputs = [Output(None, each.dtype) for each in graph.outputs]
     return Model("relax", graph, inputs, outputs, example, original, lambda _: ())
 
 
-def _graph(mod: tvm.IRModule, kinds: Sequence[tuple[str, Shape, str]]) -> Graph:
-    """TVM writes and fuses the kernels of the operators that we don't take."""
-    ours, inputs, transform = set(RELAX), [placeholder(*each) for each in kinds], relax.transform
+def _graph(mod: tvm.IRModule, kinds: Sequence[tuple[str, Shape, str]], data: int) -> Graph:
+    """TVM writes and fuses the kernels of the operators that we don't take.
+
+    The inputs after the first `data` are weights.
+    """
+    ours, transform = set(RELAX), relax.transform
+    inputs = [placeholder(*kind, is_weight=n >= data) for n, kind in enumerate(kinds)]
     while True:
         passes = [
             transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in ours]),
@@ -99,27 +113,40 @@ def _is_static(kind: relax.Type) -> bool:
     return sizes is not None and all(isinstance(size, tirx.IntImm) for size in sizes)
 
 
-def _with_main(mod: tvm.IRModule) -> tvm.IRModule:
-    """Its one public function becomes `main`. Weights that it keeps as `params` are bound."""
-    public = {
+def public_functions(mod: tvm.IRModule) -> dict[str, relax.Function]:
+    return {
         str(name.name_hint): func
-        for name, func in mod.functions_items()
+        for name, func in sorted(mod.functions_items(), key=lambda each: each[0].name_hint)
         if isinstance(func, relax.Function) and "global_symbol" in func.attrs
     }
-    if "main" not in public and len(public) != 1:
+
+
+def _with_main(mod: tvm.IRModule, name: str, *, binds: bool) -> tvm.IRModule:
+    """The function of that name, or else its only public one, becomes `main`."""
+    public = public_functions(mod)
+    if name not in public and len(public) != 1:
         raise HarlError(
-            f"The module has {len(public)} public Relax functions, and none is called main. "
+            f"The module has {len(public)} public Relax functions, and none is called {name}. "
             "For a PrimFunc, use harl.tune."
         )
-    main = public.get("main", next(iter(public.values())))
-    if "params" in main.attrs:
+    main = public.get(name, next(iter(public.values())))
+    if binds and "params" in main.attrs:
         weights = list(main.attrs["params"])
         bound = zip(list(main.params)[len(main.params) - len(weights) :], weights, strict=True)
         main = main.without_attr("params").bind_params(dict(bound))
-    for name in public:
-        del mod[name]
-    mod["main"] = main.without_attr("num_input").with_attr("global_symbol", "main")
+    for each in public:
+        del mod[each]
+    mod["main"] = main.with_attr("global_symbol", "main")
     return mod
+
+
+def _made_up_weight(shape: Shape, dtype: str) -> Array:
+    """A vector may be a variance, and a matrix mustn't make a deep network overflow."""
+    values = made_up(shape, dtype)
+    if not is_float(dtype):
+        return values
+    spread = math.sqrt(max(math.prod(shape[1:]), 1))
+    return np.asarray(values / spread if len(shape) > 1 else 0.25 + abs(values) / 4, values.dtype)
 
 
 def _original(mod: tvm.IRModule) -> Callable[[Sequence[Array]], list[Array]]:
