@@ -12,8 +12,7 @@ import torch
 
 import harl
 from benchmarks.architectures.suite import SUITE, case_of
-from benchmarks.engines import in_turn
-from benchmarks.turns import paired, table
+from benchmarks.turns import in_turn, paired, table
 from harl.store.cache import VARIABLE, Cache
 
 

@@ -7,13 +7,15 @@ environments have. Under TVM 0.27 the command then draws all that the folder hol
 from __future__ import annotations
 
 import json
+from functools import partial
 from pathlib import Path
 
 import click
+import torch
 
 from benchmarks.peers import peer_run
 from benchmarks.suites import LONG_TRIALS, REGULAR
-from benchmarks.turns import paired
+from benchmarks.turns import ROUNDS, in_turn, paired
 from harl.core.installed_tvm import Host, installed_host
 
 WORKLOAD = REGULAR[2]
@@ -35,11 +37,14 @@ def main(folder: Path) -> None:
 
 
 def _ansor() -> Curves:
-    from benchmarks.ansor_race import speeds, this_cpu
+    from benchmarks.drop_in.ansor_kernels import checked_call, task_of, this_cpu
+    from benchmarks.drop_in.subjects import subject
 
     stages = peer_run(WORKLOAD, target := this_cpu(), "ansor").stages()
-    *kernels, library = speeds(WORKLOAD, target, [stage.trace for stage in stages])
-    return {"Ansor": [(s.wall_s, paired(k, library)) for s, k in zip(stages, kernels, strict=True)]}
+    task = task_of(WORKLOAD, program := subject(WORKLOAD), target)
+    calls = {str(s.wall_s): checked_call(task, program, "Ansor", s.trace) for s in stages}
+    seconds = in_turn({**calls, "torch": partial(torch.matmul, *program.inputs)}, ROUNDS)
+    return {"Ansor": [(s.wall_s, paired(seconds["torch"], seconds[str(s.wall_s)])) for s in stages]}
 
 
 def _harl_and_metaschedule() -> Curves:

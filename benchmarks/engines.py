@@ -1,19 +1,14 @@
 """The engines that networks are raced against, each at its best, and timing them in turn."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
-from benchmarks.turns import PAUSE_S
-from harl.report.compare import turn_s
-
 Feed = Sequence[Any]
 """The inputs, in the file's order."""
 Engine = Callable[[Feed], list[Any]]
-WARM_UP_S = 0.1
 
 
 def onnx_runtime(path: Path | str, threads: int) -> Engine:
@@ -38,18 +33,3 @@ def engines_for(path: Path | str, threads: int) -> dict[str, Engine]:
         "ONNX Runtime": onnx_runtime(path, threads),
         "OpenVINO": lambda feed: list(request.infer(list(feed), share_inputs=True).values()),
     }
-
-
-def in_turn(
-    calls: Mapping[str, Callable[[], object]], rounds: int, warm_up_s: float = WARM_UP_S
-) -> dict[str, list[float]]:
-    """Threads that have slept may wake on one core, so each side first runs for a while."""
-    times: dict[str, list[float]] = {side: [] for side in calls}
-    for _ in range(rounds):
-        for side, call in calls.items():
-            time.sleep(PAUSE_S)
-            until = time.monotonic() + warm_up_s
-            while time.monotonic() < until:
-                call()
-            times[side].append(turn_s(call))
-    return times

@@ -74,7 +74,7 @@ def store(target: dict[str, Any], key: dict[str, Any], run: PeerRun) -> None:
 
 
 def fresh_run(workload: str, target: dict[str, Any], variant: str, trials: int = TRIALS) -> PeerRun:
-    host = "ansor" if variant in ("ansor", "harl") else "metaschedule"
+    host = "drop_in.ansor_run" if variant in ("ansor", "harl") else "metaschedule"
     return timed_run(f"benchmarks.{host}", workload, json.dumps(target), variant, str(trials))
 
 

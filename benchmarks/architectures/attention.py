@@ -8,9 +8,8 @@ import torch
 from torch.nn import functional
 
 import harl
-from benchmarks.engines import in_turn
 from benchmarks.race import this_cpu
-from benchmarks.turns import paired
+from benchmarks.turns import in_turn, paired
 
 HEADS, WIDTH = 12, 64
 

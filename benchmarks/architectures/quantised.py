@@ -14,13 +14,12 @@ from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 import harl
-from benchmarks.engines import in_turn
 from benchmarks.networks.exports import write_onnx
 from benchmarks.networks.hub import MINI
 from benchmarks.race import this_cpu
 from benchmarks.ranges.decoder import TEXT
 from benchmarks.resuming import race_folder
-from benchmarks.turns import paired, table
+from benchmarks.turns import in_turn, paired, table
 from harl.workloads import models
 
 Case = tuple[str, str, dict[str, Any]]

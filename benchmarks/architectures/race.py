@@ -16,11 +16,11 @@ import torch
 
 import harl
 from benchmarks.architectures.suite import SUITE, case_of
-from benchmarks.engines import engines_for, in_turn
+from benchmarks.engines import engines_for
 from benchmarks.networks.exports import write_onnx
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder
-from benchmarks.turns import paired, table
+from benchmarks.turns import in_turn, paired, table
 
 
 @click.command()

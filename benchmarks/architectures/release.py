@@ -11,9 +11,8 @@ import numpy as np
 
 import harl
 from benchmarks.architectures.suite import SUITE, case_of
-from benchmarks.engines import in_turn
 from benchmarks.release import ROOT, installed
-from benchmarks.turns import paired, table
+from benchmarks.turns import in_turn, paired, table
 
 _TUNE = """
 import runpy, sys, tempfile, time, torch, harl

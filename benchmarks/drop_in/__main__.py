@@ -1,62 +1,68 @@
-"""`HarlSearch` with the stock builder and runner: `python -m benchmarks.drop_in`."""
+"""The drop-ins with their hosts' stock builders and runners: `python -m benchmarks.drop_in`."""
 
 import json
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from benchmarks.harl_run import harl_run
-from benchmarks.judge import judge_apart
-from benchmarks.peers import machine_name, peer_run, timed_run
+from benchmarks.drop_in.heat import TUNE_S
+from benchmarks.drop_in.subjects import SUBJECTS
+from benchmarks.peers import ROOT, machine_name
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder, result_path
-from benchmarks.suites import EARLY_TRIALS, SUITES
 from benchmarks.turns import paired, table
-from harl.search_policies.sketches.cpu.plans.carried import fallback_of
+from harl.core.installed_tvm import Host
 
-TUNE_S = 60.0
-HEADER = [
-    "",
-    "Its time, in s",
-    f"Over `harl.tune`'s {TUNE_S:g} s",
-    "Over MetaSchedule",
-    "With no `harl`, over MetaSchedule",
-]
+RATIOS = {
+    f"Over `harl.tune`'s {TUNE_S:g} s": ("drop-in", "harl.tune"),
+    "Over the host's search": ("drop-in", "host"),
+    "With no `harl`, over it": ("no harl", "host"),
+    "Over its 1,000 trials": ("drop-in", "long"),
+}
 
 
 @click.command()
-@click.argument("workloads", nargs=-1)
+@click.argument("names", nargs=-1)
+@click.option("--ansor", "python", help="The Python that has an old TVM. Race `HarlPolicy` there.")
+@click.option("--long", is_flag=True, help="Also give Ansor 1,000 trials on three of the shapes.")
 @click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
-def main(workloads: tuple[str, ...], folder: Path | None) -> None:
-    """Give `HarlSearch` and MetaSchedule 64 trials each, on WORKLOADS or else on the core suite."""
-    target, folder, figures = this_cpu(), race_folder(folder), dict[str, list[float]]()
-    for name in workloads or SUITES["core"]:
-        if not (path := result_path(folder, name, "harl-search")).exists():
-            path.write_text(json.dumps(_heat(name, target)))
-        figures[f"`{name}`"] = json.loads(path.read_text())
-        click.echo(f"{name}: {figures[f'`{name}`'][1]:.2f} of harl.tune's speed", err=True)
-    columns = zip(*figures.values(), strict=True)
-    figures["Geometric mean"] = list(map(statistics.geometric_mean, columns))
-    rows = [[name, f"{s:.0f}", *(f"{x:.2f}" for x in rest)] for name, (s, *rest) in figures.items()]
-    click.echo(f"{machine_name(target)}\n\n{table(HEADER, rows)}")
+def main(names: tuple[str, ...], python: str | None, long: bool, folder: Path | None) -> None:
+    """Give a drop-in and its host's own search 64 trials each, on NAMES or on all subjects."""
+    folder, figures = race_folder(folder).absolute(), {}
+    host = Host.ANSOR if python else Host.META_SCHEDULE
+    options = [f"--ansor={python}", *["--long"] * long] if python else []
+    for name in names or SUBJECTS[host]:
+        if not (path := result_path(folder, name, host.name, *["long"] * long)).exists():
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.drop_in.heat",
+                name,
+                str(folder),
+                str(path),
+            ]
+            subprocess.run([*command, *options], cwd=ROOT, check=True)
+        figures[f"`{name}`"] = _figures(json.loads(path.read_text()))
+        click.echo(" ".join([name, *_cells(figures[f"`{name}`"])]), err=True)
+    columns = ([x for x in each if x] for each in zip(*figures.values(), strict=True))
+    figures["Geometric mean"] = [statistics.geometric_mean(x) if x else None for x in columns]
+    rows = [[name, *_cells(each)] for name, each in figures.items()]
+    click.echo(f"{machine_name(this_cpu())}\n\n{table(['', 'Its time, in s', *RATIOS], rows)}")
 
 
-def _heat(workload: str, target: dict[str, Any]) -> list[float]:
-    theirs = peer_run(workload, target, "warm", EARLY_TRIALS)
-    arguments = workload, json.dumps(target), str(EARLY_TRIALS)
-    ours = timed_run("benchmarks.drop_in.harl_search", *arguments)
-    fallback = fallback_of(ours.trace)
-    traces = {
-        "drop-in": ours.trace,
-        "no harl": fallback.trace if fallback else ours.trace,
-        "harl.tune": harl_run(workload, TUNE_S, seed=1).trace,
-        "host": theirs.trace,
-    }
-    speeds = judge_apart(workload, target, traces).kernels
-    pairs = ("drop-in", "harl.tune"), ("drop-in", "host"), ("no harl", "host")
-    return [ours.wall_s, *(paired(speeds[a], speeds[b]) for a, b in pairs)]
+def _figures(heat: dict[str, Any]) -> list[float | None]:
+    """None where the host's own search gave no kernel."""
+    seconds = heat["seconds"]
+    ratios = [paired(seconds[b], seconds[a]) if b in seconds else None for a, b in RATIOS.values()]
+    return [heat["wall_s"], *ratios]
+
+
+def _cells(figures: list[float | None]) -> list[str]:
+    return [f"{figures[0]:.0f}", *(f"{x:.2f}" if x else "" for x in figures[1:])]
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 
 import harl
+from benchmarks.drop_in.subjects import subject
 from harl.tir.traces import to_json
-from harl.workloads.names import parse
 
 
 @click.command()
@@ -20,7 +20,7 @@ from harl.workloads.names import parse
 @click.argument("output", type=Path)
 def main(workload: str, target: str, trials: int, output: Path) -> None:
     """Tune WORKLOAD for TARGET (JSON), and write the trace of the best record to OUTPUT."""
-    func = tvm.te.create_prim_func(parse(workload).tensors())
+    func = tvm.te.create_prim_func(subject(workload).definition)
     parsed = tvm.target.Target(json.loads(target))
     with tempfile.TemporaryDirectory() as folder:
         cores = int(parsed.attrs["num-cores"])

@@ -14,12 +14,12 @@ import torch
 from torch._inductor import config as inductor
 
 import harl
-from benchmarks.engines import in_turn, onnx_runtime
+from benchmarks.engines import onnx_runtime
 from benchmarks.heats import check, limits
 from benchmarks.kernelbench.problems import load
 from benchmarks.networks.exports import write_onnx
 from benchmarks.race import this_cpu
-from benchmarks.turns import ROUNDS
+from benchmarks.turns import ROUNDS, in_turn
 from harl.core.errors import brief
 
 Call = Callable[[], Any]

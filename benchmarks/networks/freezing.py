@@ -11,10 +11,9 @@ import torch
 import transformers
 from torch._inductor import config as inductor
 
-from benchmarks.engines import in_turn
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder
-from benchmarks.turns import table
+from benchmarks.turns import in_turn, table
 from harl.torch_backend import backend
 
 

@@ -14,12 +14,11 @@ from typing import Any
 
 import click
 
-from benchmarks.engines import in_turn
 from benchmarks.harl_run import watched
 from benchmarks.peers import ROOT, machine_name
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder
-from benchmarks.turns import paired, table
+from benchmarks.turns import in_turn, paired, table
 from harl.workloads import models
 
 ROUNDS = 15

@@ -11,12 +11,11 @@ import click
 import torch
 
 import harl
-from benchmarks.engines import in_turn
 from benchmarks.heats import check, limits
 from benchmarks.programs.program import Program, shape_of
 from benchmarks.programs.suite import program
 from benchmarks.race import this_cpu
-from benchmarks.turns import ROUNDS
+from benchmarks.turns import ROUNDS, in_turn
 from harl.results.operator import Result
 
 PYTORCH = ("Eager", "Inductor")

@@ -13,14 +13,13 @@ import click
 import tvm
 
 import harl
-from benchmarks.engines import in_turn
 from benchmarks.heats import limits, mean_cell, ratio_cell, speed_over, time_cell
 from benchmarks.programs.heat import kernel_call, sketch_of
 from benchmarks.programs.program import Program, shape_of
 from benchmarks.programs.suite import program
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder, result_path
-from benchmarks.turns import ROUNDS, table
+from benchmarks.turns import ROUNDS, in_turn, table
 from harl.workloads.names import parse
 
 OUR_NAMES = {

@@ -11,10 +11,9 @@ import click
 import torch
 import transformers
 
-from benchmarks.engines import in_turn
 from benchmarks.race import this_cpu
 from benchmarks.resuming import race_folder
-from benchmarks.turns import paired, table
+from benchmarks.turns import in_turn, paired, table
 from harl.torch_backend import backend
 
 NAME = "distilbert/distilgpt2"

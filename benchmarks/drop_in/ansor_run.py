@@ -11,8 +11,9 @@ import psutil
 from tvm import auto_scheduler
 
 import harl
+from benchmarks.drop_in.ansor_kernels import task_of
+from benchmarks.drop_in.subjects import subject
 from benchmarks.suites import CHECKPOINTS
-from harl.search_policies.ansor.tasks import ansor_tasks
 
 
 @click.command()
@@ -23,7 +24,7 @@ from harl.search_policies.ansor.tasks import ansor_tasks
 @click.argument("output", type=Path)
 def main(workload: str, target: str, variant: str, trials: int, output: Path) -> None:
     """Tune WORKLOAD for TARGET (JSON), and write the winning steps to OUTPUT."""
-    (task,), _ = ansor_tasks(workload, f"llvm -mcpu={json.loads(target)['mcpu']}")
+    task = task_of(workload, subject(workload), json.loads(target))
     if variant == "harl":
         policy = harl.HarlPolicy(task, seed=1)
     else:
