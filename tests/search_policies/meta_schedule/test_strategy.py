@@ -5,6 +5,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import harl
+from harl.report.reading import read_run
 from harl.tir.intrinsics import import_intrinsics
 from harl.tir.operator import operator_of
 from harl.tir.traces import program_key
@@ -60,6 +61,7 @@ def test_it_is_the_only_changed_argument_beside_the_stock_builder_runner_and_mod
     )
     assert builders[0].initializer is import_intrinsics  # It runs before a build's clock starts.
     assert len(set(programs(database))) == 2
+    assert read_run(str(tmp_path)).has_times  # From the logs beside the database.
     assert all(float(r.run_secs[0]) < 1 for r in database.get_all_tuning_records())
     assert_same_output(ms.tir_integration.compile_tir(database, mod, this_machine()).mod, mod)
 
