@@ -76,7 +76,9 @@ def _calls(model: torch.nn.Module, x: torch.Tensor, seconds: float) -> dict[str,
 
     def through_the_pass(*, packed: bool) -> Callable[[], Any]:
         with tempfile.TemporaryDirectory() as folder:
-            tuning = harl.relax_pipeline(target, params=params if packed else None, **options(folder))
+            tuning = harl.relax_pipeline(
+                target, params=params if packed else None, **options(folder)
+            )
             main = relax.VirtualMachine(tvm.compile(tuning(mod), target), tvm.cpu())["main"]
         weights = [] if packed else params["main"]
         return lambda: main(given, *weights)[0]

@@ -28,6 +28,8 @@ _GATHER_STEPS = 24
 """A gather that is prefetched fewer steps ahead gains nothing over the core's own look ahead."""
 _RESULT_SHARE = 0.1
 """How far a program's result counts as handed on. Most kernels that follow share it out by rows."""
+_ACTIVATION_SHARE = 0.3
+"""The same of all that a layer with packed weights reads and writes, but for those weights."""
 _AWAKE = 0.25
 """The share of a launch that it takes while the threads still spin after the one before."""
 _LINE_CYCLES = (1.0, 2.5, 8.0)
@@ -320,6 +322,8 @@ class GroupCounts:
         self._events["stored_line"] += transfers[1][0]
         shares = is_handed_on * 1.0
         shares[0] = max(shares[0], _RESULT_SHARE)
+        if footprints.is_cold.any():
+            shares = np.maximum(shares, _ACTIVATION_SHARE * (1 - footprints.is_cold))
         self._between_cores(footprints, follows, own * is_outer * shares, is_outer[0].item())
         for kind, count in zip(("near_line", "far_line", "memory_line"), totals, strict=True):
             self._events[kind] += count

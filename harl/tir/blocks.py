@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Expr, Node
 
-from harl.search_policies.describe.slopes import evaluate, slope
+from harl.search_policies.describe.slopes import Position, position, slope
 from harl.search_policies.describe.statement import Operand, Slopes, operation_kind
 from harl.sizes.ranges import Sizes
 from harl.tir.variables import Variables
@@ -171,17 +171,17 @@ class Block:
             for t, access in enumerate(self.accesses)
         ]
 
-    def _indices_at(self, var: tirx.Var, step: int) -> list[list[int | None]]:
-        values: dict[int, int | None] = {identity(var): step}
+    def _indices_at(self, var: tirx.Var, step: int) -> list[list[Position]]:
+        values: dict[int, Position] = {identity(var): step}
         values |= {identity(self.variables.by_name[name]): n for name, n in self.sizes.items()}
 
-        def lookup(variable: tirx.Var) -> int | None:
+        def lookup(variable: tirx.Var) -> Position:
             return values.get(identity(variable), 0)
 
         for realize in self.realizes:
             for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
-                values.setdefault(identity(axis.var), evaluate(value, lookup))
-        return [[evaluate(index, lookup) for index in access.indices] for access in self.accesses]
+                values.setdefault(identity(axis.var), position(value, lookup))
+        return [[position(index, lookup) for index in access.indices] for access in self.accesses]
 
 
 def blocks_of(mod: tvm.IRModule, *, packs_weights: bool = False) -> list[Block]:

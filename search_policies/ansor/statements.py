@@ -12,7 +12,7 @@ from tvm.auto_scheduler.loop_state import StateObject
 from tvm.runtime import Object
 
 from harl.search_policies.ansor.steps import Annotation, Steps
-from harl.search_policies.describe.slopes import evaluate, slope
+from harl.search_policies.describe.slopes import Position, position, slope
 from harl.search_policies.describe.statement import Operand, Slopes, operation_kind
 
 _INLINED = 1
@@ -145,14 +145,14 @@ class StageStatement:
             for i, operand in enumerate(self.operands)
         ]
 
-    def _indices_at(self, axis: int, step: int) -> list[Sequence[int | None]]:
+    def _indices_at(self, axis: int, step: int) -> list[Sequence[Position]]:
         start = [step * (i == axis) for i in range(len(self._axes))]
-        indices: list[Sequence[int | None]] = [start[: len(self._op.axis)]]
+        indices: list[Sequence[Position]] = [start[: len(self._op.axis)]]
         for load in self.loads:
-            axes, values = self._axes, list[int | None](start)
+            axes, values = self._axes, list[Position](start)
             for each in load.path:
                 known = {a.var: value for a, value in zip(axes, values, strict=False)}
-                values = [evaluate(index, known.get) for index in each.indices]
+                values = [position(index, known.get) for index in each.indices]
                 axes = getattr(each.producer.op, "axis", [])
             indices.append(values)
         return indices

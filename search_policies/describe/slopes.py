@@ -7,9 +7,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Lookup = Callable[[Any], "int | None"]
-"""A variable's value; None if it depends on data."""
+Position = int | tuple[Any, ...] | None
+"""An index's value; or what it is made of, if it depends on data; or None if that is unknown."""
+Lookup = Callable[[Any], Position]
 
+_LOADS = "ProducerLoad", "TensorLoad"
 _BINARY: dict[str, Callable[[int, int], int]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -25,27 +27,35 @@ _BINARY: dict[str, Callable[[int, int], int]] = {
 
 def evaluate(index: Any, lookup: Lookup) -> int | None:
     """An index's value, or None where it is more than arithmetic on loop variables."""
+    return found if isinstance(found := position(index, lookup), int) else None
+
+
+def position(index: Any, lookup: Lookup) -> Position:
     kind = type(index).__name__
     if kind == "IntImm":
         return int(index.value)
     if kind in ("Var", "SizeVar"):
         return lookup(index)
     if kind == "Cast":
-        return evaluate(index.value, lookup)
+        return position(index.value, lookup)
     if kind in _BINARY:
-        a, b = evaluate(index.a, lookup), evaluate(index.b, lookup)
-        if a is not None and b is not None and (b or kind[-3:] not in ("Div", "Mod")):
-            return _BINARY[kind](a, b)
+        operands = a, b = position(index.a, lookup), position(index.b, lookup)
+        if isinstance(a, int) and isinstance(b, int):
+            return _BINARY[kind](a, b) if b or kind[-3:] not in ("Div", "Mod") else None
+        return None if None in operands else operands
+    if kind in _LOADS:
+        place = tuple(position(each, lookup) for each in index.indices)
+        return None if None in place else place
     return None
 
 
-def slope(values: Sequence[int | None], extent: int, size: int) -> float:
-    """From an index's values at iterations 0, 1 and `extent - 1`, in a dimension of `size`.
+def slope(values: Sequence[Position], extent: int, size: int) -> float:
+    """From an index's positions at iterations 0, 1 and `extent - 1`, in a dimension of `size`.
 
     `i // 2` doesn't move at its first step, and gets its mean. An index that depends on data may
-    be anywhere.
+    be anywhere, unless the loop leaves all that it is made of alone.
     """
     first, second, last = values
-    if first is None or second is None or last is None:
-        return float(size)
-    return float(second - first) or (last - first) / max(extent - 1, 1)
+    if isinstance(first, int) and isinstance(second, int) and isinstance(last, int):
+        return float(second - first) or (last - first) / max(extent - 1, 1)
+    return 0.0 if first is not None and first == second == last else float(size)

@@ -14,11 +14,11 @@ from harl.kernels.cpu.emitter import emitted
 from harl.kernels.evaluator import evaluate
 from harl.kernels.expr import INDEX, Buffer, index, substituted
 from harl.kernels.plan import Knobs
-from harl.kernels.random_programs import random_program
 from harl.kernels.rewrites import rewritten
 from tests.kernels.agreement import assert_agrees
 from tests.kernels.random_products import random_product
 from tests.printing import run
+from training.programs.families import random_program
 
 
 def random_style(rng, stage):

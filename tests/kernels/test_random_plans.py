@@ -6,13 +6,13 @@ import pytest
 from harl.core.hardware import Hardware
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.evaluator import evaluate
-from harl.kernels.random_programs import random_program
 from harl.kernels.structure import is_valid
 from harl.search_policies.sketches.cpu.plans.structures import structures_of
 from harl.search_policies.sketches.settings import QUICK
 from tests.kernels.agreement import assert_agrees
 from tests.kernels.random_plans import check
 from tests.printing import run
+from training.programs.families import random_program
 
 
 @pytest.mark.parametrize("seed", [*range(20), 24, 29, 34, 39, 44, 49])

@@ -4,8 +4,8 @@ from harl.kernels import evaluator
 from harl.kernels.evaluator import evaluate
 from harl.kernels.expr import INDEX, nodes
 from harl.kernels.program import Fold, Scatter
-from harl.kernels.random_programs import random_program
 from tests.kernels.agreement import assert_agrees
+from training.programs.families import random_program
 
 
 def sample(seed):

@@ -1,4 +1,4 @@
-"""What the families of `random_programs` write their stages with.
+"""What the families of random programs write their stages with.
 
 Results must not depend on the order of a sum, so there are two kinds of tensor. An exact one holds
 whole numbers, whose sums are never rounded, and may be compared or subtracted. Any other holds

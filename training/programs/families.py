@@ -32,7 +32,7 @@ from harl.kernels.expr import (
     select,
 )
 from harl.kernels.program import ASSOCIATIVE, Program, guarded
-from harl.kernels.random_builder import Builder, Reader, UnfitError
+from training.programs.builder import Builder, Reader, UnfitError
 
 MOST_STAGES = 8
 

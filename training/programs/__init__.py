@@ -1,0 +1,1 @@
+"""Seeded random programs, over all that the generator can express."""
