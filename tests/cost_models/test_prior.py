@@ -1,10 +1,18 @@
 import numpy as np
 import pytest
+import torch
 
 from harl.core.hardware import Hardware
+from harl.cost_models.cpu.plans import PlanFeatures
 from harl.cost_models.features import Featuriser
 from harl.cost_models.nest import Layout, Nest
-from harl.kernels.plan import Knob
+from harl.cost_models.settings import PLAN
+from harl.graph.importers.dispatch import model_of
+from harl.graph.program import lower
+from harl.kernels.plan import Knob, Knobs, Threads
+from harl.search_policies.sketches.cpu.plans.schedules import read
+from harl.search_policies.sketches.cpu.plans.structures import structures_of
+from harl.search_policies.sketches.settings import QUICK
 from harl.tir.operator import operator_of
 from tests.search_policies.engine.landscapes import gemm
 from tests.search_policies.sketches.test_generated import sketch_of
@@ -58,3 +66,19 @@ def test_cutting_rows_into_more_jobs_does_not_hide_that_they_read_the_same_colum
     rows[:, tiles] = (1024, 64), (12, 64)
     one, many = Featuriser(sketch, hardware, pretrained=False)(rows).prior
     assert many >= one
+
+
+def test_a_layer_that_is_shared_out_by_columns_pays_for_the_input_that_the_other_core_wrote():
+    graph = model_of(torch.nn.Linear(768, 64).eval(), torch.ones(512, 768)).graph
+    (subgraph,) = lower(graph, AVX512).subgraphs
+    found, *_ = structures_of(read(operator_of(subgraph.func).mod), AVX512, QUICK)
+    knobs = Knobs(found.structure, found.structure.groups, AVX512.cores)
+
+    def crossed_lines(rows, columns):
+        named = {"tile": rows, "tile1": columns, "threads": Threads.RUNS}
+        own = {x: named.get(str(x).rpartition(":")[2], v) for x, v in found.knobs.items()}
+        events = PlanFeatures(knobs, AVX512).events(knobs.nearest(own)[None])
+        return events[list(vars(PLAN)).index("crossed_line"), 0]
+
+    assert crossed_lines(256, 64) == 0
+    assert crossed_lines(512, 32) > 512 * 768 / 16 / 4
