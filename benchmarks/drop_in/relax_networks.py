@@ -55,7 +55,7 @@ def main(names: tuple[str, ...], seconds: float) -> None:
         model, x = NETWORKS[name]()
         calls = _calls(model := _First(model).eval(), x, seconds)
         for side, call in calls.items():
-            check(side, torch.from_dlpack(call()), model(x))
+            check(side, call().numpy(), model(x))
         ours, *others = in_turn(calls, ROUNDS).values()
         ratios = [f"{paired(ours, each):.2f}" for each in others]
         rows.append([name, f"{1e3 * statistics.median(ours):.1f} ms", *ratios])

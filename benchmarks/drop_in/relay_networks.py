@@ -128,7 +128,8 @@ def main(names: tuple[str, ...], folder: Path | None, tune: tuple[str, str] | No
         calls = {side: _call(name, side, log) for side, log in logs.items()}
         expected = _call(name, "relay", None)().numpy()
         for side, call in calls.items():
-            np.testing.assert_allclose(call().numpy(), expected, 1e-3, 1e-3 * expected.std(), side)
+            floor = 1e-3 * expected.std()
+            np.testing.assert_allclose(call().numpy(), expected, 1e-3, floor, err_msg=side)
         seconds = in_turn(calls, ROUNDS)
         ours, theirs = (json.loads(x.read_text().splitlines()[0][1:]) for x in logs.values())
         latency = f"{1e3 * np.median(seconds['harl']):.1f} ms"

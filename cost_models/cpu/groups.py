@@ -28,7 +28,7 @@ _GATHER_STEPS = 24
 """A gather that is prefetched fewer steps ahead gains nothing over the core's own look ahead."""
 _RESULT_SHARE = 0.1
 """How far a program's result counts as handed on. Most kernels that follow share it out by rows."""
-_ACTIVATION_SHARE = 0.3
+_ACTIVATION_SHARE = 0.15
 """The same of all that a layer with packed weights reads and writes, but for those weights."""
 _AWAKE = 0.25
 """The share of a launch that it takes while the threads still spin after the one before."""

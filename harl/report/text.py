@@ -23,7 +23,8 @@ def terminal(view: RunView) -> str:
 
 
 def comparison(views: Sequence[RunView]) -> str:
-    return "\n".join([(table := overlay.table(views)).title, *aligned(table)])
+    table = overlay.table(views)
+    return "\n".join([table.title, *aligned(table)])
 
 
 def trials_csv(*views: RunView) -> str:

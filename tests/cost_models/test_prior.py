@@ -81,4 +81,4 @@ def test_a_layer_that_is_shared_out_by_columns_pays_for_the_input_that_the_other
         return events[list(vars(PLAN)).index("crossed_line"), 0]
 
     assert crossed_lines(256, 64) == 0
-    assert crossed_lines(512, 32) > 512 * 768 / 16 / 4
+    assert crossed_lines(512, 32) > 512 * 768 / 16 / 8

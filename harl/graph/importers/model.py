@@ -37,7 +37,7 @@ class Model:
     specified: Callable[[Sequence[Array]], list[Array]] | None = None
     """What the format's own reference gives, where the original is another program."""
     fixed: frozenset[str] = frozenset()
-    """The inputs that decide a shape, and so must keep the example's values."""
+    """The inputs that are weights or decide a shape, and so must keep the example's values."""
     library: tuple[str, Callable[[Sequence[Array]], Callable[[], object]]] | None = None
     """What users run it with, by name, and a way to make a call of that on some inputs."""
     coverage: Coverage | None = None

@@ -65,7 +65,8 @@ def imported(
         graph, original = _graph(mod, kinds, data), _original(mod)
     inputs = [Input(name, list(shape), dtype) for name, shape, dtype in kinds]
     outputs = [Output(None, each.dtype) for each in graph.outputs]
-    return Model("relax", graph, inputs, outputs, example, original, lambda _: ())
+    fixed = frozenset(each.name for each in inputs[data:])
+    return Model("relax", graph, inputs, outputs, example, original, lambda _: (), fixed=fixed)
 
 
 def _graph(mod: tvm.IRModule, kinds: Sequence[tuple[str, Shape, str]], data: int) -> Graph:
