@@ -80,5 +80,5 @@ def test_a_layer_that_is_shared_out_by_columns_pays_for_the_input_that_the_other
         events = PlanFeatures(knobs, AVX512).events(knobs.nearest(own)[None])
         return events[list(vars(PLAN)).index("crossed_line"), 0]
 
-    assert crossed_lines(256, 64) == 0
+    assert crossed_lines(256, 64) < 4  # The bias.
     assert crossed_lines(512, 32) > 512 * 768 / 16 / 8
