@@ -17,6 +17,8 @@ ARGUMENTS = {
     "max_workspace_bytes ranges cache",
     "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start "
     "check_inputs tolerance dynamic_shapes ranges cache",
+    "relax_pipeline": "target * time_limit_s max_trials work_dir params seed rpc verbose "
+    "max_workers warm_start tolerance cache total_trials max_trials_per_task",
     "load": "path * threads",
     "Rpc": "host port keys",
 }
@@ -26,7 +28,7 @@ FLAGS = {
     "tune": f"workload {DEVICE} --time --max-trials --work-dir --seed --max-workers --warm-start "
     "--objectives --max-workspace --shape --range --tolerance --export "
     "--standalone --cache --compare --json",
-    "report": "folder --html --csv",
+    "report": "runs --html --csv",
     "doctor": DEVICE,
     "cache": "",
 }
