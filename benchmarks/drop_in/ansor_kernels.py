@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from subprocess import CalledProcessError
 from typing import Any
 
 import click
@@ -69,10 +68,7 @@ def main(name: str, folder: Path, long: bool) -> None:
     winners = {"drop-in": ours.trace, "no harl": without_text(ours.trace)[0]}
     budgets = {"long": LONG_TRIALS} if long and name in LONG else {}
     for side, trials in {**budgets, "host": EARLY_TRIALS}.items():
-        try:
-            winners[side] = peer_run(name, target, "ansor", trials).trace
-        except CalledProcessError:  # On a 7x7 convolution, it fails a bounds check in C++.
-            click.echo(f"Ansor's own search fails on {name}.", err=True)
+        winners[side] = peer_run(name, target, "ansor", trials).trace
     task = task_of(name, program := subject(name), target)
     calls = {side: checked_call(task, program, side, steps) for side, steps in winners.items()}
     click.echo(json.dumps([list(calls), ours.wall_s]))

@@ -16,6 +16,7 @@ from tvm.contrib import graph_executor
 from tvm.relay import testing
 
 import harl
+from benchmarks.drop_in.ansor_features import survive_aborts
 from benchmarks.drop_in.ansor_kernels import this_cpu
 from benchmarks.peers import FOLDER, ROOT, machine_name
 from benchmarks.resuming import race_folder
@@ -81,6 +82,7 @@ def _tune(name: str, side: str, log: Path) -> None:
         num_measures_per_round=TRIALS_A_TASK,
         measure_callbacks=[auto_scheduler.RecordToFile(str(whole))],
     )
+    survive_aborts()
     policy = harl.HarlPolicy.for_tasks(tasks, seed=1) if side == "harl" else "default"
     auto_scheduler.TaskScheduler(tasks, weights, callbacks=[]).tune(options, search_policy=policy)
     auto_scheduler.measure_record.distill_record_file(str(whole), str(log))

@@ -15,7 +15,7 @@ from harl.core.limits import Limits
 from harl.driver.request import Request
 from harl.graph.compile import with_schedules_finished
 from harl.graph.graph import is_weight
-from harl.graph.importers.relax.module import imported, public_functions
+from harl.graph.importers.relax.module import imported, public_functions, with_weights
 from harl.graph.signatures import with_signature_of
 from harl.results.network import TunedNetwork
 from harl.targets.cpu import expanded
@@ -38,16 +38,18 @@ def tuning_pass(request: Request, params: Weights, tune: Tuner) -> tvm.transform
 
 
 def _tuned(mod: tvm.IRModule, request: Request, params: Weights, tune: Tuner) -> tvm.IRModule:
-    """Its public functions share the time limit and the work folder."""
+    """Its public functions share the limits and the work folder."""
     functions = public_functions(mod)
     if not functions:
         raise HarlError("The module has no public Relax function. For a PrimFunc, use harl.tune.")
     if unknown := params.keys() - functions.keys():
         raise HarlError(f"params has weights for {min(unknown)!r}, which the module doesn't have.")
     request, result = replace(request, target=_as_tvm_reads(request)), relax.BlockBuilder()
-    limits = request.limits
+    limits, count = request.limits, len(functions)
+    if 0 < (limits.max_trials or 0) < count:
+        raise HarlError(f"The module has {count} functions, so max_trials can't be fewer.")
     for number, (name, function) in enumerate(functions.items(), 1):
-        function = _bound(name, function, params[name]) if name in params else function
+        function = with_weights(name, function, params[name]) if name in params else function
         (alone := mod.clone())[name] = function
         model = imported(alone, None, name, binds=False)
         if any(map(is_weight, model.graph.inputs)) and request.verbose:
@@ -56,8 +58,8 @@ def _tuned(mod: tvm.IRModule, request: Request, params: Weights, tune: Tuner) ->
                 "them once, give relax_pipeline the params= that detach_params returned.",
                 stacklevel=2,
             )
-        until_s = limits.time_limit_s and limits.time_limit_s * number / len(functions)
-        trials = limits.max_trials and -(-limits.max_trials // len(functions))
+        until_s = limits.time_limit_s and limits.time_limit_s * number / count
+        trials = limits.max_trials and (limits.max_trials + count - number) // count
         network = tune(replace(request, workload=model, limits=Limits(until_s, trials)))
         if trials != 0:  # With no trial, a named folder would have to hold the next one's.
             request = replace(request, work_dir=network.work_dir)
@@ -80,14 +82,3 @@ def _as_tvm_reads(request: Request) -> TargetConfig:
         stacklevel=2,
     )
     return {**config, "mcpu": "generic"}
-
-
-def _bound(name: str, function: relax.Function, weights: Sequence[object]) -> relax.Function:
-    inputs = int(function.attrs.get("num_input", len(function.params) - len(weights)))
-    if inputs < 0 or inputs + len(weights) != len(function.params):
-        raise HarlError(
-            f"{name} has {len(function.params) - max(inputs, 0)} weights, and params has "
-            f"{len(weights)} for it."
-        )
-    pairs = zip(list(function.params)[inputs:], weights, strict=True)
-    return function.without_attr("params").bind_params(dict(pairs))

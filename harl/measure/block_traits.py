@@ -40,7 +40,8 @@ class BlockTraits(Traits):
         self._adds = any(isinstance(each, tirx.Add) and is_float(type_of(each)) for each in parts)
         self._has_calls = any(block.operations()["call"] for block in blocks)
         bodies = [block.node.body for block in blocks]
-        self._is_inexact = any(has_many_bits(x.value) for x in find(bodies, tirx.FloatImm)) or any(
+        constants = every(tirx.FloatImm)
+        self._is_inexact = any(has_many_bits(x.value, type_of(x)) for x in constants) or any(
             is_float(type_of(x)) and not branches_of(x) and _name(x) not in ("reinterpret", "fabs")
             for x in find(bodies, (tirx.Div, tvm.ir.Call))
         )

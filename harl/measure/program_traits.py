@@ -39,8 +39,8 @@ class ProgramTraits(Traits):
         self._adds = any(x.op == "add" and any(v.dtype != INDEX for v in x.free) for x in floats)
         self._has_calls = any(each.op not in (*_EXACT, "div") for each in floats)
         self._is_inexact = any(
-            each.op not in _EXACT or (each.op == "const" and has_many_bits(each.value))
-            for each in floats
+            x.op not in _EXACT or (x.op == "const" and has_many_bits(x.value, x.dtype))
+            for x in floats
         )
         self._clamps = any(each.op in ("min", "max") for each in floats)
         self._has_fragile_integers = any(
@@ -163,7 +163,8 @@ def _reduced(stage: Stage, reduction: Reduction) -> Reduced:
     length = math.prod(most if loads_in([x]) else int(x.high) for x in reduction.extents)
     fold, dtypes = Fold.of(reduction), [each.dtype for each in reduction.accumulators]
     reducer = fold.op if fold and fold.op in ("add", "mul") and dtypes != ["bool"] else None
-    is_product = fold is not None and fold.term.op == "mul" and len(loads_in([fold.term])) > 1
+    factors = fold.term.args if fold and fold.term.op == "mul" else ()
+    is_product = sum(len(loads_in([each])) for each in factors) > 1
     return Reduced(reducer, length, math.prod(_shape(stage.outputs[0])), dtypes, is_product)
 
 

@@ -205,5 +205,7 @@ class Traits(ABC):
         return min(reduced.results, CHECK.probed_outputs) * may_hide
 
 
-def has_many_bits(constant: float) -> bool:
-    return abs(constant) < 1e30 and math.frexp(constant)[0] * 16 % 1 > 0
+def has_many_bits(constant: float, dtype: str) -> bool:
+    """A type's extreme doesn't count: it starts a maximum, or masks a score."""
+    largest = min(1e30, float(ml_dtypes.finfo(numpy_dtype(dtype)).max))
+    return abs(constant) < largest and math.frexp(constant)[0] * 16 % 1 > 0

@@ -122,6 +122,18 @@ def public_functions(mod: tvm.IRModule) -> dict[str, relax.Function]:
     }
 
 
+def with_weights(name: str, function: relax.Function, weights: Sequence[object]) -> relax.Function:
+    """The weights become constants, in the place of its last parameters."""
+    inputs = int(function.attrs.get("num_input", len(function.params) - len(weights)))
+    if inputs < 0 or inputs + len(weights) != len(function.params):
+        raise HarlError(
+            f"{name} has {len(function.params) - max(inputs, 0)} weights, and params has "
+            f"{len(weights)} for it."
+        )
+    pairs = zip(list(function.params)[inputs:], weights, strict=True)
+    return function.without_attr("params").bind_params(dict(pairs))
+
+
 def _with_main(mod: tvm.IRModule, name: str, *, binds: bool) -> tvm.IRModule:
     """The function of that name, or else its only public one, becomes `main`."""
     public = public_functions(mod)
@@ -132,9 +144,7 @@ def _with_main(mod: tvm.IRModule, name: str, *, binds: bool) -> tvm.IRModule:
         )
     main = public.get(name, next(iter(public.values())))
     if binds and "params" in main.attrs:
-        weights = list(main.attrs["params"])
-        bound = zip(list(main.params)[len(main.params) - len(weights) :], weights, strict=True)
-        main = main.without_attr("params").bind_params(dict(bound))
+        main = with_weights(name, main, list(main.attrs["params"]))
     for each in public:
         del mod[each]
     mod["main"] = main.with_attr("global_symbol", "main")
