@@ -11,8 +11,8 @@ import psutil
 from tvm import auto_scheduler
 
 import harl
-from benchmarks.drop_in.ansor_features import survive_aborts
 from benchmarks.drop_in.ansor_kernels import task_of
+from benchmarks.drop_in.ansor_model import SurvivingModel
 from benchmarks.drop_in.subjects import subject
 from benchmarks.suites import CHECKPOINTS
 
@@ -29,8 +29,7 @@ def main(workload: str, target: str, variant: str, trials: int, output: Path) ->
     if variant == "harl":
         policy = harl.HarlPolicy(task, seed=1)
     else:
-        survive_aborts()
-        policy = auto_scheduler.SketchPolicy(task, auto_scheduler.XGBModel(), seed=1)
+        policy = auto_scheduler.SketchPolicy(task, SurvivingModel(), seed=1)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log.json"
         callbacks = [auto_scheduler.RecordToFile(str(log))]

@@ -16,8 +16,8 @@ from tvm.contrib import graph_executor
 from tvm.relay import testing
 
 import harl
-from benchmarks.drop_in.ansor_features import survive_aborts
 from benchmarks.drop_in.ansor_kernels import this_cpu
+from benchmarks.drop_in.ansor_model import SurvivingModel
 from benchmarks.peers import FOLDER, ROOT, machine_name
 from benchmarks.resuming import race_folder
 from benchmarks.turns import ROUNDS, in_turn, paired, table
@@ -82,8 +82,11 @@ def _tune(name: str, side: str, log: Path) -> None:
         num_measures_per_round=TRIALS_A_TASK,
         measure_callbacks=[auto_scheduler.RecordToFile(str(whole))],
     )
-    survive_aborts()
-    policy = harl.HarlPolicy.for_tasks(tasks, seed=1) if side == "harl" else "default"
+    if side == "harl":
+        policy = harl.HarlPolicy.for_tasks(tasks, seed=1)
+    else:  # As the scheduler's default does.
+        model = SurvivingModel(num_warmup_sample=TRIALS_A_TASK * len(tasks))
+        policy = [auto_scheduler.SketchPolicy(task, model) for task in tasks]
     auto_scheduler.TaskScheduler(tasks, weights, callbacks=[]).tune(options, search_policy=policy)
     auto_scheduler.measure_record.distill_record_file(str(whole), str(log))
     whole.unlink()
