@@ -15,6 +15,7 @@ from harl.core.sketch import Floats, Ints
 from harl.cost_models.settings import CPU
 from harl.kernels import dots
 from harl.kernels.cpu.memory import NEAR
+from harl.kernels.cpu.pipes import moved_sums
 from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, nodes, substituted
 from harl.kernels.plan import MemberPlan
 from harl.kernels.program import Program, loads_in
@@ -214,6 +215,7 @@ class Instructions:
         reduction, inner, outer = Reduction.of(node), self._body((*loops, node)), self._body(loops)
         is_spread = not loops and not self._across.isdisjoint(reduction.axes)
         inner.counts[_ACCUMULATORS, kind | _VECTOR * is_spread] += len(reduction.starts)
+        inner.counts[_HELD, 0] += 2 * (moved_sums(reduction) > 0)  # The 1, and a copy of a term.
         outer.counts[_ARITHMETIC, kind] += 1 + is_spread * 3 * math.log2(self._member.lanes)
         chain: dict[Expr, float] = dict.fromkeys(reduction.accumulators, 0)
         for each in nodes(reduction.updates):

@@ -39,6 +39,7 @@ class Compute:
 
     - `broadcast`: its scalar operand in every lane.
     - `dot_uint8.vnni` and its like: that operation of vectors, by that `Hardware.dot_product`.
+    - `hide`: its operand, a float, which LLVM then can't fold away.
     - `iota`: the indices 0, 1, 2 and so on.
     - `shuffle`: for each of `picks`, that lane of its one or two vectors laid end to end.
     """

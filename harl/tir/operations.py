@@ -34,7 +34,7 @@ _BITWISE = {
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "bitwise_not",
     "shl": "shift_left", "shr": "shift_right",
 }  # fmt: skip
-_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "popcount": "ctpop"} | {
+_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "popcount": "ctpop", "hide": "arithmetic.fence"} | {
     name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "round", "copysign")
 }
 _DIVISIONS = ("div", "mod", "floordiv", "floormod")

@@ -50,7 +50,7 @@ def random_nest(rng, program, rewrites=()):
     # Most are small, so that the kernel builds quickly.
     values = [x[int(len(x) * rng.random() ** (1 + (x[-1] < 33)))] for x in knobs.values.values()]
     values = dict(zip(knobs.values, knobs.canonical(np.array(values, int)).tolist(), strict=True))
-    return emitted(structure, values, cores, backwards=rng.random() < 0.2), (
+    return emitted(structure, values, cores, {"fma"}, backwards=rng.random() < 0.2), (
         rewrites,
         structure,
         values,

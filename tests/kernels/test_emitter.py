@@ -51,7 +51,7 @@ def nest_of(program, style, **wanted):
         x: wanted.get(names[x], own[-1 if "tile" in names[x] else 0])
         for x, own in knobs.values.items()
     }
-    return emitted(structure, values, 2)
+    return emitted(structure, values, 2, {"fma"})
 
 
 def statements(body):
@@ -142,3 +142,24 @@ def test_a_sum_is_spared_only_if_no_lane_of_any_vector_wants_it(columns):
     inputs = small_integers(x) | {"mask": np.arange(columns) == 6}
     nest = nest_of(program, Style(0), vectors=-(-columns // 8))
     assert_agrees(run(nest, program, inputs), evaluate(program, inputs))
+
+
+@pytest.mark.parametrize(
+    ("reducer", "term", "products"),
+    [
+        ("min", lambda a, b: a + b, 1),
+        ("add", lambda a, b: apply("abs", a - b), 1),
+        ("add", lambda a, b: (a - b) * (a - b), 1),
+        ("add", lambda a, b: apply("max", a, b), 0),
+    ],
+    ids=["min-plus", "Manhattan", "Euclid", "no sum in the term"],
+)
+def test_idle_multipliers_take_a_terms_sum_and_change_no_value(reducer, term, products):
+    x, w, i, j, k = buffer("x", 4, 5), buffer("w", 5, 8), axis("i", 4), axis("j", 8), axis("k", 5)
+    value = folded(reducer, [k], term(load(x, [i, k]), load(w, [k, j])), const(9, "float32"))
+    program = program_of([x, w], stage_of("y", [i, j], value))
+    nest = nest_of(program, Style(vector=1, row=0), rows=1, unroll=1)
+    assert sum(getattr(each, "op", "") == "fma" for each in statements(nest.body)) == products
+    inputs = small_integers(x, w)
+    inputs["x"][0, 0], inputs["w"][1, 1] = np.inf, 2.0**-140
+    np.testing.assert_array_equal(run(nest, program, inputs)["y"], evaluate(program, inputs)["y"])

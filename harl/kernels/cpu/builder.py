@@ -49,10 +49,11 @@ def lane_of(x: Expr) -> Lane | None:
 
 
 class Builder:
-    """`instructions` may hold `ldexp`, and a `Hardware.dot_product`."""
+    """`instructions` may hold `fma`, `ldexp`, and a `Hardware.dot_product`."""
 
     def __init__(self, instructions: Collection[str]) -> None:
-        self._dot = next((each for each in instructions if each != "ldexp"), "")
+        self.instructions = instructions
+        self._dot = next((each for each in instructions if each not in ("fma", "ldexp")), "")
         self.body: list[nest.Statement] = []
         self.load: Callable[[Expr], Value]
         """Writes the statements of a `load` node."""

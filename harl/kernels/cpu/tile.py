@@ -16,6 +16,7 @@ from typing import NamedTuple
 from harl.core.dtypes import is_float
 from harl.kernels.cpu.builder import Builder, Lane, lane_of
 from harl.kernels.cpu.memory import Accesses
+from harl.kernels.cpu.pipes import balanced
 from harl.kernels.expr import (
     FALSE,
     INDEX,
@@ -158,7 +159,7 @@ class Tile:
         totals = _Totals(
             self._builder, [(x, node) for node in bundle for x in Reduction.of(node).starts]
         )
-        updates = [[_fused(each) for each in reduction.updates] for reduction in reductions]
+        updates = [list(map(_fused, balanced(self._builder, each))) for each in reductions]
         unroll = self._unrolling.steps[depth] if depth < len(self._unrolling.steps) else 1
         for steps, tested in self._steps(reductions, unroll):
             current, every = totals.read(), list[Expr]()
@@ -187,7 +188,7 @@ class Tile:
             identity(fold.op, each.starts[0]) for fold, each in zip(folds, reductions, strict=True)
         ]
         totals = _Totals(builder, [(start, whole) for _ in range(count) for start in starts])
-        updates = [[_fused(each.updates[0])] for each in reductions]
+        updates = [list(map(_fused, balanced(builder, each))) for each in reductions]
         for steps, tested in self._steps(reductions, count, lanes):
             current, size = totals.read(), len(bundle)
             for number, step in enumerate(steps):

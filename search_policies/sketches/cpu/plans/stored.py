@@ -75,7 +75,8 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
 
     @property
     def instructions(self) -> set[str]:
-        return {self.dot_product, "ldexp" * (self.vector_bytes == 64)} - {""}
+        by_width = {16: (), 32: ("fma",), 64: ("fma", "ldexp")}
+        return {self.dot_product, *by_width[self.vector_bytes]} - {""}
 
 
 def plan_of(trace: TraceJson) -> StoredPlan | None:
