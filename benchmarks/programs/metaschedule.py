@@ -40,7 +40,7 @@ def rebuilt(subject: Program, run: PeerRun, target: dict[str, Any]) -> tvm.runti
     return tvm.tirx.build(replay(mod, run.trace).mod, target=tvm.target.Target(target))
 
 
-def _runner(subject: Program) -> ms.Runner:
+def runner_for(subject: Program) -> ms.Runner:
     """The default one, but with the program's own integers: random indices would crash it."""
     numbered = enumerate(subject.inputs)
     integers = {number: x.numpy() for number, x in numbered if not x.is_floating_point()}
@@ -66,7 +66,7 @@ def main(name: str, target: str, seconds: float, output: Path) -> None:
     subject, config = program(name), json.loads(target)
     try:
         func = tvm.te.create_prim_func(subject.definition)
-        text = tuned(func, config, "warm", UNLIMITED_TRIALS, seconds, _runner(subject))
+        text = tuned(func, config, "warm", UNLIMITED_TRIALS, seconds, runner_for(subject))
     except SCHEDULE_ERRORS as error:
         if not (raised_by_tvm(error) or isinstance(error, NoWinner)):
             raise
