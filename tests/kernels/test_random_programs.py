@@ -43,3 +43,7 @@ def test_programs_have_every_kind_of_stage_and_type():
     assert {node.dtype for each in stages for node in nodes(each.values)} >= {
         *("float16", "float32", "float64", "int8", "uint8", "int32", "bool", INDEX)
     }
+
+
+def test_a_program_that_no_stage_can_extend_is_still_drawn():
+    assert random_program(np.random.default_rng(4566))[0].stages

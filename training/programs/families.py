@@ -52,8 +52,9 @@ def random_program(rng: np.random.Generator, scale: int = 1) -> Sample:
     b = Builder(rng, scale, {})
     if b.chance(0.2):
         b.sizes[Var("n", INDEX, (b.pick(1, 1, 5), LARGEST))] = b.number(b.extent()) + 4
-    wanted = rng.integers(1, MOST_STAGES + 1)
-    while len(b.stages) < wanted:
+    wanted, attempts = rng.integers(1, MOST_STAGES + 1), 0
+    # Some programs have no extension that fits.
+    while not b.stages or (len(b.stages) < wanted and (attempts := attempts + 1) < 200):
         with suppress(UnfitError):
             b = _extended(b.copy())
     read = {x.value.name for s in b.stages for x in s.loads if x.value not in s.outputs}
