@@ -71,6 +71,15 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 
 
+@pytest.fixture(autouse=True)
+def _with_gradients():
+    """A script that a test runs, such as a tutorial, may switch them off for the whole process."""
+    import torch
+
+    with torch.enable_grad():
+        yield
+
+
 @pytest.fixture
 def override(monkeypatch):
     """Change some of a part's settings for one test."""
