@@ -16,7 +16,6 @@ from tvm.s_tir import meta_schedule as ms
 
 import harl
 from benchmarks.measuring import Measuring
-from benchmarks.rack import HOST, KEY, Rack, Simulation
 from benchmarks.turns import table
 from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
@@ -30,6 +29,7 @@ from harl.search_policies.meta_schedule.spaces import sketches_for
 from harl.store import log
 from harl.store.entries import TrialEntry
 from harl.tir.operator import operator_of
+from tests.rack import HOST, KEY, Rack, Simulation
 
 WORKLOAD = "gemm:128x128x128"
 KERNELS = 32

@@ -170,7 +170,7 @@ def tune(shared_server):
 
 @pytest.fixture
 def rack(server, shared_server):
-    from benchmarks.rack import Rack
+    from tests.rack import Rack
 
     with contextlib.closing(Rack(server)) as started:
         yield started
@@ -179,8 +179,8 @@ def rack(server, shared_server):
 @pytest.fixture
 def emulated_gpus(tmp_path_factory, monkeypatch):
     """Gives the processes that start from now on GPUs of these compute capabilities."""
-    from benchmarks.cuda import emulator
     from harl.build.cuda import find_nvcc
+    from tests import emulator
 
     if find_nvcc() is None:
         pytest.skip("needs the CUDA toolkit")

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import click
 
-from benchmarks.cuda import checks, emulator, races
+from benchmarks.cuda import checks, races
 from benchmarks.cuda.proposals import WORKLOADS
 from benchmarks.peers import ROOT
 from benchmarks.resuming import race_folder, result_path
 from harl.build.cuda import find_nvcc
 from harl.core.hardware import usable_cores
 from harl.runtime.cuda import toolkits
+from tests import emulator
 from training.cost_model.collect import collect
 
 STEPS = "correct", "float32", "float16", "bert", "timings"

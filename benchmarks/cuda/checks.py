@@ -18,7 +18,6 @@ from tvm.s_tir import meta_schedule as ms
 
 import harl
 from benchmarks.cuda import samples
-from benchmarks.rack import Rack
 from harl.build.workers import ForkServer
 from harl.core.trial import recorded_latency_s
 from harl.graph.importers.model import made_up
@@ -30,6 +29,7 @@ from harl.targets.cuda import cuda_target
 from harl.targets.device_info import gpu_info
 from harl.tir.operator import operator_of
 from harl.torch_backend import backend
+from tests.rack import Rack
 
 GEMM = "gemm:40x56x72"
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

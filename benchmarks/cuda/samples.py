@@ -10,7 +10,6 @@ import click
 import numpy as np
 import tvm
 
-from benchmarks.cuda import emulator
 from benchmarks.measuring import Measuring
 from benchmarks.turns import table
 from harl.build.pool import BuildPool
@@ -23,6 +22,7 @@ from harl.targets.cpu import expanded
 from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json
+from tests import emulator
 
 ARCHS = (75, 87, 90)
 PRODUCTS = (

@@ -12,7 +12,6 @@ from tvm import s_tir
 
 import harl
 from benchmarks.cuda.proposals import compile_all, harl_batch, source_of, uses_tensor_cores
-from benchmarks.rack import Rack
 from harl.build import cuda as cubin
 from harl.build.workers import ForkServer
 from harl.cli.doctor import examine
@@ -26,6 +25,7 @@ from harl.targets.device_info import GpuInfo
 from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of
 from tests.helpers import ENVIRONMENT, log_entries, proposed, sabotage
+from tests.rack import Rack
 
 GEMM = "gemm:32x32x32"
 needs_nvcc = pytest.mark.skipif(not cubin.find_nvcc(), reason="needs nvcc")

@@ -14,7 +14,6 @@ import pytest
 from tvm import te
 
 import harl
-from benchmarks.rack import HOST, KEY, Simulation, free_port
 from harl.measure.measurer import Measurer
 from harl.measure.rpc.dispatch import Dispatch
 from harl.measure.rpc.tracker import boards_by_key
@@ -24,6 +23,7 @@ from harl.store.entries import TrialEntry
 from harl.store.log import Log
 from tests.helpers import ROOT, WITHOUT_TORCH, assert_same_output, log_entries, sabotage
 from tests.measure import bad_kernels
+from tests.rack import HOST, KEY, Simulation, free_port
 
 GEMM = bad_kernels.WORKLOAD
 SLOW = Simulation(0.03)

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 import harl
-from benchmarks.rack import HOST, KEY, free_port
 from harl.cli.doctor import examine
 from harl.measure.rpc import tracker
 from harl.measure.rpc.connection import Connection
@@ -17,6 +16,7 @@ from harl.measure.settings import BOARDS
 from harl.targets.boards import Demands, board_target, board_triple, cross_compiler
 from harl.targets.device_info import BoardInfo, Platform, cpu_flags
 from harl.targets.rpc import parse_rpc
+from tests.rack import HOST, KEY, free_port
 
 PI = "processor\t: 0\nFeatures\t: fp asimd evtstrm crc32 asimddp cpuid\nCPU part\t: 0xd0b\n"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
