@@ -57,10 +57,10 @@ def _analysed(
     member: Member,
     layouts: tuple[tuple[Buffer, Layout | None], ...],
     blocked: tuple[Var, ...],
+    hardware: Hardware,
 ) -> tuple[Instructions, Footprints]:
-    return Instructions(program, member, dict(layouts)), Footprints(
-        program, member, dict(layouts), blocked
-    )
+    given = program, member, dict(layouts)
+    return Instructions(*given, hardware), Footprints(*given, blocked)
 
 
 @functools.lru_cache(maxsize=64)
@@ -130,7 +130,7 @@ class GroupCounts:
         )
         layouts = tuple((each, self._structure.layouts.get(each.name)) for each in buffers)
         blocked = tuple(group.blocked) if member is group.last else ()
-        instructions, footprints = _analysed(program, member, layouts, blocked)
+        instructions, footprints = _analysed(program, member, layouts, blocked, self._hardware)
         sizes = [program.typical(each.extent) for each in member.stage.axes]
         of_job = [
             np.minimum(x.extent(plan.tile), n) if x else n
@@ -152,7 +152,7 @@ class GroupCounts:
                 own.overlap, vectors, np.ceil(own.computed[axis] / member.lanes) / counts[axis, 0]
             )
         visits = np.vstack([counts.prod(axis=0) * calls, self._jobs])
-        tiles, cost = visits[0] / blocks, instructions(own, rows, vectors, blocks, self._hardware)
+        tiles, cost = visits[0] / blocks, instructions(own, rows, vectors, blocks)
         tiles = tiles * self._slowdown(member, boxes[:, 0], sizes)
         for kind, count in cost.events.items():
             self._events[kind] += count * tiles

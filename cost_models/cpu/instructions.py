@@ -14,6 +14,7 @@ from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.settings import CPU
 from harl.kernels import dots
+from harl.kernels.cpu.builder import instructions_of
 from harl.kernels.cpu.memory import NEAR
 from harl.kernels.cpu.pipes import moved_sums
 from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, nodes, substituted
@@ -85,8 +86,13 @@ class Instructions:
     """`layout` gives that of each buffer that the member reads."""
 
     def __init__(
-        self, program: Program, member: Member, layouts: Mapping[Buffer, Layout | None]
+        self,
+        program: Program,
+        member: Member,
+        layouts: Mapping[Buffer, Layout | None],
+        hardware: Hardware,
     ) -> None:
+        self._hardware = hardware
         self._program, self._member, self._layouts = program, member, layouts
         stage, style, values = (
             member.stage,
@@ -119,12 +125,7 @@ class Instructions:
             self._body(()).latency = 2 * CPU.accumulate_cycles
 
     def __call__(
-        self,
-        plan: MemberPlan,
-        rows: Floats,
-        vectors: Floats,
-        blocks: Ints | int,
-        hardware: Hardware,
+        self, plan: MemberPlan, rows: Floats, vectors: Floats, blocks: Ints | int
     ) -> TileCost:
         """`rows` and `vectors` are a tile's on average, peeled ones included. Its reductions are
         taken in so many `blocks`."""
@@ -133,7 +134,7 @@ class Instructions:
         classes = np.array([one, rows, widths, rows * widths])
         largest = np.array([one, plan.rows, plan.vectors, plan.rows * plan.vectors])
         events: dict[str, Floats] = defaultdict(lambda: 0 * one)
-        size, gathers = 0 * one, self._member.gathers
+        size, gathers, hardware = 0 * one, self._member.gathers, self._hardware
         split = bool(self._dot and not dots.is_one_instruction(hardware.dot_product, self._dot))
         for body in self._bodies.values():
             outer = plan.unroll[0] if body.depth > 1 else one
@@ -215,7 +216,9 @@ class Instructions:
         reduction, inner, outer = Reduction.of(node), self._body((*loops, node)), self._body(loops)
         is_spread = not loops and not self._across.isdisjoint(reduction.axes)
         inner.counts[_ACCUMULATORS, kind | _VECTOR * is_spread] += len(reduction.starts)
-        inner.counts[_HELD, 0] += 2 * (moved_sums(reduction) > 0)  # The 1, and a copy of a term.
+        available = instructions_of(self._hardware.vector_bytes, self._hardware.dot_product)
+        if moved_sums(reduction, available):
+            inner.counts[_HELD, 0] += 2  # The 1, and a copy of a term.
         outer.counts[_ARITHMETIC, kind] += 1 + is_spread * 3 * math.log2(self._member.lanes)
         chain: dict[Expr, float] = dict.fromkeys(reduction.accumulators, 0)
         for each in nodes(reduction.updates):

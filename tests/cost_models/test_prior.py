@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from tvm import te
 
 from harl.core.hardware import Hardware
 from harl.cost_models.cpu.plans import PlanFeatures
@@ -10,6 +11,7 @@ from harl.cost_models.settings import PLAN
 from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.kernels.plan import Knob, Knobs, Threads
+from harl.kernels.structure import Structure, Style
 from harl.search_policies.sketches.cpu.plans.schedules import read
 from harl.search_policies.sketches.cpu.plans.structures import structures_of
 from harl.search_policies.sketches.settings import QUICK
@@ -82,3 +84,18 @@ def test_a_layer_that_is_shared_out_by_columns_pays_for_the_input_that_the_other
 
     assert crossed_lines(256, 64) < 4  # The bias.
     assert crossed_lines(512, 32) > 512 * 768 / 16 / 8
+
+
+@pytest.mark.parametrize(("hardware", "holds_more"), [(Hardware(2), False), (AVX2, True)])
+def test_registers_are_held_for_moved_sums_only_where_the_emitter_moves_them(hardware, holds_more):
+    def spills(term):
+        a, b, k = te.placeholder((96, 64)), te.placeholder((64, 96)), te.reduce_axis((0, 64))
+        out = te.compute((96, 96), lambda i, j: te.min(term(a[i, k], b[k, j]), axis=k))
+        program = read(operator_of([a, b, out]).mod)
+        structure = Structure(program, [Style(vector=1, row=0)], hardware.vector_bytes)
+        knobs = Knobs(structure, structure.groups, hardware.cores)
+        wanted = {Knob.TILE: 96, Knob.ROWS: 6, Knob.VECTORS: 2}
+        row = knobs.nearest({x: wanted.get(x.knob, 0) for x in knobs.values})
+        return PlanFeatures(knobs, hardware).events(row[None])[list(vars(PLAN)).index("spill"), 0]
+
+    assert (spills(lambda a, b: a + b) > spills(te.max)) == holds_more

@@ -48,8 +48,14 @@ def lane_of(x: Expr) -> Lane | None:
     return next((each for each in x.free if isinstance(each, Lane)), None)
 
 
+def instructions_of(vector_bytes: int, dot_product: str) -> set[str]:
+    """What a kernel may take for granted in a CPU with these vectors."""
+    by_width = {16: (), 32: ("fma",), 64: ("fma", "ldexp")}
+    return {dot_product, *by_width[vector_bytes]} - {""}
+
+
 class Builder:
-    """`instructions` may hold `fma`, `ldexp`, and a `Hardware.dot_product`."""
+    """`instructions` are as `instructions_of` gives them."""
 
     def __init__(self, instructions: Collection[str]) -> None:
         self.instructions = instructions

@@ -5,6 +5,8 @@ exactly `b * 1 + a`, so a multiplier can take it. Where one kind of pipe does bo
 register that holds the 1.
 """
 
+from collections.abc import Collection
+
 from harl.kernels.cpu.builder import Builder
 from harl.kernels.expr import TRUE, Expr, Reduction, apply, nodes, transformed
 from harl.kernels.nest import Value
@@ -14,10 +16,10 @@ _SIGNS = {"add": 1.0, "sub": -1.0}
 _ON_ADDERS = *_SIGNS, "min", "max"
 
 
-def moved_sums(reduction: Reduction) -> int:
-    """How many of a step's sums and differences the multipliers take."""
+def moved_sums(reduction: Reduction, available: Collection[str]) -> int:
+    """How many of a step's sums and differences the multipliers take, on such a CPU."""
     steps = [x for x in nodes(reduction.updates) if not x.free.isdisjoint(reduction.axes)]
-    if any(each.op == "reduce" for each in steps):
+    if "fma" not in available or any(each.op == "reduce" for each in steps):
         return 0
     sums = sum(each.op in _ON_ADDERS and each.dtype.startswith("float") for each in steps)
     # A product usually takes a sum along with it.
@@ -27,7 +29,7 @@ def moved_sums(reduction: Reduction) -> int:
 
 def balanced(builder: Builder, reduction: Reduction) -> list[Expr]:
     """Its updates, with the same values."""
-    left = moved_sums(reduction) if "fma" in builder.instructions else 0
+    left = moved_sums(reduction, builder.instructions)
 
     def moved(node: Expr) -> Expr:
         nonlocal left

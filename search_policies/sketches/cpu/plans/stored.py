@@ -10,6 +10,7 @@ import msgspec
 from harl.core.hardware import Hardware
 from harl.core.trial import TraceJson, description
 from harl.kernels import dots
+from harl.kernels.cpu.builder import instructions_of
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.expr import nodes
 from harl.kernels.nest import Nest
@@ -75,8 +76,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
 
     @property
     def instructions(self) -> set[str]:
-        by_width = {16: (), 32: ("fma",), 64: ("fma", "ldexp")}
-        return {self.dot_product, *by_width[self.vector_bytes]} - {""}
+        return instructions_of(self.vector_bytes, self.dot_product)
 
 
 def plan_of(trace: TraceJson) -> StoredPlan | None:
