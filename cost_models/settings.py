@@ -56,6 +56,7 @@ class PlanCosts:
     stored_line: float = 1.5  # More for a line from beyond the second that is written.
     evicted_line: float = 0.55  # And for one of a tile's scratch buffer.
     crossed_line: float = 20.0  # Between two groups that share it out along different axes.
+    neighbours_line: float = 20.0  # The same between kernels, which no kernel's own timing shows.
     border: float = 10.0  # Between two cores' parts of a row, across which the hardware prefetches,
     split_line: float = 150.0  # and more if it lies within a line.
     prefetch: float = 0.06

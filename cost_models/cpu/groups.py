@@ -11,9 +11,9 @@ import numpy as np
 
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, Ints, ceil_div
+from harl.core.sketch import Floats, Ints, Mask, ceil_div
 from harl.cost_models.cpu.footprints import Footprints
-from harl.cost_models.cpu.instructions import Instructions
+from harl.cost_models.cpu.instructions import Instructions, TileCost
 from harl.cost_models.nest import LINE_BYTES
 from harl.cost_models.settings import PLAN
 from harl.kernels.expr import INDEX, Buffer, Var, nodes
@@ -36,7 +36,7 @@ _LINE_CYCLES = (1.0, 2.5, 8.0)
 """The least that a line takes to come from the second cache, from the third, and from memory."""
 
 
-class _Traffic(NamedTuple):
+class MemberCounts(NamedTuple):
     """Of one member. The arrays are [access, level, plan], as `Footprints` gives them."""
 
     number: int
@@ -47,8 +47,9 @@ class _Traffic(NamedTuple):
     lines: Floats
     crowding: Floats
     """What its lines lose of a cache, where they reach only some of the sets."""
-    busy: Floats
-    """The cycles of its arithmetic, which may hide the transfers."""
+    tile: TileCost
+    events: dict[str, Floats]
+    """By the names in `PlanCosts`, on the busiest core. The last member has its group's own."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,21 +65,21 @@ def _analysed(
 
 
 @functools.lru_cache(maxsize=64)
-def _argument_lines(program: Program) -> float:
+def argument_lines(program: Program) -> float:
     sizes = (math.prod(map(program.typical, x.shape)) * bits(x.dtype) for x in program.arguments)
     return sum(sizes) / 8 / LINE_BYTES
 
 
 class GroupCounts:
-    """`events` is [kind, plan], on the busiest core. Footprints are in cache lines."""
+    """Each array has a value for each plan of a batch. Footprints are in cache lines."""
 
     def __init__(self, structure: Structure, plan: GroupPlan, hardware: Hardware) -> None:
         self.plan, self._structure, self._hardware = plan, structure, hardware
         group, zero = plan.group, np.zeros(len(plan.jobs))
-        self._threads = np.where(plan.threads > 0, np.minimum(plan.jobs, hardware.cores), 1)
-        self._jobs = self._busiest()
+        self.threads = np.where(plan.threads > 0, np.minimum(plan.jobs, hardware.cores), 1)
+        self.jobs = self._busiest()
+        """Of the busiest thread."""
         self._scratch = group.scratch
-        self._events: dict[str, Floats] = defaultdict(lambda: zero.copy())
         self.code_size, self.step_lines, self.job_lines = zero.copy(), zero + 1, zero + 1
         is_cut = np.array([*(each > 1 for each in plan.counts), plan.jobs == 1])
         earliest, latest = is_cut.argmax(axis=0), len(is_cut) - 1 - is_cut[::-1].argmax(axis=0)
@@ -88,28 +89,29 @@ class GroupCounts:
         self.shared_axis = np.where(plan.threads == Threads.TURNS, self._fastest, slowest)
         """Along which the threads' jobs differ. The number after the last stands for none."""
         # What a member's transfers cost depends on all the members' footprints.
-        traffics = list(map(self._member, range(len(group.members))))
-        launches = 1 + _AWAKE * plan.steps * group.in_lockstep
+        self.members = list(map(self._member, range(len(group.members))))
+        launches, events = 1 + _AWAKE * plan.steps * group.in_lockstep, self.members[-1].events
         if group.in_lockstep:  # All of a thread's tiles come between two steps of one.
-            self.step_lines *= self._jobs
-            self._events["call"] += (self._jobs - 1) * plan.steps
-        for traffic in traffics:
-            self._transfers(traffic)
-        self._events["job"] = self._jobs
-        self._events["launch"] = (plan.threads > 0) * launches + 0.01
-        self.events: Floats = np.array([self._events[kind] for kind in vars(PLAN)])
+            self.step_lines *= self.jobs
+            events["call"] += (self.jobs - 1) * plan.steps
+        for each in self.members:
+            self._transfers(each)
+        events["job"], events["launch"] = self.jobs, (plan.threads > 0) * launches + 0.01
+        kinds = vars(PLAN)
+        self.events = np.array([[x.events.get(k, zero) for k in kinds] for x in self.members])
+        """[member, kind, plan]"""
 
     def _busiest(self) -> Floats:
         """The jobs of the core that has the most work, counted in whole tiles."""
         plan = self.plan
-        jobs: Floats = np.ceil(plan.jobs / self._threads)
+        jobs: Floats = np.ceil(plan.jobs / self.threads)
         last, whole = plan.group.last, np.ones(len(jobs))
         for number, (extent, size) in enumerate(zip(plan.extents, plan.tile, strict=True)):
             lanes = last.lanes if number == last.style.vector else 1
             whole *= extent // size + ceil_div(extent % size, lanes) / ceil_div(size, lanes)
         # Clipped tiles are smaller, but mostly fall to one core.
-        clipped = jobs - (plan.jobs - whole) / self._threads**2
-        jobs = np.where(plan.clip, np.clip(clipped, whole / self._threads, whole), jobs)
+        clipped = jobs - (plan.jobs - whole) / self.threads**2
+        jobs = np.where(plan.clip, np.clip(clipped, whole / self.threads, whole), jobs)
         axes = {each for member in plan.group.members for each in member.stage.axes}
         reductions = (x for member in plan.group.members for x in member.reductions[0])
         if any(
@@ -117,11 +119,11 @@ class GroupCounts:
             for each in reductions
             for x in each.extents
         ):
-            lead = np.where(plan.threads == Threads.TURNS, 1 / jobs, 1) * (1 - 1 / self._threads)
+            lead = np.where(plan.threads == Threads.TURNS, 1 / jobs, 1) * (1 - 1 / self.threads)
             jobs = jobs * (1 + lead)  # The last rows of a triangle are the longest.
         return jobs
 
-    def _member(self, number: int) -> _Traffic:
+    def _member(self, number: int) -> MemberCounts:
         """Count its instructions, and add its footprints to the group's."""
         plan, group, program = self.plan, self.plan.group, self._structure.program
         member, own, region = group.members[number], plan.members[number], group.regions[number]
@@ -140,9 +142,9 @@ class GroupCounts:
         if blocked:
             boxes = np.vstack([boxes, [[*[plan.step[-1]] * _JOB, plan.tile[-1]]]])
         blocks = plan.steps if blocked else 1
-        calls = self._jobs * (plan.steps if group.slides[number] else 1)
+        calls = self.jobs * (plan.steps if group.slides[number] else 1)
         if (ring := group.rings[number]) is not None:
-            calls = calls + self._jobs * (own.held[ring] / own.computed[ring] - 1)
+            calls = calls + self.jobs * (own.held[ring] / own.computed[ring] - 1)
         counts = np.ceil(boxes[:, _CALL, None] / boxes[:, :_JOB])
         rows, vectors = own.rows * 1.0, own.vectors * 1.0
         if (axis := member.style.row) is not None:
@@ -151,26 +153,24 @@ class GroupCounts:
             vectors = np.where(
                 own.overlap, vectors, np.ceil(own.computed[axis] / member.lanes) / counts[axis, 0]
             )
-        visits = np.vstack([counts.prod(axis=0) * calls, self._jobs])
+        visits = np.vstack([counts.prod(axis=0) * calls, self.jobs])
         tiles, cost = visits[0] / blocks, instructions(own, rows, vectors, blocks)
         tiles = tiles * self._slowdown(member, boxes[:, 0], sizes)
-        for kind, count in cost.events.items():
-            self._events[kind] += count * tiles
-        self._events["tile"] += tiles
-        self._events["call"] += calls
+        events = {kind: count * tiles for kind, count in cost.events.items()}
+        events = defaultdict(lambda: 0 * tiles, events, tile=tiles, call=calls + 0.0)
         peeled = (rows < own.rows) * 0.6 + (vectors < own.vectors) * 0.6
         self.code_size += cost.code_size * (1 + peeled + plan.clip / 2)
         for stream in group.streams[number]:
-            self._events["prefetch"] += cost.steps * tiles * own.fetches(member, stream)
-            self._events["call"] += tiles * blocks * own.prefetch  # For finding their addresses.
+            events["prefetch"] += cost.steps * tiles * own.fetches(member, stream)
+            events["call"] += tiles * blocks * own.prefetch  # For finding their addresses.
         lines, runs, room = footprints(boxes)
         # Each scratch buffer is counted half by its writer and half by a reader.
         shares = np.array([0.5 if each.name in self._scratch else 1 for each in footprints.buffers])
         self.step_lines += shares @ lines[:, _CALL] * (group.slide is None or group.slides[number])
         of_tile = np.where(shares[:, None] < 1, lines[:, _CALL] / 2, lines[:, _JOB])
         self.job_lines += of_tile.sum(axis=0)
-        busy = cost.events["bound"] * tiles
-        return _Traffic(number, footprints, lines * visits, runs, lines, room - lines, busy)
+        known = number, footprints, lines * visits, runs, lines, room - lines
+        return MemberCounts(*known, cost, events)
 
     def _slowdown(self, member: Member, tile: Floats, sizes: list[int]) -> Floats | float:
         """Register tiles on the border are cut into single vectors, some of them masked."""
@@ -232,7 +232,7 @@ class GroupCounts:
                 run = np.where(is_blocked, plan.steps, run)
                 for axis, _ in reach.slopes if reach else ():
                     onward = (self._fastest == axis) & (plan.threads != Threads.TURNS)
-                    run = run * np.where(onward, np.minimum(plan.counts[axis], self._jobs), 1)
+                    run = run * np.where(onward, np.minimum(plan.counts[axis], self.jobs), 1)
                 fetched = np.minimum(turns / own.vectors, 1) * (1 - 1 / run)
                 # With one row there is no arithmetic that could hide the wait.
                 fetched = fetched * (1 - 1 / (sharing * own.rows))
@@ -243,31 +243,38 @@ class GroupCounts:
         return shares
 
     def _between_cores(
-        self, footprints: Footprints, follows: Floats, handed_on: Floats, is_shared: bool
+        self, counts: MemberCounts, follows: Floats, lines: Floats, is_handed_on: Mask
     ) -> None:
-        """`handed_on` are the lines of other groups' buffers. `is_shared` is of the output.
+        """`lines` are a core's own of each buffer. Those that are handed on are another group's.
 
         Two groups that share a buffer out along its outermost dimension keep to their own parts.
         """
-        plan, is_parallel = self.plan, self._threads > 1
+        plan, is_parallel = self.plan, self.threads > 1
+        footprints, events = counts.footprints, counts.events
         outermost, innermost = (
             np.pad(each @ follows, [(0, 0), (0, 1)]) > 0 for each in footprints.ends
         )
         is_turns = plan.threads == Threads.TURNS
-        crossed = handed_on * (is_turns | ~outermost[:, self.shared_axis]) * is_parallel
-        self._events["crossed_line"] += crossed.sum(axis=0)
-        counts = np.choose(self._fastest, [*plan.counts, plan.jobs])
-        borders = np.where(is_turns, counts - 1, 1) * innermost[0, self.shared_axis]
+        crossed = lines * (is_turns | ~outermost[:, self.shared_axis]) * is_parallel
+        shares = np.zeros(is_handed_on.shape)
+        shares[0] = _RESULT_SHARE
+        if footprints.is_cold.any():
+            shares = np.maximum(shares, _ACTIVATION_SHARE * (1 - footprints.is_cold))
+        events["crossed_line"] += (crossed * is_handed_on).sum(axis=0)
+        events["neighbours_line"] += (crossed * shares * ~is_handed_on).sum(axis=0)
+        tiles = np.choose(self._fastest, [*plan.counts, plan.jobs])
+        borders = np.where(is_turns, tiles - 1, 1) * innermost[0, self.shared_axis]
         # A thread's run of jobs may also end in the middle of a row of tiles.
-        ends_within = (plan.jobs // self._threads % counts > 0) & innermost[0, self._fastest]
-        borders = np.maximum(borders, ends_within * counts / plan.jobs)
+        ends_within = (plan.jobs // self.threads % tiles > 0) & innermost[0, self._fastest]
+        borders = np.maximum(borders, ends_within * tiles / plan.jobs)
+        is_shared = footprints.buffers[0].name not in self._scratch
         borders = borders * footprints.rows * is_parallel * is_shared
-        self._events["border"] += borders
-        self._events["split_line"] += borders * footprints.is_uneven
+        events["border"] += borders
+        events["split_line"] += borders * footprints.is_uneven
 
-    def _transfers(self, traffic: _Traffic) -> None:
+    def _transfers(self, counts: MemberCounts) -> None:
         """Data that an outer loop uses again are still cached if one iteration's footprint fits."""
-        number, footprints, touched, runs, lines, crowding, busy = traffic
+        number, footprints, touched, runs, lines, crowding, _, events = counts
         plan, layouts = self.plan, self._structure.layouts
         is_outer = np.array([each.name not in self._scratch for each in footprints.buffers])[
             :, None
@@ -281,13 +288,13 @@ class GroupCounts:
         fastest, is_shared_out = self._fastest, moves[:, self.shared_axis]
         # Each line comes once to the core, again for its later jobs, and again within a job.
         own = np.minimum(
-            footprints.whole_lines / np.where(is_shared_out, self._threads, 1), touched[:, _JOB]
+            footprints.whole_lines / np.where(is_shared_out, self.threads, 1), touched[:, _JOB]
         )
         again = np.maximum(touched[:, :-1] - touched[:, 1:], 0)
         again[:, _CALL] = np.where(is_outer, again[:, _CALL], touched[:, _CALL])
         later = (touched[:, _JOB] - own) * is_outer
         apart = self.job_lines + crowding[:, _JOB] + own * moves[:, fastest]
-        everything = _argument_lines(self._structure.program)
+        everything = argument_lines(self._structure.program)
         # What another group has written may lie in another core's cache.
         is_handed_on = np.array([each.name in layouts for each in footprints.buffers])[:, None]
         distances = np.vstack([lines[:, :_CALL].sum(axis=0), self.step_lines]) + crowding[:, :_JOB]
@@ -299,7 +306,7 @@ class GroupCounts:
                 return share
 
             first = np.maximum(
-                missed(everything / self._threads + own), is_handed_on * (self._threads > 1) / 2
+                missed(everything / self.threads + own), is_handed_on * (self.threads > 1) / 2
             )
             first = np.maximum(first, footprints.is_cold)
             reused = (again * missed(distances)).sum(axis=1)
@@ -309,28 +316,24 @@ class GroupCounts:
         from_memory = own * is_outer * np.maximum(beyond, footprints.is_cold)
         totals = [each.sum(axis=0) for each in (*transfers, from_memory)]
         unfetched = self._unfetched(number, footprints.buffers)
-        self._events["unfetched_line"] += (unfetched * transfers[1]).sum(axis=0)
-        self._events["unfetched_cold_line"] += (unfetched * from_memory).sum(axis=0)
+        events["unfetched_line"] += (unfetched * transfers[1]).sum(axis=0)
+        events["unfetched_cold_line"] += (unfetched * from_memory).sum(axis=0)
         streams = {x.value for x in plan.group.members[number].shared_loads}
         is_stream = np.array([each in streams for each in footprints.buffers])[:, None]
         late = (transfers[0] * is_stream).sum(axis=0)
         pages = transfers[0] * is_stream / np.maximum(runs[:, 0], 1) * footprints.page_share
-        self._events["near_run"] += pages.sum(axis=0) / 2
-        self._events["late_line"] += late * (plan.members[number].ahead == 0)
-        self._events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
-        self._events["evicted_line"] += (transfers[1] * ~is_outer).sum(axis=0)
-        self._events["stored_line"] += transfers[1][0]
-        shares = is_handed_on * 1.0
-        shares[0] = max(shares[0], _RESULT_SHARE)
-        if footprints.is_cold.any():
-            shares = np.maximum(shares, _ACTIVATION_SHARE * (1 - footprints.is_cold))
-        self._between_cores(footprints, follows, own * is_outer * shares, is_outer[0].item())
+        events["near_run"] += pages.sum(axis=0) / 2
+        events["late_line"] += late * (plan.members[number].ahead == 0)
+        events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
+        events["evicted_line"] += (transfers[1] * ~is_outer).sum(axis=0)
+        events["stored_line"] += transfers[1][0]
+        self._between_cores(counts, follows, own * is_outer, is_handed_on)
         for kind, count in zip(("near_line", "far_line", "memory_line"), totals, strict=True):
-            self._events[kind] += count
-        self._events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)
+            events[kind] += count
+        events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)
         if not plan.group.members[number].reductions[0]:
-            self._events["near_run"] += (transfers[0] / np.maximum(runs[:, 1], 1)).sum(axis=0)
+            events["near_run"] += (transfers[0] / np.maximum(runs[:, 1], 1)).sum(axis=0)
         least = np.max(
             [count * cycles for count, cycles in zip(totals, _LINE_CYCLES, strict=True)], axis=0
         )
-        self._events["stall"] += np.maximum(least - busy, 0) / 2
+        events["stall"] += np.maximum(least - events["bound"], 0) / 2

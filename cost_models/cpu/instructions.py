@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harl.core.dtypes import is_float
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.settings import CPU
@@ -53,6 +54,9 @@ _STORE_LATENCY = 6
 _SPILL_RISK = 0.025
 _POINTERS = 13
 """The scalar registers that an x86 core has beside its loop's counter and the vectors' address."""
+MIX = "mul", "add", "divide", "function", "select", "integer", "guard", "unaligned", "strided"
+MIX += "transposed", "gathered"
+_MIX_OF = {"mul": "mul", "fma": "mul", "select": "select", "div": "divide", "sqrt": "divide"}
 _WINDOW = 32
 """The steps of a loop that a core can overlap with the next loop's."""
 
@@ -80,6 +84,12 @@ class TileCost(NamedTuple):
     code_size: Floats
     steps: float
     """Of its outermost reductions."""
+    loops: Floats
+    """[measure, plan], as means over its cycles: the shares of those that the arithmetic, the
+    loads, the stores and the latency would each take alone; the share of the registers in use; and
+    the logarithms of its loop's instructions and iterations."""
+    mix: Floats
+    """The share of each of `MIX` among its operations."""
 
 
 class Instructions:
@@ -107,6 +117,7 @@ class Instructions:
         }:
             values = values[0].args[1:2]  # One branch stands for all.
         self._bodies: dict[object, _Body] = {}
+        self._mix = dict.fromkeys(("load", *MIX), 1e-9)
         # A stencil's next row needs much of what this one has computed.
         is_stencil = self._row is not None and not table_axes(stage)
         ahead = substituted(values, {self._row: self._row + 1}) if is_stencil else []  # type: ignore[dict-item, operator]
@@ -123,6 +134,7 @@ class Instructions:
             self._access(place, self._body(()), self._class(place, ()) | _ROW, _STORES)
         if stage.scan is not None:
             self._body(()).latency = 2 * CPU.accumulate_cycles
+        self._shares = np.array([self._mix[each] for each in MIX]) / sum(self._mix.values())
 
     def __call__(
         self, plan: MemberPlan, rows: Floats, vectors: Floats, blocks: Ints | int
@@ -135,6 +147,7 @@ class Instructions:
         largest = np.array([one, plan.rows, plan.vectors, plan.rows * plan.vectors])
         events: dict[str, Floats] = defaultdict(lambda: 0 * one)
         size, gathers, hardware = 0 * one, self._member.gathers, self._hardware
+        loops, total = np.zeros((7, len(rows))), 1e-9 * one
         split = bool(self._dot and not dots.is_one_instruction(hardware.dot_product, self._dot))
         for body in self._bodies.values():
             outer = plan.unroll[0] if body.depth > 1 else one
@@ -158,7 +171,8 @@ class Instructions:
             live = held[1] @ largest * outer + operands * (1 + split) + held[0, 0] + 1 + 2 * split
             if body.ragged:
                 bound = bound * np.where((body.ragged & _VECTOR) | (plan.rows > 1), 2, 1)
-            events["bound"] += body.steps * np.maximum(bound, latency)
+            cycles = np.maximum(bound, latency) + 1e-9
+            events["bound"] += body.steps * cycles
             if body.depth == 1:
                 events["resume"] += held[1] @ classes * (blocks - 1)
                 events["loop"] += blocks - 1
@@ -177,8 +191,21 @@ class Instructions:
             length = (arithmetic + loads) * outer * unroll
             share = length / _DECODED  # A short loop loses next to nothing.
             events["decode"] += body.steps * bound * share * np.minimum(4 * share, 1)
-            size = size + length
-        return TileCost(events, size, sum(x.steps for x in self._bodies.values() if x.depth == 1))
+            size, total = size + length, total + body.steps * cycles
+            alone = (
+                arithmetic / CPU.arithmetic_pipes,
+                loads / CPU.load_pipes,
+                counts[_STORES],
+                latency,
+            )
+            sizes = (
+                live / hardware.registers,
+                np.log2(1 + length),
+                np.log2(1 + body.innermost / unroll),
+            )
+            loops += body.steps * np.array([*alone, *(each * cycles for each in sizes)])
+        steps = sum(x.steps for x in self._bodies.values() if x.depth == 1)
+        return TileCost(events, size, steps, loops / total, self._shares)
 
     def _body(self, loops: tuple[Expr, ...]) -> _Body:
         extents = [mean_extents(self._program, each) or [1] for each in loops]
@@ -208,6 +235,9 @@ class Instructions:
         elif node.dtype != INDEX or (kind & _VECTOR and node.op != "linear"):
             body.counts[_ARITHMETIC, kind] += instructions(node)
             body.counts[_DOTS, kind] += node.op in dots.OPERATIONS
+            other = "function" if instructions(node) > 1 else "add"
+            sort = _MIX_OF.get(node.op, other) if is_float(node.dtype) else "integer"
+            self._mix[sort] += body.steps * instructions(node)
         if node.op not in ("const", "var", "reduce") and node.dtype != INDEX:
             wider = any(self._class(user, loops) & 3 > kind & 3 for user in self._users[node])
             body.counts[_HELD, kind] += wider
@@ -242,22 +272,30 @@ class Instructions:
     def _access(self, node: Expr, body: _Body, kind: int, counted: int) -> None:
         counts, lanes = body.counts, self._member.lanes
         counts[_ARITHMETIC, kind] += node.args[0] is not TRUE
+        self._mix["guard"] += body.steps * (node.args[0] is not TRUE)
         if node.free.isdisjoint(self._across):
             counts[counted, kind] += 1
+            self._mix["load"] += body.steps
             return
         stride = self._stride(node, lambda each: each in self._across)
         by_rows = self._stride(node, lambda each: each is self._row) == 1
         if stride == 1:
-            counts[counted, kind] += 1 + self._crosses_lines(node) * lanes / 16
+            sort = "unaligned" if self._crosses_lines(node) else "load"
+            counts[counted, kind] += 1 + (sort == "unaligned") * lanes / 16
         elif stride <= NEAR and node.args[0] is TRUE and (counted == _LOADS or by_rows):
+            sort = "strided"
             counts[counted, kind] += 1 if by_rows else max(stride, 1)
             counts[_ARITHMETIC, kind] += max(stride - 1, 1)
         elif stride < math.inf and by_rows:
+            sort = "transposed"
             counts[_BY_ROWS, kind] += 1
         elif stride < math.inf and self._stride(node, self._is_innermost_step) == 1:
+            sort = "transposed"
             counts[_BY_STEPS, kind] += 1
         else:
+            sort = "gathered"
             counts[[_ARITHMETIC, counted], kind] += lanes * (1 + (stride == math.inf))
+        self._mix[sort] += body.steps
 
     def _is_innermost_step(self, axis: Var) -> bool:
         return any(axis in each.axes[-1:] for depth in self._member.reductions for each in depth)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.cpu.groups import GroupCounts
+from harl.cost_models.cpu.members import member_features
 from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.nest import LINE_BYTES
 from harl.cost_models.settings import CPU, PLAN
@@ -33,21 +34,34 @@ class PlanFeatures:
             for m, each in enumerate(group.members)
         }
 
-    def cycles(self, decisions: Ints) -> Floats:
-        """With a surcharge for long code, which is slow to build."""
+    def cycles(self, decisions: Ints, factors: Floats | float = 1.0) -> Floats:
+        """With a surcharge for long code, which is slow to build. `factors` scale the costs."""
         groups = self._counts(decisions)
         size = sum(each.code_size for each in groups) / CPU.cheap_code_size
-        cycles: Floats = _COSTS @ sum(each.events for each in groups)
+        cycles: Floats = (_COSTS * factors) @ sum(each.events.sum(axis=0) for each in groups)
         return cycles * (1 + CPU.build_cost * np.log2(1 + size))
 
     def events(self, decisions: Ints) -> Floats:
         """[kind, plan], on the busiest core, in the order of `PlanCosts`."""
-        events: Floats = np.sum([each.events for each in self._counts(decisions)], axis=0)
+        events: Floats = np.vstack([each.events for each in self._counts(decisions)]).sum(axis=0)
         return events
+
+    def stages(self, decisions: Ints) -> tuple[Floats, Floats]:
+        """Each stage's cycles at the costs set by hand, and its features: [stage, column, plan]."""
+        return self._stages(self._counts(decisions))
+
+    def _stages(self, groups: list[GroupCounts]) -> tuple[Floats, Floats]:
+        program, cycles = (
+            self._knobs.structure.program,
+            [x.events * _COSTS[:, None] for x in groups],
+        )
+        pairs = zip(groups, cycles, strict=True)
+        features = [member_features(program, *each, self._hardware) for each in pairs]
+        return np.concatenate(cycles), np.concatenate(features)
 
     def __call__(self, decisions: Ints) -> Estimate:
         groups, hardware = self._counts(decisions), self._hardware
-        events = np.sum([each.events for each in groups], axis=0)
+        events = np.vstack([each.events for each in groups]).sum(axis=0)
         parts = events * _COSTS[:, None]
         cycles, (group, number) = parts.sum(axis=0), max(self._work, key=self._work.__getitem__)
         at_peak = sum(self._work.values()) / hardware.lanes(4) / hardware.cores / CPU.issue_width
@@ -56,7 +70,9 @@ class PlanFeatures:
         sizes: list[ArrayLike] = [cycles / max(at_peak, 1), tile.vectors * hardware.lanes(4)]
         sizes += [tile.rows, len(groups), len(self._work), code_size / 32 + 0.01]
         sizes += [hardware.vector_bytes / 32, math.sqrt(max(at_peak, 1) / 3e5)]
-        columns = [*map(scaled_log, sizes), *(parts / cycles)]
+        shares = dict(zip(vars(PLAN), parts / cycles, strict=True))
+        shares["crossed_line"] += shares.pop("neighbours_line")
+        columns = [*map(scaled_log, sizes), *shares.values()]
         columns += self._of_group(groups[group]) + self._of_stage(groups[group], number)
         traffic = events[list(vars(PLAN)).index("far_line")] * LINE_BYTES * hardware.cores
         return Estimate(columns, cycles / CPU.clock_hz, code_size, traffic)

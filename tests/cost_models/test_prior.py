@@ -80,7 +80,7 @@ def test_a_layer_that_is_shared_out_by_columns_pays_for_the_input_that_the_other
         named = {"tile": rows, "tile1": columns, "threads": Threads.RUNS}
         own = {x: named.get(str(x).rpartition(":")[2], v) for x, v in found.knobs.items()}
         events = PlanFeatures(knobs, AVX512).events(knobs.nearest(own)[None])
-        return events[list(vars(PLAN)).index("crossed_line"), 0]
+        return events[list(vars(PLAN)).index("neighbours_line"), 0]
 
     assert crossed_lines(256, 64) < 4  # The bias.
     assert crossed_lines(512, 32) > 512 * 768 / 16 / 8

@@ -3,6 +3,7 @@
 Like a log, they hold programs and traces, so they outlive today's features.
 """
 
+import enum
 import lzma
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import tvm
 
 from harl.core.files import replacing
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, Ints, Sketch
+from harl.core.sketch import Ints, Sketch
 from harl.core.trial import TraceJson, generated_text
 from harl.search_policies.meta_schedule.spaces import (
     AnySketch,
@@ -27,14 +28,37 @@ from harl.targets.text import TargetConfig
 FOLDER = Path(__file__).with_name("timings")
 
 
+class Drawn(enum.Enum):
+    """How a schedule was chosen."""
+
+    START = "start"
+    """The best of its structure, by the costs of the day or by costs that were drawn near them."""
+    RANDOM = "random"
+    SEARCH = "search"
+    """The search has proposed it."""
+    NEAR = "near"
+    """It differs in a few knobs from one of the fastest that were timed."""
+
+
+class Trial(msgspec.Struct, array_like=True):
+    trace: TraceJson
+    drawn: Drawn
+    latency_s: float
+    """From its ratios to a reference, with which all of a program's kernels were timed in turn."""
+    error: float
+    """The standard error of that latency's logarithm, from the scatter of those ratios."""
+    earlier_s: float | None
+    """An independent timing, some seconds before."""
+
+
 class Timed(msgspec.Struct):
+    number: int
     name: str
     module: str
     target: TargetConfig
     hardware: Hardware
-    trials: list[tuple[TraceJson, float]]
-    """Each trace with its latency. All were timed in turn with the best."""
-    version: int = 2
+    trials: list[Trial]
+    version: int = 3
 
 
 def read(path: Path) -> Iterator[Timed]:
@@ -49,16 +73,22 @@ def append(path: Path, timed: Timed) -> None:
         draft.write_bytes((path.read_bytes() if path.exists() else b"") + stream)
 
 
-def recovered(timed: Timed) -> Iterator[tuple[Sketch, Ints, Floats]]:
-    """Each sketch that has made trials, with their decisions and latencies."""
-    mod, traces = tvm.ir.load_json(timed.module), [trace for trace, _ in timed.trials]
+def compact(path: Path) -> None:
+    """The programs have much in common, so one stream is far smaller than one for each."""
+    with replacing(path) as draft:
+        draft.write_bytes(lzma.compress(lzma.decompress(path.read_bytes())))
+
+
+def recovered(timed: Timed) -> Iterator[tuple[Sketch, Ints, list[Trial]]]:
+    """Each sketch that has made trials, with those and their decisions."""
+    mod, traces = tvm.ir.load_json(timed.module), [each.trace for each in timed.trials]
     sketches: list[AnySketch] = [*space_of(mod, timed.hardware).missing([], traces)]
     if not all(map(generated_text, traces)):
         target = tvm.target.Target(timed.target)
         spaces = added_spaces(mod, target, timed.hardware)
         sketches += sketches_of(stock_contexts(mod, target)[0], spaces, timed.hardware)
     for sketch in sketches:
-        found = [(sketch.recover(trace), latency_s) for trace, latency_s in timed.trials]
+        found = [(sketch.recover(each.trace), each) for each in timed.trials]
         if pairs := [each for each in found if each[0] is not None]:
-            rows, latencies_s = zip(*pairs, strict=True)
-            yield sketch.description, np.array(rows), np.array(latencies_s)
+            rows, trials = zip(*pairs, strict=True)
+            yield sketch.description, np.array(rows), list(trials)
