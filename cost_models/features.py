@@ -37,7 +37,7 @@ class Described:
 
     features: Floats
     prior: Floats
-    """The logarithm of the estimated latency in seconds, with the shipped trees' correction."""
+    """The logarithm of the estimated latency in seconds, by the shipped models."""
     code_size: Floats
     """Instructions after unrolling. Build time grows with it."""
     traffic: Floats
@@ -57,27 +57,31 @@ class Featuriser:
 
     def __init__(self, sketch: Sketch, hardware: Hardware, *, pretrained: bool = True) -> None:
         self._corrects = pretrained and isinstance(sketch.problem, Knobs)
-        self._others: list[int] = []
+        self._knobs: dict[int, int] = {}
+        """The columns that hold a knob's own value, with its slot."""
         self._columns = list(range(STAGES_WIDTH))
         self._estimate: Callable[[Ints], Estimate] | None = None
         if sketch.problem is not None:
             self._columns = [*range(REGISTER_TILE.stop), *range(STAGES_WIDTH, WIDTH)]
             if isinstance(sketch.problem, Knobs):
-                self._estimate = plans.PlanFeatures(sketch.problem, hardware)
+                self._estimate = plans.PlanFeatures(sketch.problem, hardware, learned=pretrained)
             elif isinstance(sketch.problem, Matmul | Reduction) and hardware.gpu is not None:
                 self._estimate = partial(generated.estimate, sketch.problem, hardware.gpu)
             return
-        self._others = [c.slot for c in sketch.choices if c.head is Head.OTHER][:OTHER_KNOBS]
-        if sketch.stages and hardware.gpu is None:
+        others = [each.slot for each in sketch.choices if each.head is Head.OTHER][:OTHER_KNOBS]
+        self._knobs = {STAGES_WIDTH - number: slot for number, slot in enumerate(others, 1)}
+        if not sketch.stages:  # Its knobs are all that the model can learn from.
+            self._knobs = dict(zip(range(STAGES_WIDTH, WIDTH), range(sketch.width), strict=False))
+        elif hardware.gpu is None:
             self._estimate = cpu_features.CpuFeatures(sketch, hardware)
-        elif sketch.stages and hardware.gpu is not None:
+        else:
             self._estimate = GpuFeatures(sketch, hardware.gpu)
 
     def __call__(self, decisions: Ints) -> Described:
         count = len(decisions)
         features = np.zeros((WIDTH, count), np.float32)
-        for row, slot in enumerate(self._others, 1):
-            features[STAGES_WIDTH - row] = scaled_log(1.0 + abs(decisions[:, slot]))
+        for number, slot in self._knobs.items():
+            features[number] = scaled_log(1.0 + abs(decisions[:, slot]))
         if self._estimate is None:
             return Described(features.T, *np.zeros((3, count)))
         estimate = self._estimate(decisions)

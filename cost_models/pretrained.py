@@ -1,4 +1,4 @@
-"""The shipped trees, which correct the prior of generated kernels.
+"""The shipped trees, which correct what a plan's learned costs leave.
 
 `python -m training.cost_model.train` makes them from real timings.
 """

@@ -33,9 +33,9 @@ class CpuSettings:
 class PlanCosts:
     """The cycles for each event in a plan's kernel.
 
-    They lie between a core's nominal costs and what `training.cost_model.train --prior` fits to
-    one machine. Lines that pass between cores are priced for cores that share no cache, where they
-    take some 70 cycles, about a quarter of the time. The shipped trees depend on these costs.
+    They were set by hand, between a core's nominal costs and those that fit the timings of one
+    machine. Lines that pass between cores are priced for cores that share no cache, where they
+    take some 70 cycles, about a quarter of the time. The shipped models correct these costs.
     """
 
     bound: float = 1.0  # A cycle of the arithmetic, the loads or the latency, whichever is longest.

@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 import harl
-from benchmarks.agent.ablations import patched
+from benchmarks.learning.variants import patched
 from benchmarks.peers import machine_name
 from benchmarks.race import this_cpu
 from benchmarks.turns import ROUNDS, paired, table

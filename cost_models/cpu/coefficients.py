@@ -1,8 +1,8 @@
 """The learned cost of each counted event, after Adams et al. (2019).
 
 A small network reads a stage's features, and scales the cost that was set by hand for each of its
-events. Several are shipped, each trained on other programs, and where they disagree the model is in
-doubt. `python -m training.cost_model.train` makes them from real timings.
+events. Several are shipped, each trained on other programs, and their estimates are averaged.
+`python -m training.cost_model.train` makes them from real timings.
 """
 
 import functools
@@ -32,11 +32,11 @@ class Networks(NamedTuple):
     last: Floats
 
 
-def factors(features: Floats, count: int | None = None, networks: Networks | None = None) -> Floats:
-    """From [member, feature, plan] to [network, member, kind, plan], for the first `count`."""
+def factors(features: Floats, networks: Networks | None = None) -> Floats:
+    """From [member, feature, plan] to [network, member, kind, plan]."""
     mean, deviation, *layers = networks or shipped()
     x = np.clip((features - mean[:, None]) / deviation[:, None], -FARTHEST, FARTHEST)
-    for number, layer in enumerate(each[:count, None] for each in layers):
+    for number, layer in enumerate(each[:, None] for each in layers):
         x = layer[..., :-1] @ (np.maximum(x, 0) if number else x) + layer[..., -1:]
     found: Floats = np.exp(MOST[:, None] * np.tanh(x))
     return found

@@ -54,8 +54,11 @@ _STORE_LATENCY = 6
 _SPILL_RISK = 0.025
 _POINTERS = 13
 """The scalar registers that an x86 core has beside its loop's counter and the vectors' address."""
-MIX = "mul", "add", "divide", "function", "select", "integer", "guard", "unaligned", "strided"
-MIX += "transposed", "gathered"
+MIX = (
+    *("mul", "add", "divide", "function", "select", "integer"),
+    *("guard", "unaligned", "strided", "transposed", "gathered"),
+)
+"""The kinds of arithmetic and of memory access that the learned costs tell apart."""
 _MIX_OF = {"mul": "mul", "fma": "mul", "select": "select", "div": "divide", "sqrt": "divide"}
 _WINDOW = 32
 """The steps of a loop that a core can overlap with the next loop's."""

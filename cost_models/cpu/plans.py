@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
+from harl.cost_models.cpu.coefficients import factors
 from harl.cost_models.cpu.groups import GroupCounts
 from harl.cost_models.cpu.members import member_features
 from harl.cost_models.estimate import Estimate, scaled_log
@@ -26,7 +27,9 @@ _COSTS = np.array(astuple(PLAN))
 class PlanFeatures:
     """The features describe the whole, the stage with the most work, and that stage's group."""
 
-    def __init__(self, knobs: Knobs, hardware: Hardware) -> None:
+    def __init__(self, knobs: Knobs, hardware: Hardware, *, learned: bool = True) -> None:
+        """Unless they are `learned`, the costs are those that were set by hand."""
+        self._learned = learned
         self._knobs, self._hardware, program = knobs, hardware, knobs.structure.program
         self._work = {
             (g, m): work(program, each.stage) * elements(program, each.stage)
@@ -34,11 +37,14 @@ class PlanFeatures:
             for m, each in enumerate(group.members)
         }
 
-    def cycles(self, decisions: Ints, factors: Floats | float = 1.0) -> Floats:
-        """With a surcharge for long code, which is slow to build. `factors` scale the costs."""
+    def cycles(self, decisions: Ints, scales: Floats | float = 1.0) -> Floats:
+        """At the costs set by hand, times `scales`, with a surcharge for a slow build.
+
+        A descent on the learned costs finds their errors, and ends in slower kernels.
+        """
         groups = self._counts(decisions)
         size = sum(each.code_size for each in groups) / CPU.cheap_code_size
-        cycles: Floats = (_COSTS * factors) @ sum(each.events.sum(axis=0) for each in groups)
+        cycles: Floats = (_COSTS * scales) @ sum(each.events.sum(axis=0) for each in groups)
         return cycles * (1 + CPU.build_cost * np.log2(1 + size))
 
     def events(self, decisions: Ints) -> Floats:
@@ -59,6 +65,12 @@ class PlanFeatures:
         features = [member_features(program, *each, self._hardware) for each in pairs]
         return np.concatenate(cycles), np.concatenate(features)
 
+    def _learned_cycles(self, groups: list[GroupCounts]) -> Floats:
+        """The geometric mean of the networks' estimates."""
+        cycles, features = self._stages(groups)
+        mean: Floats = np.exp(np.log((cycles * factors(features)).sum(axis=(1, 2))).mean(axis=0))
+        return mean
+
     def __call__(self, decisions: Ints) -> Estimate:
         groups, hardware = self._counts(decisions), self._hardware
         events = np.vstack([each.events for each in groups]).sum(axis=0)
@@ -75,6 +87,7 @@ class PlanFeatures:
         columns = [*map(scaled_log, sizes), *shares.values()]
         columns += self._of_group(groups[group]) + self._of_stage(groups[group], number)
         traffic = events[list(vars(PLAN)).index("far_line")] * LINE_BYTES * hardware.cores
+        cycles = self._learned_cycles(groups) if self._learned else cycles
         return Estimate(columns, cycles / CPU.clock_hz, code_size, traffic)
 
     def _of_group(self, counts: GroupCounts) -> list[Floats]:

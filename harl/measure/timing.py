@@ -48,11 +48,17 @@ def in_turn(timers: Sequence[Timer], seconds: float) -> list[list[float]]:
 
 
 def latencies(samples: Sequence[Sequence[float]]) -> list[float]:
-    """Of kernels that ran in turn, by paired ratios. One that was dropped stays behind the rest."""
+    """As `paired_latencies`, but a kernel that was dropped stays behind the rest."""
+    found = list(zip(paired_latencies(samples), map(len, samples), strict=True))
+    rounds = max(map(len, samples))
+    behind_s = 1.001 * max(seconds for seconds, count in found if count == rounds)
+    return [s if count == rounds else max(s, behind_s) for s, count in found]
+
+
+def paired_latencies(samples: Sequence[Sequence[float]]) -> list[float]:
+    """Of kernels that ran in turn, by their ratios to one that ran in every round."""
     pace = max(samples, key=len)
-    found = [(statistics.median(pace) * ratio(each, pace), len(each)) for each in samples]
-    behind_s = 1.001 * max(seconds for seconds, count in found if count == len(pace))
-    return [s if count == len(pace) else max(s, behind_s) for s, count in found]
+    return [statistics.median(pace) * ratio(each, pace) for each in samples]
 
 
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import statistics
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -166,8 +165,7 @@ class _Job:
                 trace = to_json(self._entries.pop(error.kernel_id).candidate.candidate.trace)
                 click.echo(f"{self.timed.number} failed: {error.failure.reason} {trace}", err=True)
                 continue
-            pace = max(samples, key=len)
-            latencies_s = (statistics.median(pace) * timing.ratio(x, pace) for x in samples)
+            latencies_s = timing.paired_latencies(samples)
             return {
                 kernel.id: (float(f"{latency_s:.4g}"), round(_error(own, samples), 3))
                 for kernel, latency_s, own in zip(kernels, latencies_s, samples, strict=True)

@@ -24,7 +24,7 @@ class _Attention(nn.Module):
 
 class _Residual(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = x + super().forward(x)
+        y: torch.Tensor = x + super().forward(x)  # type: ignore[no-untyped-call]
         return y
 
 

@@ -16,8 +16,8 @@ from training.cost_model.ranking import padded, pairwise_loss
 
 COUNT = 5
 """Each is trained without one fifth of the programs."""
-HIDDEN, EPOCHS, BATCH = 48, 40, 8
-RATE, DECAY, DROPOUT = 4e-3, 0.1, 0.1
+HIDDEN, EPOCHS, BATCH = 48, 20, 8
+RATE, DECAY, DROPOUT = 4e-3, 1.0, 0.2
 LEVEL_WEIGHT = 0.3
 """Of the error in a program's mean latency, which the choice among a network's kernels needs."""
 CHANGE_WEIGHT = 0.01
@@ -81,4 +81,4 @@ def _loss(network: nn.Module, batch: Sequence[_Example]) -> Tensor:
     levels = ((predicted - measured) * weights).sum(1) / weights.sum(1)
     level_loss = nn.functional.smooth_l1_loss(levels, torch.zeros_like(levels), beta=0.2)
     loss = pairwise_loss(predicted, measured, weights) + LEVEL_WEIGHT * level_loss
-    return loss + CHANGE_WEIGHT * changes.square().mean()
+    return torch.add(loss, changes.square().mean(), alpha=CHANGE_WEIGHT)

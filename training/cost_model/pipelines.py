@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from tvm import te, tirx, topi
@@ -19,7 +19,6 @@ from benchmarks.programs.program import Expr, einsum, mapped, shape_of, summed
 from harl.core.dtypes import Array
 from training.cost_model.sizes import drawn_size
 
-T = TypeVar("T")
 Step = Callable[["Pipeline", te.Tensor], te.Tensor]
 
 
@@ -32,7 +31,7 @@ class Pipeline:
     stages: list[te.Tensor] = field(default_factory=list)
     """The result of each step so far."""
 
-    def pick(self, *choices: T) -> T:
+    def pick(self, *choices: Any) -> Any:
         return choices[self.rng.integers(len(choices))]
 
     def size(self, low: int, high: int) -> int:
@@ -53,7 +52,7 @@ class Pipeline:
 
     def dimension(self, x: te.Tensor) -> int:
         """Mostly the last."""
-        return self.pick(*range(len(x.shape)), *[len(x.shape) - 1] * len(x.shape))
+        return min(int(self.rng.integers(2 * len(x.shape))), len(x.shape) - 1)
 
 
 def _put(at: Sequence[Expr], dimension: int, *values: Expr) -> list[Expr]:
@@ -244,7 +243,8 @@ def _scanned(p: Pipeline, x: te.Tensor) -> te.Tensor:
 
     def step(t: Expr, *at: Expr) -> Expr:
         older = state(t - 2, *at) * 0.25 if order == 2 else 0.0
-        return state(t - 1, *at) * (te.sigmoid(gates(t, *at)) if is_gated else 0.5) + x(t, *at) - older
+        gate = te.sigmoid(gates(t, *at)) if is_gated else 0.5
+        return state(t - 1, *at) * gate + x(t, *at) - older
 
     first = te.compute([order, *shape[1:]], x, "first")
     return te.scan(first, te.compute(shape, lambda *at: step(*at), "step"), state)

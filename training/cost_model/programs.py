@@ -60,6 +60,7 @@ def program(
     """The families take turns. A GPU gets larger programs, and some in float16."""
     scale = 1 if hardware.gpu is None else GPU_SCALE
     family, rng = families[number % len(families)], np.random.default_rng([seed, number])
+    found: Program | None
     while True:
         if family in LAYERS:
             found = _kernel(family, rng, hardware)

@@ -96,14 +96,14 @@ class Sampler:
         for each in self._search.propose(PROPOSED, among=self._is_own):
             yield Drawn.SEARCH, each
 
-    def _factors(self) -> Floats:
+    def _scales(self) -> Floats:
         return self._rng.lognormal(0, COST_DEVIATION, len(vars(PLAN)))
 
     def _plans(self, program: Program) -> list[StoredPlan]:
         """One of each structure that the search finds, with today's costs and with others."""
         found: dict[object, StoredPlan] = {}
-        for factors in (1.0, self._factors()):
-            for each in structures_of(program, self._hardware, _EFFORT, factors=factors):
+        for scales in (1.0, self._scales()):
+            for each in structures_of(program, self._hardware, _EFFORT, scales=scales):
                 key = each.rewrites, each.structure.styles
                 found.setdefault(key, StoredPlan.of(each, self._hardware))
         return list(found.values())
@@ -117,7 +117,7 @@ class Sampler:
         for number in self._turns(2 * STARTS):
             if isinstance(knobs := descriptions[number].problem, Knobs):
                 near = dict(zip(knobs.values, descriptions[number].starts[0], strict=True))
-                best, _ = descended(knobs, self._hardware, near, self._factors())
+                best, _ = descended(knobs, self._hardware, near, self._scales())
                 yield Point(number, np.array(list(best.values()), np.int64))
 
     def _random(self) -> Iterator[Point]:
@@ -149,7 +149,8 @@ class Sampler:
 
     def _worth_timing(self, sketch: int, rows: Ints) -> Ints:
         described = self._describers[sketch](rows)
-        return rows[(described.prior <= self._slowest) & (described.code_size <= self._longest)]
+        is_quick = (described.prior <= self._slowest) & (described.code_size <= self._longest)
+        return np.compress(is_quick, rows, axis=0)
 
     def _new(self, points: Iterable[Point], most: int) -> Iterator[Candidate]:
         return itertools.islice(filter(None, map(self._search.propose_this, points)), most)

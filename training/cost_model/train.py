@@ -1,6 +1,6 @@
 """Train the shipped cost model, and judge it: `python -m training.cost_model.train`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +63,7 @@ def main(folder: Path, judge: bool) -> None:
 def _rows(tasks: Sequence[Task]) -> list[list[str]]:
     unseen = [each for each in tasks if each.number % HELD_OUT == 1]
     model = Model.fit([each for each in tasks if each.number % HELD_OUT != 1])
-    ways = {
+    ways: dict[str, Callable[[Task], Floats]] = {
         "Costs set by hand": Task.priced,
         "Learned costs": model.priced,
         "With the trees": model.corrected,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.agent.walkers import local_search
+from benchmarks.learning.walkers import local_search
 from harl.core.hardware import Hardware
 from harl.cost_models.features import WIDTH, Featuriser
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping

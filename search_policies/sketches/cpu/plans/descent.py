@@ -18,12 +18,12 @@ _OF_TILINGS = Knob.TILE, Knob.STEP, Knob.COLUMNS_FIRST, Knob.THREADS
 
 
 def descended(
-    knobs: Knobs, hardware: Hardware, near: Mapping[Slot, int], factors: Floats | float = 1.0
+    knobs: Knobs, hardware: Hardware, near: Mapping[Slot, int], scales: Floats | float = 1.0
 ) -> tuple[dict[Slot, int], float]:
     """The best knobs that it finds, and their cycles. It starts from those of a `near` structure.
 
     A round tries every change of one knob, random tiles, and the last round's gains together.
-    `factors` scale the events' costs.
+    `scales` multiply the events' costs.
     """
     cycles_of, moves = PlanFeatures(knobs, hardware).cycles, _moves(knobs)
     best = knobs.nearest(
@@ -35,7 +35,7 @@ def descended(
         is_warm = bool(turn or near)
         tilings = _tilings(knobs, combined[-1], rng) if is_warm else combined
         rows = np.vstack([best, combined, tilings, np.where(moves == _KEEP, best, moves)])
-        cycles = cycles_of(rows, factors)
+        cycles = cycles_of(rows, scales)
         order = np.argsort(cycles, kind="stable")
         combined = _combined(best, rows[order], int((cycles < cycles[0]).sum()))
         best, lowest = rows[order[0]], float(cycles[order[0]])

@@ -46,9 +46,9 @@ def structures_of(
     hardware: Hardware,
     effort: Effort = THOROUGH,
     rewritings: Sequence[tuple[Rewrite, ...]] = (),
-    factors: Floats | float = 1.0,
+    scales: Floats | float = 1.0,
 ) -> list[Found]:
-    """Best first. If `rewritings` are given, no others are tried. `factors` scale the costs."""
+    """Best first. If `rewritings` are given, no others are tried. `scales` multiply the costs."""
     searches: dict[object, _Search] = {}
     starts = list[tuple[Found, _Search]]()
 
@@ -64,7 +64,7 @@ def structures_of(
         sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
         is_same = rewrites == ("online",) and new is rewritten(program, (), *known)
         if sizes not in searches and not (is_same and not rewritings):
-            search = searches[sizes] = _Search(new, rewrites, hardware, factors)
+            search = searches[sizes] = _Search(new, rewrites, hardware, scales)
             starts += [(search.judged(x, {}), search) for x in search.seeds() if effort_left() > 0]
         if effort_left() <= 0:
             break
@@ -117,9 +117,9 @@ class _Search:
         program: Program,
         rewrites: tuple[Rewrite, ...],
         hardware: Hardware,
-        factors: Floats | float = 1.0,
+        scales: Floats | float = 1.0,
     ) -> None:
-        self._factors = factors
+        self._scales = scales
         self._program, self._rewrites, self._hardware = program, rewrites, hardware
         self._writers = {x.name: n for n, each in enumerate(program.stages) for x in each.outputs}
         self._styles = [
@@ -208,7 +208,7 @@ class _Search:
         read = (x.value.name for each in group.members for x in each.stage.loads)
         if (key := (group, *map(structure.layouts.get, read))) not in self._groups:
             knobs = Knobs(structure, [group], self._hardware.cores)
-            self._groups[key] = descended(knobs, self._hardware, near, self._factors)
+            self._groups[key] = descended(knobs, self._hardware, near, self._scales)
             self.spent += len(group.members)
         return self._groups[key]
 

@@ -1,4 +1,4 @@
-"""The agent beside simpler ways to search a model: `python -m benchmarks.agent.walkers`."""
+"""The agent beside simpler ways to search a model: `python -m benchmarks.learning.walkers`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Some of a GEMM's generated kernels, all timed: `python -m benchmarks.agent.subspace`."""
+"""Some of a GEMM's generated kernels, all timed: `python -m benchmarks.learning.subspace`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 import numpy as np
 
 from benchmarks.measuring import Measuring
@@ -75,7 +76,7 @@ class Timed:
 def timed_sketches() -> tuple[list[Timed], Hardware, float, float]:
     """The sketches, their CPU, their best latency, and the deviation of a timing's logarithm."""
     stored = json.loads(TIMINGS.read_text())
-    hardware, timings = Hardware(**stored["hardware"]), stored["timings"]
+    hardware, timings = msgspec.convert(stored["hardware"], Hardware), stored["timings"]
     sketches = [
         Timed(_narrowed(each.description), {tuple(r): s for i, r, s in timings if i == index})
         for index, each in enumerate(_sketches(hardware))

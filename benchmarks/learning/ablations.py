@@ -1,25 +1,22 @@
-"""The search, beside itself without each of its parts: `python -m benchmarks.agent.ablations`."""
+"""The search without each of its parts: `python -m benchmarks.learning.ablations`."""
 
 from __future__ import annotations
 
-import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import click
 import numpy as np
 
 import harl
-from benchmarks.agent.subspace import timed_sketches
-from benchmarks.agent.walkers import local_search
+from benchmarks.learning.subspace import timed_sketches
+from benchmarks.learning.variants import COSTS_BY_HAND, ENGINE, NO_TREES, Variant, patched
+from benchmarks.learning.walkers import local_search
 from benchmarks.turns import paired, table
 from harl.core.sketch import Floats, Ints, Mask
 from harl.cost_models.features import Described, Featuriser
-from harl.cost_models.settings import MODEL
 from harl.search_policies.engine import search
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.arm import Arm
@@ -29,7 +26,6 @@ from harl.search_policies.engine.settings import SEARCH
 from harl.targets.hardware import config_of
 from harl.tir.traces import to_json
 
-ENGINE = "harl.search_policies.engine"
 BATCH = 6
 CHECKPOINTS = (6, 18, 48)
 ON_HARDWARE = "conv2d:20x20x96x160"
@@ -72,7 +68,7 @@ def variants(tracks: int, stopping: AdaptiveStopping) -> dict[str, dict[str, Any
 
     even = AdaptiveStopping(window=steps // tracks, max_steps=steps // tracks)
     weights, stored = pretrained(), f"{ENGINE}.learners.pretrained"
-    changes: dict[str, dict[str, Any]] = {
+    changes: dict[str, Variant] = {
         "HARL": {},
         "Sketches in turn, no bandit": {f"{ENGINE}.search.Bandit": _InTurn},
         "A random walk for PPO": walker(greedy=False),
@@ -80,8 +76,8 @@ def variants(tracks: int, stopping: AdaptiveStopping) -> dict[str, dict[str, Any
         "That, with four times the evaluations": walker(greedy=True, times=4),
         "Tracks of one length": {f"{ENGINE}.search.AdaptiveStopping": lambda: even},
         "No prior": {"harl.cost_models.features.Featuriser.__call__": _without_prior},
-        "No shipped trees": {"harl.cost_models.features.correction": lambda _: 0},
-        "No trees in the run": {"harl.cost_models.xgboost.MODEL": replace(MODEL, min_rows=10**9)},
+        "Costs set by hand": COSTS_BY_HAND,
+        "No trees in the run": NO_TREES,
         "No pretraining": {stored: lambda: {"rate": weights["rate"]}},
     }
     usual = {f"{ENGINE}.search.AdaptiveStopping": lambda: stopping}
@@ -136,14 +132,6 @@ def _on_hardware() -> dict[str, float]:
         traces[name] = to_json(result.schedule.trace)
     speeds = judge(ON_HARDWARE, config_of(result.target), traces).kernels
     return {name: paired(each, speeds["HARL"]) for name, each in speeds.items()}
-
-
-@contextlib.contextmanager
-def patched(changes: Mapping[str, Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name, value in changes.items():
-            stack.enter_context(mock.patch(name, value))
-        yield
 
 
 if __name__ == "__main__":
