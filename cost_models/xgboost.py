@@ -1,4 +1,8 @@
-"""The cost model: XGBoost, trained on what the hardware prior gets wrong."""
+"""The cost model: what a run's timings say that the prior gets wrong.
+
+XGBoost learns from all of a run's tasks, and is saved. A Gaussian process for each task learns what
+is left from its first timing on, and knows how much doubt remains.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ import numpy as np
 
 from harl.core.sketch import Floats
 from harl.cost_models.features import WIDTH, Described
-from harl.cost_models.settings import MODEL
+from harl.cost_models.gaussian_process import GaussianProcess
+from harl.cost_models.settings import MODEL, PROCESS
 
 if TYPE_CHECKING:
     import xgboost
@@ -35,6 +40,7 @@ class _Task:
     log_latencies: list[Floats] = field(default_factory=list)
     offset: float = 0.0
     """The prior's error on this task's fast schedules. It ranks nothing, so no tree learns it."""
+    process: GaussianProcess | None = None
 
 
 class CostModel:
@@ -55,15 +61,19 @@ class CostModel:
         history.log_latencies.append(np.log(latencies_s))
         self._stale = True
 
-    def predict(self, task: Hashable, schedules: Described) -> Floats:
+    def predict(self, task: Hashable, schedules: Described, optimism: float = 0.0) -> Floats:
+        """Less so many standard deviations, once the task has a timing."""
         if self._stale:
             self._fit()
-        estimate = schedules.prior + self._tasks.get(task, _Task()).offset
-        if self._booster is not None:
-            estimate = estimate + self._booster.inplace_predict(
-                schedules.features, validate_features=False
-            )
-        return estimate
+        own = self._tasks.get(task, _Task())
+        if own.process is None and own.rows and (found := _timings(own, PROCESS.max_rows)):
+            timed, measured = found
+            estimates = self._estimates(own, timed, PROCESS.trees_share)
+            own.process = GaussianProcess(timed.features, estimates, measured)
+        if own.process is None:
+            return self._estimates(own, schedules, 1.0)
+        estimates = self._estimates(own, schedules, PROCESS.trees_share)
+        return own.process.corrected(schedules.features, estimates, optimism)
 
     def trees(self) -> bytes:
         """In XGBoost's own format. A long line of warm runs keeps its first `MODEL.max_trees`."""
@@ -74,8 +84,16 @@ class CostModel:
         count = min(self._booster.num_boosted_rounds(), MODEL.max_trees)
         return bytes(self._booster[:count].save_raw("ubj"))
 
+    def _estimates(self, task: _Task, schedules: Described, trees_share: float) -> Floats:
+        if self._booster is None:
+            return schedules.prior + task.offset
+        learned: Floats = self._booster.inplace_predict(schedules.features, validate_features=False)
+        return schedules.prior + task.offset + trees_share * learned
+
     def _fit(self) -> None:
         self._stale = False
+        for task in self._tasks.values():
+            task.process = None
         share = max(MODEL.max_rows // len(self._tasks), 64)
         sets = [part for task in self._tasks.values() if (part := _training_set(task, share))]
         if sum(len(errors) for _, errors, _ in sets) < MODEL.min_rows:
@@ -100,8 +118,8 @@ def _booster_of(trees: bytes) -> xgboost.Booster:
     return booster
 
 
-def _training_set(task: _Task, most: int) -> tuple[Floats, Floats, Floats] | None:
-    """Features, the prior's errors, and weights that favour fast schedules. Sets the offset."""
+def _timings(task: _Task, most: int) -> tuple[Described, Floats] | None:
+    """Its fastest and its latest trials, with a failure as a slow one. None if all have failed."""
     rows, measured = Described.join(task.rows), np.concatenate(task.log_latencies)
     task.rows, task.log_latencies = [rows], [measured]
     best = measured.min()
@@ -110,8 +128,15 @@ def _training_set(task: _Task, most: int) -> tuple[Floats, Floats, Floats] | Non
     keep = np.union1d(np.argsort(measured)[: most // 2], np.arange(len(measured))[-most // 2 :])
     rows, measured = rows[keep], measured[keep]
     failed = np.maximum(best + np.log(MODEL.failure_slowdown), rows.prior + task.offset)
-    measured = np.where(np.isfinite(measured), measured, failed)
-    weights = np.maximum(np.exp(best - measured), 0.2)
+    return rows, np.where(np.isfinite(measured), measured, failed)
+
+
+def _training_set(task: _Task, most: int) -> tuple[Floats, Floats, Floats] | None:
+    """Features, the prior's errors, and weights that favour fast schedules. Sets the offset."""
+    if (found := _timings(task, most)) is None:
+        return None
+    rows, measured = found
+    weights = np.maximum(np.exp(measured.min() - measured), 0.2)
     errors = measured - rows.prior
     task.offset = float(np.average(errors, weights=weights**2))
     return rows.features, np.clip(errors - task.offset, -1.5, 1.5), weights

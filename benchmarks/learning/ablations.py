@@ -12,7 +12,14 @@ import numpy as np
 
 import harl
 from benchmarks.learning.subspace import timed_sketches
-from benchmarks.learning.variants import COSTS_BY_HAND, ENGINE, NO_TREES, Variant, patched
+from benchmarks.learning.variants import (
+    COSTS_BY_HAND,
+    ENGINE,
+    NO_PROCESS,
+    NO_TREES,
+    Variant,
+    patched,
+)
 from benchmarks.learning.walkers import local_search
 from benchmarks.turns import paired, table
 from harl.core.sketch import Floats, Ints, Mask
@@ -78,6 +85,7 @@ def variants(tracks: int, stopping: AdaptiveStopping) -> dict[str, dict[str, Any
         "No prior": {"harl.cost_models.features.Featuriser.__call__": _without_prior},
         "Costs set by hand": COSTS_BY_HAND,
         "No trees in the run": NO_TREES,
+        "No Gaussian process": NO_PROCESS,
         "No pretraining": {stored: lambda: {"rate": weights["rate"]}},
     }
     usual = {f"{ENGINE}.search.AdaptiveStopping": lambda: stopping}

@@ -34,9 +34,13 @@ COSTS_BY_HAND: Variant = {
     "harl.cost_models.features.correction": lambda _: 0,
 }
 NO_TREES: Variant = {"harl.cost_models.xgboost.MODEL": replace(MODEL, min_rows=10**9)}
+NO_PROCESS: Variant = {
+    "harl.cost_models.xgboost.GaussianProcess": lambda *_: None,
+}
 LEARNING_OFF: Variant = {
     **COSTS_BY_HAND,
     **NO_TREES,
+    **NO_PROCESS,
     f"{ENGINE}.search.Search._refresh": _only_samples,
     f"{ENGINE}.search.Search._climb": lambda *_: None,
     f"{ENGINE}.search.Search._descend": lambda *_: None,

@@ -147,7 +147,7 @@ class Search(Generic[Candidate]):
 
     def _rate(self, schedules: Described) -> Floats:
         build = SEARCH.build_cost * np.log2(1 + schedules.code_size / SEARCH.cheap_code_size)
-        scores: Floats = -self._learners.model.predict(self, schedules) - build
+        scores: Floats = -self._learners.model.predict(self, schedules, SEARCH.optimism) - build
         return scores
 
     def _refresh(self, arm: Arm, *, with_walk: bool) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class SearchSettings:
     tracks: int = 96  # Of a walk. One walk should cost less than one build.
     climbers: int = 10  # Of the shortlist's best, which then take greedy steps.
+    optimism: float = 2.0  # The standard deviations of the model's doubt that a score includes.
     descent_from: float = 0.85  # Of a run. The winner's neighbours then come first.
     build_cost: float = 0.03  # The score for each doubling of a build's time,
     cheap_code_size: int = 96  # which so many unrolled instructions double.

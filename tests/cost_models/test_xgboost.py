@@ -54,4 +54,22 @@ def test_tasks_of_any_size_share_what_is_learned(recorded):
     model.add("small", schedules[:100], latencies_s[:100])
     model.add("large", schedules[100:], latencies_s[100:] * 1000)
     gap = model.predict("large", schedules) - model.predict("small", schedules)
-    np.testing.assert_allclose(gap, np.log(1000), atol=0.3)
+    assert np.median(gap) == pytest.approx(np.log(1000), abs=0.1)
+    model.add("new", schedules[:1], latencies_s[:1] / 1000)
+    learned = spearmanr(model.predict("new", schedules), latencies_s)[0]
+    assert learned > spearmanr(schedules.prior, latencies_s)[0] + 0.03
+
+
+def test_one_timing_sets_the_estimate_of_its_schedule(recorded):
+    schedules, _ = recorded
+    model = CostModel(np.random.default_rng(0))
+    model.add("task", schedules[:1], np.array([0.25]))
+    assert np.exp(model.predict("task", schedules[:1])) == pytest.approx(0.25)
+
+
+def test_its_doubt_is_small_only_where_it_has_timings(recorded):
+    schedules, latencies_s = recorded
+    model, fastest = CostModel(np.random.default_rng(0)), np.argsort(latencies_s)[:40]
+    model.add("task", schedules[fastest[::2]], latencies_s[fastest[::2]])
+    doubt = model.predict("task", schedules) - model.predict("task", schedules, optimism=1)
+    assert 0 < doubt[fastest[::2]].mean() < doubt[fastest[1::2]].mean() / 2
