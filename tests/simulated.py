@@ -30,8 +30,8 @@ class Simulated:
         self._programs = {}
 
     def build(self, job):
-        mod = tvm.ir.load_json(job.module_json)
-        self._programs[job.path] = program = key_of(mod)
+        program = job.plan.key if job.plan else key_of(tvm.ir.load_json(job.module_json))
+        self._programs[job.path] = program
         if "harl.unscheduled" in job.module_json:
             self.latencies_s.setdefault(program, 1.0)
         elif '"flat0"' in job.module_json:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import subprocess
@@ -22,6 +23,8 @@ from harl.build.fork_server import WorkerError
 from harl.build.pass_context import Passes
 from harl.build.workspace import Meter
 from harl.core.errors import HarlError
+from harl.search_policies.sketches.cpu.plans.schedules import Buildable, PlanKernel
+from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
 
@@ -35,11 +38,16 @@ class BuildJob:
     passes: Passes
     path: Path
     """A `.so`, or a `.tar` as the stock builder writes."""
+    plan: StoredPlan | None = None
+    """If there is one, the worker writes its kernel of the module, and builds that."""
 
     @classmethod
-    def of(cls, mod: tvm.IRModule, device: DeviceSpec, path: Path) -> BuildJob:
+    def of(cls, kernel: Buildable, device: DeviceSpec, path: Path) -> BuildJob:
+        mod, plan = (
+            (kernel.source, kernel.plan) if isinstance(kernel, PlanKernel) else (kernel, None)
+        )
         options = device.linker, device.vector_maths, Passes.current()
-        return cls(tvm.ir.save_json(mod), str(device.target), *options, path)
+        return cls(tvm.ir.save_json(mod), str(device.target), *options, path, plan)
 
 
 class Compiler:
@@ -50,7 +58,8 @@ class Compiler:
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
         # `load_json` would first upgrade the text, which takes several times as long.
-        mod = from_json_graph_str(job.module_json)
+        mod = (_source_of if job.plan else from_json_graph_str)(job.module_json)
+        mod = PlanKernel(mod, job.plan).mod if job.plan else mod
         func = {name.name_hint: each for name, each in mod.functions_items()}.get("main")
         meter = Meter(target, func)
         with our_compiler(target):
@@ -67,6 +76,12 @@ class Compiler:
             for code in objects:
                 code.unlink()
         return time.perf_counter() - began, max(meter.found, default=0)
+
+
+@functools.lru_cache(maxsize=16)
+def _source_of(text: str) -> tvm.IRModule:
+    """A task's trials get the same module, so that its program is read once."""
+    return from_json_graph_str(text)
 
 
 def link(objects: Sequence[Path], library: Path, linker: str | None = None) -> None:

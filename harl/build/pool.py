@@ -8,13 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import tvm
-
 from harl.build.compiler import BuildJob, Compiler
 from harl.build.settings import WORKERS
 from harl.build.workers import ForkServer, Worker, WorkerError, WorkerTimeoutError, again_if_killed
 from harl.core.hardware import free_bytes, usable_cores
 from harl.core.trial import Failure
+from harl.search_policies.sketches.cpu.plans.schedules import Buildable
 from harl.targets.device import DeviceSpec
 
 
@@ -40,7 +39,7 @@ class BuildPool:
 
     def submit(
         self,
-        mod: tvm.IRModule,
+        mod: Buildable,
         device: DeviceSpec,
         timeout_s: float,
         deadline: float = math.inf,
@@ -53,9 +52,7 @@ class BuildPool:
         future.add_done_callback(self._unfinished.discard)
         return future
 
-    def build(
-        self, mods: Sequence[tvm.IRModule], device: DeviceSpec, timeout_s: float
-    ) -> list[Built]:
+    def build(self, mods: Sequence[Buildable], device: DeviceSpec, timeout_s: float) -> list[Built]:
         return self.gather([self.submit(mod, device, timeout_s) for mod in mods])
 
     def gather(self, builds: Sequence[Future[Built | None]]) -> list[Built]:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from harl.core.goal import Goal
 from harl.search_policies.describe.slopes import evaluate
+from harl.search_policies.sketches.cpu.plans.schedules import Scheduled
 from harl.tir.blocks import identity
 from harl.tir.traces import ignoring_schedule_errors
 from harl.tir.variables import Variables
@@ -75,7 +76,7 @@ class Cap:
         self.needs: list[int] = []
         """Those of the schedules that it has refused."""
 
-    def admits(self, schedule: s_tir.Schedule) -> bool:
+    def admits(self, schedule: Scheduled) -> bool:
         if self._goal.max_workspace_bytes is None:
             return True
         with ignoring_schedule_errors():  # Its build will then say what is wrong.

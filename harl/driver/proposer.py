@@ -16,10 +16,10 @@ from harl.driver.task_log import TaskLog
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule import spaces
 from harl.search_policies.meta_schedule.search import TraceSearch
-from harl.search_policies.sketches.cpu.plans.schedules import space_of
+from harl.search_policies.sketches.cpu.plans.schedules import Scheduled, schedule_of, space_of
 from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 
-Candidate = Proposal[s_tir.Schedule]
+Candidate = Proposal[Scheduled]
 
 
 class Proposer:
@@ -75,7 +75,8 @@ class Proposer:
         """The best plan's own start, which needs no search. None if there is no plan."""
         sketch = next((each for each in self._sketches() if each.description.starts), None)
         realised = sketch and sketch.realise(np.array(sketch.description.starts[0], np.int64))
-        return realised.candidate if realised and self.cap.admits(realised.candidate) else None
+        is_admitted = realised and self.cap.admits(realised.candidate)
+        return schedule_of(realised.candidate) if realised and is_admitted else None
 
     @property
     def _known(self) -> list[TraceJson]:

@@ -20,6 +20,7 @@ from harl.measure.measurer import Deadline, MeasureCandidate, Measurer, MeasureR
 from harl.measure.reference import Reference
 from harl.search_policies.meta_schedule.spaces import SketchFinder
 from harl.search_policies.sketches.contraction import divides_an_index
+from harl.search_policies.sketches.cpu.plans.schedules import buildable, schedule_of
 from harl.store.entries import AgentEntry, DefaultEntry, PredictionEntry, TrialEntry, WinnerEntry
 from harl.tir.blocks import blocks_of
 from harl.tir.operator import Operator
@@ -77,7 +78,7 @@ class Task:
             limits, candidates = (built_by, budget.build_patience_s(tasks)), []
             for proposal in proposals:
                 self._measuring[key := self._run.new_id()] = proposal, search_s
-                candidates.append(MeasureCandidate(key, proposal.candidate.mod, *limits))
+                candidates.append(MeasureCandidate(key, buildable(proposal.candidate), *limits))
             measurer.submit(candidates)
         self.collect(deadline, done, drain=not proposals)
         if self.required and self.history.best_s == math.inf and time.monotonic() > built_by:
@@ -180,11 +181,11 @@ class Task:
         queue[:another] = [proposal for proposal, _ in self._measuring.values()]
         self._measuring.clear()
         queue += [] if queue else self.proposer.propose(1, 0.0, pending=self._has_pending)
-        return queue[0].candidate if queue else None
+        return schedule_of(queue[0].candidate) if queue else None
 
     def checked_trial(self, proposal: Candidate) -> TrialEntry | None:
         """Check and time a proposal, without logging it. None unless its output is right."""
-        self.measurer.submit([MeasureCandidate(self._run.new_id(), proposal.candidate.mod)])
+        self.measurer.submit([MeasureCandidate(self._run.new_id(), buildable(proposal.candidate))])
         ends_at, measurer = self._run.request.ends_at, self.measurer
         results = measurer.results(lambda: ends_at if measurer.stranded else math.inf, drain=True)
         trials = [self._trial(proposal, 0.0, result) for result in results]

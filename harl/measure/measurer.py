@@ -22,6 +22,7 @@ from harl.measure.fleet import Fleet
 from harl.measure.reference import Reference, UntunableError
 from harl.measure.settings import TIMEOUTS, TIMING
 from harl.measure.timing_worker import Kernel
+from harl.search_policies.sketches.cpu.plans.schedules import Buildable
 from harl.search_policies.sketches.generated import replay
 from harl.tir.traces import TraceError
 
@@ -32,7 +33,7 @@ Deadline = Callable[[], float]
 @dataclass(frozen=True)
 class MeasureCandidate:
     id: str
-    mod: tvm.IRModule
+    mod: Buildable
     built_by: float = math.inf
     """If it isn't built by this `time.monotonic()`, it has no result."""
     patience_s: float = math.inf

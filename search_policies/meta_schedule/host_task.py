@@ -27,9 +27,8 @@ from harl.search_policies.meta_schedule.spaces import (
 )
 from harl.search_policies.meta_schedule.tuning_call import Build, TuningCall
 from harl.search_policies.sketches.cpu.plans.carried import Fallback, carry, fallback_of
-from harl.search_policies.sketches.cpu.plans.schedules import space_of
+from harl.search_policies.sketches.cpu.plans.schedules import PlanKernel, Scheduled, space_of
 from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
-from harl.search_policies.sketches.cpu.plans.stored import plan_of
 from harl.targets.hardware import config_of, hardware_of
 from harl.targets.text import same_device
 from harl.tir.blocks import find, identity
@@ -50,7 +49,7 @@ class Context:
 
 @dataclass
 class _Pending:
-    proposal: Proposal[s_tir.Schedule]
+    proposal: Proposal[Scheduled]
     recorded: s_tir.Schedule
     """The candidate's. For a plan it is empty until its batch has shown the best fallback."""
     fault: str | None = None
@@ -124,24 +123,26 @@ class HostTask:
             if (pending := self._pending.pop(identity(candidate.sch), None))
         ]
         for pending, latency_s in timed:
-            if latency_s and self._fallbacks[pending.proposal.sketch]:
+            is_plan = isinstance(pending.proposal.candidate, PlanKernel)
+            if latency_s and not is_plan and self._fallbacks[pending.proposal.sketch]:
                 self._offer(Fallback(to_json(pending.recorded.trace), latency_s))
         for pending, _ in timed:
             # With no fallback its trace stays empty, and a database never applies such a record.
-            if self._fallback and (plan := plan_of(to_json(pending.proposal.candidate.trace))):
-                carry(pending.recorded, self._fallback, plan, self._program["main"])
+            if self._fallback and isinstance(kernel := pending.proposal.candidate, PlanKernel):
+                carry(pending.recorded, self._fallback, kernel.plan, self._program["main"])
             if pending.fault is not None:  # A record has no field for the reason.
                 pending.recorded.annotate(root_of(pending.recorded), FAILURE_KEY, pending.fault)
         self.search.observe((pending.proposal, latency_s) for pending, latency_s in timed)
 
-    def _proposals(self, count: int, progress: float) -> list[Proposal[s_tir.Schedule]]:
+    def _proposals(self, count: int, progress: float) -> list[Proposal[Scheduled]]:
         if self._fallback or not self._plans.any():
             return self.search.propose(count, progress)
         return opening_batch(self.search, count, self._fallbacks, self._plans)
 
-    def _recorded(self, proposal: Proposal[s_tir.Schedule]) -> s_tir.Schedule:
-        is_plan = self._plans[proposal.sketch]
-        return s_tir.Schedule(self._context.mod, seed=1) if is_plan else proposal.candidate
+    def _recorded(self, proposal: Proposal[Scheduled]) -> s_tir.Schedule:
+        if isinstance(proposal.candidate, PlanKernel):
+            return s_tir.Schedule(self._context.mod, seed=1)
+        return proposal.candidate
 
     def _built(self, batch: Sequence[_Pending], build: Build) -> list[ms.builder.BuilderResult]:
         """The call's builder gets each plan's own kernel. A wrong kernel counts as not built."""

@@ -26,6 +26,7 @@ from harl.measure.fleet import Fleet
 from harl.measure.reference import Reference, UntunableError
 from harl.measure.settings import TIMEOUTS, TIMING
 from harl.measure.timing_worker import Kernel
+from harl.search_policies.sketches.cpu.plans.schedules import buildable
 from harl.targets.cpu import expanded
 from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
@@ -141,7 +142,7 @@ class _Job:
     def _submit(self, candidates: Iterable[tuple[timings.Drawn, Candidate]]) -> None:
         timeout_s = BUILD_S if self._device.gpu is None else TIMEOUTS.cuda_build_s
         for drawn, each in candidates:
-            build = self._pool.submit(each.candidate.mod, self._device, timeout_s)
+            build = self._pool.submit(buildable(each.candidate), self._device, timeout_s)
             self._entries[str(each.program)] = _Entry(drawn, each, build)
 
     def _kernels(self) -> list[Kernel]:

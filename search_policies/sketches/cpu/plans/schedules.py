@@ -1,6 +1,8 @@
 """Plans as schedules of TVM 0.27's modules."""
 
 import functools
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import tvm
 from tvm import s_tir, tirx
@@ -53,9 +55,51 @@ def kernel_of(
     return None if nest is None else traces.generated(printed(nest, mod["main"]), plan)
 
 
-def space_of(mod: tvm.IRModule, hardware: Hardware) -> PlanSpace[s_tir.Schedule]:
+@dataclass(frozen=True, eq=False)
+class PlanKernel:
+    """It stands in for a plan's schedule until that is needed.
+
+    Writing a kernel takes a third as long as compiling it, so a trial leaves it to a build worker.
+    """
+
+    source: tvm.IRModule
+    plan: StoredPlan
+    knobs: Knobs | None = None
+
+    @functools.cached_property
+    def schedule(self) -> s_tir.Schedule:
+        schedule = kernel_of(self.source, self.plan, self.knobs)
+        assert schedule is not None
+        return schedule
+
+    @property
+    def mod(self) -> tvm.IRModule:
+        return self.schedule.mod
+
+    @property
+    def trace(self) -> s_tir.Trace:
+        """It holds only the plan, so any kernel will do to make it."""
+        root = s_tir.SBlock([], [], [], "root", tirx.Evaluate(0))
+        empty = tirx.PrimFunc([], s_tir.SBlockRealize([], True, root))
+        return traces.generated(tvm.IRModule({"main": empty}), self.plan).trace
+
+
+Scheduled: TypeAlias = s_tir.Schedule | PlanKernel
+"""A search's candidate. Either has a `mod` and a `trace`."""
+Buildable: TypeAlias = tvm.IRModule | PlanKernel
+
+
+def schedule_of(candidate: Scheduled) -> s_tir.Schedule:
+    return candidate.schedule if isinstance(candidate, PlanKernel) else candidate
+
+
+def buildable(candidate: Scheduled) -> Buildable:
+    return candidate if isinstance(candidate, PlanKernel) else candidate.mod
+
+
+def space_of(mod: tvm.IRModule, hardware: Hardware) -> PlanSpace[PlanKernel]:
     """The module is only read once a plan is asked for."""
-    return PlanSpace(functools.partial(read, mod), hardware, functools.partial(kernel_of, mod))
+    return PlanSpace(functools.partial(read, mod), hardware, functools.partial(PlanKernel, mod))
 
 
 class Planner:
@@ -67,9 +111,7 @@ class Planner:
 
 def first_choice(mod: tvm.IRModule, hardware: Hardware, effort: Effort) -> s_tir.Schedule:
     """The prior's best kernel, of a program that the generator can read."""
-    schedule = kernel_of(mod, space_of(mod, hardware).plans(effort)[0])
-    assert schedule is not None
-    return schedule
+    return PlanKernel(mod, space_of(mod, hardware).plans(effort)[0]).schedule
 
 
 def plan_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
