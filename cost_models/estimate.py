@@ -17,6 +17,8 @@ class Estimate:
     latency_s: Floats
     code_size: Floats
     traffic_bytes: Floats
+    profile: Floats | None = None
+    """Of a plan: see `Described.profile`."""
 
 
 def scaled_log(values: ArrayLike) -> Floats:

@@ -42,6 +42,9 @@ class Described:
     """Instructions after unrolling. Build time grows with it."""
     traffic: Floats
     """The estimated bytes that miss a CPU's second cache, or move in a GPU's global memory."""
+    profile: Floats
+    """[schedule, stage, event]: where a plan's time goes, by the costs that were set by hand, as
+    the roots of shares. The stage with the most work is first. Other schedules have zeros."""
 
     def __getitem__(self, rows: Ints | slice) -> Described:
         return Described(*(column[rows] for column in vars(self).values()))
@@ -82,8 +85,10 @@ class Featuriser:
         features = np.zeros((WIDTH, count), np.float32)
         for number, slot in self._knobs.items():
             features[number] = scaled_log(1.0 + abs(decisions[:, slot]))
+        blank = np.broadcast_to(np.float32(0), (count, *plans.PROFILE))
         if self._estimate is None:
-            return Described(features.T, *np.zeros((3, count)))
+            prior, code_size, traffic = np.zeros((3, count))
+            return Described(features.T, prior, code_size, traffic, blank)
         estimate = self._estimate(decisions)
         for number, column in enumerate(estimate.columns):
             features[self._columns[number]] = column
@@ -91,4 +96,5 @@ class Featuriser:
         traffic = np.broadcast_to(estimate.traffic_bytes, count)
         rows = features.T.copy()
         prior = np.log(estimate.latency_s) + (correction(rows) if self._corrects and count else 0)
-        return Described(rows, prior, code_size, traffic)
+        profile = blank if estimate.profile is None else estimate.profile
+        return Described(rows, prior, code_size, traffic, profile)

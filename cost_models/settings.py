@@ -117,9 +117,10 @@ class ModelSettings:
 class ProcessSettings:
     """Of a task's Gaussian process. Deviations and the knee are logarithms of latency."""
 
-    length: float = 3.0  # Of its kernel, in mean distances between the timed schedules,
+    length: float = 1.0  # Of its kernel, in mean distances between the timed schedules,
     least_distance: float = 1.0  # or in this, while they are few or alike.
-    noise: float = 0.03  # The variance of a timing, as a share of that of the errors.
+    profile_weight: float = 4.0  # Of a plan's profile in a distance, beside its features.
+    noise: float = 0.01  # The variance of a timing, as a share of that of the errors.
     deviation: float = 0.1  # Of one imagined error, so that a first timing leaves some doubt.
     knee: float = 0.25  # Beyond this distance from the fastest, latencies are compressed.
     max_rows: int = 256  # The fastest and the latest trials, to bound a prediction's cost.

@@ -69,11 +69,20 @@ class CostModel:
         if own.process is None and own.rows and (found := _timings(own, PROCESS.max_rows)):
             timed, measured = found
             estimates = self._estimates(own, timed, PROCESS.trees_share)
-            own.process = GaussianProcess(timed.features, estimates, measured)
+            own.process = GaussianProcess(timed, estimates, measured)
         if own.process is None:
             return self._estimates(own, schedules, 1.0)
         estimates = self._estimates(own, schedules, PROCESS.trees_share)
-        return own.process.corrected(schedules.features, estimates, optimism)
+        return own.process.corrected(schedules, estimates, optimism)
+
+    def expected_gain(self, task: Hashable, schedules: Described, count: int) -> float | None:
+        """By timing `count` of these. None before the task has a timing."""
+        self.predict(task, schedules[:1])
+        own = self._tasks.get(task, _Task())
+        if own.process is None:
+            return None
+        estimates = self._estimates(own, schedules, PROCESS.trees_share)
+        return own.process.expected_gain(schedules, estimates, count)
 
     def trees(self) -> bytes:
         """In XGBoost's own format. A long line of warm runs keeps its first `MODEL.max_trees`."""

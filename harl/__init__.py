@@ -1,9 +1,9 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
 The public names are `HarlError` and `load`; with either TVM, `HarlBuilder` and `HarlRunner`; with
-TVM 0.27, `tune`, `tune_network`, `relax_pipeline`, `Rpc`, `HarlSearch`, `HarlSpace` and
-`HarlTaskScheduler`; and with TVM 0.19 or older, `HarlPolicy`, `HarlAnsorScheduler` and
-`ansor_tasks`.
+TVM 0.27, `tune`, `tune_network`, `relax_pipeline`, `Rpc`, `SearchOptions`, `HarlSearch`,
+`HarlSpace` and `HarlTaskScheduler`; and with TVM 0.19 or older, `HarlPolicy`, `HarlAnsorScheduler`
+and `ansor_tasks`.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from harl.api.tuning import tune as tune
     from harl.api.tuning import tune_network as tune_network
     from harl.build.builder import HarlBuilder as HarlBuilder
+    from harl.core.search_options import SearchOptions as SearchOptions
     from harl.measure.runner import HarlRunner as HarlRunner
     from harl.runtime.load import load as load
     from harl.search_policies.ansor.policy import HarlPolicy as HarlPolicy
@@ -42,6 +43,7 @@ _NAMES = {
     "HarlSpace": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.harl_space"),
     "HarlTaskScheduler": (Host.META_SCHEDULE, "harl.search_policies.meta_schedule.scheduler"),
     "Rpc": (Host.META_SCHEDULE, "harl.targets.rpc"),
+    "SearchOptions": (Host.META_SCHEDULE, "harl.core.search_options"),
     "ansor_tasks": (Host.ANSOR, "harl.search_policies.ansor.tasks"),
     "load": (None, "harl.runtime.load"),
     "relax_pipeline": (Host.META_SCHEDULE, "harl.api.tuning"),

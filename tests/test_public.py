@@ -14,13 +14,14 @@ from harl.torch_backend import OPTIONS
 SHARED = "time_limit_s max_trials work_dir seed rpc"
 ARGUMENTS = {
     "tune": f"workload target * {SHARED} inputs verbose max_workers warm_start objectives "
-    "max_workspace_bytes ranges cache",
+    "max_workspace_bytes ranges cache search",
     "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start "
-    "check_inputs tolerance dynamic_shapes ranges cache",
+    "check_inputs tolerance dynamic_shapes ranges cache search",
     "relax_pipeline": "target * time_limit_s max_trials work_dir params seed rpc verbose "
     "max_workers warm_start tolerance cache total_trials max_trials_per_task",
     "load": "path * threads",
     "Rpc": "host port keys",
+    "SearchOptions": "* walks edits stop_by_advantage learned_rate",
 }
 CLASSES = ["HarlBuilder", "HarlError", "HarlRunner", "HarlSearch", "HarlSpace", "HarlTaskScheduler"]
 DEVICE = "--target --rpc --key"

@@ -21,6 +21,8 @@ from harl.kernels.work import elements, steps, table_axes, with_loops, work
 
 WIDTH = 62
 """The most columns, beside the three that all sketches have. Saved models depend on it."""
+PROFILE = 6, len(vars(PLAN))
+"""The stages of a profile, and their kinds of event. The last stands for all the lighter ones."""
 _COSTS = np.array(astuple(PLAN))
 
 
@@ -87,8 +89,18 @@ class PlanFeatures:
         columns = [*map(scaled_log, sizes), *shares.values()]
         columns += self._of_group(groups[group]) + self._of_stage(groups[group], number)
         traffic = events[list(vars(PLAN)).index("far_line")] * LINE_BYTES * hardware.cores
+        profile = np.sqrt(self._by_stage(groups) * _COSTS[:, None] / cycles, dtype=np.float32)
         cycles = self._learned_cycles(groups) if self._learned else cycles
-        return Estimate(columns, cycles / CPU.clock_hz, code_size, traffic)
+        return Estimate(
+            columns, cycles / CPU.clock_hz, code_size, traffic, np.moveaxis(profile, 2, 0)
+        )
+
+    def _by_stage(self, groups: list[GroupCounts]) -> Floats:
+        found, ranks = np.zeros((*PROFILE, len(groups[0].jobs))), self._knobs.structure.ranks
+        for counts in groups:
+            for member, events in zip(counts.plan.group.members, counts.events, strict=True):
+                found[min(ranks[member.stage.name], len(found) - 1)] += events
+        return found
 
     def _of_group(self, counts: GroupCounts) -> list[Floats]:
         plan, group, (first, second, _) = counts.plan, counts.plan.group, self._hardware.cache_bytes

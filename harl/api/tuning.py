@@ -16,6 +16,7 @@ from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.limits import Limits
+from harl.core.search_options import DEFAULT_SEARCH, SearchOptions
 from harl.driver.request import Request
 from harl.report.progress import Progress
 from harl.report.summary import network_summary, summary
@@ -48,6 +49,7 @@ def tune(
     max_workspace_bytes: int | None = None,
     ranges: Mapping[str, tuple[int, int]] | None = None,
     cache: bool | None = None,
+    search: SearchOptions = DEFAULT_SEARCH,
 ) -> Result:
     """Tune one operator, and return the fastest kernel whose output is right.
 
@@ -75,6 +77,7 @@ def tune(
             can hold its own, as `"gemm:1..512x768x768"` does. The kernel then takes any such size.
         cache: Whether to start from the winners of earlier runs, and to add to them. None is yes,
             unless there is a seed or `HARL_CACHE` is `off`.
+        search: Which optional parts of the search are on.
 
     Raises:
         HarlError: On bad input, before any search; or if every trial fails.
@@ -94,6 +97,7 @@ def tune(
         goal=goal_of(objectives, max_workspace_bytes),
         ranges=checked(ranges),
         cache=cache,
+        search=search,
     )
     try:
         result = run_operator(request)
@@ -124,6 +128,7 @@ def tune_network(
     dynamic_shapes: object = None,
     ranges: Mapping[str, tuple[int, int]] | None = None,
     cache: bool | None = None,
+    search: SearchOptions = DEFAULT_SEARCH,
 ) -> TunedNetwork:
     """Tune a whole network for inference, compile it, and check it against the original.
 
@@ -164,6 +169,7 @@ def tune_network(
         dynamic_shapes=dynamic_shapes,
         ranges=checked(ranges),
         cache=cache,
+        search=search,
     )
     return _reported_network(request)
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,18 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Role:
+    """What a choice of a generated kernel means, in terms that are the same in any program."""
+
+    kind: int
+    """Which knob or which edit it is."""
+    stage: int
+    """The rank by work of the stage that it changes."""
+    traits: tuple[float, ...]
+    """Of that stage, and of the axis that it concerns."""
+
+
+@dataclass(frozen=True)
 class Choice:
     """One of `values`, which ascend. Any decision that a host doesn't understand is one of these.
 
@@ -89,8 +101,7 @@ class Choice:
     values: tuple[int, ...]
     head: Head = Head.OTHER
     needs: tuple[Term | None, ...] = ()
-    kind: int | None = None
-    """Of a generated kernel's knob, the same in every sketch. By default it is the slot."""
+    role: Role | None = None
 
 
 @dataclass(frozen=True)
@@ -194,6 +205,8 @@ class Sketch:
     """In place of the stages, what the cost model needs to know of a generated kernel."""
     starts: tuple[tuple[int, ...], ...] = ()
     """Decision vectors that are known to be promising."""
+    clamped: Callable[[Ints], Ints] | None = None
+    """Where one choice limits another, it gives a batch's decisions as they take effect."""
 
     @property
     def width(self) -> int:
@@ -253,3 +266,21 @@ class HostSketch(Protocol[Candidate_co]):
 
         Realising the applied decisions again gives the same program.
         """
+
+
+@runtime_checkable
+class EditableSketch(HostSketch[Candidate_co], Protocol[Candidate_co]):
+    """A sketch from which the search can make others, by changing its structure."""
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for sketches that have the same schedules."""
+
+    @property
+    def edits(self) -> Sketch:
+        """It has a choice between 0 and 1 for each change, such as the fusion of one stage."""
+
+    def edited(
+        self, edits: Ints, near: Ints, known: Container[Hashable]
+    ) -> EditableSketch[Candidate_co] | None:
+        """With those changes, and with starts like the decisions `near`. None if it is `known`."""

@@ -42,6 +42,8 @@ class Origin(enum.Enum):
     AGENT = "the agent's walk"
     CLIMB = "greedy steps on the cost model"
     NEIGHBOUR = "one step from a fast trial"
+    MUTATION = "a fast trial with a few knobs changed"
+    EDIT = "a fast trial in another structure"
     INHERITED = "a like task's winner"
 
 

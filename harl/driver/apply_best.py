@@ -23,7 +23,7 @@ from harl.measure.ways import time_ways
 from harl.search_policies.sketches.cpu.plans.schedules import first_choice
 from harl.search_policies.sketches.cpu.plans.stored import plan_of
 from harl.search_policies.sketches.settings import QUICK
-from harl.store.entries import ChoiceEntry, Share
+from harl.store.entries import ChoiceEntry, EndEntry, NetworkEntry, Share, TrialEntry
 from harl.tir import traces
 from harl.tir.blocks import blocks_of
 
@@ -77,7 +77,8 @@ def apply_best(
 
     work = [count * size for count, size in zip(counts, sizes, strict=True)]
     heavy, warnings = {i for i in used if work[i] > DRIVER.heavy_share * sum(work)}, []
-    missed = sum(known_s[index] == math.inf for index in heavy)
+    ids, tuned = {i: task.history.task.id for i, task in tasks.items()}, _tuned_tasks(run)
+    missed = sum(known_s[index] == math.inf and ids[index] not in tuned for index in heavy)
     if missed and run.request.limits.max_trials == 0 and run.request.work_dir is not None:
         warnings.append(
             f"{run.log.folder} holds no trial for {units.count(missed, 'heavy subgraph')} of this "
@@ -91,7 +92,6 @@ def apply_best(
         if index in heavy:
             warnings.append(f"The subgraph {name} is heavy, and stays unscheduled. {why}")
 
-    ids = {index: task.history.task.id for index, task in tasks.items()}
     shares = [
         Share(subgraph.name, ids.get(i), counts[i], known_s[i] if i in measured else None)
         for i, subgraph in enumerate(program.subgraphs)
@@ -104,6 +104,17 @@ def apply_best(
 
 def iterations_of(subgraph: Subgraph) -> int:
     return sum(block.steps for block in blocks_of(tvm.IRModule({"main": subgraph.func})))
+
+
+def _tuned_tasks(run: Run) -> set[str | None]:
+    """Those of the log's runs with a trial, whose bandit may have passed some of them over."""
+    found, has_trial = set[str | None](), False
+    for entry in run.log.entries:
+        if isinstance(entry, NetworkEntry) and has_trial:
+            found.update(each.task for each in entry.subgraphs)
+        elif isinstance(entry, TrialEntry | EndEntry):
+            has_trial = isinstance(entry, TrialEntry)
+    return found
 
 
 def _is_winograd(schedule: s_tir.Schedule) -> bool:

@@ -81,7 +81,8 @@ class Driver:
                 task.prepare()
                 size, count = self._batch_size(index), len(self._tasks)
                 task.round(size, self._share_done(), self._deadline, count, self._after_trial)
-            self._bandit.observe(index, task.history.best_s)
+            gain = task.proposer.expected_gain(DRIVER.batch) if len(self._tasks) > 1 else None
+            self._bandit.observe(index, task.history.best_s, gain)
             self._finalists_s[index] = _finalists_s(task)
         self._drain()
         return reason
@@ -198,9 +199,11 @@ class Driver:
         size = size if task.new_trials else DRIVER.first_batch
         size, untried = max(size, self._run.pool.size, 2 * task.measurer.fleet.size), 1
         if len(self._tasks) > 1 and not task.history.trials:
-            size = 1 if self._shares()[index] < DRIVER.light_share else size
-            # The remaining budget must also give a first round to each task that has had none.
-            untried = sum(not (t.history.trials or is_cached(t, self._limits)) for t in self._tasks)
+            size = 1 if (shares := self._shares())[index] < DRIVER.light_share else size
+            # The remaining budget must also give a first round to each task that needs one.
+            pairs = zip(self._tasks, shares, strict=True)
+            due = (t for t, share in pairs if t.required or t is task or share * len(shares) >= 1)
+            untried = max(sum(not (t.history.trials or is_cached(t, self._limits)) for t in due), 1)
         size = int(min(size, max(left / untried, 1), left - task.measurer.backlog))
         overdue = budget.elapsed_s() > (self._limits.time_limit_s or math.inf)
         left_s = self._deadline() - time.monotonic()

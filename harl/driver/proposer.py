@@ -12,6 +12,7 @@ from tvm import s_tir
 from harl.build.workspace import Cap
 from harl.core.trial import TraceJson, generated_text
 from harl.driver.run import Run
+from harl.driver.settings import DRIVER
 from harl.driver.task_log import TaskLog
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule import spaces
@@ -83,7 +84,9 @@ class Proposer:
         """Stored kernels whose sketches are searched, whichever the finders give."""
         others = [] if self._history.trials else self._history.similar[:1]
         records = [x for each in (self._history, *others) if (x := each.ranking.incumbent)]
-        return [*self._expected, *(self._history.current(each.trace) for each in records)]
+        timed = (each for each in self._history.labelled_traces() if each[1] is not None)
+        fastest = [trace for trace, _ in sorted(timed, key=lambda x: x[1] or 0)[: DRIVER.resumed]]
+        return [*self._expected, *(self._history.current(x.trace) for x in records), *fastest]
 
     def next_batch(self, size: int, share_done: float, *, pending: bool) -> list[Candidate]:
         """Take proposals off the queue, after filling it up to `size`."""
@@ -116,6 +119,9 @@ class Proposer:
     def observe(self, labelled: Sequence[tuple[Candidate, float | None]]) -> None:
         if self._search is not None:
             self._search.observe(labelled)
+
+    def expected_gain(self, count: int) -> float | None:
+        return self._search.expected_gain(count) if self._search else None
 
     def transferred(self, sketch: str, trace: TraceJson) -> Candidate | None:
         """Apply the decisions of another run's trace to this task's sketch of the same name."""

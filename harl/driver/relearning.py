@@ -10,6 +10,7 @@ from harl.core.goal import Goal
 from harl.search_policies.engine.learners import Learners, Saved
 from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.spaces import sketches_for
+from harl.search_policies.sketches.cpu.plans.schedules import space_of
 from harl.store import log, models
 from harl.store.entries import TaskEntry, WorkloadEntry
 from harl.store.history import History
@@ -42,7 +43,9 @@ def relearned(entries: log.Entries, device: str) -> Saved | None:
             continue
         if workload := load_module(modules.get(task.workload, "")):
             hardware = hardware_of(target := tvm.target.Target(task.target))
-            sketches = sketches_for(Operator("", workload, 0).mod, target, hardware)
+            sketches = sketches_for(mod := Operator("", workload, 0).mod, target, hardware)
+            traces = [trace for trace, _ in history.labelled_traces()]
+            sketches += space_of(mod, hardware).missing(sketches, traces)
             learners = learners or Learners(0)
             TraceSearch(sketches, hardware, learners).recall(history.labelled_traces())
     return learners.saved() if learners else None

@@ -9,6 +9,7 @@ from harl.core.errors import HarlError
 from harl.core.files import PathLike
 from harl.core.goal import Goal
 from harl.core.limits import Limits, require_count
+from harl.core.search_options import DEFAULT_SEARCH, SearchOptions
 from harl.sizes.ranges import Ranges
 from harl.targets.rpc import Rpc
 from harl.targets.text import target_config
@@ -33,6 +34,7 @@ class Request:
     ranges: Ranges = field(default_factory=dict)
     dynamic_shapes: object = None
     goal: Goal = field(default_factory=Goal)
+    search: SearchOptions = DEFAULT_SEARCH
     began: float = field(default_factory=time.monotonic)
     """The moment from which the time limit counts."""
 
@@ -45,6 +47,9 @@ class Request:
             raise HarlError(f"The tolerance must be a number from 0 up, not {share!r}.")
         if self.cache not in (None, True, False):
             raise HarlError(f"cache must be True, False or None, not {self.cache!r}.")
+        search: object = self.search
+        if not isinstance(search, SearchOptions):
+            raise HarlError(f"search must be harl.SearchOptions(...), not {search!r}.")
         rpc: object = self.rpc
         if rpc is not None and not isinstance(rpc, Rpc):
             raise HarlError(f"rpc must be harl.Rpc(host, port, keys), not a {type(rpc).__name__}.")

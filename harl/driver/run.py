@@ -44,7 +44,7 @@ class Run:
 
     @cached_property
     def learners(self) -> Learners:
-        return Learners(self.request.seed, self._warm)
+        return Learners(self.request.seed, self._warm, self.request.search)
 
     def announce(self, flops: float = 0) -> None:
         self.emit(Started(self.name, flops, self.device.config, self.device.rpc, self.log.folder))

@@ -9,6 +9,7 @@ class DriverSettings:
     batch: int = 12  # Large enough to keep search a small share of the time.
     max_batch: int = 64  # Batches grow with a task's trials, up to this.
     light_share: float = 0.002  # A task with less of a network's latency starts with one trial.
+    resumed: int = 16  # A later run takes up the structures of so many of the fastest trials.
     patience: int = 128  # A run has converged after at least this many trials with no gain.
     min_gain: float = 0.02  # A smaller share of the latency doesn't count as a gain.
     roofline: float = 0.92  # A subgraph stops at this share of its roofline's speed.

@@ -209,11 +209,11 @@ class Knobs:
         return np.array([min(own, key=lambda x: abs(x - wanted[slot])) for slot, own in pairs], int)
 
     def canonical(self, decisions: Ints) -> Ints:
-        """The same kernel's decision vector, with each knob at the value that takes effect."""
-        applied = {
-            x: n.item() for plan in self.plans(decisions[None]) for x, n in plan.applied.items()
-        }
-        return np.array(list(map(applied.get, self.values, decisions)), np.int64)
+        """The same kernels' decision vectors, with each knob at the value that takes effect."""
+        rows = np.atleast_2d(decisions)
+        applied = {x: n for plan in self.plans(rows) for x, n in plan.applied.items()}
+        columns = np.array(list(map(applied.get, self.values, rows.T)), np.int64)
+        return columns.T.reshape(decisions.shape)
 
     def plans(self, decisions: Ints) -> list[GroupPlan]:
         by_slot, program = dict(zip(self.values, decisions.T, strict=True)), self.structure.program

@@ -21,7 +21,15 @@ from harl.kernels.borders import Interior
 from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes, substituted
 from harl.kernels.program import Fold, Program, Stage, loads_in
 from harl.kernels.regions import Region, reads_across, regions, whole_axes
-from harl.kernels.work import outermost, panel_of, panels_of, scatter_of, table_axes, with_loops
+from harl.kernels.work import (
+    by_work,
+    outermost,
+    panel_of,
+    panels_of,
+    scatter_of,
+    table_axes,
+    with_loops,
+)
 
 MOST_MEMBERS = 16
 """Of a group. It keeps the time to plan a program linear in its stages."""
@@ -233,6 +241,15 @@ class Structure:
     def layout(self, buffer: Buffer) -> Layout:
         return self.layouts.get(buffer.name) or tuple(range(len(buffer.shape)))
 
+    @cached_property
+    def ranks(self) -> dict[str, int]:
+        """By its name, each member's rank among the stages by work. A pack has its reader's."""
+        found: dict[str, int] = {}
+        for rank, number in enumerate(by_work(self.program)):
+            stage, packs = self.program.stages[number], self.styles[number].packs
+            found |= dict.fromkeys([stage.name, *(_copy_name(stage, x) for x, _ in packs)], rank)
+        return found
+
 
 def is_valid(stage: Stage, style: Style) -> bool:
     """Whether a stored style makes a right kernel of this stage."""
@@ -319,6 +336,10 @@ def lane_axes(stage: Stage, style: Style) -> frozenset[Var]:
     return frozenset(each.axes[-1] for each in folds if each.axes)
 
 
+def _copy_name(reader: Stage, operand: str) -> str:
+    return f"{reader.name}.{operand}"
+
+
 @functools.lru_cache(maxsize=4096)
 def _members(
     program: Program,
@@ -341,7 +362,7 @@ def _members(
     for (name, shared), layout in zip(style.packs, read, strict=True):
         source = packed_buffer(stage, name)
         assert source is not None
-        copies[source] = source._replace(name=f"{stage.name}.{name}")
+        copies[source] = source._replace(name=_copy_name(stage, name))
         axes = tuple(axis("i", size) for size in source.shape)
         indices = next(each.args[1:] for each in stage.loads if each.value == source)
         innermost = layout[-1] if layout else len(axes) - 1

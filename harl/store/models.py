@@ -14,7 +14,7 @@ from harl.cost_models.features import STAGES_WIDTH, WIDTH
 from harl.search_policies.engine.learners import Learners, Saved, pretrained
 
 FILE_NAME = "model.npz"
-VERSION = 3
+VERSION = 4
 _AGENT = "agent."
 _DAMAGE = (
     OSError,
@@ -65,7 +65,7 @@ def load(source: object, device: str) -> Saved | None:
                 raise HarlError(f"{path} was trained for {stored['device']}, not for {device}.")
             agent = {n.removeprefix(_AGENT): stored[n] for n in stored if n.startswith(_AGENT)}
             saved = Saved(agent, stored["trees"].tobytes())
-        saved = _widened(saved) if version == 1 else saved
+        saved = _widened(saved) if version < VERSION else saved
         saved = _for_plans(saved) if version == 2 and device == "llvm" else saved
         Learners(0, saved)  # It raises if the weights or the trees have the wrong shape.
     except _DAMAGE as error:
@@ -74,7 +74,7 @@ def load(source: object, device: str) -> Saved | None:
 
 
 def _widened(saved: Saved) -> Saved:
-    """Version 1 had fewer features. They still come first, and the model ignores the later ones."""
+    """Earlier versions had fewer features. Those still come first, and the rest are ignored."""
     import xgboost  # It is slow to load.
 
     agent, current, trees = dict(saved.agent), pretrained(), saved.trees

@@ -31,6 +31,8 @@ class Arm:
         self.described = self.describe(sketch.outermost()[None])[:0]
         self.scores: Floats = np.zeros(0)
         self.origins: list[Origin] = []
+        self.refusals = 0
+        """The schedules in a row that the host has refused, or that were proposed before."""
 
     @property
     def listed_whole(self) -> bool:
@@ -40,9 +42,9 @@ class Arm:
     def best_s(self) -> float:
         return self._elites[0][0] if self._elites else math.inf
 
-    def score(self, rows: Ints) -> tuple[Floats, Floats]:
+    def score(self, rows: Ints) -> tuple[Described, Floats]:
         described = self.describe(self.space.canonical(rows))
-        return described.features, self._rate(described)
+        return described, self._rate(described)
 
     def fresh(self, rng: np.random.Generator) -> Ints:
         """Schedules that owe nothing to the search so far."""
@@ -61,12 +63,21 @@ class Arm:
         after, legal = self.space.neighbours(rows)
         return after[legal]
 
+    def mutations(self, rng: np.random.Generator) -> Ints:
+        """Of its fastest schedules, with random values and with those of the others."""
+        if not len(elites := self.elites()):
+            return elites
+        ranks = np.minimum(rng.geometric(0.5, (2, SEARCH.mutations)), len(elites)) - 1
+        donors = self.space.sample(SEARCH.mutations, rng), elites
+        pairs = zip(elites[ranks], donors, strict=True)
+        return np.concatenate([self.space.mixed(rows, own, rng) for rows, own in pairs])
+
     def consider(self, batches: Mapping[Origin, Ints]) -> None:
         """Rank these and the shortlist under today's model, and keep the best."""
         rows = np.concatenate([self.shortlist, *batches.values()])
         origins = self.origins + [key for key, batch in batches.items() for _ in range(len(batch))]
         untried: dict[bytes, int] = {}
-        for index, row in enumerate(self.space.canonical(rows)):
+        for index, row in enumerate(applied := self.space.canonical(rows)):
             if (key := row.tobytes()) not in self._tried:
                 untried.setdefault(key, index)
         self.shortlist = rows[list(untried.values())]
@@ -74,7 +85,7 @@ class Arm:
         if not untried:
             self.described, self.scores = self.described[:0], self.scores[:0]
             return
-        self.described = self.describe(self.space.canonical(self.shortlist))
+        self.described = self.describe(applied[list(untried.values())])
         self.scores = self._rate(self.described)
         self._keep(_varied_order(self.described.features, self.scores)[: SEARCH.shortlist])
 

@@ -22,9 +22,12 @@ class Bandit:
         *,
         window: int = BANDIT.window,
         spreads: Floats | float = 1.0,
+        trust: float = 0.0,
     ) -> None:
-        """`spreads` scale each arm's bonus: they say how much its rewards may vary."""
-        self._expected, self._exploration = np.array(expected), BANDIT.exploration * spreads
+        """`spreads` scale each arm's bonus: they say how much its rewards may vary. `trust` is the
+        share of an arm's mean that stays with what is `expected`, however often it is pulled."""
+        self._trust = trust
+        self._expected, self._exploration = np.array(expected, float), BANDIT.exploration * spreads
         self._pulls: deque[tuple[int, float]] = deque(maxlen=window)
 
     def choose(
@@ -51,6 +54,9 @@ class Bandit:
         self._expected = np.append(self._expected, expected)
         return len(self._expected) - 1
 
+    def expect(self, arm: int, expected: float) -> None:
+        self._expected[arm] = expected
+
     def reward(self, arm: int, reward: float) -> None:
         self._pulls.append((arm, reward))
 
@@ -60,4 +66,5 @@ class Bandit:
         for arm, reward in self._pulls:
             pulls[arm] += 1
             totals[arm] += reward
-        return pulls, np.where(True if available is None else available, totals / pulls, -np.inf)
+        means = self._trust * self._expected + (1 - self._trust) * totals / pulls
+        return pulls, np.where(True if available is None else available, means, -np.inf)

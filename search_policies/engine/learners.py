@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
+from harl.core.search_options import DEFAULT_SEARCH, SearchOptions
 from harl.core.sketch import Floats
 from harl.cost_models import features
 from harl.cost_models.xgboost import CostModel
@@ -35,8 +36,10 @@ class Saved:
 
 
 class Learners:
-    def __init__(self, seed: int | None, warm: Saved | None = None) -> None:
-        self.rng = np.random.default_rng(seed)
+    def __init__(
+        self, seed: int | None, warm: Saved | None = None, options: SearchOptions = DEFAULT_SEARCH
+    ) -> None:
+        self.rng, self.options = np.random.default_rng(seed), options
         self._pools = ThreadpoolController()
         self.model = CostModel(self.rng, warm.trees if warm else b"")
         weights = pretrained()
@@ -49,7 +52,8 @@ class Learners:
 
     def train_agent(self, space: Space, rollout: Rollout) -> Update:
         update = self.agent.learn(space, rollout)
-        self.agent.rate = self.controller.next_rate(self.agent.rate, update)
+        if self.options.learned_rate:
+            self.agent.rate = self.controller.next_rate(self.agent.rate, update)
         return update
 
     @contextlib.contextmanager

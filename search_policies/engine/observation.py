@@ -7,13 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from harl.core.sketch import Floats, Head, Ints, Kind, Mask, Sketch
+from harl.cost_models.cpu.plans import PROFILE
+from harl.cost_models.features import Described
 from harl.search_policies.engine.space import Space
 
 _ROLES = len(Head) + 10
 _STATE = slice(_ROLES, _ROLES + 3)
-_KNOBS = 18
-SLOT_WIDTH = _STATE.stop + _KNOBS
-"""A slot's role, its state, and which of a generated kernel's knobs it is."""
+_GPU_KNOBS = slice(_STATE.stop, _STATE.stop + 18)
+_KINDS = slice(_GPU_KNOBS.stop, _GPU_KNOBS.stop + 24)
+_TRAITS = slice(_KINDS.stop, _KINDS.stop + 12)
+SLOT_WIDTH = _TRAITS.stop + PROFILE[1]
+"""A slot's place in the loops, its state, and which of a GPU kernel's knobs it is. Then, for a
+plan, its `Role`, and where its stage's time goes. Saved models depend on this order."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +48,21 @@ class Observer:
     """Makes the observations of one space."""
 
     def __init__(self, space: Space) -> None:
-        self._space = space
-        self._roles = _roles(space.sketch)
-        kinds = {each.slot: each.kind for each in space.sketch.choices if each.kind is not None}
-        self._kinds = np.eye(space.sketch.width, _KNOBS)
-        self._kinds[list(kinds)] = np.eye(_KNOBS)[list(kinds.values())]
+        self._space, sketch = space, space.sketch
+        self._fixed = np.zeros((sketch.width, SLOT_WIDTH), np.float32)
+        self._fixed[:, :_ROLES] = _roles(sketch)
+        self._stages = np.zeros(sketch.width, np.int64)
+        for choice in sketch.choices:
+            own = self._fixed[choice.slot]
+            if role := choice.role:
+                own[_KINDS][role.kind], own[_TRAITS][: len(role.traits)] = 1, role.traits
+                self._stages[choice.slot] = min(role.stage, PROFILE[0] - 1)
+            elif sketch.problem is not None:
+                own[_GPU_KNOBS][choice.slot] = 1
 
-    def __call__(self, rows: Ints, features: Floats, legal: Mask) -> Observation:
-        slots = np.zeros((*rows.shape, SLOT_WIDTH), np.float32)
-        slots[..., :_ROLES] = self._roles
-        if self._space.sketch.problem is not None:
-            slots[..., _STATE.stop :] = self._kinds
+    def __call__(self, rows: Ints, described: Described, legal: Mask) -> Observation:
+        slots = np.tile(self._fixed, (len(rows), 1, 1))
+        slots[..., _TRAITS.stop :] = 2 * described.profile[:, self._stages]
         state = slots[..., _STATE]
         state[..., 0] = np.log2(np.maximum(rows, 1)) / 4
         state[..., 1] = np.log2(self._space.smallest_primes(rows)) / 2
@@ -62,7 +71,7 @@ class Observer:
             place = np.searchsorted(choice.values, rows[:, choice.slot])
             state[:, choice.slot, 1] = place / len(choice.values)
             state[:, choice.slot, 2] = place == 0
-        return Observation(features, slots, legal)
+        return Observation(described.features, slots, legal)
 
 
 def _roles(sketch: Sketch) -> Floats:

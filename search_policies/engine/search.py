@@ -8,16 +8,17 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, HostSketch, Ints, Mask, Realised
+from harl.core.sketch import EditableSketch, Floats, HostSketch, Ints, Mask, Realised
 from harl.core.trial import Origin
 from harl.cost_models.features import Described
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Update
 from harl.search_policies.engine.arm import Arm
-from harl.search_policies.engine.bandit import Bandit
+from harl.search_policies.engine.editor import Editor
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.novelty import Novelty
-from harl.search_policies.engine.settings import BANDIT, SEARCH
+from harl.search_policies.engine.settings import BANDIT, EDITS, SEARCH
+from harl.search_policies.engine.sketch_bandit import SketchBandit
 from harl.search_policies.engine.walk import walk
 
 Candidate = TypeVar("Candidate")
@@ -54,21 +55,20 @@ class Search(Generic[Candidate]):
         admits: Callable[[Candidate], bool] = lambda _: True,
     ) -> None:
         """A candidate that isn't admitted is never proposed, and counts as a failed trial."""
-        self.sketches, self._learners, self._admits = sketches, learners, admits
+        self.sketches = list(sketches)
+        """Those that were given, and then those that the agent has made of them."""
+        self._hardware, self._learners, self._admits = hardware, learners, admits
+        self._ancestors = list(range(len(sketches)))
+        self._editor = Editor[Candidate](sketches, hardware, learners, self._rate)
         self._arms = [Arm(sketch.description, hardware, self._rate) for sketch in sketches]
         self._programs: set[Hashable] = set()
-        self._novelty = Novelty()
-        self._refusals = np.zeros(len(sketches), np.int64)
+        self._novelty, self._bandit = Novelty(), SketchBandit()
         self._best_s = np.inf
         self._update: Update | None = None
         with learners.alone():
             for arm in self._arms:
                 arm.consider({Origin.CLIMB: arm.starts, arm.fresh_origin: arm.fresh(learners.rng)})
                 self._climb(arm)
-        promise = np.array([arm.scores.max(initial=-1e9) for arm in self._arms])
-        shares = np.exp(promise - promise.max(initial=-1e9))
-        spreads = np.array([BANDIT.listed_spread if a.listed_whole else 1 for a in self._arms])
-        self._bandit = Bandit((shares**BANDIT.sharpness).tolist(), spreads=spreads)
         self.promise_s = float(
             np.exp(min((a.described.prior.min(initial=0) for a in self._arms), default=0))
         )
@@ -80,21 +80,22 @@ class Search(Generic[Candidate]):
         """Up to `count` programs that were never proposed before. None left: an empty list.
 
         `progress` is the share of the run that is over, where the caller knows it. `among` says
-        which sketches may serve.
+        which of the given sketches may serve, with those that were made of them.
         """
         batch: list[Proposal[Candidate]] = []
-        walked = False
+        options = self._learners.options
+        may_walk = options.walks
         with self._learners.alone():
             if progress >= SEARCH.descent_from and self._best_s < np.inf:
                 self._descend(batch, count)
-            while (
-                len(batch) < count
-                and (open_arms := (self._refusals < SEARCH.max_refusals) & among).any()
-            ):
-                pulls = Counter(self._bandit.choose(count - len(batch), open_arms))
+            elif count >= EDITS.least_batch and options.edits:
+                self._edit(among)
+            while len(batch) < count and (open_arms := self._open_arms(among)).any():
+                scores, listed = self._best_scores(), [x.listed_whole for x in self._arms]
+                pulls = Counter(self._bandit.choose(count - len(batch), open_arms, scores, listed))
                 for index, wanted in pulls.most_common():
-                    self._refresh(self._arms[index], with_walk=not walked)
-                    walked = True
+                    self._refresh(self._arms[index], with_walk=may_walk)
+                    may_walk = False
                     self._fill(batch, index, len(batch) + wanted)
         return batch
 
@@ -131,10 +132,20 @@ class Search(Generic[Candidate]):
             latencies_s = np.array([latency for _, latency in pairs])
             self._learners.model.add(self, arm.describe(rows), latencies_s)
             arm.note(rows, latencies_s)
-            share = self._best_s / fastest if (fastest := latencies_s.min()) < np.inf else 0.0
-            for row in rows:
+            for row, latency_s in zip(rows, latencies_s, strict=True):
                 arm.mark_tried(row)
-                self._bandit.reward(index, share**BANDIT.sharpness)
+                self._bandit.observe(index, latency_s)
+
+    def expected_gain(self, count: int) -> float | None:
+        """The share of the best latency that so many more trials are expected to save.
+
+        None before the first timing.
+        """
+        leaders = Described.join([arm.described[: BANDIT.leaders] for arm in self._arms])
+        if self._best_s == np.inf or not len(leaders.prior):
+            return None
+        with self._learners.alone():
+            return self._learners.model.expected_gain(self, leaders, count)
 
     def exclude(self, programs: Iterable[Hashable]) -> None:
         """Never propose these programs: an earlier run has."""
@@ -150,13 +161,49 @@ class Search(Generic[Candidate]):
         scores: Floats = -self._learners.model.predict(self, schedules, SEARCH.optimism) - build
         return scores
 
+    def _open_arms(self, among: Mask | bool) -> Mask:
+        allowed = among if isinstance(among, bool) else among[self._ancestors]
+        found: Mask = allowed & np.array(
+            [x.refusals < SEARCH.max_refusals for x in self._arms], bool
+        )
+        return found
+
+    def _best_scores(self) -> Floats:
+        """Of each arm's untried schedules, under today's model."""
+        parts = [arm.described[: BANDIT.leaders] for arm in self._arms]
+        ends, every = np.cumsum([len(each.prior) for each in parts]), Described.join(parts)
+        scores = self._rate(every) if ends[-1] else np.zeros(0)
+        return np.array([each.max(initial=-1e9) for each in np.split(scores, ends[:-1])])
+
+    def _edit(self, among: Mask | bool) -> None:
+        """Let the agent change the fastest schedule's structure, and add the best as sketches."""
+        is_open = self._open_arms(among)
+        for index in np.argsort([arm.best_s for arm in self._arms], kind="stable").tolist():
+            arm, sketch = self._arms[index], self.sketches[index]
+            if arm.best_s > self._best_s * EDITS.within or not len(arm.elites()):
+                return
+            if (
+                is_open[index]
+                and isinstance(sketch, EditableSketch)
+                and self._editor.may_edit(sketch)
+            ):
+                for each in self._editor.edited(sketch, arm.elites()[0]):
+                    self.sketches.append(each)
+                    self._ancestors.append(self._ancestors[index])
+                    self._arms.append(new := Arm(each.description, self._hardware, self._rate))
+                    new.consider(
+                        {Origin.EDIT: np.concatenate([new.starts, new.around(new.starts)])}
+                    )
+                return
+
     def _refresh(self, arm: Arm, *, with_walk: bool) -> None:
         """Renew an arm's shortlist. A walk is dear, so a round has one, for its favourite arm."""
         fresh = arm.fresh(self._learners.rng)
         if arm.listed_whole:
             arm.consider({Origin.LISTED: fresh})
             return
-        arm.consider({Origin.RANDOM: fresh, Origin.NEIGHBOUR: arm.around(arm.elites()[:3])})
+        near, mutations = arm.around(arm.elites()[:3]), arm.mutations(self._learners.rng)
+        arm.consider({Origin.NEIGHBOUR: near, Origin.MUTATION: mutations, Origin.RANDOM: fresh})
         if with_walk and len(arm.shortlist):
             known = np.concatenate([arm.elites(), arm.shortlist[::2]])[: SEARCH.tracks // 2]
             visited, scores = self._walk(arm, np.concatenate([known, fresh])[: SEARCH.tracks])
@@ -165,7 +212,8 @@ class Search(Generic[Candidate]):
         self._climb(arm)
 
     def _walk(self, arm: Arm, starts: Ints) -> tuple[Ints, Floats]:
-        result = walk(arm.space, starts, arm.score, self._learners.agent, AdaptiveStopping())
+        stopping = AdaptiveStopping(by_advantage=self._learners.options.stop_by_advantage)
+        result = walk(arm.space, starts, arm.score, self._learners.agent, stopping)
         self._update = self._learners.train_agent(arm.space, result.rollout)
         return result.visited, result.scores
 
@@ -186,29 +234,23 @@ class Search(Generic[Candidate]):
         """Add an arm's best schedules to the batch, until it has `size` or the shortlist ends."""
         arm = self._arms[index]
         if not len(arm.shortlist):
-            self._refusals[index] = SEARCH.max_refusals
-        while (
-            len(batch) < size and len(arm.shortlist) and self._refusals[index] < SEARCH.max_refusals
-        ):
+            arm.refusals = SEARCH.max_refusals
+        while len(batch) < size and len(arm.shortlist) and arm.refusals < SEARCH.max_refusals:
             merit = arm.scores - self._novelty.cost(arm.described.features, len(batch))
             origin = arm.origins[pick := int(np.argmax(merit))]
             realised = self.sketches[index].realise(arm.take(pick))
             if realised is None or realised.program in self._programs:
-                self._refusals[index] += not arm.listed_whole
-                if (
-                    realised is None
-                    and self._refusals[index] % SEARCH.refusals_per_pull
-                    == SEARCH.refusals_per_pull - 1
-                ):
-                    self._bandit.reward(index, 0.0)
+                arm.refusals += not arm.listed_whole
+                if realised is None and (arm.refusals + 1) % SEARCH.refusals_per_pull == 0:
+                    self._bandit.observe(index, np.inf)
                     return
                 continue
             self._programs.add(realised.program)
             if not self._admits(realised.candidate):
-                self._refusals[index] += SEARCH.max_refusals // SEARCH.max_turned_away
+                arm.refusals += SEARCH.max_refusals // SEARCH.max_turned_away
                 self.observe([(Point(index, realised.decisions), None)])
                 return
-            self._refusals[index] = 0
+            arm.refusals = 0
             batch.append(self._proposal(index, realised, origin))
 
     def _proposal(

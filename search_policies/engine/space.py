@@ -39,6 +39,12 @@ class Space:
         self._caps = np.full(sketch.width, np.iinfo(np.int64).max)
         for tiling in sketch.tilings:
             self._caps[tiling.slots[-1]] = tiling.max_innermost
+        self._choices = {each.slot: each for each in sketch.choices if len(each.values) > 1}
+        knobs = [x.slots for x in sketch.tilings if x.extent > 1] + [(x,) for x in self._choices]
+        self._knobs = np.zeros((max(len(knobs), 1), sketch.width), bool)
+        """[knob, slot]: those that it owns."""
+        for number, slots in enumerate(knobs):
+            self._knobs[number, slots] = True
 
     def size(self) -> int:
         """An upper bound on the number of schedules."""
@@ -73,6 +79,14 @@ class Space:
             rows[:, choice.slot] = rng.choice(choice.values, draws)
         return rows[self.valid(rows)][:count]
 
+    def mixed(self, rows: Ints, donors: Ints, rng: np.random.Generator) -> Ints:
+        """Each row with one to three knobs of a random donor. Invalid ones are left out."""
+        picks = rng.integers(len(self._knobs), size=(len(rows), 3))
+        picks = np.where(rng.random(picks.shape) < 0.4, picks, picks[:, :1])
+        taken = self._knobs[picks].any(axis=1)
+        rows = np.where(taken, rng.choice(donors, len(rows)), rows) if len(donors) else rows
+        return rows[self.valid(rows)]
+
     def valid(self, rows: Ints) -> Mask:
         valid = np.asarray((rows <= self._caps).all(axis=-1))
         for limit in self.sketch.limits:
@@ -80,8 +94,8 @@ class Space:
         return valid
 
     def canonical(self, rows: Ints) -> Ints:
-        """The same schedules, with each choice at the nearest value below that exists."""
-        rows = rows.copy()
+        """The same schedules, with each choice at the value that takes effect."""
+        rows = self.sketch.clamped(rows) if self.sketch.clamped and len(rows) else rows.copy()
         for choice in self.sketch.choices:
             if choice.needs:
                 rows[:, choice.slot] = _steps(choice, rows)[1]
@@ -103,12 +117,13 @@ class Space:
         after[:, moves, sink] *= primes
         legal = np.zeros(after.shape[:2], bool)
         legal[:, moves] = (primes > 1) & (after[:, moves, sink] <= self._caps[sink])
-        for choice in self.sketch.choices:
-            if len(choice.values) > 1:
-                lower, now, higher = _steps(choice, rows)
-                for ends, value in ((self.source, lower), (self.sink, higher)):
-                    move = np.argmax(ends == choice.slot)
-                    after[:, move, choice.slot], legal[:, move] = value, value != now
+        for choice in self._choices.values():
+            lower, now, higher = _steps(choice, rows)
+            for ends, value in ((self.source, lower), (self.sink, higher)):
+                move = np.argmax(ends == choice.slot)
+                after[:, move, choice.slot], legal[:, move] = value, value != now
+        if self.sketch.clamped:
+            legal &= self._past_clamps(rows, after, legal)
         return after, legal & self.valid(after) if self.sketch.limits else legal
 
     def step(self, rows: Ints, after: Ints, moves: Ints) -> Ints:
@@ -118,6 +133,22 @@ class Space:
         moved = rows + changes.sum(axis=1)
         # Moves that are each legal can break a limit together.
         return np.where(self.valid(moved)[:, None], moved, rows)
+
+    def _past_clamps(self, rows: Ints, after: Ints, legal: Mask) -> Mask:
+        """Lengthen each move in `after` that changes nothing. Gives those that then do."""
+        before, is_idle = self.canonical(rows), legal.copy()
+        for stride in (2, 4, 16, 0):
+            tracks, moves = np.nonzero(is_idle)
+            is_idle[tracks, moves] = (self.canonical(after[tracks, moves]) == before[tracks]).all(1)
+            for move in np.flatnonzero(is_idle.any(axis=0)) if stride else ():
+                choice, idle = (
+                    self._choices[max(self.source[move], self.sink[move])],
+                    is_idle[:, move],
+                )
+                places = np.searchsorted(choice.values, rows[idle, choice.slot])
+                places += stride if self.source[move] == NO_MOVE else -stride
+                after[idle, move, choice.slot] = np.take(choice.values, places, mode="clip")
+        return ~is_idle
 
     def _sample_tiling(self, tiling: Tiling, rows: Ints, rng: np.random.Generator) -> None:
         for prime, power in self._factors[tiling].items():

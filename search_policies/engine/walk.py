@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from harl.core.sketch import Floats, Ints
+from harl.cost_models.features import Described
 from harl.search_policies.engine.adaptive_stopping import AdaptiveStopping
 from harl.search_policies.engine.agent import Action, Agent, Rollout
 from harl.search_policies.engine.observation import Observation, Observer
 from harl.search_policies.engine.settings import AGENT
 from harl.search_policies.engine.space import Space
 
-Scorer = Callable[[Ints], tuple[Floats, Floats]]
-"""Decision vectors to their features and their scores: logarithms of speed."""
+Scorer = Callable[[Ints], tuple[Described, Floats]]
+"""Decision vectors to their descriptions and their scores: logarithms of speed."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def walk(
     """
     observe = Observer(space)
     rows, tracks = starts, np.arange(len(starts))
-    features, scores = score(rows)
+    described, scores = score(rows)
     visited, visited_scores = [rows], [scores]
     actions: list[Action] = []
     observations, walkers, reward = [], [], 0.0
@@ -44,13 +45,15 @@ def walk(
     tried = np.zeros((len(starts), len(space.head) + 1), bool)
     while len(tracks):
         after, legal = space.neighbours(rows)
-        observation = observe(rows, features, legal & ~tried[tracks, :-1])
+        observation = observe(rows, described, legal & ~tried[tracks, :-1])
         action = agent.act(space, observation)
         moved = space.step(rows, after, action.moves)
-        moved_features, moved_scores = score(moved)
-        kept, gain = (moved_scores >= scores)[:, None], np.maximum(moved_scores - scores, 0)
-        rows, features = np.where(kept, moved, rows), np.where(kept, moved_features, features)
-        scores, outlook = np.maximum(scores, moved_scores), AGENT.discount * agent.value(features)
+        moved_described, moved_scores = score(moved)
+        kept, gain = moved_scores >= scores, np.maximum(moved_scores - scores, 0)
+        rows, scores = np.where(kept[:, None], moved, rows), np.maximum(scores, moved_scores)
+        both = Described.join([described, moved_described])
+        described = both[np.arange(len(rows)) + len(rows) * kept]
+        outlook = AGENT.discount * agent.value(described.features)
         tried[tracks[:, None], action.moves] = True
         tried[tracks[gain > 0]] = False
         errors[len(actions), tracks] = gain + outlook - action.value
@@ -61,8 +64,8 @@ def walk(
         observations.append(observation)
         actions.append(action)
         walkers.append(tracks)
-        keep = stopping.survivors(len(actions), scores + outlook)
-        rows, tracks, features, scores = rows[keep], tracks[keep], features[keep], scores[keep]
+        keep = stopping.survivors(len(actions), scores + outlook, errors[:, tracks])
+        rows, tracks, described, scores = rows[keep], tracks[keep], described[keep], scores[keep]
 
     advantages = _advantages(errors)
     rollout = Rollout(

@@ -1,27 +1,27 @@
 """The engine's search, among sketches that are MetaSchedule's traces."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
-from tvm import s_tir
 
 from harl.core.trial import TraceJson
 from harl.search_policies.engine.search import Point, Proposal, Search
 from harl.search_policies.meta_schedule.sketch import TraceSketch, split_parallel
 from harl.search_policies.meta_schedule.spaces import AnySketch
+from harl.search_policies.sketches.cpu.plans.schedules import Scheduled
 from harl.search_policies.sketches.cpu.plans.stored import plan_of
 from harl.tir.traces import is_well_formed
 
 
-class TraceSearch(Search[s_tir.Schedule]):
-    sketches: Sequence[AnySketch]
+class TraceSearch(Search[Scheduled]):
+    sketches: list[AnySketch]  # type: ignore[assignment]
 
-    def propose_stock(self) -> list[Proposal[s_tir.Schedule]]:
+    def propose_stock(self) -> list[Proposal[Scheduled]]:
         """The most promising schedule that stock TVM can replay, if others can't be."""
         stock = np.array([isinstance(sketch, TraceSketch) for sketch in self.sketches], bool)
         return [] if stock.all() else self.propose(1, among=stock)
 
-    def transferred(self, name: str, trace: TraceJson) -> Proposal[s_tir.Schedule] | None:
+    def transferred(self, name: str, trace: TraceJson) -> Proposal[Scheduled] | None:
         """A schedule of this or a similar task, by the same decisions in a sketch of that name.
 
         A plan says its own sketch.

@@ -50,7 +50,9 @@ class StructureSettings:
     memory_cost: float = 0.03  # The share of speed that halving its buffers is worth.
     least_gain: float = 0.005  # For which a change is kept.
     most_knobs: int = 48  # That a run searches: those of the stages with the most work.
-    rounds: int = 6  # Of the descent on a group's knobs.
+    rounds: int = 6  # Of the descent on a group's knobs,
+    edit_rounds: int = 2  # and of one in a structure that the agent has edited.
+    edited_stages: int = 12  # Those with the most work.
     tilings: int = 96  # Random ones, in each of its rounds.
 
 

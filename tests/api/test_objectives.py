@@ -179,7 +179,7 @@ def test_a_run_starts_warm_from_what_another_has_learned():
     assert predicted[0] != predicted[1]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_saved_model_predicts_and_values_as_it_did(version):
     saved = models.load(path := FIXTURES / f"model_v{version}.npz", "llvm")
     with np.load(path) as arrays:
@@ -188,11 +188,24 @@ def test_a_saved_model_predicts_and_values_as_it_did(version):
     rows = np.random.default_rng(0).normal(size=(9, WIDTH)).astype(np.float32)
     rows[:, STAGES_WIDTH:] *= version != 2  # Those features now describe another kind of kernel.
     known, learners = rows[:, : stored.num_features()], Learners(0, saved)
-    predicted = learners.model.predict("task", Described(rows, *np.zeros((3, 9))))
+    predicted = learners.model.predict("task", Described(rows, *np.zeros((4, 9))))
     np.testing.assert_allclose(predicted, stored.inplace_predict(known))
     hidden = np.tanh(known @ agent["critic.0.weight"].T + agent["critic.0.bias"])
     values = hidden @ agent["critic.2.weight"][0] + agent["critic.2.bias"]
     np.testing.assert_allclose(learners.agent.value(rows), values, atol=1e-5)
+
+
+@pytest.mark.usefixtures("simulated")
+def test_the_searchs_options_reach_the_agent_and_bad_ones_are_refused():
+    for folder, is_on in (("on", True), ("off", False)):
+        options = {"stop_by_advantage": True, "learned_rate": True}
+        search = harl.SearchOptions(walks=is_on, edits=is_on, **options)
+        tune("gemm:48x32x24", max_trials=12, work_dir=folder, search=search)
+        assert bool(log_entries(folder, "agent")) == is_on
+    with pytest.raises(harl.HarlError, match="walks must be True or False"):
+        harl.SearchOptions(walks="no")
+    with pytest.raises(harl.HarlError, match=r"search must be harl\.SearchOptions"):
+        tune(search={"walks": False})
 
 
 def test_a_damaged_newer_or_pickled_model_is_refused():

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import tvm
-from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
@@ -26,17 +25,17 @@ from harl.search_policies.meta_schedule.spaces import (
     stock_contexts,
 )
 from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.schedules import read, space_of
+from harl.search_policies.sketches.cpu.plans.schedules import Scheduled, read, space_of
 from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
 from harl.search_policies.sketches.cpu.plans.structures import structures_of
 from harl.search_policies.sketches.generated import generated_sketches
 from harl.search_policies.sketches.settings import THOROUGH
 from training.cost_model.timings import Drawn
 
-Candidate = Proposal[s_tir.Schedule]
+Candidate = Proposal[Scheduled]
 FIRST, SECOND = 26, 14
 """The schedules that are timed before anything is known of a program, and after those."""
-STARTS, RANDOM, PROPOSED, STOCK = 16, 7, 4, 3
+STARTS, RANDOM, PROPOSED, STOCK = 16, 7, 8, 3
 STOCK_EVERY = 10
 """One in so many programs also has stock traces timed, to put the two priors on one scale."""
 COST_DEVIATION = 0.8
@@ -90,7 +89,7 @@ class Sampler:
         self._search.observe(timed)
         ranked = [each for each, _ in sorted(timed, key=lambda each: each[1])]
         fastest = [each for each in ranked if self._is_own[each.sketch]][:4]
-        points = (Point(x.sketch, self._varied(x)) for x in fastest * 4 * SECOND)
+        points = (x for each in fastest * 4 * SECOND for x in self._mutations(each))
         for each in self._new(filter(self._is_worth_timing, points), SECOND - PROPOSED):
             yield Drawn.NEAR, each
         for each in self._search.propose(PROPOSED, among=self._is_own):
@@ -131,18 +130,11 @@ class Sampler:
         chances = 1 / (1 + np.arange(len(numbers)))
         return list(self._rng.choice(numbers, count, p=chances / chances.sum()))
 
-    def _varied(self, point: Point) -> Ints:
-        """With a few knobs changed, each by a step or to any value."""
-        space, row = self._spaces[point.sketch], point.decisions
-        for _ in range(self._rng.integers(1, 4)):
-            after, legal = space.neighbours(row[None])
-            options, other = after[legal], space.sample(1, self._rng)
-            if space.sketch.choices and len(other) and self._rng.random() < 0.4:
-                slot = self._rng.choice([each.slot for each in space.sketch.choices])
-                options = np.where(np.arange(len(row)) == slot, other, row)
-            options = options[space.valid(options)]
-            row = self._rng.choice(options) if len(options) else row
-        return row
+    def _mutations(self, point: Point) -> list[Point]:
+        """One, unless it is invalid."""
+        space = self._spaces[point.sketch]
+        rows = space.mixed(point.decisions[None], space.sample(1, self._rng), self._rng)
+        return [Point(point.sketch, row) for row in rows]
 
     def _is_worth_timing(self, point: Point) -> bool:
         return len(self._worth_timing(point.sketch, point.decisions[None])) > 0

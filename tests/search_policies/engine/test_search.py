@@ -85,3 +85,12 @@ def test_the_engine_imports_no_tvm():
 
     code = "import sys, harl.search_policies.engine.search; sys.exit('tvm' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT).returncode == 0
+
+
+def test_it_expects_less_gain_once_it_has_searched():
+    search, gains = Search([Host(replace(gemm(), stages=()))], CPU, Learners(0)), []
+    assert search.expected_gain(8) is None
+    for _ in range(8):
+        search.observe((each, latency_s(each)) for each in search.propose(6))
+        gains.append(search.expected_gain(8))
+    assert 0 <= 4 * gains[-1] < gains[0] < 1

@@ -36,3 +36,19 @@ def test_rounds_go_to_the_subgraph_that_lags_behind_its_like():
 def test_a_subgraph_with_no_kernel_starves_no_other_and_none_left_is_none():
     assert rounds_of(lambda subgraph, _: 1.0 if subgraph else math.inf, [99, 1]).count(0) == 3
     assert SubgraphBandit([1], [0]).choose([1], [False]) is None
+
+
+def test_a_light_subgraph_with_an_estimate_waits_while_a_heavy_one_has_rounds():
+    bandit, order = SubgraphBandit([1.0] * 2, range(2)), []
+    for _ in range(4):
+        order.append(chosen := bandit.choose([1, 1], [True] * 2, [0.01, 1.0]))
+        bandit.observe(chosen, [0.01, 1.0][chosen])
+    assert order == [1] * 4
+
+
+def test_the_next_round_goes_where_the_model_expects_the_larger_gain():
+    for gains, wanted in (((0.01, 0.08), 1), ((0.08, 0.01), 0)):
+        bandit = SubgraphBandit([1.0] * 2, range(2))
+        for subgraph, gain in enumerate(gains):
+            bandit.observe(subgraph, 1.0, gain)
+        assert bandit.choose([1, 1], [True] * 2) == wanted

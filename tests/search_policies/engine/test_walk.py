@@ -23,7 +23,7 @@ def landscape(sketch):
 
     def score(rows):
         distance = abs(np.log2(rows[:, [2, 5, 7]] / [4, 16, 8])).sum(1) + (rows[:, 9] != 64)
-        return describe(rows).features, -distance / 4
+        return describe(rows), -distance / 4
 
     return score
 
@@ -61,7 +61,7 @@ def test_the_pretrained_agent_climbs_the_prior_of_an_unseen_sketch_at_once():
 
     def score(rows):
         described = describe(space.canonical(rows))
-        return described.features, -described.prior
+        return described, -described.prior
 
     pretrained, untrained = (
         walk(space, starts, score, agent, FIXED_LENGTH).scores[-96:].mean()
@@ -96,7 +96,7 @@ def test_adaptive_stopping_gives_promising_tracks_more_steps():
             return Action(moves, *[self.value(observation.features)] * 2)
 
     def score(rows):
-        return describe(rows).features, np.log2(rows[:, 1]) * (rows[:, 10] == 4)
+        return describe(rows), np.log2(rows[:, 1]) * (rows[:, 10] == 4)
 
     starts = np.repeat(sketch.outermost()[None], 32, axis=0)
     promising = np.random.default_rng(0).permutation(32) < 8
@@ -117,3 +117,10 @@ def test_learners_leave_the_callers_torch_as_it_was():
         learners.agent.learn(space, walked.rollout)
     assert torch.equal(state, torch.get_rng_state())
     assert torch.get_num_threads() == threads
+
+
+def test_stopping_by_advantage_keeps_the_tracks_whose_last_steps_beat_the_critics_guess():
+    promise, advantages = np.array([3.0, 2, 1, 0]), np.array([[9.0, 9, 0, 0], [0, 0, 1, 2]])
+    for by_advantage, kept in ((False, [0, 1]), (True, [2, 3])):
+        stopping = AdaptiveStopping(window=1, min_tracks=1, by_advantage=by_advantage)
+        assert stopping.survivors(2, promise, advantages).tolist() == kept

@@ -18,7 +18,11 @@ _OF_TILINGS = Knob.TILE, Knob.STEP, Knob.COLUMNS_FIRST, Knob.THREADS
 
 
 def descended(
-    knobs: Knobs, hardware: Hardware, near: Mapping[Slot, int], scales: Floats | float = 1.0
+    knobs: Knobs,
+    hardware: Hardware,
+    near: Mapping[Slot, int],
+    scales: Floats | float = 1.0,
+    rounds: int = STRUCTURES.rounds,
 ) -> tuple[dict[Slot, int], float]:
     """The best knobs that it finds, and their cycles. It starts from those of a `near` structure.
 
@@ -30,7 +34,7 @@ def descended(
         {slot: _usual(slot, own) for slot, own in knobs.values.items()} | dict(near)
     )
     rng, combined = np.random.default_rng(0), best[None]
-    for turn in range(STRUCTURES.rounds):
+    for turn in range(rounds):
         # Small tiles would cut the register tiles short, so those are chosen first.
         is_warm = bool(turn or near)
         tilings = _tilings(knobs, combined[-1], rng) if is_warm else combined

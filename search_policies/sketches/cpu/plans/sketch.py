@@ -1,20 +1,24 @@
 """A structure's plans as a sketch, for either host. No TVM."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from harl.core.hardware import Hardware
-from harl.core.sketch import Choice, Head, Ints, Realised, Sketch
+from harl.core.sketch import Ints, Realised, Sketch
 from harl.core.trial import TraceJson
-from harl.kernels.plan import Knob, Knobs
+from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
-from harl.kernels.work import by_work
 from harl.search_policies.sketches.cpu.plans.descent import descended
+from harl.search_policies.sketches.cpu.plans.edits import Edit, edited, edits_of, identity_of
+from harl.search_policies.sketches.cpu.plans.roles import edit_choice, knob_choice
 from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of
 from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
@@ -22,34 +26,65 @@ from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 Candidate = TypeVar("Candidate")
 Write: TypeAlias = Callable[[StoredPlan, Knobs], Candidate | None]
 """It makes a host's candidate of a plan, and gets the plan's knobs too."""
-_HEADS = {
-    **dict.fromkeys((Knob.ROWS, Knob.VECTORS, Knob.UNROLL, Knob.OVERLAP), Head.UNROLL),
-    **dict.fromkeys((Knob.TILE, Knob.THREADS, Knob.COLUMNS_FIRST), Head.PARALLEL),
-    **dict.fromkeys((Knob.STEP, Knob.VECTOR_OUTSIDE), Head.COMPUTE_AT),
-}
-_KINDS = {knob: number for number, knob in enumerate(Knob)}
 
 
 class PlanSketch(Generic[Candidate]):
-    """Implements `HostSketch`."""
+    """Implements `EditableSketch`."""
 
     def __init__(
-        self, number: int, found: Found, hardware: Hardware, write: Write[Candidate]
+        self,
+        number: int,
+        found: Found,
+        hardware: Hardware,
+        write: Write[Candidate],
+        like: Mapping[Slot, int] | None = None,
     ) -> None:
+        """It starts at the knobs that were `found`, and also at those `like` another plan's."""
         structure, self._start = found.structure, found.knobs
+        self._number, self._hardware = number, hardware
         self._write, self._knobs = write, Knobs(structure, structure.groups, hardware.cores)
-        self._stored, program = replace(StoredPlan.of(found, hardware), knobs={}), structure.program
-        ranks = {program.stages[n].name: rank for rank, n in enumerate(by_work(program))}
-        searched = sorted(self._knobs.values, key=lambda slot: ranks.get(slot.stage, len(ranks)))
+        self._stored = replace(StoredPlan.of(found, hardware), knobs={})
+        self.identity = identity_of(found.rewrites, structure)
+        searched = sorted(self._knobs.values, key=lambda slot: structure.ranks[slot.stage])
         values = {slot: [found.knobs[slot]] for slot in self._knobs.values}
         values |= {slot: self._knobs.values[slot] for slot in searched[: STRUCTURES.most_knobs]}
-        choices = tuple(
-            Choice(number, tuple(own), _HEADS.get(slot.knob, Head.OTHER), (), _KINDS[slot.knob])
-            for number, (slot, own) in enumerate(values.items())
+        choices = tuple(knob_choice(structure, n, *each) for n, each in enumerate(values.items()))
+        starts = [tuple(found.knobs[slot] for slot in values)]
+        starts += [tuple(self._knobs.nearest({**found.knobs, **like}).tolist())] if like else []
+        self.description = Sketch(
+            f"{number}:{_name(found)}",
+            (),
+            choices,
+            (),
+            problem=self._knobs,
+            starts=tuple(starts),
+            clamped=self._knobs.canonical,
         )
-        start = tuple(found.knobs[slot] for slot in values)
-        name = f"{number}:{_name(found)}"
-        self.description = Sketch(name, (), choices, (), problem=self._knobs, starts=(start,))
+
+    @cached_property
+    def edits(self) -> Sketch:
+        choices = (edit_choice(self._knobs.structure, *each) for each in enumerate(self._edits))
+        return Sketch("edits", (), tuple(choices), ())
+
+    def edited(
+        self, edits: Ints, near: Ints, known: Container[Hashable]
+    ) -> PlanSketch[Candidate] | None:
+        """Only the groups that change get new knobs."""
+        old, rewrites = self._knobs.structure, self._stored.rewrites
+        structure = edited(old, [self._edits[number] for number in np.flatnonzero(edits)])
+        if identity_of(rewrites, structure) in known:
+            return None
+        like = dict(zip(self._knobs.values, near.tolist(), strict=True))
+        start = dict(like)
+        for group in (each for each in structure.groups if each not in old.groups):
+            knobs = Knobs(structure, [group], self._hardware.cores)
+            start |= descended(knobs, self._hardware, like, rounds=STRUCTURES.edit_rounds)[0]
+        found = Found(rewrites, structure, start, math.nan)
+        return PlanSketch(self._number, found, self._hardware, self._write, like)
+
+    @cached_property
+    def _edits(self) -> list[Edit]:
+        return edits_of(self._knobs.structure, self._hardware)
 
     def realise(self, decisions: Ints) -> Realised[Candidate] | None:
         decisions = self._knobs.canonical(decisions)

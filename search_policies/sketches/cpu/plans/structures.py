@@ -24,7 +24,7 @@ from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, win
 from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
 from harl.kernels.work import by_work
 from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.styles import Styles
+from harl.search_policies.sketches.cpu.plans.styles import styles_of
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
 _REWRITINGS = "keep", "recompute", "factor", "split", "variance", "flatten", "im2col"
@@ -122,9 +122,7 @@ class _Search:
         self._scales = scales
         self._program, self._rewrites, self._hardware = program, rewrites, hardware
         self._writers = {x.name: n for n, each in enumerate(program.stages) for x in each.outputs}
-        self._styles = [
-            Styles(program, x, hardware.lanes(4), self._writers) for x in program.stages
-        ]
+        self._styles = styles_of(program, hardware.lanes(4))
         self._is_winograd = bool(winograd_sizes(rewrites))
         self._groups: dict[object, tuple[dict[Slot, int], float]] = {}
         self.found: dict[tuple[Style, ...], Found] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec.structs import replace
 
@@ -123,6 +123,12 @@ class Styles:
         tested = branched_axes(stage.values) - {None if across else stage.scan}
         rows = (n for n in row_axes(stage) if n != style.vector and stage.axes[n] not in tested)
         return sorted(rows, key=merit)[::-1]
+
+
+@lru_cache(maxsize=64)
+def styles_of(program: Program, lanes: int) -> list[Styles]:
+    computed = {each.name for stage in program.stages for each in stage.outputs}
+    return [Styles(program, stage, lanes, computed) for stage in program.stages]
 
 
 def _saving(node: Expr, row: Var, across: frozenset[Var]) -> float:
