@@ -19,6 +19,7 @@ from benchmarks.drop_in.subjects import subject
 from benchmarks.learning.variants import Variant, patched
 from harl.build.pool import BuildPool
 from harl.build.workers import ForkServer
+from harl.core.goal import Goal
 from harl.core.trial import TraceJson
 from harl.measure import timing
 from harl.measure.arguments import arguments_of
@@ -30,12 +31,25 @@ from harl.measure.settings import TIMEOUTS
 from harl.measure.timing_worker import Kernel
 from harl.results.operator import Result
 from harl.search_policies.sketches.generated import replay
+from harl.store import log
+from harl.store.entries import EndEntry, TaskEntry
+from harl.store.history import History
 from harl.targets.cpu import expanded
 from harl.tir.operator import operator_of
 
 JUDGING_S = 0.3
 """For each kernel."""
 LEAST_ROUNDS = 9
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A run, as it stood after each of some counts of trials."""
+
+    leaders: list[TraceJson]
+    seconds: list[float]
+    search_share: float
+    """Of the whole run's time."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,23 @@ class Subject:
     def tuned(self, variant: Variant, seed: int, **limit: Any) -> Result:
         with patched(variant), tempfile.TemporaryDirectory() as folder:
             options: dict[str, Any] = {"work_dir": folder, "seed": seed, "verbose": False}
-            return harl.tune(self.tensors, inputs=self.inputs, **options, **limit)
+            return harl.tune(self.tensors, inputs=self.inputs, **(options | limit))
+
+    def followed(self, variant: Variant, seed: int, counts: Sequence[int]) -> Followed:
+        with tempfile.TemporaryDirectory() as folder:
+            self.tuned(variant, seed, max_trials=max(counts), work_dir=folder)
+            entries = log.read(Path(folder))
+        history, phases = (
+            History(entries, entries.of(TaskEntry)[0], Goal()),
+            entries.of(EndEntry)[0].seconds,
+        )
+        trials = list(history.trials.values())
+        gains = ([x for x in trials[:count] if x.id in history.gains] for count in counts)
+        return Followed(
+            [each[-1].trace for each in gains],
+            [trials[:count][-1].finished_at_s for count in counts],
+            phases["search"] / sum(phases.values()),
+        )
 
     def latencies_s(self, traces: Sequence[TraceJson]) -> list[float]:
         """Each kernel is built and checked afresh, and all are timed in turn."""

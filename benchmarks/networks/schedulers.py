@@ -1,20 +1,26 @@
 """The subgraph bandit beside round robin: `python -m benchmarks.networks.schedulers`."""
 
+import json
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import click
 import numpy as np
 
 import harl
+from benchmarks.learning.means import mean_cell
 from benchmarks.learning.variants import patched
 from benchmarks.peers import machine_name
 from benchmarks.race import this_cpu
-from benchmarks.turns import ROUNDS, paired, table
-from harl.report.compare import turn_s
+from benchmarks.resuming import race_folder, result_path
+from benchmarks.turns import ROUNDS, in_turn, paired, table
 from harl.search_policies.engine.subgraphs import SubgraphBandit
 from harl.workloads import models
+
+SHARES = 0, 1 / 4, 1 / 2, 1
+"""Of round robin's trials, after which the bandit's network is timed."""
 
 
 def _in_turn(self: SubgraphBandit, _: object, available: Sequence[bool], *__: object) -> int | None:
@@ -30,28 +36,39 @@ ROUND_ROBIN = {
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--trials", default=240, show_default=True, help="Round robin's.")
-@click.option("--seed", default=1, show_default=True)
-def main(names: tuple[str, ...], trials: int, seed: int) -> None:
-    """The bandit gets half the trials. The networks are timed in turn, with one that had none."""
-    target, rows = this_cpu(), []
+@click.option("--seeds", default=3, show_default=True, type=click.IntRange(1))
+@click.option("--folder", type=Path, help="Where results are kept. Name it again to continue.")
+def main(names: tuple[str, ...], trials: int, seeds: int, folder: Path | None) -> None:
+    """The bandit's run is stopped at shares of the trials. All the networks are timed in turn."""
+    folder, rows = race_folder(folder), []
     for name in names or ("bert", "resnet50"):
-        with patched(ROUND_ROBIN):
-            calls = [_tuned(name, trials, seed)]
-        calls += [_tuned(name, count, seed) for count in (trials // 2, 0)]
-        theirs, *ours = np.transpose([list(map(turn_s, calls)) for _ in range(2 * ROUNDS)]).tolist()
-        rows.append([f"`{name}`", *(f"{paired(theirs, each):.2f}" for each in ours)])
+        paths = [result_path(folder, "schedulers", name, trials, seed) for seed in range(seeds)]
+        for seed, path in enumerate(paths):
+            if not path.exists():
+                path.write_text(json.dumps(_gains(name, trials, seed)))
+        gains = np.array([json.loads(path.read_text()) for path in paths])
+        rows.append([f"`{name}`", *(mean_cell([each]) for each in gains.T)])
         click.echo(" ".join(rows[-1]), err=True)
-    header = [f"Speed over round robin's {trials} trials", f"The bandit's {trials // 2}", "None"]
-    click.echo(f"{machine_name(target)}\n\n{table(header, rows)}")
+    header = [f"Speed over round robin's {trials} trials", *(f"{x * trials:.0f}" for x in SHARES)]
+    click.echo(f"{machine_name(this_cpu())}\n\n{table(header, rows)}")
 
 
-def _tuned(name: str, trials: int, seed: int) -> Callable[[], object]:
+def _gains(name: str, trials: int, seed: int) -> list[float]:
+    """The logarithm of the bandit's speed over round robin's, at each of `SHARES`."""
     model, inputs = models.parse(name).build()
-    with tempfile.TemporaryDirectory() as folder:
+
+    def tuned(count: float, folder: str) -> Callable[[], object]:
         network = harl.tune_network(
-            model, inputs, max_trials=trials, work_dir=folder, seed=seed, verbose=False
+            model, inputs, max_trials=round(count), work_dir=folder, seed=seed, verbose=False
         )
-    return partial(network, *inputs)
+        return partial(network, *inputs)
+
+    with patched(ROUND_ROBIN), tempfile.TemporaryDirectory() as folder:
+        calls = {"round robin": tuned(trials, folder)}
+    with tempfile.TemporaryDirectory() as folder:
+        calls |= {str(share): tuned(share * trials, folder) for share in SHARES}
+    theirs, *ours = in_turn(calls, 2 * ROUNDS).values()
+    return [float(np.log(paired(theirs, each))) for each in ours]
 
 
 if __name__ == "__main__":
