@@ -53,7 +53,7 @@ def episode(
     agent.rate, rng, space, found = rate, np.random.default_rng(seed), landscape.space, []
     for _ in range(rounds):
         walked = walk(
-            space, space.sample(SEARCH.tracks, rng), landscape.score, agent, AdaptiveStopping()
+            space, landscape.starts(SEARCH.tracks, rng), landscape.score, agent, AdaptiveStopping()
         )
         found.append(np.sort(walked.scores)[-len(walked.scores) // 10 :].mean())
         agent.rate = controller.next_rate(agent.rate, agent.learn(space, walked.rollout))
