@@ -115,6 +115,29 @@ def test_gathered_rows_are_prefetched_with_no_read_past_their_indices():
     assert_agrees(run(nest, program, inputs | clean), expected | clean)
 
 
+@pytest.mark.parametrize("shift", [-1, 1, 6])
+def test_a_load_that_is_masked_off_points_into_its_buffer(shift):
+    x, i, j = buffer("x", 12, 16), axis("i", 12), axis("j", 16)
+    inside = (i + shift >= 0) & (i + shift < 12)
+    value = select(inside, load(x, [i + shift, j], inside), ZERO) + load(x, [i, j])
+    program = program_of([x], stage_of("y", [i, j], value))
+    nest = nest_of(program, Style(1, row=0), rows=2)
+
+    def unmasked(each):
+        if isinstance(each, n.Load):
+            return dataclasses.replace(each, address=dataclasses.replace(each.address, mask=None))
+        if hasattr(each, "body"):
+            return dataclasses.replace(each, body=list(map(unmasked, each.body)))
+        return each
+
+    assert any(isinstance(each, n.Load) and each.address.mask for each in statements(nest.body))
+    inputs, clean = small_integers(x), {"faults": np.zeros(1, "int32")}
+    expected, faults = evaluate(program, inputs), buffer("faults", 1, dtype="int32")
+    nest = with_bounds_checks(unmasked(nest), {"x": 192, "y": 192})
+    program = dataclasses.replace(program, arguments=(*program.arguments, faults))
+    assert_agrees(run(nest, program, inputs | clean), expected | clean)
+
+
 def test_a_transform_along_two_axes_becomes_one_table():
     def butterfly(row, element):
         return select(apply("eq", row, 0), element(0) + element(1), element(0) - element(1))

@@ -21,7 +21,10 @@ from harl.kernels.expr import (
     every,
     flat,
     index,
+    least,
     linear,
+    load,
+    most,
     nodes,
     select,
     substituted,
@@ -177,6 +180,8 @@ class Accesses:
             first = lanes.base + lanes.offsets[0]
             if lane_of(guard) is None and in_use is TRUE and guard is TRUE:
                 return builder.read(self._address(memory, first), lanes.lane.lanes)
+            if within := self._lanes(_kept_within(node)):
+                first = within.base + within.offsets[0]
             mask = builder.variable(
                 builder.spread(builder.value(guard & in_use), lanes.lane.lanes), node
             )
@@ -285,6 +290,21 @@ class Accesses:
 
 def _reads(x: Expr) -> bool:
     return any(each.op in ("load", "cast", "result") for each in nodes([x]))
+
+
+def _kept_within(node: Expr) -> Expr:
+    """The load, with a clamp on the outermost index that only its guard keeps inside the buffer.
+
+    A load that is masked off takes hundreds of cycles where no page is mapped. Inner indices leave
+    the buffer only at its two ends.
+    """
+    guard, *indices = node.args
+    tested = {each.free for each in conjuncts(guard) if not lane_of(each)}
+    for number, (own, extent) in enumerate(zip(indices, node.value.shape, strict=True)):
+        is_guarded = own.free in tested and not _reads(own)
+        if is_guarded and (inside := least(most(own, 0), extent - 1)) is not own:
+            return load(node.value, [*indices[:number], inside, *indices[number + 1 :]], guard)
+    return node
 
 
 def _is_near(lanes: _Lanes) -> bool:
