@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from harl.cost_models.cpu.footprints import Footprints
 from harl.cost_models.cpu.instructions import Instructions, TileCost
 from harl.cost_models.nest import LINE_BYTES
 from harl.cost_models.settings import PLAN
-from harl.kernels.expr import INDEX, Buffer, Var, nodes
+from harl.kernels.expr import Buffer, Var
 from harl.kernels.plan import GroupPlan, MemberPlan, Threads
 from harl.kernels.program import Program
 from harl.kernels.structure import Layout, Member, Structure
@@ -59,9 +60,22 @@ def _analysed(
     layouts: tuple[tuple[Buffer, Layout | None], ...],
     blocked: tuple[Var, ...],
     hardware: Hardware,
-) -> tuple[Instructions, Footprints]:
-    given = program, member, dict(layouts)
-    return Instructions(*given, hardware), Footprints(*given, blocked)
+) -> tuple[Instructions, Instructions | None, Footprints]:
+    """The instructions are those of its interior, and of its border, if it has one."""
+    given, interior = (program, member, dict(layouts)), member.interior
+    border = Instructions(*given, hardware, member.stage.values) if interior.margins else None
+    return Instructions(*given, hardware, interior.values), border, Footprints(*given, blocked)
+
+
+def _interior_shares(member: Member, tile: Floats, sizes: list[int]) -> tuple[Floats, float]:
+    """The share of its register tiles that touch no border, and that of its single vectors."""
+    tiles, vectors = np.ones(tile.shape[1]), 1.0
+    for number, (axis, size) in enumerate(zip(member.stage.axes, sizes, strict=True)):
+        if sides := sum(axis in each.free for each in member.interior.margins):
+            width = member.lanes if number == member.style.vector else 1
+            tiles *= np.maximum(1 - sides / np.ceil(size / tile[number]), 0)
+            vectors *= max(1 - sides / math.ceil(size / width), 0)
+    return tiles, vectors
 
 
 @functools.lru_cache(maxsize=64)
@@ -132,7 +146,9 @@ class GroupCounts:
         )
         layouts = tuple((each, self._structure.layouts.get(each.name)) for each in buffers)
         blocked = tuple(group.blocked) if member is group.last else ()
-        instructions, footprints = _analysed(program, member, layouts, blocked, self._hardware)
+        instructions, on_border, footprints = _analysed(
+            program, member, layouts, blocked, self._hardware
+        )
         sizes = [program.typical(each.extent) for each in member.stage.axes]
         of_job = [
             np.minimum(x.extent(plan.tile), n) if x else n
@@ -155,9 +171,22 @@ class GroupCounts:
             )
         visits = np.vstack([counts.prod(axis=0) * calls, self.jobs])
         tiles, cost = visits[0] / blocks, instructions(own, rows, vectors, blocks)
-        tiles = tiles * self._slowdown(member, boxes[:, 0], sizes)
-        events = {kind: count * tiles for kind, count in cost.events.items()}
-        events = defaultdict(lambda: 0 * tiles, events, tile=tiles, call=calls + 0.0)
+        parts = [(tiles, cost)]
+        if on_border:  # A register tile that touches it is cut into single vectors.
+            inside, unmasked = _interior_shares(member, boxes[:, 0], sizes)
+            one = np.ones_like(own.rows)
+            single = replace(own, rows=one, vectors=own.vectors if member.style.along else one)
+            given = single, one * 1.0, single.vectors * 1.0, blocks
+            pieces = tiles * rows * vectors / single.vectors
+            parts = [
+                (tiles * inside, cost),
+                (pieces * np.maximum(unmasked - inside, 0), instructions(*given)),
+                (pieces * (1 - unmasked), on_border(*given)),
+            ]
+        events: dict[str, Floats] = defaultdict(lambda: 0 * tiles, call=calls + 0.0)
+        for count, part in parts:
+            for kind, each in (*part.events.items(), ("tile", 1)):
+                events[kind] += count * each
         peeled = (rows < own.rows) * 0.6 + (vectors < own.vectors) * 0.6
         self.code_size += cost.code_size * (1 + peeled + plan.clip / 2)
         for stream in group.streams[number]:
@@ -171,23 +200,6 @@ class GroupCounts:
         self.job_lines += of_tile.sum(axis=0)
         known = number, footprints, lines * visits, runs, lines, room - lines
         return MemberCounts(*known, cost, events)
-
-    def _slowdown(self, member: Member, tile: Floats, sizes: list[int]) -> Floats | float:
-        """Register tiles on the border are cut into single vectors, some of them masked."""
-        if not member.interior.margins:
-            return 1.0
-        inside, unmasked, is_clamped = np.ones(tile.shape[1]), 1.0, False
-        for number, (axis, size) in enumerate(zip(member.stage.axes, sizes, strict=True)):
-            sides = sum(axis in each.free for each in member.interior.margins)
-            width = member.lanes if number == member.style.vector else 1
-            inside *= np.maximum(1 - sides / np.ceil(size / tile[number]), 0)
-            unmasked *= max(1 - sides / math.ceil(size / width), 0)
-            clamps = (
-                x for x in nodes(member.stage.values) if x.op in ("min", "max") and x.dtype == INDEX
-            )
-            is_clamped |= width > 1 and any(axis in each.free for each in clamps)
-        slowdown: Floats = 2 - inside + (1 - unmasked) * (member.lanes if is_clamped else 2)
-        return slowdown
 
     def _boxes(self, member: Member, own: MemberPlan, of_job: list[Ints | int]) -> Floats:
         """[axis, level, plan]: what one iteration covers at each level."""

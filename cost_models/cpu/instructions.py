@@ -12,7 +12,7 @@ import numpy as np
 
 from harl.core.dtypes import is_float
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, Ints
+from harl.core.sketch import Floats, Ints, Mask
 from harl.cost_models.settings import CPU
 from harl.kernels import dots
 from harl.kernels.cpu.builder import instructions_of
@@ -34,8 +34,9 @@ from harl.kernels.work import (
     with_loops,
 )
 
-_ARITHMETIC, _LOADS, _STORES, _HELD, _ACCUMULATORS, _DOTS, _BY_ROWS, _BY_STEPS = range(8)
-"""What is counted. The last two are vectors that are transposed, among rows or among steps."""
+_ARITHMETIC, _LOADS, _STORES, _HELD, _ACCUMULATORS, _DOTS, _BY_ROWS, _BY_STEPS, _CLAMPED = range(9)
+"""What is counted. The last three are vectors that are transposed among rows, or among steps, and
+those whose lanes' indices are clamped."""
 _ROW, _VECTOR, _SHARED = 1, 2, 4
 """The bits of a node's class: it differs from row to row, or from vector to vector; or it is shared
 by the unrolled steps of the reduction around its own."""
@@ -77,7 +78,7 @@ class _Body:
     """As a class: whether its count of steps differs among rows, or among lanes."""
     pointers: int = 0
     """Its loads whose rows lie unevenly apart, so that each row takes a scalar register."""
-    counts: Floats = field(default_factory=lambda: np.zeros((8, 8)))
+    counts: Floats = field(default_factory=lambda: np.zeros((9, 8)))
 
 
 class TileCost(NamedTuple):
@@ -96,7 +97,7 @@ class TileCost(NamedTuple):
 
 
 class Instructions:
-    """`layout` gives that of each buffer that the member reads."""
+    """For these `values` of a member. `layouts` has that of each buffer that it reads."""
 
     def __init__(
         self,
@@ -104,14 +105,11 @@ class Instructions:
         member: Member,
         layouts: Mapping[Buffer, Layout | None],
         hardware: Hardware,
+        values: tuple[Expr, ...],
     ) -> None:
         self._hardware = hardware
         self._program, self._member, self._layouts = program, member, layouts
-        stage, style, values = (
-            member.stage,
-            member.style,
-            entries(member.stage, member.interior.values),
-        )
+        stage, style, values = member.stage, member.style, entries(member.stage, values)
         self._across = lane_axes(stage, style)
         self._row = None if style.row is None else stage.axes[style.row]
         while (test := branch_of(values)) is not None and not test.free & {
@@ -165,6 +163,9 @@ class Instructions:
                     parts = lanes / 2**rounds * (1 + (run % 2**rounds > 0))
                     arithmetic = arithmetic + counts[kind] * (rounds + parts - 1)
                     loads = loads + counts[kind] * parts * 1.5
+            if body.counts[_CLAMPED].any():
+                each = np.where(self._has_fixed_lanes(plan), 1, 2 * lanes)
+                arithmetic, loads = (x + counts[_CLAMPED] * each for x in (arithmetic, loads))
             latency = body.latency / (unroll if along and body.depth == 1 else outer)
             bound = np.maximum(arithmetic / CPU.arithmetic_pipes, loads / CPU.load_pipes)
             held = body.counts[[_HELD, _ACCUMULATORS], :4] + body.counts[[_HELD, _ACCUMULATORS], 4:]
@@ -209,6 +210,15 @@ class Instructions:
             loops += body.steps * np.array([*alone, *(each * cycles for each in sizes)])
         steps = sum(x.steps for x in self._bodies.values() if x.depth == 1)
         return TileCost(events, size, steps, loops / total, self._shares)
+
+    def _has_fixed_lanes(self, plan: MemberPlan) -> Mask | bool:
+        """With no loop along the vector axis, each lane's index is a constant, and no gather."""
+        if (axis := self._member.style.vector) is None:
+            return False
+        extent = self._program.typical(self._member.stage.axes[axis].extent)
+        is_one = extent < 2 * plan.vectors * self._member.lanes
+        found: Mask = is_one & (plan.computed[axis] >= extent)
+        return found
 
     def _body(self, loops: tuple[Expr, ...]) -> _Body:
         extents = [mean_extents(self._program, each) or [1] for each in loops]
@@ -281,23 +291,30 @@ class Instructions:
             self._mix["load"] += body.steps
             return
         stride = self._stride(node, lambda each: each in self._across)
+        clamps = (x for x in nodes(node.args[1:]) if x.op in ("min", "max") and x.dtype == INDEX)
+        clamped = frozenset[Var]().union(*(each.free for each in clamps))
         by_rows = self._stride(node, lambda each: each is self._row) == 1
-        if stride == 1:
+        by_rows &= self._row not in clamped and node not in self._reused
+        in_blocks = stride < math.inf and node.args[0] is TRUE
+        if stride < math.inf and clamped & self._across:
+            sort = "gathered"
+            counts[_CLAMPED, kind] += 1
+        elif stride == 1:
             sort = "unaligned" if self._crosses_lines(node) else "load"
             counts[counted, kind] += 1 + (sort == "unaligned") * lanes / 16
         elif stride <= NEAR and node.args[0] is TRUE and (counted == _LOADS or by_rows):
             sort = "strided"
             counts[counted, kind] += 1 if by_rows else max(stride, 1)
             counts[_ARITHMETIC, kind] += max(stride - 1, 1)
-        elif stride < math.inf and by_rows:
+        elif in_blocks and by_rows:
             sort = "transposed"
             counts[_BY_ROWS, kind] += 1
-        elif stride < math.inf and self._stride(node, self._is_innermost_step) == 1:
+        elif in_blocks and self._stride(node, self._is_innermost_step) == 1:
             sort = "transposed"
             counts[_BY_STEPS, kind] += 1
         else:
             sort = "gathered"
-            counts[[_ARITHMETIC, counted], kind] += lanes * (1 + (stride == math.inf))
+            counts[[_ARITHMETIC, counted], kind] += lanes * (2 - in_blocks)
         self._mix[sort] += body.steps
 
     def _is_innermost_step(self, axis: Var) -> bool:
