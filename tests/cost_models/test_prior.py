@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from tvm import te
+from tvm import te, tirx
 
 from harl.core.hardware import Hardware
 from harl.cost_models.cpu.plans import PlanFeatures
@@ -99,3 +99,22 @@ def test_registers_are_held_for_moved_sums_only_where_the_emitter_moves_them(har
         return PlanFeatures(knobs, hardware).events(row[None])[list(vars(PLAN)).index("spill"), 0]
 
     assert (spills(lambda a, b: a + b) > spills(te.max)) == holds_more
+
+
+def test_a_clamp_or_a_guard_costs_a_gather_where_the_emitter_makes_one():
+    def cycles(element, style):
+        x = te.placeholder((40, 40))
+        program = read(operator_of([x, te.compute((40, 40), lambda i, j: element(x, i, j))]).mod)
+        structure = Structure(program, [style], AVX2.vector_bytes)
+        knobs = Knobs(structure, structure.groups, AVX2.cores)
+        wanted = {Knob.TILE: 40, Knob.ROWS: 8, Knob.VECTORS: 1}
+        row = knobs.nearest({x: wanted.get(x.knob, 0) for x in knobs.values})
+        return PlanFeatures(knobs, AVX2).events(row[None])[list(vars(PLAN)).index("bound"), 0]
+
+    def guarded(x, i, j):
+        return tirx.if_then_else(j > 0, x[i, j - 1], 0.0)
+
+    along_rows, across = Style(vector=1, row=0), Style(vector=0, row=1)
+    clamped_row = cycles(lambda x, i, j: x[te.max(i - 1, 0), j], along_rows)
+    assert cycles(lambda x, i, j: x[i, te.max(j - 1, 0)], along_rows) > 4 * clamped_row
+    assert cycles(guarded, across) > 1.5 * cycles(lambda x, i, j: x[i, j] + 1, across)
