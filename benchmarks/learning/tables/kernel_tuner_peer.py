@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import multiprocessing
 import random
 import tempfile
 import warnings
@@ -57,7 +58,11 @@ class _ReachedError(BaseException):
 
 
 class _Runs:
-    """A strategy that runs another once for each seed, so that the table is read only once."""
+    """A strategy that runs another once for each seed, so that the table is read only once.
+
+    Each run has a process of its own. Kernel Tuner's search space remembers the kernels that were
+    visited and offers them as random neighbours, so one run would lead the next to its best.
+    """
 
     strategy: str
     wanted_ms: float
@@ -68,6 +73,22 @@ class _Runs:
         self.trials: list[int | None] = []
 
     def tune(self, space: Any, runner: Any, options: Any) -> list[Any]:
+        context = multiprocessing.get_context("fork")
+        count = context.Value("i")
+
+        def run(seed: int) -> None:
+            count.value = self._trials(seed, space, runner, options)
+
+        for seed in range(self.seeds):
+            (child := context.Process(target=run, args=[seed])).start()
+            child.join()
+            if child.exitcode:
+                raise RuntimeError(f"{self.strategy} failed with seed {seed}.")
+            self.trials.append(count.value or None)
+        return []
+
+    def _trials(self, seed: int, space: Any, runner: Any, options: Any) -> int:
+        """0 if it finds no kernel that is fast enough."""
         run = runner.run
 
         def watched(configurations: Any, options: Any) -> list[Any]:
@@ -80,15 +101,12 @@ class _Runs:
             return results
 
         runner.run = watched
-        for seed in range(self.seeds):
-            random.seed(seed)
-            np.random.seed(seed)
-            runner.visited_results.clear()
-            options.update(budget=TuningBudget(None, self.most), max_fevals=self.most, seed=seed)
-            options.strategy_options = Options(max_fevals=self.most)
-            try:
-                strategy_map[self.strategy].tune(space, runner, options)
-                self.trials.append(None)
-            except _ReachedError:
-                self.trials.append(len(runner.visited_results))
-        return []
+        random.seed(seed)
+        np.random.seed(seed)
+        options.update(budget=TuningBudget(None, self.most), max_fevals=self.most, seed=seed)
+        options.strategy_options = Options(max_fevals=self.most)
+        try:
+            strategy_map[self.strategy].tune(space, runner, options)
+        except _ReachedError:
+            return len(runner.visited_results)
+        return 0
