@@ -46,6 +46,12 @@ class Described:
     """[schedule, stage, event]: where a plan's time goes, by the costs that were set by hand, as
     the roots of shares. The stage with the most work is first. Other schedules have zeros."""
 
+    @property
+    def priors_kind(self) -> Ints:
+        """0 for a sketch with stages, and 1 for a generated kernel, which has another prior."""
+        kinds: Ints = self.features[:, STAGES_WIDTH:].any(axis=1).astype(np.int64)
+        return kinds
+
     def __getitem__(self, rows: Ints | slice) -> Described:
         return Described(*(column[rows] for column in vars(self).values()))
 

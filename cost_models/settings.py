@@ -111,6 +111,7 @@ class ModelSettings:
     max_trees: int = 160  # That a long line of warm runs keeps.
     trees: int = 40  # Of one fit.
     failure_slowdown: float = 8.0  # What a failed trial is taught as.
+    shared_error: float = 1.5  # Of one prior, the most that is expected of another with no timing.
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,16 @@ _BOOSTER = {
 class _Task:
     rows: list[Described] = field(default_factory=list)
     log_latencies: list[Floats] = field(default_factory=list)
-    offset: float = 0.0
-    """The prior's error on this task's fast schedules. It ranks nothing, so no tree learns it."""
+    offsets: Floats = field(default_factory=lambda: np.zeros(2))
+    """Each prior's error on this task's fast schedules. No tree learns it, as other tasks' differ.
+
+    One of the two may be wrong by orders of magnitude, which must not spoil the other's estimates.
+    """
     process: GaussianProcess | None = None
+
+    def levelled(self, schedules: Described) -> Floats:
+        found: Floats = schedules.prior + self.offsets[schedules.priors_kind]
+        return found
 
 
 class CostModel:
@@ -95,9 +102,9 @@ class CostModel:
 
     def _estimates(self, task: _Task, schedules: Described, trees_share: float) -> Floats:
         if self._booster is None:
-            return schedules.prior + task.offset
+            return task.levelled(schedules)
         learned: Floats = self._booster.inplace_predict(schedules.features, validate_features=False)
-        return schedules.prior + task.offset + trees_share * learned
+        return task.levelled(schedules) + trees_share * learned
 
     def _fit(self) -> None:
         self._stale = False
@@ -136,16 +143,19 @@ def _timings(task: _Task, most: int) -> tuple[Described, Floats] | None:
         return None
     keep = np.union1d(np.argsort(measured)[: most // 2], np.arange(len(measured))[-most // 2 :])
     rows, measured = rows[keep], measured[keep]
-    failed = np.maximum(best + np.log(MODEL.failure_slowdown), rows.prior + task.offset)
+    failed = np.maximum(best + np.log(MODEL.failure_slowdown), task.levelled(rows))
     return rows, np.where(np.isfinite(measured), measured, failed)
 
 
 def _training_set(task: _Task, most: int) -> tuple[Floats, Floats, Floats] | None:
-    """Features, the prior's errors, and weights that favour fast schedules. Sets the offset."""
+    """Features, the prior's errors, and weights that favour fast schedules. Sets the offsets."""
     if (found := _timings(task, most)) is None:
         return None
     rows, measured = found
     weights = np.maximum(np.exp(measured.min() - measured), 0.2)
-    errors = measured - rows.prior
-    task.offset = float(np.average(errors, weights=weights**2))
-    return rows.features, np.clip(errors - task.offset, -1.5, 1.5), weights
+    errors, kinds = measured - rows.prior, rows.priors_kind
+    timed = np.unique(kinds)
+    offsets = [np.average(errors, weights=(kinds == kind) * weights**2) for kind in timed]
+    task.offsets[:] = np.clip(offsets[0], -MODEL.shared_error, MODEL.shared_error)
+    task.offsets[timed] = offsets
+    return rows.features, np.clip(measured - task.levelled(rows), -1.5, 1.5), weights

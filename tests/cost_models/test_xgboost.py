@@ -1,6 +1,7 @@
 """The fixtures are real timings, written by `python -m benchmarks.record`."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import tvm
 from scipy.stats import spearmanr
 
 from harl.core.hardware import Hardware
-from harl.cost_models.features import Described, Featuriser
+from harl.cost_models.features import WIDTH, Described, Featuriser
 from harl.cost_models.xgboost import CostModel
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
 from harl.tir.operator import operator_of
@@ -65,6 +66,19 @@ def test_one_timing_sets_the_estimate_of_its_schedule(recorded):
     model = CostModel(np.random.default_rng(0))
     model.add("task", schedules[:1], np.array([0.25]))
     assert np.exp(model.predict("task", schedules[:1])) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("error", [-10, 10])
+def test_a_prior_that_is_far_off_spoils_neither_the_others_estimates_nor_its_doubt(recorded, error):
+    stock = recorded[0][:1]
+    features = np.pad(np.eye(5, dtype="f"), [(0, 0), (WIDTH - 5, 0)])
+    generated = replace(recorded[0][:5], features=features, prior=np.log(np.arange(1.0, 6)))
+    model = CostModel(np.random.default_rng(0))
+    model.add("task", replace(stock, prior=np.array([float(error)])), np.ones(1))
+    assert abs(model.predict("task", generated) - generated.prior).max() < 1.6
+    model.add("task", generated[:3], np.arange(1.0, 4))
+    assert np.exp(model.predict("task", generated)) == pytest.approx(np.arange(1, 6))
+    assert np.exp(model.predict("task", generated[4:], optimism=2)) > 3
 
 
 def test_its_doubt_is_small_only_where_it_has_timings(recorded):

@@ -98,17 +98,20 @@ def test_a_device_on_which_every_stored_kernel_fails_does_not_spoil_them_all(sim
 
 
 @pytest.mark.parametrize("as_bf4e84c_wrote_it", [False, True])
-def test_a_passing_failure_is_neither_taught_nor_excluded(simulated, taught, as_bf4e84c_wrote_it):
+def test_a_passing_failure_is_neither_taught_nor_excluded(
+    simulated, taught, monkeypatch, as_bf4e84c_wrote_it
+):
     simulated.build_errors += ["build: timed out after 1.0 s", "build: MemoryError", "build: no"]
     tune(max_trials=4, max_workers=1)
     assert sorted(label is None for label in taught) == [False, True]
     if as_bf4e84c_wrote_it:
         rewrite(lambda entry: {key: entry[key] for key in entry if key != "transient"})
     taught.clear()
-    tune(max_trials=10)
+    monkeypatch.setattr(Search, "exclude", lambda _, programs: excluded.extend(programs))
+    excluded, programs = [], [trial["program"] for trial in log_entries("work", "trial")]
+    tune(max_trials=5)
     assert taught.count(None) == 1
-    programs = [trial["program"] for trial in log_entries("work", "trial")]
-    assert (programs.count(programs[0]), programs.count(programs[2])) == (2, 1)
+    assert excluded == programs[2:]
 
 
 def test_results_and_reports_agree_on_a_winner_that_a_killed_run_has_not_beaten(simulated):

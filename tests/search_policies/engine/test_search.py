@@ -3,9 +3,11 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Choice, Sketch
+from harl.cost_models.features import Featuriser
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.search import Search
 from harl.search_policies.engine.space import Space
@@ -87,10 +89,14 @@ def test_the_engine_imports_no_tvm():
     assert subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT).returncode == 0
 
 
-def test_it_expects_less_gain_once_it_has_searched():
-    search, gains = Search([Host(replace(gemm(), stages=()))], CPU, Learners(0)), []
+@pytest.mark.parametrize("seed", range(3))
+def test_it_expects_less_gain_once_timings_have_borne_out_the_prior(seed):
+    search, gains = Search([Host(gemm())], CPU, Learners(seed)), []
     assert search.expected_gain(8) is None
-    for _ in range(8):
-        search.observe((each, latency_s(each)) for each in search.propose(6))
+    describe = Featuriser(gemm(), CPU)
+    for _ in range(6):
+        batch = search.propose(6)
+        priors = describe(np.array([each.decisions for each in batch])).prior
+        search.observe(zip(batch, np.exp(priors), strict=True))
         gains.append(search.expected_gain(8))
-    assert 0 <= 4 * gains[-1] < gains[0] < 1
+    assert 0 <= 2 * gains[-1] < gains[0] < 1
