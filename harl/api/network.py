@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from harl.api.devices import device_of, with_folders_target
 from harl.build.workers import ForkServer
 from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
-from harl.core.files import typed_path
 from harl.core.room import refusing_exhaustion
 from harl.driver.cached import CachedWinners
 from harl.driver.driver import Driver
@@ -27,7 +27,6 @@ from harl.graph.program import Program, lower
 from harl.graph.room import require_room
 from harl.graph.verifier import USUAL_EXAMPLES, Verifier, sizes_to_check
 from harl.measure.arguments import arguments_of
-from harl.measure.devices import absent_device, device_for
 from harl.measure.rpc.visits import VisitError
 from harl.report.progress import Progress
 from harl.report.settings import REPORT
@@ -35,16 +34,15 @@ from harl.report.sweep import network_sweep
 from harl.results.network import TunedNetwork
 from harl.runtime.signature import Signature
 from harl.search_policies.meta_schedule.spaces import our_sketches, plain_sketches, sketches_for
-from harl.store import log
-from harl.store.entries import NetworkEntry, Share, TaskEntry
-from harl.targets.cpu import expanded
+from harl.store.entries import NetworkEntry, Share
 from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
 
 
 @refusing_exhaustion("The network")
 def tune_model(request: Request, server: ForkServer, progress: Progress) -> TunedNetwork:
-    device = _device(request, server, progress)
+    request = with_folders_target(request)
+    device = device_of(request, server, progress)
     with collector_paused():
         model = model_of(request.workload, request.inputs, request.dynamic_shapes, request.ranges)
         program, verifier = _lowered(model, request, device, progress)
@@ -166,19 +164,6 @@ def _record(run: Run, network: TunedNetwork) -> None:
                 profile=network._profile,
             )
         )
-
-
-def _device(request: Request, server: ForkServer, progress: Progress) -> DeviceSpec:
-    """With no trial to make, the device needn't be at hand."""
-    config = expanded(request.target)
-    try:
-        return device_for(config, request.rpc, server, progress.say, request.ends_at)
-    except HarlError:
-        if request.limits.max_trials == 0 and request.rpc is None:
-            tasks = log.read(typed_path(request.work_dir)).of(TaskEntry) if request.work_dir else []
-            if device := absent_device(config, [task.target for task in tasks]):
-                return device
-        raise
 
 
 def _task(run: Run, subgraph: Subgraph) -> Task | None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import tvm
 
+from harl.api.devices import device_of, with_folders_target
 from harl.build.workers import ForkServer
 from harl.core import units
 from harl.core.errors import HarlError
@@ -16,6 +17,7 @@ from harl.core.files import warning_of_failure, work_folder
 from harl.core.hardware import usable_cores
 from harl.core.task_weights import TaskWeights
 from harl.core.trial import is_outdated
+from harl.driver.apply_best import untimed
 from harl.driver.cached import CachedWinners
 from harl.driver.driver import Driver
 from harl.driver.request import Request
@@ -23,7 +25,6 @@ from harl.driver.run import Run
 from harl.driver.settings import DRIVER
 from harl.driver.task import Task
 from harl.measure.arguments import arguments_of, checked_on
-from harl.measure.devices import device_for
 from harl.report.progress import Progress
 from harl.results import Interrupted
 from harl.results.operator import Result, Variant
@@ -37,11 +38,12 @@ from harl.store.log import Log
 from harl.store.tasks import tasks_of
 from harl.store.translations import replay
 from harl.targets.cpu import expanded
-from harl.targets.text import TargetConfig, allows_tf32
+from harl.targets.text import TargetConfig, allows_tf32, host_triple
 from harl.tir.blocks import blocks_of
 from harl.tir.operator import Operator, operator_of
 from harl.tir.traces import TraceError
 
+_NO_GPU = "no GPU is at hand"
 _UNCHECKED = (
     "The stored kernel is an earlier release's, and has been translated. Its latency is the old "
     "kernel's. To check and time the new one, make the same call with a device of that target."
@@ -49,6 +51,7 @@ _UNCHECKED = (
 
 
 def tune_operator(request: Request, server: ForkServer, progress: Progress) -> Result:
+    request = with_folders_target(request)
     config = expanded(request.target)
     operator = operator_of(request.workload, request.ranges, config["kind"])
     variants = operator.variants()
@@ -58,7 +61,7 @@ def tune_operator(request: Request, server: ForkServer, progress: Progress) -> R
     if recalls and (stored := _from_elsewhere(request, operator, config, inputs)):
         return stored
 
-    device = device_for(config, request.rpc, server, progress.say, request.ends_at)
+    device = device_of(request, server, progress, may_be_absent=config["kind"] == "cuda")
     _require_time(request, variants[-1])
     with contextlib.closing(Run(request, operator.name, device, server, progress)) as run:
         finders: list[SketchFinder] = [sketches_for, plain_sketches]
@@ -72,6 +75,8 @@ def tune_operator(request: Request, server: ForkServer, progress: Progress) -> R
                 f"{run.log.folder} holds no kernel for this workload, target and thread count, so "
                 "the cost model's first choice is taken."
             )
+        if not device.at_hand:
+            return Result._of(request, operator, _compiled(run, tasks), run.log.folder, _NO_GPU)
         try:
             run.end(stopped := Driver(run, tasks, _weights(tasks)).tune())
         except KeyboardInterrupt:
@@ -103,6 +108,16 @@ def _winners(tasks: Sequence[Task]) -> list[Variant]:
     return [Variant(t.operator, t.history, s) for t in tasks if (s := t.history.best_schedule())]
 
 
+def _compiled(run: Run, tasks: Sequence[Task]) -> list[Variant]:
+    """For a GPU that isn't at hand: each stored winner, or else the first choice that compiles."""
+    stored = {n: best for n, task in enumerate(tasks) if (best := task.history.best_schedule())}
+    left = {n: task for n, task in enumerate(tasks) if n not in stored}
+    found = stored | untimed(run, left, build_each=True)
+    if len(found) < len(tasks):
+        raise HarlError(f"None of the first choices for {run.name} compiles for this GPU.")
+    return [Variant(task.operator, task.history, found[n]) for n, task in enumerate(tasks)]
+
+
 def _weights(tasks: Sequence[Task]) -> TaskWeights:
     """A gain of a tenth is worth as much in any cell, however small its sizes are."""
     if len(tasks) == 1:
@@ -118,7 +133,7 @@ def _from_elsewhere(
 ) -> Result | None:
     """The winner for a GPU or a board, which needn't be at hand if the target says enough."""
     is_native = architecture(config.get("mtriple")) == architecture(None)
-    tf32 = allows_tf32(config)
+    tf32, host = allows_tf32(config), (triple := host_triple(config)) and architecture(triple)
     if config["kind"] == "cuda":
         config = {key: config.get(key) for key in ("kind", "arch")}
     elif is_native and not {"mcpu", "num-cores"} <= config.keys():
@@ -131,6 +146,7 @@ def _from_elsewhere(
                 t for t in tasks_of(log, variant.workload) if config.items() <= t.target.items()
             ]
             tasks = [task for task in tasks if allows_tf32(task.target) == tf32]
+            tasks = [t for t in tasks if host in (None, architecture(host_triple(t.target)))]
             if not tasks or any(task.target != tasks[0].target for task in tasks):
                 return None
             history = History(log.entries, tasks[-1], request.goal)

@@ -21,6 +21,7 @@ from harl.core.files import destination, replacing, typed_path
 from harl.core.limits import Limits, parse_duration
 from harl.driver.request import Request
 from harl.graph.importers.input_shapes import InputShapes
+from harl.measure.rpc import server as board_server
 from harl.report import compare as comparison
 from harl.report import summary
 from harl.results import Interrupted
@@ -205,6 +206,16 @@ def report(*, runs: tuple[str, ...], html: str | None, csv: str | None) -> None:
             )
             with replacing(file) as draft:
                 draft.write_text(content, encoding="utf-8", errors="replace", newline="")
+
+
+@main.command(
+    help=board_server.SUMMARY,
+    add_help_option=False,
+    context_settings={"ignore_unknown_options": True},
+)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def serve(*, arguments: tuple[str, ...]) -> None:
+    board_server.main(arguments)
 
 
 @main.command("doctor")

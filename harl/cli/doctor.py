@@ -107,10 +107,9 @@ def _is_cuda(target: str | None) -> bool:
 
 
 def _driver() -> str:
-    from harl.runtime.cuda import driver_version
+    from harl.runtime.cuda import driver_version, version_text
 
-    major, rest = divmod(driver_version(), 1000)
-    return f"for CUDA up to {major}.{rest // 10}"
+    return f"for CUDA up to {version_text(driver_version())}"
 
 
 def _cuda_runtime() -> str:
@@ -155,4 +154,5 @@ def _round_trip(target: str | None, rpc: Rpc | None) -> str:
         )
         result = tuning.run_operator(request)
     device = next(trial.device for trial in result.trials if trial.latency_s)
+    assert result.latency_s is not None
     return f"{WORKLOAD} was built, checked and timed on {device}: {units.latency(result.latency_s)}"

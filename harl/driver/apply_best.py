@@ -68,7 +68,7 @@ def apply_best(
         if counts[i] and (sizes[i] >= least or task.operator.ranges)
     }
     waiting = {i: task for i, task in used.items() if i not in scheduled and task.error is None}
-    scheduled |= _untimed(run, waiting, build_each=build_each)
+    scheduled |= untimed(run, waiting, build_each=build_each)
     winograd = [i for i, each in scheduled.items() if counts[i] and _is_winograd(each)]
     for index in winograd if direct else ():
         measured.discard(index)
@@ -152,8 +152,8 @@ def _algorithm_latencies_s(
     return latencies_s
 
 
-def _untimed(run: Run, tasks: dict[int, Task], *, build_each: bool) -> Schedules:
-    """Each task's most promising schedule. Only the whole network's check tests these."""
+def untimed(run: Run, tasks: dict[int, Task], *, build_each: bool) -> Schedules:
+    """Each task's most promising schedule. No trial has checked these."""
     found: Schedules = {}
     plan_in_parallel(run, list(tasks.values()))
     for attempt in range(DRIVER.build_attempts):

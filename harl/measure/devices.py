@@ -17,6 +17,7 @@ from harl.measure.rpc.boards import Boards
 from harl.measure.rpc.visits import Say, detect_boards
 from harl.measure.settings import TIMEOUTS
 from harl.measure.timing_worker import Setup
+from harl.runtime.cpu import architecture, require_architecture
 from harl.runtime.threads import claim_threads
 from harl.targets.boards import linker_for
 from harl.targets.cpu import local_target, parsed_target, require_kind, tidied
@@ -24,7 +25,7 @@ from harl.targets.cuda import cuda_target, gpu_unfit
 from harl.targets.device import DeviceSpec
 from harl.targets.device_info import GpuInfo, LocalGpu
 from harl.targets.rpc import Rpc
-from harl.targets.text import TargetConfig, allows_tf32
+from harl.targets.text import TargetConfig, allows_tf32, host_triple
 
 
 def device_for(
@@ -56,10 +57,12 @@ def absent_device(config: TargetConfig, stored: Sequence[TargetConfig]) -> Devic
         return None
     fitting = [each for each in stored if typed.items() <= each.items()]
     fitting = [each for each in fitting if allows_tf32(each) == allows_tf32(config)]
+    if triple := host_triple(config) if gpu else None:
+        fitting = [x for x in fitting if architecture(host_triple(x)) == architecture(triple)]
     if fitting and all(each == fitting[0] for each in fitting):
         target = parsed_target(fitting[0])
     elif gpu:
-        target = cuda_target(config, None)
+        target = cuda_target(config, None, None if architecture(triple) == architecture(None) else triple)
     elif {"mcpu", "num-cores"} <= typed.keys():
         target = parsed_target(typed)
     else:
@@ -79,6 +82,7 @@ def fleet_for(server: ForkServer, device: DeviceSpec, setup: Setup, say: Say) ->
 
 
 def _local_gpu(config: TargetConfig, index: int, server: ForkServer) -> DeviceSpec:
+    require_architecture(host_triple(config))
     worker = Worker(server, LocalGpu)
     try:
         gpu = worker.call(3 * TIMEOUTS.cuda_start_s, LocalGpu.info, index)

@@ -13,11 +13,14 @@ from harl.core.trial import Trial, carried_text
 from harl.report.settings import REPORT
 from harl.report.tables import aligned, profile_table
 from harl.sizes.ranges import text_of
+from harl.targets.text import spelt
 
 if TYPE_CHECKING:
     from harl.report.compare import Comparison
     from harl.results.network import TunedNetwork
     from harl.results.operator import Result
+
+_NOT_RUN = "compiled, but not run"
 
 
 def summary(result: Result) -> str:
@@ -32,9 +35,9 @@ def summary(result: Result) -> str:
         options += f", objectives={ {name: getattr(goal, name) for name in OBJECTIVES} }"
     if goal.max_workspace_bytes is not None:
         options += f", max_workspace_bytes={goal.max_workspace_bytes}"
-    outcome = units.speed(result.latency_s, operator.flops)
+    outcome = result.latency_s and units.speed(result.latency_s, operator.flops)
     winners = [f"  winner   {result._origin}"]
-    if operator.ranges:
+    if operator.ranges and outcome:
         outcome = units.count(len(result._variants), "variant")
         winners = [
             f"  variant  {text_of(each.ranges)}: {units.speed(seconds, each.flops)}, "
@@ -43,7 +46,7 @@ def summary(result: Result) -> str:
         ]
     options += f", ranges={result._request.ranges}" * bool(result._request.ranges)
     lines = [
-        f"{operator.name}: {outcome}, output checked",
+        f"{operator.name}: " + (f"{outcome}, output checked" if outcome else _NOT_RUN),
         f"  trials   {_counted(result.trials)}",
         *winners,
         f"  stopped  {result._stopped}",
@@ -70,8 +73,7 @@ def _spelling(result: Result) -> str:
     """The arguments that name its task in a call of `harl.tune`."""
     workload, target = result._request.workload, result._request.target
     if result._remote:
-        keys = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "arch")
-        target = {key: value for key, value in result._config.items() if key in keys}
+        target = spelt(result._config)
     elif target is not None and not isinstance(target, str):
         target = str(result.target)
     named = repr(workload) if isinstance(workload, str) else "workload"
@@ -99,7 +101,7 @@ def network_summary(network: TunedNetwork) -> str:
     timed = [(each.calls * each.latency_s, each) for each in network._shares if each.latency_s]
     timed.sort(key=lambda each: -each[0])
     total_s, untimed = sum(part for part, _ in timed), len(network._shares) - len(timed)
-    outcome = "output checked, but not timed" if network._spec.at_hand else "compiled, but not run"
+    outcome = "output checked, but not timed" if network._spec.at_hand else _NOT_RUN
     if network.latency_s is not None:
         outcome = f"{units.latency(network.latency_s)} end to end, output checked"
     sums = f"{len(timed)} add up to {units.latency(total_s)}" if timed else "none was timed"
@@ -125,6 +127,8 @@ def network_summary(network: TunedNetwork) -> str:
     if others := timed[REPORT.rows :]:
         share = sum(part for part, _ in others) / total_s
         lines.append(f"  {share:6.1%}{'':21}{len(others)} more, which `harl report` lists")
+    if network._spec.rpc is not None:
+        lines += ["To export it later, with no board:", f"  {network._recall}"]
     return "\n".join(lines)
 
 
@@ -136,13 +140,13 @@ def _counted(trials: Sequence[Trial]) -> str:
 def as_json(result: Result) -> dict[str, object]:
     speeds = [each.flops / seconds / 1e9 for each, seconds, _ in result._variants]
     variants = [
-        {"ranges": each.ranges, "latency_s": seconds, "trials": count}
+        {"ranges": each.ranges, "latency_s": seconds if seconds < math.inf else None, "trials": count}
         for each, seconds, count in result._variants
     ]
     return {
         "workload": result._operator.name,
         "latency_s": result.latency_s,
-        "gflops": math.prod(speeds) ** (1 / len(speeds)),
+        "gflops": result.latency_s and math.prod(speeds) ** (1 / len(speeds)),
         "trials": len(result.trials),
         "failed_trials": sum(trial.error is not None for trial in result.trials),
         "target": result._config,

@@ -15,6 +15,7 @@ from harl.core.trial import Trial
 from harl.driver.network_build import NetworkBuild
 from harl.driver.run import Run
 from harl.measure.profile import profile_of
+from harl.results.recall import recall_of
 from harl.runtime import arrays
 from harl.runtime.network import Network
 from harl.runtime.relax_network import unpickled
@@ -33,7 +34,7 @@ class TunedNetwork(Network):
         self._compiled, self._spec, self._weights = build.compiled, run.device, build.weights
         self._name, self._shares, self._stopped = run.name, build.applied.shares, stopped
         self._work, self._example, self._plan = build.work, build.example, build.plan
-        self._misses = build.applied.misses
+        self._misses, self._recall = build.applied.misses, recall_of(run)
         self._profile = self.profile() if self._can_profile else []
 
     def __reduce__(self) -> tuple[object, ...]:

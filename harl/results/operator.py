@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -74,10 +75,11 @@ class _Dispatch(Struct):
 class Result:
     """The checked winner of a task, and all its trials in the work folder."""
 
-    latency_s: float
+    latency_s: float | None
     """Seconds for one call of the winner, timed again after the search.
 
-    Over a range, it is the geometric mean of the sizes that were measured.
+    Over a range, it is the geometric mean of the sizes that were measured. It is None for a first
+    choice that was compiled with no GPU at hand, and has not been checked.
     """
     schedule: s_tir.Schedule = field(repr=False)
     """`schedule.mod` builds with plain TVM."""
@@ -121,7 +123,7 @@ class Result:
             best = generated(tvm.IRModule({"main": func}), _Dispatch(operator.ranges))
             latency_s = statistics.geometric_mean(seconds for _, seconds, _ in variants)
         return cls(
-            latency_s=latency_s,
+            latency_s=latency_s if latency_s < math.inf else None,
             schedule=best,
             target=tvm.target.Target(task.target),
             threads=task.threads,
@@ -132,7 +134,7 @@ class Result:
             _variants=variants,
             _records=[] if operator.ranges else ranked_records(history, operator.workload),
             _stopped=stopped,
-            _origin=history.origin(incumbent.id) if incumbent else "",
+            _origin=history.origin(incumbent.id) if incumbent else "the cost model's first choice",
             _stock_share=history.stock_share,
             _remote=request.rpc is not None or (bool(devices) and DeviceRunner.name not in devices),
         )

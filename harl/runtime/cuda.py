@@ -13,7 +13,8 @@ RUNTIME_MAJOR = 13
 """Of the CUDA that TVM's wheel is built for."""
 INSTALL = "pip install '.[cuda]' in a clone of HARL"
 _DRIVER = "libcuda.so.1"
-_NO_DEVICE = 100
+NOT_INITIALISED, NO_DEVICE = 3, 100
+"""Errors of `cuInit`. It gives the first in a process whose parent had started CUDA."""
 
 
 def toolkits() -> list[Path]:
@@ -39,11 +40,15 @@ def driver_version() -> int:
     return version.value
 
 
+def version_text(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 def require_driver_for(version: int, major: int, what: str) -> None:
     """A driver serves any toolkit of its own major version, or of an earlier one."""
     if version // 1000 < major:
         raise HarlError(
-            f"NVIDIA's driver serves CUDA up to {version // 1000}.{version % 1000 // 10}, and "
+            f"NVIDIA's driver serves CUDA up to {version_text(version)}, and "
             f"{what} needs {major}. Upgrade the driver, or use one for CUDA {version // 1000}."
         )
 
@@ -52,9 +57,8 @@ def load_runtime() -> None:
     """Have TVM's CUDA runtime loaded, or say what it lacks."""
     if tvm.get_global_func("device_api.cuda", allow_missing=True):
         return
-    require_driver_for(driver_version(), RUNTIME_MAJOR, "this TVM")
-    library = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"
-    if not library.exists():
+    driver, core = driver_version(), Path(tvm.base._LOADED_LIBS["tvm_runtime"]._name)
+    if not (library := core.resolve().with_name("libtvm_runtime_cuda.so")).exists():
         raise HarlError("This TVM was built without CUDA.")
     name = f"libcudart.so.{RUNTIME_MAJOR}"
     for path in [each for home in toolkits() for each in home.glob(f"lib*/{name}")][:1]:
@@ -62,6 +66,7 @@ def load_runtime() -> None:
     try:
         ctypes.CDLL(str(library))
     except OSError as error:
+        require_driver_for(driver, RUNTIME_MAJOR, "this TVM")
         raise HarlError(f"TVM's CUDA runtime doesn't load ({error}). Run {INSTALL}.") from None
 
 
@@ -70,7 +75,7 @@ def local_gpu(index: int) -> tvm.runtime.Device:
     load_runtime()
     if (device := tvm.cuda(index)).exist:
         return device
-    if (status := ctypes.CDLL(_DRIVER).cuInit(0)) not in (0, _NO_DEVICE):
+    if (status := ctypes.CDLL(_DRIVER).cuInit(0)) not in (0, NO_DEVICE):
         raise HarlError(f"NVIDIA's driver fails to start, with error {status}. Try nvidia-smi.")
     require_driver_for(driver_version(), RUNTIME_MAJOR, "this TVM")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -15,6 +15,8 @@ _LIMITS = {
     "thread_warp_size": 32,
     "registers_per_block": 64 * 1024,
 }
+_TEGRA = 32, 53, 62, 72, 87, 101, 110
+"""The Jetsons' compute capabilities. They share no cubin with any other GPU."""
 
 
 def cuda_target(config: TargetConfig, gpu: GpuInfo | None, triple: str | None = None) -> Target:
@@ -47,6 +49,7 @@ def gpu_unfit(arch: str, gpu: GpuInfo | None) -> str | None:
         return "its TVM finds no such CUDA GPU"
     wanted, found = capability(arch) or 0, capability(gpu.arch) or 0
     # A cubin also runs on later GPUs of its generation, unless it uses one GPU's own instructions.
-    if wanted == found or (not arch.endswith("a") and wanted < found < wanted // 10 * 10 + 10):
+    is_portable = not arch.endswith("a") and wanted not in _TEGRA and found not in _TEGRA
+    if wanted == found or (is_portable and wanted < found < wanted // 10 * 10 + 10):
         return None
     return f"its GPU, {gpu.name}, is {gpu.arch} and can't run code for {arch}"

@@ -37,6 +37,8 @@ class BoardInfo:
     flags: frozenset[str]
     """Those of /proc/cpuinfo; none where there is no such file."""
     gpu: GpuInfo | None
+    why_no_gpu: str = ""
+    """With what to do about it, if one was asked for."""
 
 
 def gpu_info(device: tvm.runtime.Device, driver: int = 0) -> GpuInfo | None:

@@ -40,6 +40,19 @@ def same_device(a: TargetConfig, b: TargetConfig) -> bool:
     return alike and allows_tf32(a) == allows_tf32(b)
 
 
+def spelt(config: TargetConfig) -> TargetConfig:
+    """What a user must type of a stored target, to name it."""
+    keys = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "arch", "libs")
+    found = {key: value for key, value in config.items() if key in keys}
+    triple = host_triple(config) if config["kind"] == "cuda" else None
+    return found | ({"host": {"kind": "llvm", "mtriple": triple}} if triple else {})
+
+
+def host_triple(config: TargetConfig) -> str | None:
+    """That of the CPU beside a GPU, if the target names one."""
+    return target_config(config.get("host")).get("mtriple") or None
+
+
 def allows_tf32(config: TargetConfig) -> bool:
     """It is typed as `-tf32`. TVM takes no attribute of ours, so a `Target` has it as a library."""
     if config.get(TF32, False) not in (True, False):

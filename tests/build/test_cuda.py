@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from harl.build import cuda as cubin
 from harl.build.workers import ForkServer
 from harl.cli.doctor import examine
 from harl.measure.devices import device_for
+from harl.runtime.library import machine_of
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
 from harl.search_policies.sketches.gpu.code import GpuCode
 from harl.targets.cpu import expanded
@@ -146,8 +148,8 @@ def test_a_remote_gpu_is_detected_and_outlives_a_fault(emulated_gpus, monkeypatc
         stored = harl.tune(GEMM, "cuda -arch=sm_86 -tf32", max_trials=0, **options)
         assert stored.latency_s == result.latency_s
         # A winner that may round to TF32 serves no target that doesn't allow that.
-        with pytest.raises(harl.HarlError, match="no CUDA GPU"):
-            harl.tune(GEMM, "cuda -arch=sm_86", max_trials=0, **options)
+        assert harl.tune(GEMM, "cuda -arch=sm_86", max_trials=0, **options).latency_s is None
+        assert harl.tune(GEMM, max_trials=0, **options).latency_s == result.latency_s
 
 
 def test_a_network_is_tuned_exported_and_replayed_as_a_graph_on_any_stream(emulated_gpus):
@@ -230,6 +232,19 @@ def test_the_limits_are_nvidias(arch, registers, resident_kib, dynamic_kib, bloc
     assert (*shared, gpu.resident_blocks) == (resident_kib, dynamic_kib, blocks)
 
 
+@needs_nvcc
+@pytest.mark.skipif(tvm.cuda().exist, reason="needs a machine with no GPU")
+def test_the_first_choice_is_compiled_with_no_gpu_and_for_a_tags_own_host(shared_server, capsys):
+    result = harl.tune(GEMM, "cuda -arch=sm_86", max_trials=0)
+    assert (result.latency_s, result.trials) == (None, [])
+    assert "compiled, but not run" in capsys.readouterr().out
+    source = tvm.tirx.build(result.schedule.mod, result.target).imports[0].inspect_source("cuda")
+    assert cubin.compile_cubin(source, "sm_86").registers
+    if shutil.which("aarch64-linux-gnu-gcc"):
+        jetson = harl.tune("gemm:1..9x32x32", "nvidia/jetson-agx-orin-64gb", max_trials=0)
+        assert machine_of(jetson.export("kernel.so").read_bytes()[:20]) == "aarch64"
+
+
 @pytest.mark.skipif(tvm.cuda().exist, reason="needs a machine with no GPU")
 def test_cuda_with_no_gpu_and_no_rpc_is_refused(shared_server):
     with pytest.raises(harl.HarlError, match=r"no CUDA GPU on this machine.*driver.*--rpc"):
@@ -245,6 +260,10 @@ def test_cuda_with_no_gpu_and_no_rpc_is_refused(shared_server):
         ("sm_86", "sm_80", False),
         ("sm_86", "sm_90", False),
         ("sm_90a", "sm_90", True),
+        ("sm_80", "sm_87", False),
+        ("sm_86", "sm_87", False),
+        ("sm_87", "sm_89", False),
+        ("sm_87", "sm_87", True),
     ],
 )
 def test_a_cubin_runs_on_later_gpus_of_its_generation(arch, found, runs):

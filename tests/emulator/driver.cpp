@@ -1,7 +1,8 @@
 // The calls that TVM and HARL make of NVIDIA's driver and runtime.
 //
 // The default stream runs its work at once. Any other runs it as late as it may, so that a missing
-// wait shows. $EMULATED_GPUS lists the compute capabilities, and $EMULATED_DRIVER is its version.
+// wait shows. A process whose parent had started CUDA has no GPU.
+// $EMULATED_GPUS lists the compute capabilities, and $EMULATED_DRIVER is its version.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -20,7 +21,7 @@
 using namespace emulator;
 
 namespace {
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY, OLD_DRIVER = 35, NO_DEVICE = 100, NO_BINARY = 209, FAULT = 700 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY, NOT_INITIALISED, OLD_DRIVER = 35, NO_DEVICE = 100, NO_BINARY = 209, FAULT = 700 };
 using Work = std::vector<std::function<void()>>;
 struct Stream { Work work; };
 struct Event { double ms; Stream *stream; };
@@ -49,7 +50,10 @@ int submit(Stream *stream, std::function<void()> step) {
 
 extern "C" {
 int cuDriverGetVersion(int *version) { return *version = atoi(getenv("EMULATED_DRIVER") ?: "99000"), 0; }
-int cuInit(unsigned) { return gpus().empty() ? NO_DEVICE : 0; }
+int cuInit(unsigned) {
+  static const pid_t first = getpid();
+  return getpid() != first ? NOT_INITIALISED : gpus().empty() ? NO_DEVICE : 0;
+}
 int cudaGetDeviceCount(int *count) {
   cuDriverGetVersion(count);
   return *count < 13000 ? OLD_DRIVER : (*count = gpus().size(), cuInit(0));

@@ -8,6 +8,7 @@ import tvm
 from tvm import rpc
 
 from harl.measure.rpc.tracker import Grant
+from harl.runtime import cuda
 from harl.runtime.library import machine_of
 from harl.targets.device_info import BoardInfo, Platform, cpu_flags, gpu_info
 
@@ -43,11 +44,37 @@ class Connection:
         with contextlib.suppress(AttributeError, RuntimeError):
             cpu = str(self.remote.get_function("tvm.codegen.llvm.GetHostCPUName")())
         driver = 0 if gpu is None else int(self._guard["cuda_driver"]())
+        found = None if gpu is None else gpu_info(self.remote.cuda(gpu), driver)
         return BoardInfo(
             threads=int(self.remote.get_function("runtime.NumThreads")()),
             cpu=cpu,
             flags=cpu_flags(text.numpy().tobytes()[:size].decode(errors="replace")),
-            gpu=None if gpu is None else gpu_info(self.remote.cuda(gpu), driver),
+            gpu=found,
+            why_no_gpu="" if found or gpu is None else self._why_no_gpu(gpu, driver),
+        )
+
+    def _why_no_gpu(self, index: int, driver: int) -> str:
+        if not driver:
+            return "NVIDIA's driver is not installed there, or its container has no GPUs."
+        if (status := int(self._guard["cuda_status"]())) == cuda.NOT_INITIALISED:
+            return (
+                "Its server had started CUDA before it forked the session, as TVM's does where "
+                "PyTorch is installed. Start it with `harl serve`, or with "
+                "TVM_FFI_DISABLE_TORCH_C_DLPACK=1."
+            )
+        if status not in (0, cuda.NO_DEVICE):
+            return f"NVIDIA's driver fails to start, with error {status}. Try nvidia-smi there."
+        if status or (index and self.remote.cuda(0).exist):
+            return "The driver shows none. See nvidia-smi and the server's CUDA_VISIBLE_DEVICES."
+        if driver // 1000 < cuda.RUNTIME_MAJOR:
+            return (
+                f"Its driver serves CUDA up to {cuda.version_text(driver)}, and TVM's wheel needs "
+                f"{cuda.RUNTIME_MAJOR}. Upgrade the driver, or build TVM's runtime for that CUDA "
+                "and start it with `harl serve`."
+            )
+        return (
+            "Its server has not loaded TVM's CUDA runtime. Start it with `harl serve`, which "
+            "loads that or says what it lacks."
         )
 
     def use_threads(self, count: int) -> None:

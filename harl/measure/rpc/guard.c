@@ -44,12 +44,22 @@ FUNCTION(cpuinfo) {
   return give(result, (int64_t)size);
 }
 
+static void *of_driver(const char *name) {
+  void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  return driver ? dlsym(driver, name) : NULL;
+}
+
 /* The newest CUDA that NVIDIA's driver serves, which TVM doesn't tell. 0 if there is none. */
 FUNCTION(cuda_driver) {
-  void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  int version = 0, (*ask)(int *) = driver ? dlsym(driver, "cuDriverGetVersion") : NULL;
+  int version = 0, (*ask)(int *) = of_driver("cuDriverGetVersion");
   if (ask) ask(&version);
   return give(result, version);
+}
+
+/* The error with which that driver starts. */
+FUNCTION(cuda_status) {
+  int (*start)(unsigned) = of_driver("cuInit");
+  return give(result, start ? start(0) : 0);
 }
 
 /* Floats of any format are in the order of their bits, once the negative ones are reversed. */

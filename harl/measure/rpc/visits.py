@@ -97,9 +97,12 @@ def visit(
 
 
 def compile_guard(linker: str | None, library: Path) -> Path:
-    source = Path(__file__).with_name("guard.c")
+    """It names no C library, or it would need this machine's version of `dlopen`. A board's server
+    has one loaded, where any loader but Android's finds it."""
+    source, alone = Path(__file__).with_name("guard.c"), "android" not in (linker or "")
+    options = "-O2", "-fPIC", *["-nostdlib"] * alone
     try:
-        run_compiler(linker, "-O2", "-fPIC", "-x", "c", source, "-o", library)
+        run_compiler(linker, *options, "-x", "c", source, "-o", library)
     except (OSError, WorkerError) as error:
         raise HarlError(
             f"{linker or cc.get_cc()} can't build a library for the boards ({brief(error)}). "
@@ -150,8 +153,7 @@ def _detected(
     if gpu is not None and info.gpu is None:
         raise HarlError(
             f"The board {grant.name} has no CUDA GPU{f' number {gpu}' if gpu else ''} that its TVM "
-            "finds. Run `harl doctor --target cuda` there: it needs NVIDIA's driver, a TVM that "
-            "was built with CUDA, and that CUDA's libcudart on the server's LD_LIBRARY_PATH."
+            f"finds. {info.why_no_gpu}"
         )
     target = (
         cuda_target(config, info.gpu, triple) if info.gpu else board_target(config, triple, info)
@@ -170,10 +172,14 @@ def _connected(server: ForkServer, grant: Grant, kind: type[C]) -> Iterator[Work
     try:
         yield board
     except WorkerError as error:
-        raise HarlError(
-            f"The board {grant.name} fails: {error}. This machine must be able to reach that "
-            "address, and the board must run the RPC server of TVM 0.27."
-        ) from error
+        advice = (
+            "Its C library is older than the one that this machine links with. Tune from a "
+            "system that is no newer than the board's."
+            if "GLIBC_" in str(error)
+            else "This machine must be able to reach that address, and the board must run the "
+            "RPC server of TVM 0.27."
+        )
+        raise HarlError(f"The board {grant.name} fails: {error}. {advice}") from error
     finally:
         if board.running:
             with contextlib.suppress(WorkerError):
