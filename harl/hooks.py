@@ -66,7 +66,7 @@ def _expanded(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     names = [name for name, root in roots.items() if PLAN_KEY in getattr(root, "annotations", {})]
     if not names:
         return mod
-    from harl.search_policies.sketches.cpu.plans.carried import expanded
+    from harl.search_policies.sketches.plans.carried import expanded
 
     return expanded(mod, names)
 

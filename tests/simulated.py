@@ -7,7 +7,7 @@ import tvm
 from harl.build.pool import Built
 from harl.build.workers import WorkerError
 from harl.core.trial import GENERATED_KEY, Failure, decoded
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.tir.traces import program_key
 
 

@@ -15,7 +15,7 @@ from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Mask
 from harl.cost_models.settings import CPU
 from harl.kernels import dots
-from harl.kernels.cpu.builder import instructions_of
+from harl.kernels.builder import instructions_of
 from harl.kernels.cpu.memory import NEAR
 from harl.kernels.cpu.pipes import moved_sums
 from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, nodes, substituted

@@ -23,8 +23,8 @@ from harl.build.fork_server import WorkerError
 from harl.build.pass_context import Passes
 from harl.build.workspace import Meter
 from harl.core.errors import HarlError
-from harl.search_policies.sketches.cpu.plans.schedules import Buildable, PlanKernel
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.schedules import Buildable, PlanKernel
+from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
 

@@ -13,7 +13,7 @@ from harl.build.settings import WORKERS
 from harl.build.workers import ForkServer, Worker, WorkerError, WorkerTimeoutError, again_if_killed
 from harl.core.hardware import free_bytes, usable_cores
 from harl.core.trial import Failure
-from harl.search_policies.sketches.cpu.plans.schedules import Buildable
+from harl.search_policies.sketches.plans.schedules import Buildable
 from harl.targets.device import DeviceSpec
 
 

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from harl.core.goal import Goal
 from harl.search_policies.describe.slopes import evaluate
-from harl.search_policies.sketches.cpu.plans.schedules import Scheduled
+from harl.search_policies.sketches.plans.schedules import Scheduled
 from harl.tir.blocks import identity
 from harl.tir.traces import ignoring_schedule_errors
 from harl.tir.variables import Variables

@@ -20,8 +20,8 @@ from harl.measure.arguments import arguments_of
 from harl.measure.check import Argument
 from harl.measure.settings import TIMEOUTS
 from harl.measure.ways import time_ways
-from harl.search_policies.sketches.cpu.plans.schedules import first_choice
-from harl.search_policies.sketches.cpu.plans.stored import plan_of
+from harl.search_policies.sketches.plans.schedules import first_choice
+from harl.search_policies.sketches.plans.stored import plan_of
 from harl.search_policies.sketches.settings import QUICK
 from harl.store.entries import ChoiceEntry, EndEntry, NetworkEntry, Share, TrialEntry
 from harl.tir import traces

@@ -13,8 +13,8 @@ from harl.core.errors import HarlError
 from harl.driver.run import Run
 from harl.driver.task import Task
 from harl.measure.settings import TIMEOUTS
-from harl.search_policies.sketches.cpu.plans.schedules import Planner
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.schedules import Planner
+from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.search_policies.sketches.settings import QUICK
 
 _TASKS_PER_WORKER = 4

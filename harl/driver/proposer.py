@@ -17,8 +17,8 @@ from harl.driver.task_log import TaskLog
 from harl.search_policies.engine.search import Proposal
 from harl.search_policies.meta_schedule import spaces
 from harl.search_policies.meta_schedule.search import TraceSearch
-from harl.search_policies.sketches.cpu.plans.schedules import Scheduled, schedule_of, space_of
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.schedules import Scheduled, schedule_of, space_of
+from harl.search_policies.sketches.plans.stored import StoredPlan
 
 Candidate = Proposal[Scheduled]
 

@@ -10,7 +10,7 @@ from harl.core.goal import Goal
 from harl.search_policies.engine.learners import Learners, Saved
 from harl.search_policies.meta_schedule.search import TraceSearch
 from harl.search_policies.meta_schedule.spaces import sketches_for
-from harl.search_policies.sketches.cpu.plans.schedules import space_of
+from harl.search_policies.sketches.plans.schedules import space_of
 from harl.store import log, models
 from harl.store.entries import TaskEntry, WorkloadEntry
 from harl.store.history import History

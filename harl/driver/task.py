@@ -20,7 +20,7 @@ from harl.measure.measurer import Deadline, MeasureCandidate, Measurer, MeasureR
 from harl.measure.reference import Reference
 from harl.search_policies.meta_schedule.spaces import SketchFinder
 from harl.search_policies.sketches.contraction import divides_an_index
-from harl.search_policies.sketches.cpu.plans.schedules import buildable, schedule_of
+from harl.search_policies.sketches.plans.schedules import buildable, schedule_of
 from harl.store.entries import AgentEntry, DefaultEntry, PredictionEntry, TrialEntry, WinnerEntry
 from harl.tir.blocks import blocks_of
 from harl.tir.operator import Operator

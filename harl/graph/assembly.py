@@ -20,7 +20,7 @@ from harl.graph.ops.tensor import Tensor
 from harl.graph.scratch import with_scratch_as_outputs
 from harl.graph.settings import GRAPH
 from harl.runtime.gpu_call import CHECK_FUNCTION
-from harl.search_policies.sketches.cpu.plans.schedules import mirrored
+from harl.search_policies.sketches.plans.schedules import mirrored
 from harl.sizes.shapes import ranges_of, sources_of
 from harl.sizes.symbolic import UNBOUNDED, highest, varies
 from harl.tir.dispatch import dispatching

@@ -13,7 +13,7 @@ from harl.kernels.rewrites import rewritten, winograd
 from harl.measure.arguments import arguments_of
 from harl.measure.check import Role
 from harl.search_policies.sketches.contraction import contraction_of
-from harl.search_policies.sketches.cpu.plans.schedules import read
+from harl.search_policies.sketches.plans.schedules import read
 from harl.search_policies.sketches.settings import RULES
 from harl.tir.blocks import blocks_of
 from harl.tir.variables import is_varying

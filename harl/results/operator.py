@@ -25,7 +25,7 @@ from harl.driver.request import Request
 from harl.measure.device_runner import DeviceRunner
 from harl.results.operator_plan import as_network
 from harl.runtime.threads import warn_of_threads
-from harl.search_policies.sketches.cpu.plans.schedules import why_not_planned
+from harl.search_policies.sketches.plans.schedules import why_not_planned
 from harl.sizes.ranges import Ranges
 from harl.store.database import ranked_records
 from harl.store.entries import StockRecord

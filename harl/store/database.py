@@ -16,8 +16,8 @@ from harl.core.goal import Goal
 from harl.core.json_lines import Json, lines_text
 from harl.core.settings import INPUT
 from harl.core.trial import TraceJson, generated_text, without_carrier
-from harl.search_policies.sketches.cpu.plans.carried import Fallback, carry
-from harl.search_policies.sketches.cpu.plans.stored import plan_of
+from harl.search_policies.sketches.plans.carried import Fallback, carry
+from harl.search_policies.sketches.plans.stored import plan_of
 from harl.store import stock_files
 from harl.store.entries import (
     ScheduleEntry,

@@ -19,10 +19,10 @@ from harl.kernels.program import Program
 from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of
 from harl.kernels.work import by_work
 from harl.search_policies.sketches import generated
-from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.schedules import read
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
-from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
+from harl.search_policies.sketches.plans.descent import descended
+from harl.search_policies.sketches.plans.schedules import read
+from harl.search_policies.sketches.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.structures import Found, structures_of
 from harl.search_policies.sketches.settings import QUICK
 from harl.targets.hardware import hardware_of
 from harl.targets.text import TargetConfig

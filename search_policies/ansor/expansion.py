@@ -18,7 +18,7 @@ from harl.search_policies.ansor.printer import scheduled
 from harl.search_policies.ansor.reader import program_of
 from harl.search_policies.ansor.steps import Step
 from harl.search_policies.ansor.targets import cpu_of
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.stored import StoredPlan
 
 
 class UnusablePlanError(Exception):

@@ -35,8 +35,8 @@ from harl.search_policies.ansor.worker import discard
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.opening import opening_batch
 from harl.search_policies.engine.search import Point, Search
-from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch, PlanSpace
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.sketch import PlanSketch, PlanSpace
+from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.store.ansor_log import Record
 
 Candidate: TypeAlias = "StateObject | StoredPlan"

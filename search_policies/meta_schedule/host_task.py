@@ -26,9 +26,9 @@ from harl.search_policies.meta_schedule.spaces import (
     sketches_of,
 )
 from harl.search_policies.meta_schedule.tuning_call import Build, TuningCall
-from harl.search_policies.sketches.cpu.plans.carried import Fallback, carry, fallback_of
-from harl.search_policies.sketches.cpu.plans.schedules import PlanKernel, Scheduled, space_of
-from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
+from harl.search_policies.sketches.plans.carried import Fallback, carry, fallback_of
+from harl.search_policies.sketches.plans.schedules import PlanKernel, Scheduled, space_of
+from harl.search_policies.sketches.plans.sketch import PlanSketch
 from harl.targets.hardware import config_of, hardware_of
 from harl.targets.text import same_device
 from harl.tir.blocks import find, identity

@@ -8,8 +8,8 @@ from harl.core.trial import TraceJson
 from harl.search_policies.engine.search import Point, Proposal, Search
 from harl.search_policies.meta_schedule.sketch import TraceSketch, split_parallel
 from harl.search_policies.meta_schedule.spaces import AnySketch
-from harl.search_policies.sketches.cpu.plans.schedules import Scheduled
-from harl.search_policies.sketches.cpu.plans.stored import plan_of
+from harl.search_policies.sketches.plans.schedules import Scheduled
+from harl.search_policies.sketches.plans.stored import plan_of
 from harl.tir.traces import is_well_formed
 
 

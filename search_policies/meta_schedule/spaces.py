@@ -12,7 +12,7 @@ from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
 from harl.search_policies.sketches.cpu.loops import LABEL
-from harl.search_policies.sketches.cpu.plans.schedules import why_not_planned
+from harl.search_policies.sketches.plans.schedules import why_not_planned
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
 from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
 from harl.search_policies.sketches.settings import QUICK, RULES

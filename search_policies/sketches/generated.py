@@ -7,8 +7,8 @@ from tvm import s_tir
 
 from harl.core.hardware import Hardware
 from harl.core.trial import TraceJson, generated_text
-from harl.search_policies.sketches.cpu.plans.schedules import PlanKernel, plan_kernel, space_of
-from harl.search_policies.sketches.cpu.plans.sketch import PlanSketch
+from harl.search_policies.sketches.plans.schedules import PlanKernel, plan_kernel, space_of
+from harl.search_policies.sketches.plans.sketch import PlanSketch
 from harl.search_policies.sketches.gpu.sketch import GpuSketch, gpu_kernel, gpu_sketches
 from harl.search_policies.sketches.settings import THOROUGH, Effort
 from harl.tir import traces

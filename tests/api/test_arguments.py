@@ -9,7 +9,7 @@ import tvm
 from tvm import te, tirx, topi
 
 import harl
-from harl.search_policies.sketches.cpu.plans.schedules import first_choice
+from harl.search_policies.sketches.plans.schedules import first_choice
 from harl.search_policies.sketches.settings import QUICK
 from harl.targets.hardware import hardware_of
 from harl.tir.entry_checks import with_entry_checks

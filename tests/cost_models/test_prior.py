@@ -12,8 +12,8 @@ from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.kernels.plan import Knob, Knobs, Threads
 from harl.kernels.structure import Structure, Style
-from harl.search_policies.sketches.cpu.plans.schedules import read
-from harl.search_policies.sketches.cpu.plans.structures import structures_of
+from harl.search_policies.sketches.plans.schedules import read
+from harl.search_policies.sketches.plans.structures import structures_of
 from harl.search_policies.sketches.settings import QUICK
 from harl.tir.operator import operator_of
 from tests.search_policies.engine.landscapes import gemm

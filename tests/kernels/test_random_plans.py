@@ -7,7 +7,7 @@ from harl.core.hardware import Hardware
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.evaluator import evaluate
 from harl.kernels.structure import is_valid
-from harl.search_policies.sketches.cpu.plans.structures import structures_of
+from harl.search_policies.sketches.plans.structures import structures_of
 from harl.search_policies.sketches.settings import QUICK
 from tests.kernels.agreement import assert_agrees
 from tests.kernels.random_plans import check

@@ -11,7 +11,7 @@ import xgboost
 import harl
 from harl.core.trial import is_outdated
 from harl.cost_models.features import STAGES_WIDTH, WIDTH
-from harl.search_policies.sketches.cpu.plans.stored import plan_of
+from harl.search_policies.sketches.plans.stored import plan_of
 from harl.store import log, models
 from harl.store.entries import TranslationEntry, WinnerEntry
 from harl.store.translations import replay

@@ -26,7 +26,7 @@ from harl.measure.fleet import Fleet
 from harl.measure.reference import Reference, UntunableError
 from harl.measure.settings import TIMEOUTS, TIMING
 from harl.measure.timing_worker import Kernel
-from harl.search_policies.sketches.cpu.plans.schedules import buildable
+from harl.search_policies.sketches.plans.schedules import buildable
 from harl.targets.cpu import expanded
 from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of

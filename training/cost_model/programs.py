@@ -16,7 +16,7 @@ from harl.core.hardware import Hardware
 from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.kernels.work import elements, work
-from harl.search_policies.sketches.cpu.plans.schedules import read
+from harl.search_policies.sketches.plans.schedules import read
 from harl.tir.blocks import blocks_of
 from harl.tir.operator import operator_of
 from training.cost_model.layers import LAYERS

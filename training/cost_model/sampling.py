@@ -24,10 +24,10 @@ from harl.search_policies.meta_schedule.spaces import (
     sketches_of,
     stock_contexts,
 )
-from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.schedules import Scheduled, read, space_of
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
-from harl.search_policies.sketches.cpu.plans.structures import structures_of
+from harl.search_policies.sketches.plans.descent import descended
+from harl.search_policies.sketches.plans.schedules import Scheduled, read, space_of
+from harl.search_policies.sketches.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.structures import structures_of
 from harl.search_policies.sketches.generated import generated_sketches
 from harl.search_policies.sketches.settings import THOROUGH
 from training.cost_model.timings import Drawn

@@ -22,7 +22,7 @@ from harl.search_policies.meta_schedule.spaces import (
     sketches_of,
     stock_contexts,
 )
-from harl.search_policies.sketches.cpu.plans.schedules import space_of
+from harl.search_policies.sketches.plans.schedules import space_of
 from harl.targets.text import TargetConfig
 
 FOLDER = Path(__file__).with_name("timings")

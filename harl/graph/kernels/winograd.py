@@ -27,9 +27,9 @@ from harl.kernels.program import Program
 from harl.kernels.rewrites import rewritten, winograd_of
 from harl.kernels.rewrites.toom_cook import transforms
 from harl.kernels.rewrites.winograd import after_product, before_product
-from harl.search_policies.sketches.cpu.plans.schedules import read
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
-from harl.search_policies.sketches.cpu.plans.structures import first_structure
+from harl.search_policies.sketches.plans.schedules import read
+from harl.search_policies.sketches.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.structures import first_structure
 from harl.tir.printer import printed
 
 _WINDOWS = View((0,) * 4, tuple(tuple(int(a == b) for b in range(4)) for a in (0, 1, 2, 1, 2, 3)))

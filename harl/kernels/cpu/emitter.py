@@ -19,10 +19,10 @@ from dataclasses import replace
 import numpy as np
 
 from harl.core.dtypes import bits
-from harl.kernels.cpu.builder import Builder
+from harl.kernels.builder import Builder
 from harl.kernels.cpu.memory import Accesses, Storage
 from harl.kernels.cpu.stage import Block, Partial, StageWriter, scan_steps
-from harl.kernels.cpu.tile import Span
+from harl.kernels.tile import Span
 from harl.kernels.expr import INDEX, Buffer, Expr, Var, index, least, most, select
 from harl.kernels.nest import Memory, Nest, Value
 from harl.kernels.plan import GroupPlan, Slot, Threads

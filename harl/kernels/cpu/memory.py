@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from harl.kernels.cpu.builder import Builder, Lane, lane_of
+from harl.kernels.builder import Builder, Lane, lane_of
 from harl.kernels.expr import (
     TRUE,
     Expr,

@@ -7,7 +7,7 @@ register that holds the 1.
 
 from collections.abc import Collection
 
-from harl.kernels.cpu.builder import Builder
+from harl.kernels.builder import Builder
 from harl.kernels.expr import TRUE, Expr, Reduction, apply, nodes, transformed
 from harl.kernels.nest import Value
 from harl.kernels.work import instructions

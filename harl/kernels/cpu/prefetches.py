@@ -9,8 +9,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from harl.kernels.cpu.builder import Builder, Lane
-from harl.kernels.cpu.tile import Piece, Span
+from harl.kernels.builder import Builder, Lane
+from harl.kernels.tile import Piece, Span
 from harl.kernels.expr import (
     FALSE,
     INDEX,

@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from harl.kernels.cpu.builder import Builder, lane_of
+from harl.kernels.builder import Builder, lane_of
 from harl.kernels.cpu.memory import Accesses
 from harl.kernels.cpu.prefetches import Prefetches
-from harl.kernels.cpu.tile import Piece, Span, Tile, Unrolling, pieces
+from harl.kernels.cpu.tile import VectorTile
+from harl.kernels.tile import Piece, Span, pieces
 from harl.kernels.expr import (
     FALSE,
     TRUE,
@@ -82,7 +83,7 @@ class StageWriter:
         self._tables, self._backwards = table_axes(member.stage), FALSE
         self._order = member.loop_order(vector_outside=bool(plan.vector_outside.item()))
         spread = (member.lanes, self._vectors) if member.style.along else ()
-        self._tile = Tile(builder, accesses, Unrolling([x.item() for x in plan.unroll], *spread))
+        self._tile = VectorTile(builder, accesses, [x.item() for x in plan.unroll], *spread)
 
     def write(self, region: Sequence[Span], streams: Sequence[Stream], *, backwards: bool) -> None:
         if scatter := scatter_of(self._stage):

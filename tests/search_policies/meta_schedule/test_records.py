@@ -20,7 +20,7 @@ from tvm.s_tir.meta_schedule.testing import te_workload
 
 import harl
 from harl.core.trial import carried_text, generated_text, recorded_latency_s
-from harl.search_policies.sketches.cpu.plans.carried import fallback_of
+from harl.search_policies.sketches.plans.carried import fallback_of
 from harl.tir.operator import operator_of
 from harl.tir.printer import is_printed
 from harl.tir.traces import to_json

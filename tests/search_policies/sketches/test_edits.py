@@ -11,8 +11,8 @@ from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.observation import Observer
 from harl.search_policies.engine.search import Search
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.cpu.plans.edits import Change, edits_of
-from harl.search_policies.sketches.cpu.plans.schedules import space_of
+from harl.search_policies.sketches.plans.edits import Change, edits_of
+from harl.search_policies.sketches.plans.schedules import space_of
 from tests.search_policies.sketches.test_plans import HARDWARE, inputs_of, module, output_of
 
 

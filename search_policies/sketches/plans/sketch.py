@@ -16,11 +16,11 @@ from harl.core.sketch import Ints, Realised, Sketch
 from harl.core.trial import TraceJson
 from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
-from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.edits import Edit, edited, edits_of, identity_of
-from harl.search_policies.sketches.cpu.plans.roles import edit_choice, knob_choice
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of
-from harl.search_policies.sketches.cpu.plans.structures import Found, structures_of
+from harl.search_policies.sketches.plans.descent import descended
+from harl.search_policies.sketches.plans.edits import Edit, edited, edits_of, identity_of
+from harl.search_policies.sketches.plans.roles import edit_choice, knob_choice
+from harl.search_policies.sketches.plans.stored import StoredPlan, plan_of
+from harl.search_policies.sketches.plans.structures import Found, structures_of
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
 Candidate = TypeVar("Candidate")

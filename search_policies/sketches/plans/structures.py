@@ -23,8 +23,8 @@ from harl.kernels.regions import reads_across
 from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, winograd_sizes
 from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
 from harl.kernels.work import by_work
-from harl.search_policies.sketches.cpu.plans.descent import descended
-from harl.search_policies.sketches.cpu.plans.styles import styles_of
+from harl.search_policies.sketches.plans.descent import descended
+from harl.search_policies.sketches.plans.styles import styles_of
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
 _REWRITINGS = "keep", "recompute", "factor", "split", "variance", "flatten", "im2col"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harl.core.sketch import Choice, Head, Role
 from harl.kernels.plan import Knob, Slot
 from harl.kernels.structure import Group, Member, Structure
-from harl.search_policies.sketches.cpu.plans.edits import Change, Edit
+from harl.search_policies.sketches.plans.edits import Change, Edit
 
 _HEADS = {
     **dict.fromkeys((Knob.ROWS, Knob.VECTORS, Knob.UNROLL, Knob.OVERLAP), Head.UNROLL),

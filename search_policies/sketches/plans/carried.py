@@ -20,8 +20,8 @@ from tvm_ffi.serialization import from_json_graph_str
 from harl.core import PLAN_KEY
 from harl.core.settings import INPUT
 from harl.core.trial import TraceJson, carried_text, decoded
-from harl.search_policies.sketches.cpu.plans.schedules import kernel_of
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan
+from harl.search_policies.sketches.plans.schedules import kernel_of
+from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.targets.hardware import hardware_of
 from harl.tir import traces
 from harl.tir.blocks import changed

@@ -10,7 +10,7 @@ from harl.core.hardware import Hardware
 from harl.kernels.rewrites import Rewrite
 from harl.kernels.structure import Structure, Style, is_valid
 from harl.kernels.work import by_work
-from harl.search_policies.sketches.cpu.plans.styles import Styles, styles_of
+from harl.search_policies.sketches.plans.styles import Styles, styles_of
 from harl.search_policies.sketches.settings import STRUCTURES
 
 

@@ -10,7 +10,7 @@ import msgspec
 from harl.core.hardware import Hardware
 from harl.core.trial import TraceJson, description
 from harl.kernels import dots
-from harl.kernels.cpu.builder import instructions_of
+from harl.kernels.builder import instructions_of
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.expr import nodes
 from harl.kernels.nest import Nest
@@ -18,7 +18,7 @@ from harl.kernels.plan import Knobs, Slot
 from harl.kernels.program import Program
 from harl.kernels.rewrites import Rewrite, rewritten
 from harl.kernels.structure import Structure, Style, is_valid
-from harl.search_policies.sketches.cpu.plans.structures import Found
+from harl.search_policies.sketches.plans.structures import Found
 
 
 class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):

@@ -13,8 +13,8 @@ from harl.core.hardware import Hardware
 from harl.core.trial import GENERATED_KEY, TraceJson, decoded
 from harl.kernels.plan import Knobs
 from harl.kernels.program import Program, UnsupportedError
-from harl.search_policies.sketches.cpu.plans.sketch import PlanSpace
-from harl.search_policies.sketches.cpu.plans.stored import StoredPlan, plan_of
+from harl.search_policies.sketches.plans.sketch import PlanSpace
+from harl.search_policies.sketches.plans.stored import StoredPlan, plan_of
 from harl.search_policies.sketches.settings import Effort
 from harl.tir import traces
 from harl.tir.entry_checks import has_late_checks
