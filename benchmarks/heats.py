@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.turns import paired
 
-TOLERANCE = 1e-3
+TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-3
 """Of an element, plus the output's root mean square."""
 ALLOWANCE_S = 900
 """Beyond HARL's budget, for the peers' compilation and the timing."""
@@ -52,7 +52,8 @@ def limits(seconds: float) -> dict[str, Any]:
 
 def check(side: str, output: Any, wanted: torch.Tensor) -> None:
     """Raise an AssertionError if a side's output is wrong. Integers must be equal."""
-    tolerance = TOLERANCE * wanted.is_floating_point()
+    is_half = torch.as_tensor(output).dtype == torch.float16
+    tolerance = (HALF_TOLERANCE if is_half else TOLERANCE) * wanted.is_floating_point()
     floor = tolerance * float(wanted.double().square().mean().sqrt())
     torch.testing.assert_close(
         torch.as_tensor(output),

@@ -8,19 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from harl.core.gpu_tiles import Matmul, Reduction
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Head, Ints, Sketch
 from harl.cost_models.cpu import features as cpu_features
 from harl.cost_models.cpu import plans
 from harl.cost_models.estimate import Estimate, scaled_log
-from harl.cost_models.gpu import generated
 from harl.cost_models.gpu.features import GpuFeatures
+from harl.cost_models.gpu.plans import BlockFeatures
 from harl.cost_models.pretrained import correction
+from harl.kernels.gpu.plan import BlockKnobs
 from harl.kernels.plan import Knobs
 
 OTHER_KNOBS = 4
@@ -49,7 +48,7 @@ class Described:
     @property
     def priors_kind(self) -> Ints:
         """0 for a sketch with stages, and 1 for a generated kernel, which has another prior."""
-        kinds: Ints = self.features[:, STAGES_WIDTH:].any(axis=1).astype(np.int64)
+        kinds: Ints = np.asarray(self.features[:, STAGES_WIDTH:].any(axis=1), np.int64)
         return kinds
 
     def __getitem__(self, rows: Ints | slice) -> Described:
@@ -74,8 +73,8 @@ class Featuriser:
             self._columns = [*range(REGISTER_TILE.stop), *range(STAGES_WIDTH, WIDTH)]
             if isinstance(sketch.problem, Knobs):
                 self._estimate = plans.PlanFeatures(sketch.problem, hardware, learned=pretrained)
-            elif isinstance(sketch.problem, Matmul | Reduction) and hardware.gpu is not None:
-                self._estimate = partial(generated.estimate, sketch.problem, hardware.gpu)
+            elif isinstance(sketch.problem, BlockKnobs):
+                self._estimate = BlockFeatures(sketch.problem, hardware)
             return
         others = [each.slot for each in sketch.choices if each.head is Head.OTHER][:OTHER_KNOBS]
         self._knobs = {STAGES_WIDTH - number: slot for number, slot in enumerate(others, 1)}

@@ -84,9 +84,36 @@ class GpuSettings:
     tensor_core_speedup: int = 8
     memory_bytes_per_cycle: int = 10  # From beyond that cache.
     second_cache_bytes: int = 2**17
-    overlap_cost: float = 0.15  # Of the work that a slower unit should hide.
     barrier_cycles: int = 60  # From a barrier to the first operands in registers.
     double_slowdown: int = 16  # It is 2 on some cards, and 64 on most.
+    shared_latency_cycles: int = 30
+    chain_cycles: int = 5  # From one step of a reduction to the next.
+    first_cache_bytes: int = 2**15
+    register_margin: float = 1.22  # For the error of their estimate, since a spill fails a trial.
+    most_passes: int = 32  # The vectors of one copy that a thread fetches.
+    most_instructions: int = 4000  # More would not fit the instruction cache.
+
+
+@dataclass(frozen=True)
+class KernelCosts:
+    """What each event of a GPU's plan costs, over what its hardware's figures say.
+
+    `python -m training.gpu_model` fits them to public timings.
+    """
+
+    instruction: float = 0.99
+    arithmetic: float = 0.8  # The share of the instructions that need a lane.
+    wavefront: float = 1.66  # Of shared memory,
+    cached_wavefront: float = 2.34  # and of the first cache.
+    second_cache: float = 0.39
+    memory: float = 0.86
+    overlap: float = 0.29  # Of the work that a slower pipe should hide.
+    serial: float = 0.8  # One warp's instructions, beside its latencies.
+    latency: float = 0.76
+    barrier: float = 1.0
+    fetch: float = 0.99  # The wait for a copy.
+    spill: float = 1.99  # For a kernel that needs twice the registers that it may have.
+    sharpness: float = 5.04  # The power of the norm that combines the bounds.
 
 
 @dataclass(frozen=True)
@@ -132,5 +159,6 @@ PROCESS = ProcessSettings()
 CPU = CpuSettings()
 PLAN = PlanCosts()
 GPU = GpuSettings()
+KERNEL = KernelCosts()
 REGISTERS = RegisterCosts()
 MODEL = ModelSettings()

@@ -37,12 +37,16 @@ def _empty(params):
 
 
 def run(nest, program, inputs, sizes=None, target=HOST):
+    kernel = tvm.tirx.build(printed(nest, signature_of(program)), tvm.target.Target(target))
+    return called(kernel, program, inputs, sizes, tvm.cpu())
+
+
+def called(kernel, program, inputs, sizes, device):
     """Every argument's array after the call, by name.
 
     `inputs` are arrays by name, and any other argument starts as bytes of 0x7F. `sizes` are by name
     or by variable, and are the typical ones unless given.
     """
-    kernel = tvm.tirx.build(printed(nest, signature_of(program)), tvm.target.Target(target))
     given = {getattr(size, "value", size): n for size, n in (sizes or {}).items()}
     values = {size: index(given.get(size.value, n)) for size, n in program.sizes.items()}
     tensors = {}
@@ -51,7 +55,7 @@ def run(nest, program, inputs, sizes=None, target=HOST):
             shape = [n.value for n in substituted(each.shape, values)]
             array = np.empty(shape, numpy_dtype(each.dtype))
             array.reshape(-1).view(np.uint8)[:] = 1 if each.dtype == "bool" else 0x7F
-        tensors[each.name] = tvm.runtime.tensor(np.asarray(array))
+        tensors[each.name] = tvm.runtime.tensor(np.asarray(array), device)
     kernel(*tensors.values())
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 

@@ -32,6 +32,7 @@ FLAGS = {
     "report": "runs --html --csv",
     "doctor": DEVICE,
     "cache": "",
+    "serve": "arguments",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -61,7 +62,7 @@ def uses_tensor_cores(cubin: Cubin) -> bool:
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin.code)
         command = [find_tool("nvdisasm") or "nvdisasm", "-c", file.name]
-        return b"HMMA" in subprocess.check_output(command)
+        return bool(re.search(rb"\b[HI]MMA", subprocess.check_output(command)))
 
 
 def compile_all(

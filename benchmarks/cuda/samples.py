@@ -32,6 +32,7 @@ PRODUCTS = (
 WORKLOADS = (
     *(f"{each},dtype={dtype}" for dtype in ("float32", "float16") for each in PRODUCTS),
     *("conv2d:6x5x8x24,dtype=bfloat16", "gemm:19x22x37,dtype=float64", "dense:1x70x300"),
+    *("gemm:37x53x71,dtype=int8", "conv2d:6x5x16x24,dtype=int8"),
     *("conv2d_transpose:3x4x8x20", "depthwise_conv2d:7x9x5", "softmax:13x333"),
     "layer_norm:21x130,dtype=float16",
 )
@@ -42,7 +43,8 @@ def drawn(mod: tvm.IRModule, device: DeviceSpec, count: int, seed: int) -> dict[
     rng, found = np.random.default_rng(seed), {}
     sketches = generated_sketches(mod, device.hardware, 0)
     for number, sketch in enumerate(sketches):
-        rows = Space(sketch.description).sample(64, rng)
+        space, starts = Space(sketch.description), np.array(sketch.description.starts)
+        rows = np.concatenate([space.sample(64, rng), starts])
         for row in rows[: len(range(number, count, len(sketches)))]:
             if realised := sketch.realise(row):
                 found[str(generated_text(to_json(realised.candidate.trace)))] = (

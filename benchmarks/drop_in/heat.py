@@ -21,8 +21,8 @@ from benchmarks.race import this_cpu
 from benchmarks.resuming import result_path
 from benchmarks.suites import EARLY_TRIALS
 from benchmarks.turns import ROUNDS, warmed_turn_s
-from harl.search_policies.sketches.plans.carried import fallback_of
 from harl.search_policies.sketches.generated import replay
+from harl.search_policies.sketches.plans.carried import fallback_of
 
 TUNE_S, PROGRAM_S = 60.0, 30.0
 Turns = dict[str, Callable[[], float]]

@@ -32,7 +32,7 @@ from harl.runtime.cpu import architecture
 from harl.runtime.threads import claim_threads
 from harl.search_policies.meta_schedule.spaces import SketchFinder, plain_sketches, sketches_for
 from harl.store import database
-from harl.store.entries import TrialEntry
+from harl.store.entries import TranslationEntry, TrialEntry
 from harl.store.history import History
 from harl.store.log import Log
 from harl.store.tasks import tasks_of
@@ -111,6 +111,11 @@ def _winners(tasks: Sequence[Task]) -> list[Variant]:
 def _compiled(run: Run, tasks: Sequence[Task]) -> list[Variant]:
     """For a GPU that isn't at hand: each stored winner, or else the first choice that compiles."""
     stored = {n: best for n, task in enumerate(tasks) if (best := task.history.best_schedule())}
+    incumbents = ((task.history, task.ranking.incumbent) for task in tasks if not task.settled)
+    if any(
+        best and isinstance(own.schedule(best.id), TranslationEntry) for own, best in incumbents
+    ):
+        warnings.warn(_UNCHECKED, stacklevel=2)
     left = {n: task for n, task in enumerate(tasks) if n not in stored}
     found = stored | untimed(run, left, build_each=True)
     if len(found) < len(tasks):
@@ -158,9 +163,8 @@ def _from_elsewhere(
             except TraceError:
                 return None
             if is_outdated(best.trace):
-                if request.rpc or (
-                    is_native and config["mcpu"] == tvm.target.codegen.llvm_get_system_cpu()
-                ):
+                is_here = config.get("mcpu") == tvm.target.codegen.llvm_get_system_cpu()
+                if request.rpc or config["kind"] == "cuda" or (is_native and is_here):
                     return None
                 warnings.warn(_UNCHECKED, stacklevel=2)
             winners.append(Variant(variant, history, schedule))

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 KIB = 1024
 REGISTER_BYTES = 4
 VECTOR_BYTES = 16
+WARP, MOST_THREADS = 32, 1024
+TENSOR_CORES_FROM, ASYNC_FROM = 75, 80
+"""Compute capabilities. The second also has tensor cores for bfloat16 and TF32."""
 SPARE_REGISTERS = 32
 """What a thread needs for addresses and counters, beside its tile."""
 

@@ -28,6 +28,11 @@ class Hardware:
     dot_product: str = ""
     """The instruction for sums of products of bytes: `vnni`, `pmaddwd`, `sdot` or none."""
 
+    @property
+    def capability(self) -> int:
+        """0 unless it is one of NVIDIA's GPUs."""
+        return self.gpu.capability if self.gpu else 0
+
     def lanes(self, item_bytes: int) -> int:
         return max(self.vector_bytes // item_bytes, 1)
 

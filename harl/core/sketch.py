@@ -82,7 +82,7 @@ class Role:
     """What a choice of a generated kernel means, in terms that are the same in any program."""
 
     kind: int
-    """Which knob or which edit it is."""
+    """Which knob or which edit it is. Those of a GPU alone count down from -1."""
     stage: int
     """The rank by work of the stage that it changes."""
     traits: tuple[float, ...]

@@ -21,7 +21,7 @@ _TRANSIENT = (
     r"MemoryError|bad_alloc|(?i:out.of.memory)|SIGKILL|\[Errno|No space|build: timed|clock"
     r"|linking failed"
 )
-_VERSION_1 = r'\{"version":1,"form":"(blocked|im2col|dot|attention|stages)"'
+_VERSION_1 = r'\{"version":1,"form":"(blocked|im2col|dot|attention|stages|simt|mma|tf32|rows)"'
 _KILLED = (
     r"crashed \((exit -|SIG(?!SEGV|BUS|ILL|FPE|ABRT|TRAP|SYS))"
     r"|(?:due to|with) signal (?!(?:[4-8]|11|31)\b)\d|(?:Killed|Terminated|Interrupt|Hangup) signal"
@@ -135,5 +135,5 @@ def without_carrier(trace: TraceJson) -> TraceJson:
 
 
 def is_outdated(trace: TraceJson) -> bool:
-    """Whether it is version 1 of a CPU's generated kernel, which `store.translations` reads."""
+    """Whether it is version 1 of a generated kernel, which `store.translations` reads."""
     return bool(re.match(_VERSION_1, generated_text(trace) or ""))

@@ -63,7 +63,7 @@ class Proposer:
     def needs_plans(self) -> bool:
         """Whether it has still to make a subgraph's quick search for structures."""
         is_next = bool(self._finders) and self._finders[0] is spaces.our_sketches
-        return self._found is None and is_next and self._run.device.gpu is None
+        return self._found is None and is_next
 
     def adopt(self, plans: Sequence[StoredPlan]) -> None:
         """Take what that search has found in another process."""

@@ -109,7 +109,17 @@ class If:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement: TypeAlias = Compute | Load | Store | Prefetch | Allocate | Loop | If
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Of a function in a GPU's own language. `source` defines it, unless it is built in."""
+
+    result: Value | None
+    name: str
+    source: str
+    arguments: Sequence[Value | Address]
+
+
+Statement: TypeAlias = Compute | Load | Store | Prefetch | Allocate | Loop | If | Call
 
 
 @dataclass(frozen=True)

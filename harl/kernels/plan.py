@@ -8,9 +8,10 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -53,6 +54,23 @@ class Knob(str, enum.Enum):
     AHEAD = "ahead"
     """So many steps ahead, a reduction's vectors are fetched into the first cache. Those that it
     gathers are fetched into the second."""
+
+    WARPS = "warps"
+    """This and the next five belong to a GPU's group. The fewest warps in its block."""
+    STAGES = "stages"
+    """The buffers of each copy that slides. With more than one, it is fetched ahead of its step."""
+    ASYNC = "async"
+    """Whether copies go to shared memory without passing through registers."""
+    SPLIT = "split"
+    """The blocks that share the steps of one tile. A second kernel combines their results."""
+    BAND = "band"
+    """The rows of blocks that run together, and so share the second cache."""
+    RESIDENT = "resident"
+    """The blocks for which a multiprocessor's registers must suffice."""
+    TEAM = "team"
+    """Of a GPU's stage: the threads that share the steps of one fold."""
+    TRANSPOSE = "transpose"
+    """Whether a copy has another innermost dimension in shared memory than its source has."""
 
 
 class Threads(enum.IntEnum):
@@ -195,13 +213,24 @@ class GroupPlan:
         return MemberPlan(held, computed, rows, vectors, unroll, outside, overlap, *fetches)
 
 
-class Knobs:
+class Plan(Protocol):
+    @property
+    def applied(self) -> dict[Slot, Ints]: ...
+
+
+class KnobSpace(ABC):
     """The knobs of some groups, as the columns of a decision vector."""
 
-    def __init__(self, structure: Structure, groups: Sequence[Group], cores: int) -> None:
+    def __init__(
+        self, structure: Structure, groups: Sequence[Group], values: dict[Slot, list[int]]
+    ) -> None:
         self.structure, self.groups = structure, groups
-        self.values = dict(x for each in groups for x in _knobs_of(structure.program, each, cores))
+        self.values = values
         """Of each slot, in ascending order."""
+
+    @abstractmethod
+    def plans(self, decisions: Ints) -> Sequence[Plan]:
+        """One for each group, of a batch of decision vectors."""
 
     def nearest(self, wanted: Mapping[Slot, int]) -> Ints:
         """The decision vector whose values are the nearest to these."""
@@ -214,6 +243,14 @@ class Knobs:
         applied = {x: n for plan in self.plans(rows) for x, n in plan.applied.items()}
         columns = np.array(list(map(applied.get, self.values, rows.T)), np.int64)
         return columns.T.reshape(decisions.shape)
+
+
+class Knobs(KnobSpace):
+    """A CPU's."""
+
+    def __init__(self, structure: Structure, groups: Sequence[Group], cores: int) -> None:
+        values = dict(x for each in groups for x in _knobs_of(structure.program, each, cores))
+        super().__init__(structure, groups, values)
 
     def plans(self, decisions: Ints) -> list[GroupPlan]:
         by_slot, program = dict(zip(self.values, decisions.T, strict=True)), self.structure.program

@@ -55,6 +55,8 @@ class Style(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     the axis of a scan that reads across its tiles, all the tiles take each step in lockstep."""
     packs: tuple[tuple[str, bool], ...] = ()
     """The operands that are copied first, each with whether one copy serves all tiles."""
+    tensor: bool = False
+    """On a GPU, whether tensor cores compute its sums of products."""
 
 
 @dataclass(frozen=True, eq=False)

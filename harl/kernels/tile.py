@@ -31,7 +31,7 @@ from harl.kernels.expr import (
     substituted,
 )
 from harl.kernels.nest import Address, Value
-from harl.kernels.program import Fold, guarded
+from harl.kernels.program import Fold
 
 
 class Span(NamedTuple):
@@ -151,11 +151,15 @@ class Tile(ABC):
     def _spread(self, bundle: Sequence[Expr], depth: int) -> None:
         """Write such folds."""
 
+    @abstractmethod
+    def _guarded(self, values: Sequence[Expr], test: Expr) -> list[Expr]:
+        """The same values where the test holds, and safe to compute where it doesn't."""
+
     def _updates(self, reduction: Reduction) -> list[Expr]:
         return list(map(_fused, reduction.updates))
 
     def _after_step(self, _places: Mapping[Var, Expr], _depth: int) -> None:  # noqa: B027
-        """Write what else belongs to the step of a reduction at which its axes have these values."""
+        """Write what else belongs to the step of a reduction whose axes have these values."""
 
     def _loop(self, bundle: Sequence[Expr], depth: int) -> None:
         """Each lane of each copy has a reduction of its own, whose steps are taken in order."""
@@ -168,7 +172,7 @@ class Tile(ABC):
         for steps, tested in self._steps(reductions, unroll):
             current, every = totals.read(), list[Expr]()
             for step in steps:
-                current = stepped(reductions, updates, current, step, tested)
+                current = self._stepped(reductions, updates, current, step, tested)
                 every += current
                 self._after_step(dict(zip(reductions[0].axes, step, strict=True)), depth)
             self.prepare(every, depth + 1)
@@ -179,6 +183,27 @@ class Tile(ABC):
         self._finish(
             bundle, dict(zip(results, map(self._builder.value, totals.read()), strict=True))
         )
+
+    def _stepped(
+        self,
+        reductions: Sequence[Reduction],
+        updates: Sequence[Sequence[Expr]],
+        totals: Sequence[Expr],
+        step: Sequence[Expr],
+        tested: bool,
+    ) -> list[Expr]:
+        """The accumulators of all the copies after one step."""
+        places = {a: i for each in reductions for a, i in zip(each.axes, step, strict=True)}
+        moved = iter(substituted([x for each in updates for x in each], places))
+        new: list[Expr] = []
+        for reduction in reductions:
+            old = totals[len(new) : len(new) + len(reduction.accumulators)]
+            own = [next(moved) for _ in old]
+            test = step[0] < reduction.extents[0] if tested else TRUE
+            own = self._guarded(own, test) if tested else own
+            own = substituted(own, dict(zip(reduction.accumulators, old, strict=True)))
+            new += [select(test, *each) for each in zip(own, old, strict=True)]
+        return new
 
     def _finish(self, bundle: Sequence[Expr], results: dict[Expr, Value]) -> None:
         for node, value in (results | dict.fromkeys(bundle, Value("tuple"))).items():
@@ -280,25 +305,3 @@ def _fused(update: Expr) -> Expr:
     ):
         return apply("fma", *update.args[1].args, update.args[0])
     return update
-
-
-def stepped(
-    reductions: Sequence[Reduction],
-    updates: Sequence[Sequence[Expr]],
-    totals: Sequence[Expr],
-    step: Sequence[Expr],
-    tested: bool,
-) -> list[Expr]:
-    """The accumulators of all the copies after one step."""
-    places = {a: i for each in reductions for a, i in zip(each.axes, step, strict=True)}
-    moved = iter(substituted([x for each in updates for x in each], places))
-    new: list[Expr] = []
-    for reduction in reductions:
-        old = totals[len(new) : len(new) + len(reduction.accumulators)]
-        own = [next(moved) for _ in old]
-        own = substituted(
-            guarded(own) if tested else own, dict(zip(reduction.accumulators, old, strict=True))
-        )
-        test = step[0] < reduction.extents[0] if tested else TRUE
-        new += [select(test, *each) for each in zip(own, old, strict=True)]
-    return new

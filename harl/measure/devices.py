@@ -62,7 +62,9 @@ def absent_device(config: TargetConfig, stored: Sequence[TargetConfig]) -> Devic
     if fitting and all(each == fitting[0] for each in fitting):
         target = parsed_target(fitting[0])
     elif gpu:
-        target = cuda_target(config, None, None if architecture(triple) == architecture(None) else triple)
+        target = cuda_target(
+            config, None, None if architecture(triple) == architecture(None) else triple
+        )
     elif {"mcpu", "num-cores"} <= typed.keys():
         target = parsed_target(typed)
     else:

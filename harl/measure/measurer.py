@@ -22,8 +22,8 @@ from harl.measure.fleet import Fleet
 from harl.measure.reference import Reference, UntunableError
 from harl.measure.settings import TIMEOUTS, TIMING
 from harl.measure.timing_worker import Kernel
-from harl.search_policies.sketches.plans.schedules import Buildable
 from harl.search_policies.sketches.generated import replay
+from harl.search_policies.sketches.plans.schedules import Buildable
 from harl.tir.traces import TraceError
 
 Deadline = Callable[[], float]

@@ -140,7 +140,11 @@ def _counted(trials: Sequence[Trial]) -> str:
 def as_json(result: Result) -> dict[str, object]:
     speeds = [each.flops / seconds / 1e9 for each, seconds, _ in result._variants]
     variants = [
-        {"ranges": each.ranges, "latency_s": seconds if seconds < math.inf else None, "trials": count}
+        {
+            "ranges": each.ranges,
+            "latency_s": seconds if seconds < math.inf else None,
+            "trials": count,
+        }
         for each, seconds, count in result._variants
     ]
     return {

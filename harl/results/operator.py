@@ -171,7 +171,7 @@ class Result:
 
     @cached_property
     def _why_not_planned(self) -> str | None:
-        return why_not_planned(self._operator.mod) if self.target.kind.name == "llvm" else None
+        return why_not_planned(self._operator.mod)
 
     @property
     def _config(self) -> TargetConfig:

@@ -66,7 +66,7 @@ def load(source: object, device: str) -> Saved | None:
             agent = {n.removeprefix(_AGENT): stored[n] for n in stored if n.startswith(_AGENT)}
             saved = Saved(agent, stored["trees"].tobytes())
         saved = _widened(saved) if version < VERSION else saved
-        saved = _for_plans(saved) if version == 2 and device == "llvm" else saved
+        saved = _for_plans(saved) if version == 2 else saved
         Learners(0, saved)  # It raises if the weights or the trees have the wrong shape.
     except _DAMAGE as error:
         raise HarlError(f"{path} is damaged, or is not HARL's ({brief(error)}).") from None
@@ -89,7 +89,7 @@ def _widened(saved: Saved) -> Saved:
 
 
 def _for_plans(saved: Saved) -> Saved:
-    """In version 2, a CPU's later features described the kernels of other writers.
+    """In version 2, the later features described the kernels of other writers.
 
     Each split on one now goes as it did for a trace, where that feature is zero. So the trees say
     of traces what they said before, and mislead about no plan.

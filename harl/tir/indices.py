@@ -34,26 +34,5 @@ def flat(index: Indices, extents: Indices) -> Index:
     return number
 
 
-def least(a: Index, b: Index) -> Index:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
-
-
-def ceil(count: Index, divisor: int) -> Index:
-    """Of a count, which TVM can't tell is never negative.
-
-    It would lower `n // 16 // 5` to `(n // 16 + 5 * c) / 5 - c`, with `c` near 2**31 / 80, and fail
-    on the constant that overflows once that is multiplied by a stride.
-    """
-    if divisor == 1:
-        return count
-    raised = count + (divisor - 1)
-    return raised // divisor if isinstance(raised, int) else tirx.truncdiv(raised, divisor)
-
-
-def uneven(a: Index, b: int) -> bool:
-    """Whether dividing may leave a rest."""
-    return a % b != 0 if isinstance(a, int) else b != 1
-
-
 def is_one(extent: Index) -> bool:
     return isinstance(extent, int) and extent == 1

@@ -152,7 +152,7 @@ class Printer(Operations):
             elif isinstance(each, Loop | If):
                 self._uses[each.count if isinstance(each, Loop) else each.test] += 1
                 self._count_uses(each.body)
-            elif not isinstance(each, Allocate):
+            elif isinstance(each, Load | Store | Prefetch):
                 stored = each.value if isinstance(each, Store) else None
                 self._uses.update((each.address.base, each.address.mask, stored))
 

@@ -11,6 +11,7 @@ from tvm import auto_scheduler
 
 from harl.core.collector import collector_paused
 from harl.core.trial import decoded
+from harl.kernels.nest import Nest
 from harl.kernels.program import UnsupportedError
 from harl.search_policies.ansor.carrier import with_text, without_text
 from harl.search_policies.ansor.layouts import PACKED_AHEAD, in_panels
@@ -66,7 +67,7 @@ def expanded(
             raise UnusablePlanError("it was tuned for weights that the layout rewrite has packed")
         dag = laid_out(dag, steps)
     with contextlib.suppress(UnsupportedError):
-        if nest := carried.plan.nest(program_of(dag)):
+        if isinstance(nest := carried.plan.nest(program_of(dag)), Nest):
             return [scheduled(nest, dag.tensors), dag.tensors]
     raise UnusablePlanError("it doesn't fit its task")
 

@@ -17,8 +17,8 @@ _GPU_KNOBS = slice(_STATE.stop, _STATE.stop + 18)
 _KINDS = slice(_GPU_KNOBS.stop, _GPU_KNOBS.stop + 24)
 _TRAITS = slice(_KINDS.stop, _KINDS.stop + 12)
 SLOT_WIDTH = _TRAITS.stop + PROFILE[1]
-"""A slot's place in the loops, its state, and which of a GPU kernel's knobs it is. Then, for a
-plan, its `Role`, and where its stage's time goes. Saved models depend on this order."""
+"""A slot's place in the loops, and its state. Then, for a plan, its `Role`, and where its stage's
+time goes. Saved models depend on this order."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,8 @@ class Observer:
         for choice in sketch.choices:
             own = self._fixed[choice.slot]
             if role := choice.role:
-                own[_KINDS][role.kind], own[_TRAITS][: len(role.traits)] = 1, role.traits
+                own[_KINDS.start + role.kind], own[_TRAITS][: len(role.traits)] = 1, role.traits
                 self._stages[choice.slot] = min(role.stage, PROFILE[0] - 1)
-            elif sketch.problem is not None:
-                own[_GPU_KNOBS][choice.slot] = 1
 
     def __call__(self, rows: Ints, described: Described, legal: Mask) -> Observation:
         slots = np.tile(self._fixed, (len(rows), 1, 1))

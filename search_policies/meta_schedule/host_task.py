@@ -91,7 +91,7 @@ class HostTask:
         records = _records(context, database)
         sketches: list[AnySketch] = [*sketches_of(context, design_spaces, hardware)]
         given = len(sketches)
-        if plans and self._check and context.target.kind.name == "llvm":
+        if plans and self._check and context.target.kind.name in ("llvm", "cuda"):
             sketches += fallback_sketches(context.mod, context.target, design_spaces, given)
             sketches += space_of(self._program, hardware).sketches(len(sketches))
             best = [without_carrier(trace) for trace, _ in records[:1]]

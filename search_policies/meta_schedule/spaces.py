@@ -6,15 +6,14 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from harl.core.gpu import capability
+from harl.core.gpu import TENSOR_CORES_FROM, capability
 from harl.core.hardware import Hardware
 from harl.search_policies.meta_schedule.bounded import bounded
 from harl.search_policies.meta_schedule.sketch import TraceSketch
 from harl.search_policies.sketches.cpu.catalogue import our_spaces
 from harl.search_policies.sketches.cpu.loops import LABEL
-from harl.search_policies.sketches.plans.schedules import why_not_planned
 from harl.search_policies.sketches.generated import GeneratedSketch, generated_sketches
-from harl.search_policies.sketches.gpu.sketch import TENSOR_CORES_FROM
+from harl.search_policies.sketches.plans.schedules import why_not_planned
 from harl.search_policies.sketches.settings import QUICK, RULES
 from harl.targets.hardware import hardware_of
 from harl.tir.attention import ATTENTION_KEY

@@ -56,11 +56,8 @@ class Contraction:
         return max(options, key=len, default=[])
 
 
-def contraction_of(block: Block, *, mixed: bool = False) -> Contraction | None:
-    """None for a gathered operand, or a division, which padding could break.
-
-    Unless they may be `mixed`, its buffers have one dtype.
-    """
+def contraction_of(block: Block) -> Contraction | None:
+    """None for mixed dtypes, a gathered operand, or a division, which padding could break."""
     node, accesses = block.node, block.accesses
     reads = [identity(region.source) for region in node.reads]
     loads = {identity(access.buffer): access for access in accesses[1:]}
@@ -69,7 +66,7 @@ def contraction_of(block: Block, *, mixed: bool = False) -> Contraction | None:
     if sorted(reads) != sorted(loads):
         return None
     dtypes = {str(access.buffer.dtype) for access in accesses}
-    if (len(dtypes) > 1 and not mixed) or _divides(node.body.value):
+    if len(dtypes) > 1 or _divides(node.body.value):
         return None
     if any(find(index, tvm.ir.TensorLoad) for access in accesses for index in access.indices):
         return None

@@ -47,6 +47,7 @@ class StructureSettings:
     within: float = 1.6  # One that is estimated to be so much slower than the best gets no sketch.
     vector_axes: int = 3  # That are tried for a stage; and as many for its rows and its steps.
     pack_from: float = 4.0  # Uses of each element, from which packing an operand may pay.
+    launch_cost: float = 0.3  # A GPU's one kernel wins unless it loses by more than the model errs.
     memory_cost: float = 0.03  # The share of speed that halving its buffers is worth.
     least_gain: float = 0.005  # For which a change is kept.
     most_knobs: int = 48  # That a run searches: those of the stages with the most work.
@@ -56,28 +57,6 @@ class StructureSettings:
     tilings: int = 96  # Random ones, in each of its rounds.
 
 
-@dataclass(frozen=True)
-class GpuKnobSettings:
-    """The values of a GPU's knobs. Stored kernels are held to them, so none may go."""
-
-    threads: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)  # Along one side.
-    warps: tuple[int, ...] = (1, 2, 3, 4, 8)
-    elements: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a thread, along one side.
-    fragments: tuple[int, ...] = (1, 2, 3, 4, 6, 8)  # Of a warp.
-    depth_bytes: tuple[int, ...] = (16, 32, 64, 128, 256)
-    stages: tuple[int, ...] = (2, 3, 4, 5)
-    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-    max_partial_sums: int = 2**24
-    groups: tuple[int, ...] = (1, 4, 8)
-    resident: tuple[int, ...] = (1, 2, 3, 4)
-    unroll: tuple[int, ...] = (1, 4, 12, 32)  # Of a reduction.
-    spare_registers: int = 12  # For the error of their estimate, since a spill fails a trial.
-    max_passes: int = 32  # The vectors that a thread fetches in one turn.
-    max_products: int = 2048  # A thread's in one turn. More would not fit the instruction cache.
-    max_loads: int = 64  # In one expression, once its stages are inlined.
-
-
-GPU_KNOBS = GpuKnobSettings()
 STRUCTURES = StructureSettings()
 THOROUGH, QUICK = Effort(400, 1, 6, 3.0, 2), Effort(100, 5000, 2, 1.3, 1)
 RULES = RuleSettings()

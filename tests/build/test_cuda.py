@@ -12,6 +12,7 @@ import tvm
 from tvm import s_tir
 
 import harl
+from benchmarks.cuda.checks import doing
 from benchmarks.cuda.proposals import compile_all, harl_batch, source_of, uses_tensor_cores
 from harl.build import cuda as cubin
 from harl.build.workers import ForkServer
@@ -19,7 +20,6 @@ from harl.cli.doctor import examine
 from harl.measure.devices import device_for
 from harl.runtime.library import machine_of
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
-from harl.search_policies.sketches.gpu.code import GpuCode
 from harl.targets.cpu import expanded
 from harl.targets.cuda import cuda_target, gpu_unfit
 from harl.targets.device import DeviceSpec
@@ -113,10 +113,7 @@ def test_the_first_choice_uses_tensor_cores_and_does_not_spill(workload, typed):
 
 
 def faulting():
-    code, func = GpuCode(), operator_of(GEMM).mod["main"]
-    for _, thread in code.launch(1, 64):
-        code.store(func.params[-1], [thread, 0], tvm.tirx.const(0.0))
-    return code.module(func)
+    return doing(GEMM, "out[32 * 32] = 0;")
 
 
 def test_a_local_gpu_is_chosen_detected_and_outlives_a_fault(emulated_gpus, monkeypatch):

@@ -5,6 +5,14 @@
   EACH(cp_async_commit_group)                              \
   EACH(cp_async_wait_group)                                \
   EACH(cvt_rna_tf32_f32)                                   \
+  EACH(dp4a_s32_s32)                                       \
+  EACH(dp4a_u32_s32)                                       \
+  EACH(mma_sync_aligned_m8n8k16_row_col_s32_s8_s8_s32)     \
+  EACH(mma_sync_aligned_m8n8k16_row_col_s32_u8_s8_s32)     \
+  EACH(mma_sync_aligned_m8n8k16_row_col_s32_s8_u8_s32)     \
+  EACH(mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32)    \
+  EACH(mma_sync_aligned_m16n8k32_row_col_s32_u8_s8_s32)    \
+  EACH(mma_sync_aligned_m16n8k32_row_col_s32_s8_u8_s32)    \
   EACH(ldmatrix_sync_aligned_m8n8_x4_shared_b16)           \
   EACH(ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16)     \
   EACH(mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32)   \

@@ -30,6 +30,14 @@ template <class To, class From> UNWATCHED To same_bits(From from) {
 
 template <class A, class B> auto max(A a, B b) { return a > b || b != b ? a : b; }
 template <class A, class B> auto min(A a, B b) { return a < b || b != b ? a : b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
+// No two threads run at once.
+template <class T> UNWATCHED void atomicAdd(T *at, T value) { *at = unsigned(*at) + value; }
+template <class T> UNWATCHED void atomicMin(T *at, T value) { *at = min(*at, value); }
+template <class T> UNWATCHED void atomicMax(T *at, T value) { *at = max(*at, value); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 // The fast intrinsics, which a GPU makes of a base-2 power, a base-2 logarithm with a small absolute
@@ -53,6 +61,11 @@ template <class T> UNWATCHED T from_lane(T value, unsigned lane, bool whole_warp
 inline unsigned __activemask() { return 1; }
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int lanes) {
   return from_lane(value, emulated_lane() ^ lanes, !~mask);
+}
+UNWATCHED int __any_sync(unsigned mask, int test) {
+  const char *all = emulated_exchange(&test, sizeof test, !~mask);
+  for (int lane = 0; lane < emulator::WARP; lane++) test |= *(const int *)(all + lane * emulator::SLOT);
+  return test != 0;
 }
 template <class T> T __shfl_down_sync(unsigned mask, T value, int step, int width) {
   return from_lane(value, emulated_lane() + (emulated_lane() % width + step < width) * step, !~mask);

@@ -1,5 +1,6 @@
 // Instructions, as NVIDIA's "Parallel Thread Execution ISA" describes them.
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <vector>
@@ -32,7 +33,8 @@ void load_matrices(const Operand *o, bool transposed) {
   const char *rows = emulated_exchange(&o[4].bits, 8, true);
   const unsigned lane = emulated_lane();
   if (o[4].bits % 16) fail("a misaligned address");
-  for (unsigned other = lane / 8 * 8; other < lane; other++)  // A GPU would only be slower.
+  static const bool counts_banks = getenv("EMULATED_BANKS");  // A GPU would only be slower.
+  for (unsigned other = lane / 8 * 8; counts_banks && other < lane; other++)
     if ((read<uint64_t>(rows + other * SLOT) - o[4].bits) % 128 == 0) fail("two rows in the same banks");
   for (int matrix = 0; matrix < 4; matrix++) {
     uint32_t pair = 0;
@@ -77,6 +79,26 @@ void multiply(const Operand *o, int depth, int packed, float (*number)(uint32_t)
     give(o[i], read<uint32_t>(&sum));
   }
 }
+
+template <class A, class B> uint32_t dot(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += A(a >> shift) * B(b >> shift);
+  return sum;
+}
+
+// The same of bytes, four to a register, for 8 rows and a depth of 16, or 16 rows and a depth of 32.
+template <class A, class B> void multiply_bytes(const Operand *o, int rows) {
+  const int b_count = rows / 8, a_count = b_count * b_count, sums = 2 * b_count;
+  uint32_t own[6];
+  for (int i = 0; i < a_count + b_count; i++) own[i] = o[sums + i].bits;
+  const char *all = emulated_exchange(own, sizeof own, true);
+  const auto word = [&](int lane, int reg) { return read<uint32_t>(all + lane * SLOT + 4 * reg); };
+  for (int i = 0, lane = emulated_lane(); i < sums; i++) {
+    uint32_t sum = o[sums + a_count + b_count + i].bits;
+    for (int k = 0, column = lane % 4 * 2 + i % 2; k < 4 * b_count; k++)
+      sum = dot<A, B>(word(lane / 4 * 4 + k % 4, k / 4 * 2 + i / 2), word(column * 4 + k % 4, a_count + k / 4), sum);
+    give(o[i], sum);
+  }
+}
 }  // namespace
 
 void emulator::forget_copies() { copies[running] = {}; }
@@ -94,6 +116,12 @@ INSTRUCTION(cp_async_wait_group) {
 INSTRUCTION(cvt_rna_tf32_f32) {
   give(o[0], std::isfinite(from_bits(o[1].bits)) ? (o[1].bits + 0x1000) & ~0x1fffu : o[1].bits);
 }
+INSTRUCTION(dp4a_s32_s32) { give(o[0], dot<int8_t, int8_t>(o[1].bits, o[2].bits, o[3].bits)); }
+INSTRUCTION(dp4a_u32_s32) { give(o[0], dot<uint8_t, int8_t>(o[1].bits, o[2].bits, o[3].bits)); }
+#define OF_BYTES(kinds, A, B)                                                                      \
+  INSTRUCTION(mma_sync_aligned_m8n8k16_row_col_s32_##kinds##_s32) { multiply_bytes<A, B>(o, 8); } \
+  INSTRUCTION(mma_sync_aligned_m16n8k32_row_col_s32_##kinds##_s32) { multiply_bytes<A, B>(o, 16); }
+OF_BYTES(s8_s8, int8_t, int8_t) OF_BYTES(u8_s8, uint8_t, int8_t) OF_BYTES(s8_u8, int8_t, uint8_t)
 INSTRUCTION(ldmatrix_sync_aligned_m8n8_x4_shared_b16) { load_matrices(o, false); }
 INSTRUCTION(ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16) { load_matrices(o, true); }
 INSTRUCTION(mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32) { multiply(o, 8, 2, f16); }

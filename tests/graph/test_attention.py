@@ -14,8 +14,8 @@ from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.measure.arguments import arguments_of
 from harl.search_policies.engine.space import Space
-from harl.search_policies.sketches.plans.schedules import first_choice
 from harl.search_policies.sketches.generated import replay
+from harl.search_policies.sketches.plans.schedules import first_choice
 from harl.search_policies.sketches.settings import QUICK
 from harl.targets.hardware import hardware_of
 from harl.tir.attention import ATTENTION_KEY

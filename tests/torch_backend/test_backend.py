@@ -111,7 +111,7 @@ def test_a_dynamic_dimension_is_compiled_once_for_any_size_and_has_gradients(cal
 def test_a_decoder_generates_what_eager_does_and_each_step_runs_our_kernels(
     cache, calls, monkeypatch
 ):
-    monkeypatch.setattr("harl.driver.apply_best._untimed", lambda *_, **__: {})  # It is slow.
+    monkeypatch.setattr("harl.driver.apply_best.untimed", lambda *_, **__: {})  # It is slow.
     config = transformers.GPT2Config(
         n_embd=8, n_layer=1, n_head=2, vocab_size=50, eos_token_id=None, bos_token_id=0
     )

@@ -18,9 +18,9 @@ from harl.search_policies.engine.editor import EditScorer
 from harl.search_policies.engine.settings import SEARCH
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import sketches_of, stock_contexts
+from harl.search_policies.sketches.generated import generated_sketches
 from harl.search_policies.sketches.plans.schedules import PlanKernel, space_of
 from harl.search_policies.sketches.plans.sketch import PlanSketch
-from harl.search_policies.sketches.generated import generated_sketches
 from harl.search_policies.sketches.settings import QUICK
 from harl.targets.hardware import hardware_of
 from harl.tir.operator import operator_of

@@ -24,11 +24,11 @@ from harl.search_policies.meta_schedule.spaces import (
     sketches_of,
     stock_contexts,
 )
+from harl.search_policies.sketches.generated import generated_sketches
 from harl.search_policies.sketches.plans.descent import descended
 from harl.search_policies.sketches.plans.schedules import Scheduled, read, space_of
 from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.search_policies.sketches.plans.structures import structures_of
-from harl.search_policies.sketches.generated import generated_sketches
 from harl.search_policies.sketches.settings import THOROUGH
 from training.cost_model.timings import Drawn
 

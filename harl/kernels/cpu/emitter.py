@@ -22,12 +22,12 @@ from harl.core.dtypes import bits
 from harl.kernels.builder import Builder
 from harl.kernels.cpu.memory import Accesses, Storage
 from harl.kernels.cpu.stage import Block, Partial, StageWriter, scan_steps
-from harl.kernels.tile import Span
 from harl.kernels.expr import INDEX, Buffer, Expr, Var, index, least, most, select
 from harl.kernels.nest import Memory, Nest, Value
 from harl.kernels.plan import GroupPlan, Slot, Threads
 from harl.kernels.regions import Reach
 from harl.kernels.structure import Group, Member, Structure
+from harl.kernels.tile import Span
 
 _LINE_BYTES, _ALIASING_BYTES = 64, 512
 """Rows a multiple of the second apart would fall into few sets of a cache, so they get a gap."""

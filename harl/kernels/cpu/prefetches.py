@@ -10,7 +10,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 from harl.kernels.builder import Builder, Lane
-from harl.kernels.tile import Piece, Span
 from harl.kernels.expr import (
     FALSE,
     INDEX,
@@ -30,6 +29,7 @@ from harl.kernels.expr import (
 from harl.kernels.nest import Address
 from harl.kernels.plan import MemberPlan
 from harl.kernels.structure import Member, Stream
+from harl.kernels.tile import Piece, Span
 
 
 class Prefetches:

@@ -11,7 +11,6 @@ from harl.kernels.builder import Builder, lane_of
 from harl.kernels.cpu.memory import Accesses
 from harl.kernels.cpu.prefetches import Prefetches
 from harl.kernels.cpu.tile import VectorTile
-from harl.kernels.tile import Piece, Span, pieces
 from harl.kernels.expr import (
     FALSE,
     TRUE,
@@ -32,6 +31,7 @@ from harl.kernels.plan import MemberPlan, stays_aligned
 from harl.kernels.program import Scatter
 from harl.kernels.regions import reads_across
 from harl.kernels.structure import Member, Stream
+from harl.kernels.tile import Piece, Span, pieces
 from harl.kernels.work import branch_of, entries, scatter_of, table_axes
 
 Point = dict[Var, Expr]

@@ -7,9 +7,9 @@ from harl.kernels.builder import Builder, lane_of
 from harl.kernels.cpu.memory import Accesses
 from harl.kernels.cpu.pipes import balanced
 from harl.kernels.expr import TRUE, Expr, Reduction, Var, index, select, substituted
-from harl.kernels.program import Fold
+from harl.kernels.program import Fold, guarded
 from harl.kernels.rewrites.reductions import identity
-from harl.kernels.tile import Tile, Totals, stepped
+from harl.kernels.tile import Tile, Totals
 
 
 class VectorTile(Tile):
@@ -31,6 +31,9 @@ class VectorTile(Tile):
     @property
     def _spreads(self) -> bool:
         return self._lanes > 1
+
+    def _guarded(self, values: Sequence[Expr], _test: Expr) -> list[Expr]:
+        return guarded(values)
 
     def _updates(self, reduction: Reduction) -> list[Expr]:
         updates = tuple(balanced(self._builder, reduction))
@@ -56,7 +59,7 @@ class VectorTile(Tile):
             for number, step in enumerate(steps):
                 own = slice(number * size, (number + 1) * size)
                 in_use = builder.in_use(lane_of(step[-1])) if lane_of(step[-1]) else whole < 1
-                new = stepped(
+                new = self._stepped(
                     reductions, updates, [_plain(builder, x) for x in current[own]], step, tested
                 )
                 current[own] = [

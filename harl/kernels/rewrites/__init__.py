@@ -1,7 +1,7 @@
 """Rewrites, each of which turns a program into another with the same results.
 
-Those in `reductions`, `online`, `variance` and `winograd` change how a result is rounded, and say
-by how much.
+Those in `reductions`, `online`, `variance`, `winograd` and `precision` change how a result is
+rounded, and say by how much.
 """
 
 import functools
@@ -17,7 +17,9 @@ from harl.kernels.rewrites import (
     dilation,
     indices,
     inlining,
+    matrices,
     online,
+    precision,
     products,
     reductions,
     variance,
@@ -25,7 +27,8 @@ from harl.kernels.rewrites import (
 )
 
 _NAMES = (
-    r"^(keep|recompute|factor|split|online|variance|flatten|im2col|winograd[1-5](x[1-5]){0,2})\Z"
+    r"^(keep|recompute|factor|split|online|variance|flatten|im2col|matrices"
+    r"|winograd[1-5](x[1-5]){0,2})\Z"
 )
 Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
 """The optional ones. Logs hold these names, so their meanings are fixed.
@@ -36,6 +39,7 @@ Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
 - `split` gives each core a part of a reduction that has few results.
 - `online` takes a softmax's keys in blocks, and `variance` reads a long row only once.
 - `flatten` makes one axis of a product's rows, and `im2col` also copies them into a matrix.
+- `matrices` makes a matrix of each operand of a product, for a GPU's shared memory.
 - `winograd4x4` and its like use Winograd's algorithm, with tiles of so many outputs.
 """
 _EXTRA_WORK = {"keep": 0.0, "usual": 2.0, "recompute": 24.0}
@@ -43,13 +47,23 @@ _EXTRA_WORK = {"keep": 0.0, "usual": 2.0, "recompute": 24.0}
 
 
 def rewritten(
-    program: Program, rewrites: Collection[Rewrite], cores: int, vector_bytes: int
+    program: Program,
+    rewrites: Collection[Rewrite],
+    cores: int,
+    vector_bytes: int,
+    *,
+    on_gpu: bool = False,
 ) -> Program:
+    """A GPU's `cores` are its multiprocessors."""
     policy = "keep" if "keep" in rewrites else "recompute" if "recompute" in rewrites else "usual"
-    if "online" in rewrites and (new := _online(program)):
+    program = _with_wide_folds(program) if on_gpu else program
+    if "online" in rewrites and (new := _online(program, on_gpu=on_gpu)):
         return new
     program = _in_one_pass(program) if "variance" in rewrites else program
-    program = _inlined(program, policy, factor="factor" in rewrites)
+    as_matrices = "matrices" in rewrites
+    program = _inlined(program, policy, factor="factor" in rewrites, words=not as_matrices)
+    if as_matrices:
+        return matrices.as_matrices(program, flatten=True)
     if sizes := winograd_sizes(rewrites):
         return winograd.transformed_by(program, sizes, vector_bytes)
     if "flatten" in rewrites or "im2col" in rewrites:
@@ -73,10 +87,15 @@ def _normalised(program: Program) -> Program:
     return dilation.undilated(inlining.inlined(program, 0.0, nest=False))
 
 
-def _online(program: Program) -> Program | None:
+_with_wide_folds = functools.lru_cache(maxsize=16)(precision.wide_folds)
+
+
+def _online(program: Program, *, on_gpu: bool) -> Program | None:
     """None if it has no such softmax. No other rewrite follows, since its blocks must match."""
     old = _normalised(program)
-    return None if (new := online.online(old)).stages == old.stages else new
+    if (new := online.online(old, on_gpu=on_gpu)).stages == old.stages:
+        return None
+    return matrices.as_matrices(new, flatten=False) if on_gpu else new
 
 
 @functools.lru_cache(maxsize=16)
@@ -85,9 +104,10 @@ def _in_one_pass(program: Program) -> Program:
 
 
 @functools.lru_cache(maxsize=16)
-def _inlined(program: Program, policy: str, *, factor: bool) -> Program:
+def _inlined(program: Program, policy: str, *, factor: bool, words: bool) -> Program:
     program = _normalised(program)
     if factor:
         program = reductions.factored(reductions.separable(reductions.separable(program)))
     program = inlining.inlined(program, _EXTRA_WORK[policy], nest=policy != "keep")
-    return products.in_words(reductions.narrowed(axes.merged(axes.split(program))))
+    program = reductions.narrowed(axes.merged(axes.split(program)))
+    return products.in_words(program) if words else program

@@ -4,6 +4,9 @@ A sum of `exp(score - peak)` times anything needs the peak before its first term
 is taken relative to the highest score so far, and the sum is scaled down whenever that rises. So
 only one block of scores need be held. A share below `exp(NEGLIGIBLE)` of that peak counts as zero,
 and a block of such shares may be skipped.
+
+On a GPU, a softmax of halves is computed in `float32`. If the sum's other factor and its result are
+halves, the shares are rounded to that type, so that tensor cores can multiply them.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from harl.core.dtypes import HALVES
 from harl.kernels.expr import (
     TRUE,
     Buffer,
@@ -32,32 +36,41 @@ from harl.kernels.expr import (
     substituted,
     transformed,
 )
+from harl.kernels.halves import narrow, rounded, unrounded, wide
 from harl.kernels.maths import NEGLIGIBLE
-from harl.kernels.program import Fold, Program, Stage, factors_of, folded, stage_of
+from harl.kernels.program import Fold, Program, Stage, factors_of, folded, guarded, stage_of
 from harl.kernels.rewrites.inlining import inlined_into, pruned
+from harl.kernels.rewrites.precision import lifted
 from harl.kernels.work import outermost, scatter_of
 
 BLOCK = 96
 """The most keys in one. Their scores for a few vectors of queries fit the first cache."""
+GPU_BLOCK = 64
+"""The keys in each of a GPU's. Those past the last have no share."""
 _DEEPEST = 4
 """The stages between a softmax's peak and the sum that uses its shares."""
 
 
-def online(program: Program) -> Program:
+def online(program: Program, *, on_gpu: bool = False) -> Program:
     stages, writers = list[Stage](), dict[Buffer, Stage]()
     for stage in program.stages:
         is_plain = stage.scan is None and not scatter_of(stage) and not stage.outputs[1:]
         has_sum = is_plain and outermost(stage.values)
-        stages += (has_sum and _in_blocks(program, stage, writers)) or [stage]
+        stages += (has_sum and _in_blocks(program, stage, writers, on_gpu)) or [stage]
         writers |= {stage.outputs[0]: stage} if is_plain and stages[-1] is stage else {}
     return pruned(replace(program, stages=tuple(stages)))
 
 
 def _in_blocks(
-    program: Program, stage: Stage, writers: Mapping[Buffer, Stage]
+    program: Program, stage: Stage, writers: Mapping[Buffer, Stage], on_gpu: bool
 ) -> list[Stage] | None:
     """The stage must have a sum of shares times values that differ along one of its axes."""
-    whole, peaks = stage, {x: each for x, each in writers.items() if _peak(each.values[0])}
+
+    def exact(each: Stage) -> Stage:
+        return replace(each, values=tuple(lifted(each.values))) if on_gpu else each
+
+    whole = stage
+    peaks = {x: exact(each) for x, each in writers.items() if _peak(each.values[0], on_gpu)}
     tainted = set(peaks)
     for buffer, writer in writers.items():
         tainted |= {buffer} if any(each.value in tainted for each in writer.loads) else set()
@@ -65,6 +78,7 @@ def _in_blocks(
         for buffer in dict.fromkeys(each.value for each in whole.loads):
             if buffer in tainted - peaks.keys():
                 whole = inlined_into(writers[buffer], whole)
+    whole = exact(whole)
     found = {_parts(x, peaks) for x in nodes(whole.values) if x.op == "exp"} - {None}
     if len({each and each[2] for each in found}) != 1 or (parts := found.pop()) is None:
         return None
@@ -75,8 +89,13 @@ def _in_blocks(
     for buffer in (x.value for x in Stage((), (), (score,)).loads if x.value in writers):
         if buffer not in tainted and program.readers[buffer.name] <= _users(program, tainted):
             score = inlined_into(writers[buffer], Stage((), (), (score,))).values[0]
-    start = Reduction.of(peaks[peak.value].values[0].args[0]).starts[0]
-    blocks = _Blocks(program, stage.name, rows, key, score, start)
+    start = Reduction.of(unrounded(peaks[peak.value].values[0]).args[0]).starts[0]
+    dtypes = {x.value.dtype for x in stage.loads} | {stage.outputs[0].dtype}
+    half = min(dtypes.intersection(HALVES), default=None)
+    is_rounded = half == stage.outputs[0].dtype or any(
+        x.value in tainted and x.dtype == half for x in stage.loads
+    )
+    blocks = _Blocks(stage.name, rows, key, score, start, on_gpu, half if is_rounded else None)
 
     def change(node: Expr) -> Expr:
         if node.op != "result" or not (fold := Fold.of(old := Reduction.of(node.args[0]))):
@@ -106,8 +125,9 @@ def _users(program: Program, buffers: set[Buffer]) -> set[int]:
     return {n for n, each in enumerate(program.stages) if each.outputs[0] in buffers}
 
 
-def _peak(value: Expr) -> tuple[Var, Expr] | None:
+def _peak(value: Expr, of_halves: bool = True) -> tuple[Var, Expr] | None:
     """The axis and the term, if it is a plain maximum that starts from a finite number."""
+    value = unrounded(value) if of_halves else value
     if value.op != "result" or value.dtype != "float32":
         return None
     fold, (start, *_) = Fold.of(each := Reduction.of(value.args[0])), each.starts
@@ -123,7 +143,7 @@ def _parts(share: Expr, peaks: Mapping[Buffer, Stage]) -> tuple[Var, Expr, Expr]
     """Of `exp(score - peak)`: its key, its score, and the load of the peak over all keys."""
     if share.op != "exp" or share.args[0].op != "sub":
         return None
-    score, peak = share.args[0].args
+    score, peak = share.args[0].args[0], narrow(share.args[0].args[1])
     if peak.op != "load" or (writer := peaks.get(peak.value)) is None:
         return None
     step, term = _peak(writer.values[0]) or (Var("none"), TRUE)
@@ -135,13 +155,20 @@ def _parts(share: Expr, peaks: Mapping[Buffer, Stage]) -> tuple[Var, Expr, Expr]
 
 
 class _Blocks:
-    """The stages of a softmax in blocks."""
+    """The stages of a softmax in blocks. On a GPU, its shares may be rounded to a `half`."""
 
     def __init__(
-        self, program: Program, name: str, rows: list[Var], key: Var, score: Expr, start: Expr
+        self,
+        name: str,
+        rows: list[Var],
+        key: Var,
+        score: Expr,
+        start: Expr,
+        on_gpu: bool,
+        half: str | None,
     ) -> None:
-        keys, size = key.extent, BLOCK
-        if keys.op == "const":
+        keys, size, self._on_gpu = key.extent, GPU_BLOCK if on_gpu else BLOCK, on_gpu
+        if keys.op == "const" and not on_gpu:
             size = 2 * math.ceil(keys.value / math.ceil(keys.value / BLOCK) / 2)
         block, step = axis("block", (keys + size - 1) // size), axis("key", size)
         self._block, self._size, self._keys = block, size, keys
@@ -171,14 +198,21 @@ class _Blocks:
         lazy = Reduction(
             (once,), (self._count(index(1)),), (Var("x", "float32"),), (zero,), (share,)
         )
-        self._step, self._share = step, new("shares", [*rows, block, step], lazy.results()[0])
+        if on_gpu:
+            share = select(block * size + step < keys, share, zero)
+            share = rounded(share, half) if half else share
+        share = new("shares", [*rows, block, step], share if on_gpu else lazy.results()[0])
+        self._step, self._share = step, wide(share)
         self._part = new("parts", [*rows, block], self._sum(self._share, zero))
 
     def total(self, key: Var, factors: list[Expr]) -> Expr:
         """Over all keys, of the shares times these."""
         total, block = Var("total", "float32"), axis("block", self._block.extent)
         places = {key: self._block * self._size + self._step}
-        term = functools.reduce(Expr.__mul__, substituted(factors, places), self._share)
+        factors = substituted(factors, places)
+        if self._on_gpu:
+            factors = [select(places[key] < self._keys, x, 0) for x in guarded(factors)]
+        term = functools.reduce(Expr.__mul__, factors, self._share)
         update = apply("fma", total, self._fade, self._part)
         update = self._sum(term, total * self._fade) if factors else update
         updates = tuple(substituted([update], {self._block: block}))
@@ -190,7 +224,8 @@ class _Blocks:
 
     def _sum(self, term: Expr, start: Expr) -> Expr:
         step, total = axis("key", self._size), Var("total", "float32")
-        count = self._count(least(self._size, self._keys - self._block * self._size))
+        left = self._size if self._on_gpu else self._keys - self._block * self._size
+        count = self._count(least(index(self._size), left))
         updates = tuple(substituted([total + term], {self._step: step}))
         return Reduction((step,), (count,), (total,), (start,), updates).results()[0]
 

@@ -24,7 +24,7 @@ from harl.kernels.program import Fold, Program, Stage, folded, guarded, loads_in
 from harl.kernels.rewrites.inlining import inlined_into, pruned
 from harl.kernels.work import outermost, panels_of, scatter_of, table_axes, work
 
-_CHEAP = 16
+CHEAP = 16
 """The most work for an element of a stage that a copy of it computes again, such as a border."""
 _FEWEST_COLUMNS = 4
 _GROWTH = 64
@@ -93,7 +93,7 @@ def with_products(
         product = Product.of(program, stage)
         for node in loads_in([product.left]) if product and copies else ():
             writer = writers.get(node.value.name)
-            if writer and not outermost(writer.values) and work(program, writer) <= _CHEAP:
+            if writer and not outermost(writer.values) and work(program, writer) <= CHEAP:
                 product = product and Product.of(program, inlined_into(writer, product.stage))
         new = (product and change(product)) or [stage]
         sizes = (math.prod(map(program.typical, each.outputs[0].shape)) for each in new)

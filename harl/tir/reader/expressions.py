@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from harl.core.dtypes import bits, is_float, is_integer, numpy_dtype
-from harl.kernels import dots
+from harl.kernels import dots, halves
 from harl.kernels.expr import INDEX, Buffer, Expr, apply, bitcast, cast, const, load, select
 from harl.kernels.program import UnsupportedError, guarded_load
 from harl.tir.reader.indices import RING, Indices, as_index, fits, index_operation
@@ -245,20 +245,14 @@ def typed(x: Expr, dtype: str) -> Expr:
 
 
 def widened(x: Expr) -> Expr:
-    if x.dtype != "bfloat16":
-        return x
-    return bitcast(apply("shl", cast(bitcast(x, "uint16"), "uint32"), 16), "float32")
+    return halves.wide(x) if x.dtype == "bfloat16" else x
 
 
 def stored(x: Expr, dtype: str) -> Expr:
     """A value that was read, as a buffer of that type holds it."""
     if dtype != "bfloat16":
         return typed(x, dtype)
-    if x.dtype == dtype:
-        return x
-    pattern = bitcast(x, "int32")
-    nearest = apply("shr", pattern + 0x7FFF + (apply("shr", pattern, 16) & 1), 16)
-    return bitcast(cast(select(apply("isnan", x), 0x7FC0, nearest), "uint16"), dtype)
+    return x if x.dtype == dtype else halves.rounded(x, dtype)
 
 
 def _kind(x: Node) -> str:

@@ -95,7 +95,9 @@ def _kernel(func: tirx.PrimFunc) -> tirx.PrimFunc | str:
     held = decoded(str(annotations.get(PROGRAM_KEY, "")), _Program)
     if plan is None or held is None:
         return "it is damaged, or was written by a later HARL"
-    if target.kind.name != "llvm" or not plan.suits(hardware_of(target)):
+    if target.kind.name != ("cuda" if plan.capability else "llvm") or not plan.suits(
+        hardware_of(target)
+    ):
         return "it was tuned for another target"
     # TVM also applies a trace to other functions that have the same anchor block.
     if _digest(func) != held.fallback:

@@ -1,14 +1,18 @@
 """A quick descent on the cost model, which finds good knobs for one group."""
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
 from harl.cost_models.cpu.plans import PlanFeatures
-from harl.kernels.plan import Knob, Knobs, Slot, Threads
+from harl.cost_models.gpu.plans import BlockFeatures
+from harl.kernels.gpu.plan import BlockKnobs
+from harl.kernels.plan import Knob, Knobs, KnobSpace, Slot, Threads
+from harl.search_policies.sketches.plans.gpu_starts import nudged, usual_knobs
 from harl.search_policies.sketches.settings import STRUCTURES
 
 _KEEP = -1
@@ -18,7 +22,7 @@ _OF_TILINGS = Knob.TILE, Knob.STEP, Knob.COLUMNS_FIRST, Knob.THREADS
 
 
 def descended(
-    knobs: Knobs,
+    knobs: KnobSpace,
     hardware: Hardware,
     near: Mapping[Slot, int],
     scales: Floats | float = 1.0,
@@ -29,17 +33,22 @@ def descended(
     A round tries every change of one knob, random tiles, and the last round's gains together.
     `scales` multiply the events' costs.
     """
-    cycles_of, moves = PlanFeatures(knobs, hardware).cycles, _moves(knobs)
-    best = knobs.nearest(
-        {slot: _usual(slot, own) for slot, own in knobs.values.items()} | dict(near)
-    )
+    cycles_of: Callable[[Ints], Floats]
+    if isinstance(knobs, BlockKnobs):
+        cycles_of, tiled = BlockFeatures(knobs, hardware).cycles, nudged
+        usual, rounds = usual_knobs(knobs), 2 * rounds
+    else:
+        assert isinstance(knobs, Knobs)
+        cycles_of = functools.partial(PlanFeatures(knobs, hardware).cycles, scales=scales)
+        usual, tiled = {slot: _usual(slot, own) for slot, own in knobs.values.items()}, _tilings
+    best, moves = knobs.nearest(usual | dict(near)), _moves(knobs)
     rng, combined = np.random.default_rng(0), best[None]
     for turn in range(rounds):
         # Small tiles would cut the register tiles short, so those are chosen first.
         is_warm = bool(turn or near)
-        tilings = _tilings(knobs, combined[-1], rng) if is_warm else combined
+        tilings = tiled(knobs, combined[-1], rng) if is_warm else combined
         rows = np.vstack([best, combined, tilings, np.where(moves == _KEEP, best, moves)])
-        cycles = cycles_of(rows, scales)
+        cycles = cycles_of(rows)
         order = np.argsort(cycles, kind="stable")
         combined = _combined(best, rows[order], int((cycles < cycles[0]).sum()))
         best, lowest = rows[order[0]], float(cycles[order[0]])
@@ -63,7 +72,7 @@ def _combined(start: Ints, ranked: Ints, gains: int) -> Ints:
     return np.array(rows)
 
 
-def _moves(knobs: Knobs) -> Ints:
+def _moves(knobs: KnobSpace) -> Ints:
     """Each sets one knob, or both sides of a register tile that is about as large as fits."""
     columns = {slot: number for number, slot in enumerate(knobs.values)}
     changes = [(n, x, n, x) for n, values in enumerate(knobs.values.values()) for x in values]
@@ -79,7 +88,7 @@ def _moves(knobs: Knobs) -> Ints:
     return moves
 
 
-def _tilings(knobs: Knobs, start: Ints, rng: np.random.Generator) -> Ints:
+def _tilings(knobs: KnobSpace, start: Ints, rng: np.random.Generator) -> Ints:
     """Random tiles, since changes of one knob can't trade one axis for another."""
     rows = np.tile(start, (STRUCTURES.tilings, 1))
     for number, (slot, values) in enumerate(knobs.values.items()):

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from harl.core.hardware import Hardware
+from harl.kernels.machine import Machine
 from harl.kernels.rewrites import Rewrite
-from harl.kernels.structure import Structure, Style, is_valid
+from harl.kernels.structure import Structure, Style
 from harl.kernels.work import by_work
-from harl.search_policies.sketches.plans.styles import Styles, styles_of
+from harl.search_policies.sketches.plans.devices import styles_of
+from harl.search_policies.sketches.plans.styles import Styles
 from harl.search_policies.sketches.settings import STRUCTURES
 
 
@@ -43,7 +45,7 @@ class Edit(NamedTuple):
 
 def edits_of(structure: Structure, hardware: Hardware) -> list[Edit]:
     program = structure.program
-    styles = styles_of(program, hardware.lanes(4))
+    styles = styles_of(program, hardware)
     return [
         Edit(number, change, style)
         for number in by_work(program)[: STRUCTURES.edited_stages]
@@ -52,13 +54,14 @@ def edits_of(structure: Structure, hardware: Hardware) -> list[Edit]:
     ]
 
 
-def edited(structure: Structure, edits: Sequence[Edit]) -> Structure:
+def edited(structure: Structure, edits: Sequence[Edit], machine: Machine) -> Structure:
     """An edit that doesn't go with an earlier one of its stage is left out."""
     styles = list(structure.styles)
     for number, _, style in edits:
         old = asdict(structure.styles[number])
         new = replace(styles[number], **{k: x for k, x in asdict(style).items() if x != old[k]})
-        styles[number] = new if is_valid(structure.program.stages[number], new) else styles[number]
+        if machine.is_valid(structure.program.stages[number], new):
+            styles[number] = new
     return Structure(structure.program, styles, structure.vector_bytes)
 
 
@@ -67,7 +70,10 @@ def identity_of(rewrites: tuple[Rewrite, ...], structure: Structure) -> Hashable
     return rewrites, *(
         (
             group.slide,
-            *((x.stage.name, x.style.vector, x.style.along, x.style.row) for x in group.members),
+            *(
+                (x.stage.name, replace(x.style, fused=False, slide=None, packs=()))
+                for x in group.members
+            ),
         )
         for group in structure.groups
     )

@@ -11,10 +11,13 @@ from harl.search_policies.sketches.plans.edits import Change, Edit
 _HEADS = {
     **dict.fromkeys((Knob.ROWS, Knob.VECTORS, Knob.UNROLL, Knob.OVERLAP), Head.UNROLL),
     **dict.fromkeys((Knob.TILE, Knob.THREADS, Knob.COLUMNS_FIRST), Head.PARALLEL),
-    **dict.fromkeys((Knob.STEP, Knob.VECTOR_OUTSIDE), Head.COMPUTE_AT),
+    **dict.fromkeys((Knob.WARPS, Knob.SPLIT, Knob.TEAM), Head.PARALLEL),
+    **dict.fromkeys((Knob.STEP, Knob.VECTOR_OUTSIDE, Knob.STAGES), Head.COMPUTE_AT),
 }
-_KINDS = {knob: number for number, knob in enumerate(Knob)}
-_OF_GROUPS = Knob.TILE, Knob.STEP, Knob.THREADS, Knob.COLUMNS_FIRST, Knob.CLIP
+_ON_GPUS = list(Knob)[(_FIRST_EDIT := list(Knob).index(Knob.WARPS)) :]
+_KINDS = {knob: n for n, knob in enumerate(Knob)} | {x: ~n for n, x in enumerate(_ON_GPUS)}
+"""The shipped agent depends on these numbers."""
+_OF_GROUPS = Knob.TILE, Knob.STEP, Knob.THREADS, Knob.COLUMNS_FIRST, Knob.CLIP, *_ON_GPUS[:-2]
 
 
 def knob_choice(structure: Structure, number: int, slot: Slot, values: Sequence[int]) -> Choice:
@@ -33,7 +36,7 @@ def edit_choice(structure: Structure, number: int, edit: Edit) -> Choice:
     name, style = structure.program.stages[edit.stage].name, edit.style
     axis = {Change.SLIDE: style.slide, Change.VECTOR: style.vector, Change.ROW: style.row}
     traits = _traits(structure, *_place_of(structure, name), axis.get(edit.change))
-    role = Role(len(Knob) + edit.change, structure.ranks[name], traits)
+    role = Role(_FIRST_EDIT + edit.change, structure.ranks[name], traits)
     return Choice(number, (0, 1), Head.COMPUTE_AT, role=role)
 
 

@@ -11,13 +11,15 @@ from tvm_ffi.serialization import from_json_graph_str
 from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
 from harl.core.trial import GENERATED_KEY, TraceJson, decoded
-from harl.kernels.plan import Knobs
+from harl.kernels.nest import Nest
+from harl.kernels.plan import KnobSpace
 from harl.kernels.program import Program, UnsupportedError
 from harl.search_policies.sketches.plans.sketch import PlanSpace
 from harl.search_policies.sketches.plans.stored import StoredPlan, plan_of
 from harl.search_policies.sketches.settings import Effort
 from harl.tir import traces
 from harl.tir.entry_checks import has_late_checks
+from harl.tir.launches import launching
 from harl.tir.printer import printed
 from harl.tir.reader.functions import program_of
 
@@ -47,12 +49,15 @@ def why_not_planned(mod: tvm.IRModule) -> str | None:
 
 @collector_paused()
 def kernel_of(
-    mod: tvm.IRModule, plan: StoredPlan, knobs: Knobs | None = None, *, backwards: bool = False
+    mod: tvm.IRModule, plan: StoredPlan, knobs: KnobSpace | None = None, *, backwards: bool = False
 ) -> s_tir.Schedule | None:
     """None unless it is a plan of this program. `knobs` are its own, if they are at hand."""
     program = read(mod)
     nest = None if isinstance(program, str) else plan.nest(program, knobs, backwards=backwards)
-    return None if nest is None else traces.generated(printed(nest, mod["main"]), plan)
+    if nest is None:
+        return None
+    kernel = printed(nest, mod["main"]) if isinstance(nest, Nest) else launching(nest, mod["main"])
+    return traces.generated(kernel, plan)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +69,7 @@ class PlanKernel:
 
     source: tvm.IRModule
     plan: StoredPlan
-    knobs: Knobs | None = None
+    knobs: KnobSpace | None = None
 
     @functools.cached_property
     def schedule(self) -> s_tir.Schedule:

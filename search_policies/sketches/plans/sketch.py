@@ -14,7 +14,9 @@ from msgspec.structs import replace
 from harl.core.hardware import Hardware
 from harl.core.sketch import Ints, Realised, Sketch
 from harl.core.trial import TraceJson
-from harl.kernels.plan import Knobs, Slot
+from harl.cost_models.gpu.plans import limits_of
+from harl.kernels.machine import Machine
+from harl.kernels.plan import KnobSpace, Slot
 from harl.kernels.program import Program
 from harl.search_policies.sketches.plans.descent import descended
 from harl.search_policies.sketches.plans.edits import Edit, edited, edits_of, identity_of
@@ -24,7 +26,7 @@ from harl.search_policies.sketches.plans.structures import Found, structures_of
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
 Candidate = TypeVar("Candidate")
-Write: TypeAlias = Callable[[StoredPlan, Knobs], Candidate | None]
+Write: TypeAlias = Callable[[StoredPlan, KnobSpace], Candidate | None]
 """It makes a host's candidate of a plan, and gets the plan's knobs too."""
 
 
@@ -42,7 +44,7 @@ class PlanSketch(Generic[Candidate]):
         """It starts at the knobs that were `found`, and also at those `like` another plan's."""
         structure, self._start = found.structure, found.knobs
         self._number, self._hardware = number, hardware
-        self._write, self._knobs = write, Knobs(structure, structure.groups, hardware.cores)
+        self._write, self._knobs = write, Machine.of(hardware).knobs(structure)
         self._stored = replace(StoredPlan.of(found, hardware), knobs={})
         self.identity = identity_of(found.rewrites, structure)
         searched = sorted(self._knobs.values, key=lambda slot: structure.ranks[slot.stage])
@@ -56,6 +58,7 @@ class PlanSketch(Generic[Candidate]):
             (),
             choices,
             (),
+            limits_of(self._knobs, hardware),
             problem=self._knobs,
             starts=tuple(starts),
             clamped=self._knobs.canonical,
@@ -71,13 +74,14 @@ class PlanSketch(Generic[Candidate]):
     ) -> PlanSketch[Candidate] | None:
         """Only the groups that change get new knobs."""
         old, rewrites = self._knobs.structure, self._stored.rewrites
-        structure = edited(old, [self._edits[number] for number in np.flatnonzero(edits)])
-        if identity_of(rewrites, structure) in known:
+        machine = Machine.of(self._hardware)
+        structure = edited(old, [self._edits[n] for n in np.flatnonzero(edits)], machine)
+        if identity_of(rewrites, structure) in known or not machine.can_hold(structure):
             return None
         like = dict(zip(self._knobs.values, near.tolist(), strict=True))
         start = dict(like)
         for group in (each for each in structure.groups if each not in old.groups):
-            knobs = Knobs(structure, [group], self._hardware.cores)
+            knobs = machine.knobs(structure, [group])
             start |= descended(knobs, self._hardware, like, rounds=STRUCTURES.edit_rounds)[0]
         found = Found(rewrites, structure, start, math.nan)
         return PlanSketch(self._number, found, self._hardware, self._write, like)
@@ -88,6 +92,8 @@ class PlanSketch(Generic[Candidate]):
 
     def realise(self, decisions: Ints) -> Realised[Candidate] | None:
         decisions = self._knobs.canonical(decisions)
+        if any(x.terms[0](decisions) > x.most for x in self.description.limits):
+            return None
         knobs = dict(zip(map(str, self._knobs.values), decisions.tolist(), strict=True))
         stored = replace(self._stored, knobs=knobs)
         candidate = self._write(stored, self._knobs)
@@ -122,6 +128,8 @@ class PlanSpace(Generic[Candidate]):
 
     def plans(self, effort: Effort = THOROUGH) -> list[StoredPlan]:
         """The prior's best of each promising structure, best first."""
+        if self.hardware.gpu and not self.hardware.capability:  # It isn't NVIDIA's.
+            return []
         program = self.read()
         found = [] if isinstance(program, str) else structures_of(program, self.hardware, effort)
         return [StoredPlan.of(each, self.hardware) for each in found]
@@ -133,12 +141,14 @@ class PlanSpace(Generic[Candidate]):
     def sketches_from(
         self, plans: Sequence[StoredPlan], first: int = 0
     ) -> list[PlanSketch[Candidate]]:
-        """Of those that fit the program. Each starts at its plan, if that has this CPU's knobs."""
+        """Of those that fit the program. Each starts at its plan, if this device has its knobs."""
         found, hardware = list[PlanSketch[Candidate]](), self.hardware
         for stored in plans:
             program = self.read()
-            if structure := None if isinstance(program, str) else stored.structure(program):
-                knobs = Knobs(structure, structure.groups, hardware.cores)
+            if isinstance(program, str) or stored.capability != hardware.capability:
+                continue
+            if structure := stored.structure(program):
+                knobs = Machine.of(hardware).knobs(structure)
                 start = stored.values(knobs) or descended(knobs, hardware, {})[0]
                 own = Found(stored.rewrites, structure, start, math.nan)
                 found.append(PlanSketch(first + len(found), own, hardware, self.write))
@@ -164,7 +174,10 @@ def _name(found: Found) -> str:
     groups = []
     for group in found.structure.groups:
         axes = (
-            "pack" if x.is_pack else "along" if x.style.along else f"@{x.style.vector}"
+            "pack" * x.is_pack
+            or "mma" * x.style.tensor
+            or "along" * x.style.along
+            or f"@{x.style.vector}"
             for x in group.members
         )
         groups.append(

@@ -13,11 +13,14 @@ from harl.kernels import dots
 from harl.kernels.builder import instructions_of
 from harl.kernels.cpu.emitter import emitted
 from harl.kernels.expr import nodes
+from harl.kernels.gpu import emitter as gpu_emitter
+from harl.kernels.gpu.launches import Launches
+from harl.kernels.machine import Machine
 from harl.kernels.nest import Nest
-from harl.kernels.plan import Knobs, Slot
+from harl.kernels.plan import KnobSpace, Slot
 from harl.kernels.program import Program
-from harl.kernels.rewrites import Rewrite, rewritten
-from harl.kernels.structure import Structure, Style, is_valid
+from harl.kernels.rewrites import Rewrite
+from harl.kernels.structure import Structure, Style
 from harl.search_policies.sketches.plans.structures import Found
 
 
@@ -31,22 +34,31 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
     styles: tuple[Style, ...]
     knobs: dict[str, int]
     dot_product: Literal["", "vnni", "pmaddwd", "sdot"] = ""
+    capability: Annotated[int, msgspec.Meta(ge=0, le=999)] = 0
+    """A GPU's, whose `cores` are its multiprocessors. 0 is a CPU."""
 
     @classmethod
     def of(cls, found: Found, hardware: Hardware) -> StoredPlan:
         stages, knobs = found.structure.program.stages, found.knobs.items()
         has_dots = any(x.op in dots.OPERATIONS for each in stages for x in nodes(each.values))
-        known = hardware.vector_bytes, hardware.cores, found.rewrites, found.structure.styles
-        return cls(2, *known, {str(x): n for x, n in knobs}, hardware.dot_product * has_dots)  # type: ignore[arg-type]
+        cores, vector_bytes, capability = Machine.of(hardware)
+        known = found.rewrites, found.structure.styles, {str(x): n for x, n in knobs}
+        return cls(2, vector_bytes, cores, *known, hardware.dot_product * has_dots, capability)  # type: ignore[arg-type]
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.cores, self.vector_bytes, self.capability)
 
     def structure(self, given: Program) -> Structure | None:
         """None unless its rewrites and styles fit this program."""
-        program = rewritten(given, self.rewrites, self.cores, self.vector_bytes)
-        pairs = zip(program.stages, self.styles, strict=False)
-        fits = len(self.styles) == len(program.stages) and all(is_valid(*each) for each in pairs)
-        return Structure(program, self.styles, self.vector_bytes) if fits else None
+        program = self.machine.rewritten(given, self.rewrites)
+        is_valid = all(map(self.machine.is_valid, program.stages, self.styles))
+        if len(self.styles) != len(program.stages) or not is_valid:
+            return None
+        structure = Structure(program, self.styles, self.vector_bytes)
+        return structure if self.machine.can_hold(structure) else None
 
-    def values(self, knobs: Knobs) -> dict[Slot, int] | None:
+    def values(self, knobs: KnobSpace) -> dict[Slot, int] | None:
         """None unless it has just these knobs, each within its limits."""
         if self.knobs.keys() != set(map(str, knobs.values)):
             return None
@@ -55,17 +67,21 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         return values if all(fit) else None
 
     def nest(
-        self, program: Program, knobs: Knobs | None = None, *, backwards: bool = False
-    ) -> Nest | None:
+        self, program: Program, knobs: KnobSpace | None = None, *, backwards: bool = False
+    ) -> Nest | Launches | None:
         """None unless it is a plan of this program. `knobs` are its own, if they are at hand."""
         if knobs is None and (structure := self.structure(program)):
-            knobs = Knobs(structure, structure.groups, self.cores)
+            knobs = self.machine.knobs(structure)
         if knobs is None or (values := self.values(knobs)) is None:
             return None
+        if self.capability:
+            return gpu_emitter.emitted(knobs.structure, values, self.capability)
         return emitted(knobs.structure, values, self.cores, self.instructions, backwards=backwards)
 
     def suits(self, hardware: Hardware) -> bool:
-        """Whether that CPU has its vectors and its instructions. Any count of cores will do."""
+        """Whether that device has its vectors and its instructions. Any count of cores will do."""
+        if self.capability != hardware.capability:
+            return False
         has_dots = self.dot_product in ("", hardware.dot_product)
         return self.vector_bytes == hardware.vector_bytes and has_dots
 

@@ -17,17 +17,23 @@ from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats
 from harl.kernels.expr import Buffer, Var, nodes
-from harl.kernels.plan import Knobs, Slot
+from harl.kernels.machine import Machine
+from harl.kernels.plan import Slot
 from harl.kernels.program import Program
 from harl.kernels.regions import reads_across
-from harl.kernels.rewrites import Rewrite, rewritten, winograd, winograd_of, winograd_sizes
+from harl.kernels.rewrites import Rewrite, winograd, winograd_of, winograd_sizes
 from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
 from harl.kernels.work import by_work
 from harl.search_policies.sketches.plans.descent import descended
-from harl.search_policies.sketches.plans.styles import styles_of
+from harl.search_policies.sketches.plans.devices import styles_of
+from harl.search_policies.sketches.plans.gpu_styles import GpuStyles
 from harl.search_policies.sketches.settings import STRUCTURES, THOROUGH, Effort
 
 _REWRITINGS = "keep", "recompute", "factor", "split", "variance", "flatten", "im2col"
+_ON_GPUS = (
+    *(("online",), ("matrices",), (), ("recompute",), ("keep",)),
+    *(("factor", "matrices"), ("split",)),
+)
 _FAR_AHEAD = 0.6
 """Where Winograd's form leaves no more of the work, other rewrites have little chance."""
 
@@ -55,14 +61,11 @@ def structures_of(
     def effort_left() -> int:
         return effort.stages - sum(each.spent for each in searches.values())
 
-    known = hardware.cores, hardware.vector_bytes
-    tiles = winograd.promising(rewritten(program, (), *known), hardware.vector_bytes)
-    names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds]]
-    names += _REWRITINGS[: None if not names or tiles[0][1] > _FAR_AHEAD else 1]
-    for rewrites in rewritings or [("online",), (), *((each,) for each in names)]:
-        new = rewritten(program, rewrites, *known)
+    machine = Machine.of(hardware)
+    for rewrites in rewritings or _rewritings(program, machine, effort):
+        new = machine.rewritten(program, rewrites)
         sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
-        is_same = rewrites == ("online",) and new is rewritten(program, (), *known)
+        is_same = rewrites == ("online",) and new is machine.rewritten(program, ())
         if sizes not in searches and not (is_same and not rewritings):
             search = searches[sizes] = _Search(new, rewrites, hardware, scales)
             starts += [(search.judged(x, {}), search) for x in search.seeds() if effort_left() > 0]
@@ -81,10 +84,28 @@ def structures_of(
     return _varied(ends, others, effort.most)
 
 
+def _rewritings(
+    program: Program, machine: Machine, effort: Effort
+) -> Sequence[tuple[Rewrite, ...]]:
+    if machine.capability:
+        return _ON_GPUS
+    tiles = winograd.promising(machine.rewritten(program, ()), machine.vector_bytes)
+    names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds]]
+    names += _REWRITINGS[: None if not names or tiles[0][1] > _FAR_AHEAD else 1]
+    return [("online",), (), *((each,) for each in names)]
+
+
 def first_structure(program: Program, rewrites: tuple[Rewrite, ...], hardware: Hardware) -> Found:
     """Where a search would start, for a program that has been rewritten so."""
     search = _Search(program, rewrites, hardware)
     return search.judged(next(search.seeds()), {})
+
+
+def seed_structures(program: Program, hardware: Hardware) -> Iterator[Found]:
+    """Where a GPU's searches start, however slow those may be."""
+    for rewrites in _ON_GPUS:
+        search = _Search(Machine.of(hardware).rewritten(program, rewrites), rewrites, hardware)
+        yield from (search.judged(each, {}) for each in search.seeds())
 
 
 def _surcharge(structure: Structure) -> float:
@@ -105,7 +126,9 @@ def _varied(ends: Sequence[Found], others: Sequence[Found], most: int) -> list[F
     for each in (x for x in ranked if x.cycles <= STRUCTURES.within * ranked[0].cycles):
         main = each.structure.styles[by_work(each.structure.program)[0]]
         groups = tuple((len(group.members), group.slide) for group in each.structure.groups)
-        chosen.setdefault((each.rewrites, main.vector, main.row, main.packs, groups), each)
+        chosen.setdefault(
+            (each.rewrites, main.vector, main.row, main.packs, main.tensor, groups), each
+        )
     return sorted(list(chosen.values())[:most], key=lambda each: each.cycles)
 
 
@@ -119,10 +142,10 @@ class _Search:
         hardware: Hardware,
         scales: Floats | float = 1.0,
     ) -> None:
-        self._scales = scales
+        self._scales, self._machine = scales, Machine.of(hardware)
         self._program, self._rewrites, self._hardware = program, rewrites, hardware
         self._writers = {x.name: n for n, each in enumerate(program.stages) for x in each.outputs}
-        self._styles = styles_of(program, hardware.lanes(4))
+        self._styles = styles_of(program, hardware)
         self._is_winograd = bool(winograd_sizes(rewrites))
         self._groups: dict[object, tuple[dict[Slot, int], float]] = {}
         self.found: dict[tuple[Style, ...], Found] = {}
@@ -135,6 +158,9 @@ class _Search:
         its scan in lockstep."""
         stages, heaviest = self._program.stages, by_work(self._program)[0]
         is_online = "online" in self._rewrites
+        if self._hardware.gpu:
+            yield from self._gpu_seeds(heaviest)
+            return
         for first in self._styles[heaviest].usual[: 1 if self._is_winograd else None]:
             styles = self._following(heaviest, first)
             if not is_online:
@@ -150,6 +176,39 @@ class _Search:
             if is_inner and len(stages[last].axes) < slide_count(stages[last]):
                 styles[last] = replace(styles[last], fused=False, slide=len(stages[last].axes))
                 yield self._apart(styles, heaviest, None)
+
+    def _gpu_seeds(self, heaviest: int) -> Iterator[tuple[Style, ...]]:
+        """One kernel for all the stages; one for each product; and one for each stage, which fits
+        any GPU."""
+        stages = self._program.stages
+        for number, first in enumerate(self._styles[heaviest].usual[:2]):
+            styles = [first if n == heaviest else x.usual[0] for n, x in enumerate(self._styles)]
+            if "online" in self._rewrites and slide_count(stages[-1]) > len(stages[-1].axes):
+                styles[-1] = replace(styles[-1], slide=len(stages[-1].axes))
+            if reads_across(scan := stages[heaviest]):
+                lockstep = replace(first, fused=False, slide=scan.axes.index(scan.scan))
+                yield (*styles[:heaviest], lockstep, *styles[heaviest + 1 :])
+            yield tuple(styles)
+            if number == 0:
+                yield self._packing(styles, stencil=heaviest)
+                yield self._packing([replace(x, fused=x.slide is None) for x in styles])
+                apart = self._packing([replace(x, fused=False) for x in styles])
+                yield from (apart, tuple(replace(x, packs=(), slide=None) for x in apart))
+
+    def _packing(self, styles: Sequence[Style], stencil: int | None = None) -> tuple[Style, ...]:
+        """A product that is taken in blocks also copies what other kernels have computed. So does
+        the stage of that number."""
+        found = []
+        for number, (own, style) in enumerate(zip(self._styles, styles, strict=True)):
+            assert isinstance(own, GpuStyles)
+            names = own.reused(style) if style.slide is not None or number == stencil else []
+            apart = (
+                x for x in names if x not in self._writers or not styles[self._writers[x]].fused
+            )
+            found.append(
+                replace(style, packs=tuple((each, False) for each in apart)) if names else style
+            )
+        return tuple(found)
 
     def _apart(self, styles: Sequence[Style], main: int, row: int | None) -> tuple[Style, ...]:
         """A stage gets a group of its own unless its region moves with its group's tile: along
@@ -177,6 +236,7 @@ class _Search:
             parts = [self._tuned(structure, each, near) for each in structure.groups]
             knobs = {slot: value for own, _ in parts for slot, value in own.items()}
             cycles = sum(x for _, x in parts) * _surcharge(structure)
+            cycles *= 1 + STRUCTURES.launch_cost * (len(parts) > 1 and bool(self._hardware.gpu))
             self.found[styles] = Found(self._rewrites, structure, knobs, cycles)
             self.spent += len(styles) // MOST_MEMBERS
         return self.found[styles]
@@ -194,6 +254,8 @@ class _Search:
                 if change == own.other_slides and all(x.last.stage.name != name for x in groups):
                     continue
                 for style in change(old[number]) if self.spent < limit else ():
+                    if not self._machine.is_valid(self._program.stages[number], style):
+                        continue
                     other = self.judged((*old[:number], style, *old[number + 1 :]), best.knobs)
                     best = (
                         other if other.cycles < best.cycles * (1 - STRUCTURES.least_gain) else best
@@ -205,7 +267,7 @@ class _Search:
     ) -> tuple[dict[Slot, int], float]:
         read = (x.value.name for each in group.members for x in each.stage.loads)
         if (key := (group, *map(structure.layouts.get, read))) not in self._groups:
-            knobs = Knobs(structure, [group], self._hardware.cores)
+            knobs = self._machine.knobs(structure, [group])
             self._groups[key] = descended(knobs, self._hardware, near, self._scales)
             self.spent += len(group.members)
         return self._groups[key]

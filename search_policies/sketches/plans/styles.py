@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -40,6 +40,9 @@ class Styles:
 
     @cached_property
     def usual(self) -> list[Style]:
+        return list(map(self._completed, self._vector_axes()))
+
+    def _vector_axes(self) -> list[Style]:
         """One for each vector axis. Lanes that are adjacent in memory are the likeliest."""
         stage, most = self._stage, max(self._loads.values(), default=0)
         ends = [x.args[-1].free for x, count in self._loads.items() if count * _RARE >= most]
@@ -51,7 +54,7 @@ class Styles:
 
         axes = sorted(vector_axes(stage), key=merit)[::-1][: STRUCTURES.vector_axes]
         if columns := [n for n in vector_axes(stage) if stage.axes[n] in panels_of(stage)]:
-            return [self._completed(Style(each)) for each in columns]
+            return [Style(each) for each in columns]
         found, along = [Style(each) for each in axes], Style(along=folds_along(stage))
         is_adjacent = any(lane_axes(stage, along) & each for each in ends)
         if is_adjacent or not found:
@@ -59,7 +62,7 @@ class Styles:
             found.insert(len(found) if reads_across else 0, along)
         elif stage.scan is stage.axes[-1]:  # Too few rows don't pay for being transposed.
             found.insert(len(found) if self._sizes[axes[0]] > self._lanes // 2 else 0, Style())
-        return list(map(self._completed, found))
+        return found
 
     @cached_property
     def is_settled(self) -> bool:
@@ -93,7 +96,9 @@ class Styles:
         return (replace(old, slide=each) for each in slides)
 
     def other_vectors(self, old: Style) -> Iterator[Style]:
-        others = (each for each in self.usual if each.vector != old.vector)
+        others = (
+            each for each in self.usual if (each.vector, each.tensor) != (old.vector, old.tensor)
+        )
         return (replace(each, fused=old.fused, slide=old.slide) for each in others)
 
     def other_rows(self, old: Style) -> Iterator[Style]:
@@ -123,12 +128,6 @@ class Styles:
         tested = branched_axes(stage.values) - {None if across else stage.scan}
         rows = (n for n in row_axes(stage) if n != style.vector and stage.axes[n] not in tested)
         return sorted(rows, key=merit)[::-1]
-
-
-@lru_cache(maxsize=64)
-def styles_of(program: Program, lanes: int) -> list[Styles]:
-    computed = {each.name for stage in program.stages for each in stage.outputs}
-    return [Styles(program, stage, lanes, computed) for stage in program.stages]
 
 
 def _saving(node: Expr, row: Var, across: frozenset[Var]) -> float:

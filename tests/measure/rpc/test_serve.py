@@ -1,4 +1,4 @@
-"""`harl serve` beside TVM's own server, on a board whose PyTorch starts CUDA when it is imported."""
+"""`harl serve` beside TVM's own server, on a board whose PyTorch starts CUDA at its import."""
 
 import contextlib
 import os
@@ -11,12 +11,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
-import torch
 import tvm
-from torch import nn
 
 import harl
+from harl.build.workers import ForkServer
 from harl.measure.devices import device_for
 from harl.measure.rpc.tracker import boards_by_key
 from harl.measure.rpc.visits import compile_guard
@@ -24,6 +24,8 @@ from tests.helpers import ROOT, log_entries
 from tests.rack import HOST, KEY, free_port
 
 GEMM = "gemm:32x32x32"
+SQUARE = """<ir_version: 8, opset_import: ["": 17]>
+square (float[16, 16] x) => (float[16, 16] y) { y = MatMul(x, x) }"""
 # What a board lacks can't be imported, and its PyTorch does what the real one does for TVM.
 LACKING = "click", "cloudpickle", "msgspec", "psutil", "rich", "xgboost"
 TORCH = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0); raise ImportError"
@@ -51,9 +53,8 @@ def start(rack):
 
     yield started
     for process in processes:
-        with contextlib.suppress(ProcessLookupError):
+        with process, contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
 
 
 def wait_until(holds):
@@ -63,8 +64,9 @@ def wait_until(holds):
         time.sleep(0.05)
 
 
-def test_a_runtime_alone_serves_a_whole_run_on_its_gpu(rack, start, emulated_gpus):
+def test_a_runtime_alone_serves_a_whole_run_on_its_gpu(rack, start, emulated_gpus, monkeypatch):
     emulated_gpus(87)
+    monkeypatch.setattr("harl.api.tuning.ForkServer", ForkServer)  # The shared one has real nvcc.
     board = start("harl", "serve", TVM_USE_RUNTIME_LIB="1")
     result = harl.tune(GEMM, "cuda", rpc=rack.rpc, max_trials=2, verbose=False)
     assert [trial.error for trial in result.trials] == [None, None]
@@ -126,8 +128,8 @@ def test_the_guard_needs_no_version_of_the_c_library(server):
 
 def test_a_network_that_was_tuned_on_a_board_is_exported_without_it(rack, command):
     board = rack.add()
-    model, x = nn.Linear(16, 32).eval(), torch.arange(128.0).view(8, 16) / 128
-    torch.onnx.export(model, (x,), "my model.onnx", dynamo=False)
+    x = np.arange(256, dtype="float32").reshape(16, 16) / 256
+    onnx.save(onnx.parser.parse_model(SQUARE), "my model.onnx")
     options = "--max-trials=2", "--work-dir=work", f"--rpc={rack.rpc}", f"--key={KEY}"
     printed = command("tune", "my model.onnx", "--target=llvm -mcpu=x86-64", *options)
     board.kill()
@@ -136,4 +138,4 @@ def test_a_network_that_was_tuned_on_a_board_is_exported_without_it(rack, comman
     for words in (again, again[:2] + again[4:]):  # The folder says which target it is.
         assert "x86-64, 1 thread" in command(*words)
         assert log_entries("work", "task") == tasks
-        np.testing.assert_allclose(harl.load("network.so")(x.numpy()), model(x).detach(), atol=1e-5)
+        np.testing.assert_allclose(harl.load("network.so")(x), x @ x, atol=1e-5)

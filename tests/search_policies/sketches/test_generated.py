@@ -14,10 +14,10 @@ from harl.cost_models.features import Featuriser
 from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
 from harl.kernels.rewrites import rewritten, winograd
+from harl.search_policies.sketches.generated import replay
 from harl.search_policies.sketches.plans.schedules import read, space_of
 from harl.search_policies.sketches.plans.sketch import PlanSketch
 from harl.search_policies.sketches.plans.structures import structures_of
-from harl.search_policies.sketches.generated import replay
 from harl.search_policies.sketches.settings import QUICK
 from harl.tir.operator import operator_of
 from harl.tir.traces import to_json

@@ -17,10 +17,10 @@ from harl.kernels.program import loads_in
 from harl.kernels.rewrites import rewritten
 from harl.kernels.work import elements, outermost, work
 from harl.search_policies.engine.space import Space
+from harl.search_policies.sketches.generated import replay
 from harl.search_policies.sketches.plans.schedules import kernel_of, space_of, why_not_planned
 from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.search_policies.sketches.plans.structures import structures_of
-from harl.search_policies.sketches.generated import replay
 from harl.search_policies.sketches.settings import QUICK
 from harl.tir import traces
 from harl.tir.operator import operator_of

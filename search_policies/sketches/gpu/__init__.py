@@ -1,1 +1,0 @@
-"""Kernels that HARL writes for NVIDIA's GPUs."""
