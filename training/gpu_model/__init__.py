@@ -1,0 +1,1 @@
+"""A GPU's cost model, fitted to public timings of real cards."""
