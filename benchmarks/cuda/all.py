@@ -24,7 +24,8 @@ from harl.runtime.cuda import toolkits
 from tests import emulator
 from training.cost_model.collect import collect
 
-STEPS = "correct", "float32", "float16", "bert", "timings"
+STEPS = "correct", "float32", "fused", "float16", "entrances", "bert", "timings"
+"""In the order of their worth, since a GPU may not be at hand for all of them."""
 STEP_S = 9.5 * 60
 RACE_S = 60
 SMALL = "gemm:32x48x64", "conv2d:6x6x8x16"
@@ -34,8 +35,10 @@ SMALL = "gemm:32x48x64", "conv2d:6x6x8x16"
 def items(step: str, folder: Path, *, emulated: bool) -> dict[str, Callable[[], object]]:
     """A step's parts. In the emulator they are as small as they can be."""
     workloads, seconds = (SMALL, 1) if emulated else (WORKLOADS, RACE_S)
-    if step == "correct":
-        return {each.__name__: partial(each, 2 if emulated else 12) for each in checks.CHECKS}
+    if step in checks.CHECKS:
+        return {each.__name__: partial(each, 2 if emulated else 12) for each in checks.CHECKS[step]}
+    if step == "fused":
+        return {x: partial(races.fused, x, seconds, folder, small=emulated) for x in races.FUSED}
     if step == "bert":
         return {"bert": partial(races.network, None if emulated else "bert", 5 * seconds, folder)}
     if step == "timings":
@@ -65,7 +68,7 @@ def main(steps: tuple[str, ...], folder: Path | None, emulate: bool, item: str |
             part = partial(_part, step, folder, environment, ends_at, emulate)
             # The checks time nothing, so they run side by side.
             with ThreadPoolExecutor(
-                max(usable_cores() // 2, 1) if step == "correct" else 1
+                max(usable_cores() // 2, 1) if step in checks.CHECKS else 1
             ) as pool:
                 failed += list(pool.map(part, items(step, folder, emulated=emulate))).count(False)
     if failed:

@@ -3,7 +3,8 @@
 import contextlib
 import runpy
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,15 +19,25 @@ from tvm.s_tir import meta_schedule as ms
 
 import harl
 from benchmarks.cuda import samples
+from benchmarks.heats import check
+from benchmarks.programs import suite
+from benchmarks.programs.program import Program, shape_of
+from harl.build.cuda import our_compiler
 from harl.build.workers import ForkServer
 from harl.core.trial import recorded_latency_s
 from harl.graph.importers.model import made_up
+from harl.kernels.expr import INDEX, index
+from harl.kernels.gpu.launches import Kernel, Launches
+from harl.kernels.nest import Address, Call, Memory, Value
 from harl.measure.measurer import MeasureCandidate
 from harl.runtime import arrays
 from harl.runtime.cuda import local_gpu
-from harl.search_policies.sketches.gpu.code import GpuCode
+from harl.search_policies.sketches.plans.schedules import first_choice
+from harl.search_policies.sketches.settings import QUICK
 from harl.targets.cuda import cuda_target
 from harl.targets.device_info import gpu_info
+from harl.targets.hardware import hardware_of
+from harl.tir.launches import launching
 from harl.tir.operator import operator_of
 from harl.torch_backend import backend
 from tests.rack import Rack
@@ -48,6 +59,34 @@ def kernels(trials: int) -> str:
     return f"{made} are right"
 
 
+def programs(_trials: int, names: Sequence[str] = ()) -> str:
+    """The first choice for each of the programs that no library has, at small sizes."""
+    hardware, wrong = hardware_of(target := _target()), []
+    for name in (every := suite.chosen(names)):
+        subject = suite.program(name, small=True)
+        mod = operator_of(list(subject.definition), None, "cuda").mod
+        with our_compiler(target):
+            kernel = tvm.tirx.build(first_choice(mod, hardware, QUICK).mod, target)
+        try:
+            checked_call(subject, name, kernel)
+        except AssertionError:
+            wrong.append(name)
+    assert not wrong, f"These are wrong: {', '.join(wrong)}"
+    return f"{len(every)} are right"
+
+
+def checked_call(subject: Program, side: str, kernel: tvm.runtime.Module) -> Callable[[], object]:
+    """Of a program's kernel on the GPU, once its output has agreed with PyTorch's."""
+    last, device = subject.definition[-1], local_gpu(0)
+    given = [
+        *(each.numpy() for each in subject.inputs),
+        np.full(shape_of(last), 7, str(last.dtype)),
+    ]
+    (call := partial(kernel["main"], *(tvm.runtime.tensor(each, device) for each in given)))()
+    check(side, torch.from_numpy(call.args[-1].numpy()), subject.expected())
+    return call
+
+
 def operator(trials: int) -> str:
     """Tuned here, then built, and exported in both forms."""
     with options(trials) as given:
@@ -67,17 +106,20 @@ def operator(trials: int) -> str:
     return f"{sum(not trial.error for trial in result.trials)} of {trials} trials are right"
 
 
+def doing(workload: str, statement: str) -> tvm.IRModule:
+    """A kernel for the workload whose threads run this C++, in which `out` is its output."""
+    func, zero = operator_of(workload).mod["main"], Value(INDEX, 1, 0)
+    arguments = [Memory(str(each.name), str(each.dtype)) for each in func.params]
+    source = f"static __device__ void run(float* out) {{ {statement} }}\n"
+    body = [Call(None, "run", source, [Address(arguments[-1], zero)])]
+    numbers = Value(INDEX), Value(INDEX), Value(INDEX)
+    kernel = Kernel(index(1), 32, 1, {}, None, {}, numbers, body)
+    return launching(Launches(arguments, {}, [kernel]), func)
+
+
 def faults(trials: int) -> str:
     """A kernel that writes far past its buffer, and one that never ends, cost a trial each."""
-    bad, func = [], operator_of(GEMM).mod["main"]
-    for hangs in (False, True):
-        code, (a, _, c) = GpuCode(), func.params
-        for _ in code.launch(1, 32):
-            for _ in code.rolled(2**30 if hangs else 1):
-                for step in code.rolled(2**30 if hangs else 1):
-                    row = code.opaque(step % 2 if hangs else tvm.tirx.const(2**24))
-                    code.store(c, [row, 0], c[0, 0] * a[0, 0] + 1)
-        bad.append(code.module(func))
+    bad = [doing(GEMM, "out[1 << 30] = 1;"), doing(GEMM, "for (;;) *(volatile float*)out = 1;")]
 
     def candidate(name: str, mod: tvm.IRModule, *limits: float) -> MeasureCandidate:
         return MeasureCandidate(name, bad.pop(0) if bad else mod, *limits)
@@ -187,7 +229,8 @@ def _target() -> tvm.target.Target:
     return cuda_target({"kind": "cuda"}, gpu_info(local_gpu(0)))
 
 
-CHECKS = (
-    *(kernels, operator, faults, rpc, network, ranges),
-    *(torch_compile, harl_search, relax_pipeline),
-)
+CHECKS: dict[str, Sequence[Callable[[int], str]]] = {
+    "correct": (kernels, programs, operator, rpc),
+    "entrances": (faults, network, ranges, torch_compile, harl_search, relax_pipeline),
+}
+"""By their steps."""

@@ -1,4 +1,4 @@
-"""HARL beside cuBLAS, cuDNN, MetaSchedule and eager PyTorch, timed in turn on one GPU."""
+"""HARL beside cuBLAS, cuDNN, MetaSchedule and PyTorch, timed in turn on one GPU."""
 
 import json
 import statistics
@@ -15,11 +15,15 @@ import numpy as np
 import torch
 import tvm
 import tvm_ffi
+from tvm import te, topi
 
 import harl
-from benchmarks.cuda.checks import TORCH_DEVICE
+from benchmarks.cuda.checks import TORCH_DEVICE, checked_call
 from benchmarks.harl_run import harl_run
+from benchmarks.heats import check
 from benchmarks.peers import ROOT
+from benchmarks.programs import suite
+from benchmarks.programs.program import Program, einsum
 from benchmarks.resuming import result_path
 from benchmarks.turns import ROUNDS, paired
 from harl.build.cuda import our_compiler
@@ -36,7 +40,9 @@ from harl.workloads import models, names
 from harl.workloads.libraries import Calls, library_calls
 
 SAMPLE_S = 0.02
-GRAPH_CALLS = 50
+GRAPH_CALLS, FUSED_CALLS = 50, 5
+HALF_ATTENTION = "attention_float16"
+FUSED = HALF_ATTENTION, "attention", "corners", "kernel_sum", "rms_rope", "gated_scan"
 LIBRARY = "the library"
 Figures = dict[str, Any]
 
@@ -82,6 +88,35 @@ def operator(workload: str, seconds: float, folder: Path, *, peer: bool) -> Figu
             "called from Python": _compared(_in_turn(calls)),
             "replayed": _compared(_in_turn({n: _graph(c) for n, c in calls.items()}), GRAPH_CALLS),
         }
+
+
+def fused(name: str, seconds: float, folder: Path, *, small: bool) -> Figures:
+    """One of the programs that no library has. For attention, eager is PyTorch's fused kernel."""
+    subject = half_attention(small) if name == HALF_ATTENTION else suite.program(name, small=small)
+    work_dir = tempfile.mkdtemp(prefix=f"{name}-", dir=folder)
+    result = harl.tune(subject.definition, "cuda", time_limit_s=seconds, work_dir=work_dir, seed=1)
+    calls, inputs = {}, [each.to(TORCH_DEVICE) for each in subject.inputs]
+    compiled = torch.compile(subject.function, mode="max-autotune-no-cudagraphs", dynamic=False)
+    with torch.no_grad(), exactly():
+        calls["HARL"] = checked_call(subject, "HARL", result.build())
+        for side, function in (("eager", subject.function), ("Inductor", compiled)):
+            calls[side] = partial(function, *inputs)
+            check(side, function(*inputs).cpu(), subject.expected())
+        times = _in_turn({side: _graph(call, FUSED_CALLS) for side, call in calls.items()})
+    figures = {"GPU": local_gpu(0).device_name, "trials": len(result.trials)}
+    return figures | _compared(times, FUSED_CALLS)
+
+
+def half_attention(small: bool) -> Program:
+    """In float16, with float32 sums, as PyTorch's fused kernel computes it."""
+    shape = (1, 2, 128, 32) if small else (4, 12, 1024, 64)
+    q, k, v = (te.placeholder(shape, "float16", name) for name in "qkv")
+    scores = einsum("bhqd,bhkd->bhqk", *(x.astype("float32") for x in (q, k))) * shape[-1] ** -0.5
+    shares = topi.nn.softmax(scores).astype("float16")
+    output = einsum("bhqk,bhkd->bhqd", *(x.astype("float32") for x in (shares, v)))
+    inputs = [torch.randn(shape).half() for _ in range(3)]
+    function = torch.nn.functional.scaled_dot_product_attention
+    return Program([q, k, v, output.astype("float16")], function, inputs)
 
 
 def network(name: str | None, seconds: float, folder: Path) -> Figures:

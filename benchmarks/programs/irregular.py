@@ -5,20 +5,20 @@ from torch import Tensor
 from torch.nn import functional
 from tvm import te, tirx
 
-from benchmarks.programs.program import Expr, Program, dense, placeholders, summed
+from benchmarks.programs.program import Expr, Program, Size, dense, placeholders, summed
 
 
 def _integers(name: str, like: Tensor) -> te.Tensor:
     return te.placeholder(tuple(like.shape), "int32", name)
 
 
-def _sparse_product(block: int) -> Program:
+def _sparse_product(block: int, size: Size) -> Program:
     """Each row's sum runs from its own start to the next row's, as in TVM's sparse tutorial."""
-    blocks = 2048 // block
+    length = block * (blocks := size(2048 // block))
     kept = (torch.rand(blocks, blocks) < 0.02).float().to_sparse_csr()
     starts, columns = kept.crow_indices().int(), kept.col_indices().int()
     values = torch.randn(len(columns), block, block)
-    data, x = placeholders(values.shape, (2048, 128))
+    data, x = placeholders(values.shape, (length, width := size(128)))
     first, where = _integers("starts", starts), _integers("columns", columns)
 
     def element(i: Expr, j: Expr) -> Expr:
@@ -30,34 +30,35 @@ def _sparse_product(block: int) -> Program:
 
     def function(values: Tensor, columns: Tensor, starts: Tensor, x: Tensor) -> Tensor:
         if block == 1:
-            return torch.sparse_csr_tensor(starts, columns, values.flatten(), (2048, 2048)) @ x
-        return torch.sparse_bsr_tensor(starts, columns, values, (2048, 2048)) @ x
+            return torch.sparse_csr_tensor(starts, columns, values.flatten(), (length, length)) @ x
+        return torch.sparse_bsr_tensor(starts, columns, values, (length, length)) @ x
 
-    definition = [data, where, first, x, te.compute((2048, 128), element, "product")]
-    inputs = [values, columns, starts, torch.randn(2048, 128)]
+    definition = [data, where, first, x, te.compute((length, width), element, "product")]
+    inputs = [values, columns, starts, torch.randn(length, width)]
     return Program(definition, function, inputs, decided_by_data=True)
 
 
-def csr() -> Program:
-    return _sparse_product(1)
+def csr(size: Size = int) -> Program:
+    return _sparse_product(1, size)
 
 
-def block_sparse() -> Program:
-    return _sparse_product(16)
+def block_sparse(size: Size = int) -> Program:
+    return _sparse_product(16, size)
 
 
-def embedding_bag() -> Program:
-    picks = torch.randint(50_000, (1024, 32), dtype=torch.int32)
-    ids, (table,) = _integers("ids", picks), placeholders((50_000, 128))
-    output = summed((1024, 128), [32], lambda i, j, k: table[ids[i, k], j])
-    inputs = [picks, torch.randn(50_000, 128)]
+def embedding_bag(size: Size = int) -> Program:
+    rows, bags, length, width = map(size, (50_000, 1024, 32, 128))
+    picks = torch.randint(rows, (bags, length), dtype=torch.int32)
+    ids, (table,) = _integers("ids", picks), placeholders((rows, width))
+    output = summed((bags, width), [length], lambda i, j, k: table[ids[i, k], j])
+    inputs = [picks, torch.randn(rows, width)]
     return Program(
         [ids, table, output], lambda i, t: functional.embedding_bag(i, t, mode="sum"), inputs
     )
 
 
-def histogram() -> Program:
-    given = torch.randint(256, (2**21,), dtype=torch.int32)
+def histogram(size: Size = int) -> Program:
+    given = torch.randint(256, (size(2**21),), dtype=torch.int32)
     levels = _integers("levels", given)
 
     def counted(inputs: list[tirx.Buffer], outputs: list[tirx.Buffer]) -> tirx.Stmt:
@@ -71,11 +72,11 @@ def histogram() -> Program:
     return Program([levels, output], lambda x: torch.bincount(x, minlength=256), [given])
 
 
-def triangular() -> Program:
+def triangular(size: Size = int) -> Program:
     """A lower triangle times a matrix."""
-    a, b = placeholders((512, 512), (512, 256))
-    k = te.reduce_axis((0, 512), "k")
-    output = te.compute((512, 256), lambda i, j: te.sum(a[i, k] * b[k, j], k, where=k <= i))
+    a, b = placeholders((512, 512), (512, 256), size=size)
+    k = te.reduce_axis((0, size(512)), "k")
+    output = te.compute(b.shape, lambda i, j: te.sum(a[i, k] * b[k, j], k, where=k <= i))
     return dense([a, b, output], lambda x, y: x.tril() @ y)
 
 

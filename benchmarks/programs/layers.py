@@ -5,15 +5,16 @@ from torch import Tensor
 from torch.nn import functional
 from tvm import te, tirx, topi
 
-from benchmarks.programs.program import Expr, Program, dense, mapped, placeholders, summed
+from benchmarks.programs.program import Expr, Program, Size, dense, mapped, placeholders, summed
 
 EPSILON = 1e-5
 
 
-def rms_rope() -> Program:
+def rms_rope(size: Size = int) -> Program:
     """An RMS norm of each head, and then the rotary embedding."""
-    inputs = x, gain, cos, sin = placeholders((512, 16, 128), (128,), (512, 128), (512, 128))
-    squares = summed((512, 16), [128], lambda t, h, k: x[t, h, k] * x[t, h, k])
+    tokens = size(512)
+    inputs = x, gain, cos, sin = placeholders((tokens, 16, 128), (128,), *[(tokens, 128)] * 2)
+    squares = summed((tokens, 16), [128], lambda t, h, k: x[t, h, k] * x[t, h, k])
     scale = mapped(lambda total: te.rsqrt(total / 128 + EPSILON), squares)
     normed = te.compute(x.shape, lambda t, h, d: x[t, h, d] * scale[t, h] * gain[d], "normed")
 
@@ -28,9 +29,11 @@ def rms_rope() -> Program:
     return dense([*inputs, te.compute(x.shape, rotated, "rotated")], function)
 
 
-def conv_norm_pool() -> Program:
+def conv_norm_pool(size: Size = int) -> Program:
     """A convolution, a group norm, SiLU and a maximum over windows of 2 by 2."""
-    inputs = x, weight, gain, bias = placeholders((8, 16, 34, 34), (64, 16, 3, 3), (64,), (64,))
+    inputs = x, weight, gain, bias = placeholders(
+        (8, 16, 34, 34), (64, 16, 3, 3), (64,), (64,), size=size
+    )
     convolved = topi.nn.conv2d_nchw(x, weight, 1, 0, 1)
     normed = topi.nn.group_norm(convolved, gain, bias, 8, 1, [2, 3], EPSILON)
     active = mapped(lambda y: y * te.sigmoid(y), normed)

@@ -1,5 +1,6 @@
 """One program of the suite, and what its definitions share."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -8,6 +9,8 @@ import torch
 from tvm import te, tirx
 
 Expr: TypeAlias = Any
+Size: TypeAlias = Callable[[int], int]
+"""A definition applies it to each of its free sizes."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Program:
         return self.function(*(x.double() if x.is_floating_point() else x for x in self.inputs))
 
 
+def shrunk(size: int) -> int:
+    """Small enough for a GPU's emulator, and a multiple of 4."""
+    return size if size <= 16 else 4 * round(math.sqrt(size) / 2)
+
+
 def dense(definition: Sequence[te.Tensor], function: Callable[..., torch.Tensor]) -> Program:
     """One that takes any floats."""
     return Program(definition, function, [torch.randn(shape_of(each)) for each in definition[:-1]])
@@ -34,8 +42,8 @@ def shape_of(tensor: te.Tensor) -> list[int]:
     return [int(size) for size in tensor.shape]
 
 
-def placeholders(*shapes: Sequence[int]) -> list[te.Tensor]:
-    return [te.placeholder(shape, name=f"input{number}") for number, shape in enumerate(shapes)]
+def placeholders(*shapes: Sequence[int], size: Size = int) -> list[te.Tensor]:
+    return [te.placeholder([*map(size, x)], name=f"input{n}") for n, x in enumerate(shapes)]
 
 
 def summed(shape: Sequence[int], lengths: Sequence[int], term: Callable[..., Expr]) -> te.Tensor:

@@ -6,25 +6,25 @@ import torch
 from torch import Tensor
 from tvm import te, topi
 
-from benchmarks.programs.program import Expr, Program, dense, placeholders
+from benchmarks.programs.program import Expr, Program, Size, dense, placeholders, shape_of
 
 SHAPE = (256, 1024)
 
 
 def _scan(start: te.Tensor, order: int, step: Callable[[te.Tensor, Expr, Expr], Expr]) -> te.Tensor:
     """Its first rows are those of `start`. `step` gives a later element from the state."""
-    state = te.placeholder(SHAPE, name="state")
-    first = te.compute((order, SHAPE[1]), lambda t, j: start[t, j], "first")
-    return te.scan(first, te.compute(SHAPE, lambda t, j: step(state, t, j), "step"), state)
+    state = te.placeholder(start.shape, name="state")
+    first = te.compute((order, start.shape[1]), lambda t, j: start[t, j], "first")
+    return te.scan(first, te.compute(start.shape, lambda t, j: step(state, t, j), "step"), state)
 
 
-def cumulative_sum() -> Program:
-    (x,) = placeholders((1024, 2048))
+def cumulative_sum(size: Size = int) -> Program:
+    (x,) = placeholders((1024, 2048), size=size)
     return dense([x, topi.cumsum(x, 0)], lambda x: x.cumsum(0))
 
 
-def gated_scan() -> Program:
-    gates, x = placeholders(SHAPE, SHAPE)
+def gated_scan(size: Size = int) -> Program:
+    gates, x = placeholders(SHAPE, SHAPE, size=size)
     output = _scan(x, 1, lambda h, t, j: gates[t, j] * h[t - 1, j] + x[t, j])
 
     def function(gates: Tensor, x: Tensor) -> Tensor:
@@ -33,12 +33,14 @@ def gated_scan() -> Program:
             states.append(gates[t] * states[-1] + x[t])
         return torch.stack(states)
 
-    return Program([gates, x, output], function, [torch.rand(SHAPE), torch.randn(SHAPE)])
+    return Program(
+        [gates, x, output], function, [torch.rand(shape_of(x)), torch.randn(shape_of(x))]
+    )
 
 
-def iir() -> Program:
+def iir(size: Size = int) -> Program:
     """Of the second order."""
-    (x,) = placeholders(SHAPE)
+    (x,) = placeholders(SHAPE, size=size)
     output = _scan(x, 2, lambda y, t, j: x[t, j] + y[t - 1, j] * 1.2 - y[t - 2, j] * 0.5)
 
     def function(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tvm import te
 
-from benchmarks.programs.program import Expr, Program, dense, mapped, placeholders, shape_of
+from benchmarks.programs.program import Expr, Program, Size, dense, mapped, placeholders, shape_of
 
 IMAGE = (1080, 1920)
 BINOMIAL = [1 / 16, 4 / 16, 6 / 16, 4 / 16, 1 / 16]
@@ -40,13 +40,13 @@ def blurred(image: Expr, filtered: Callable[..., Expr]) -> Expr:
     return filtered(filtered(image, [BINOMIAL]), [[each] for each in BINOMIAL])
 
 
-def blur() -> Program:
-    (image,) = placeholders(IMAGE)
+def blur(size: Size = int) -> Program:
+    (image,) = placeholders(IMAGE, size=size)
     return dense([image, blurred(image, _filtered)], lambda x: blurred(x, _filter))
 
 
-def unsharp() -> Program:
-    (image,) = placeholders(IMAGE)
+def unsharp(size: Size = int) -> Program:
+    (image,) = placeholders(IMAGE, size=size)
     soft = blurred(image, _filtered)
 
     def pixel(y: Expr, x: Expr) -> Expr:
@@ -66,8 +66,8 @@ def response(image: Expr, filtered: Callable[..., Expr], each: Callable[..., Exp
     return each(lambda xx, xy, yy: xx * yy - xy * xy - (xx + yy) * (xx + yy) * 0.04, *sums)
 
 
-def corners() -> Program:
-    (image,) = placeholders(IMAGE)
+def corners(size: Size = int) -> Program:
+    (image,) = placeholders(IMAGE, size=size)
     output = response(image, _filtered, mapped)
     return dense([image, output], lambda x: response(x, _filter, lambda f, *xs: f(*xs)))
 
@@ -79,8 +79,8 @@ def top(image: Expr, filtered: Callable[..., Expr]) -> Expr:
     return image
 
 
-def pyramid() -> Program:
-    (image,) = placeholders(IMAGE)
+def pyramid(size: Size = int) -> Program:
+    (image,) = placeholders(IMAGE, size=size)
     return dense([image, top(image, _filtered)], lambda x: top(x, _filter))
 
 
@@ -91,15 +91,15 @@ def diffused(u: Expr, z: Expr, y: Expr, x: Expr) -> Expr:
     return u[z + 1, y + 1, x + 1] * 0.4 + around * 0.1
 
 
-def heat() -> Program:
-    (u,) = placeholders((130, 130, 130))
+def heat(size: Size = int) -> Program:
+    (u,) = placeholders((130, 130, 130), size=size)
 
     def function(v: Tensor) -> Tensor:
         around = v[:-2, 1:-1, 1:-1] + v[2:, 1:-1, 1:-1] + v[1:-1, :-2, 1:-1]
         around += v[1:-1, 2:, 1:-1] + v[1:-1, 1:-1, :-2] + v[1:-1, 1:-1, 2:]
         return v[1:-1, 1:-1, 1:-1] * 0.4 + around * 0.1
 
-    output = te.compute((128, 128, 128), lambda z, y, x: diffused(u, z, y, x), "heat")
+    output = te.compute([size(130) - 2] * 3, lambda z, y, x: diffused(u, z, y, x), "heat")
     return dense([u, output], function)
 
 
@@ -110,8 +110,8 @@ def relaxed(grid: Expr, filtered: Callable[..., Expr]) -> Expr:
     return grid
 
 
-def jacobi() -> Program:
-    grid = te.placeholder((1024, 1024), name="grid")
+def jacobi(size: Size = int) -> Program:
+    grid = te.placeholder([size(1024)] * 2, name="grid")
 
     def function(u: Tensor) -> Tensor:
         for _ in range(4):

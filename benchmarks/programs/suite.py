@@ -14,9 +14,9 @@ from benchmarks.programs import (
     stencils,
     tvm_workloads,
 )
-from benchmarks.programs.program import Program
+from benchmarks.programs.program import Program, shrunk
 
-FAMILIES: dict[str, Mapping[str, Callable[[], Program]]] = {
+FAMILIES: dict[str, Mapping[str, Callable[..., Program]]] = {
     module.__name__.rpartition(".")[2]: module.PROGRAMS
     for module in (
         tvm_workloads,
@@ -39,7 +39,7 @@ def chosen(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(members))
 
 
-def program(name: str) -> Program:
-    """With the same inputs in any process."""
+def program(name: str, *, small: bool = False) -> Program:
+    """With the same inputs in any process. Those that are held out have no `small` form."""
     torch.manual_seed(0)
-    return PROGRAMS[name]()
+    return PROGRAMS[name](shrunk) if small else PROGRAMS[name]()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from tvm.s_tir.meta_schedule.testing.te_workload import CONFIGS
 
-from benchmarks.programs.program import Program, dense
+from benchmarks.programs.program import Program, Size, dense
 
 
 def _convolved(x: Tensor, w: Tensor, *options: int) -> Tensor:
@@ -37,9 +37,9 @@ def _normalised(x: Tensor, w: Tensor, bias: Tensor, offset: Tensor, scale: Tenso
     return ((_convolved(x, w, 2, 1) + bias) * scale + offset).relu()
 
 
-def _program(name: str, number: int, function: Callable[..., Tensor]) -> Program:
+def _program(name: str, number: int, function: Callable[..., Tensor], size: Size = int) -> Program:
     build, configurations = CONFIGS[name]
-    return dense(list(build(*configurations[number])), function)
+    return dense(list(build(*map(size, configurations[number]))), function)
 
 
 _CHOSEN: dict[str, tuple[int, Callable[..., Tensor]]] = {
