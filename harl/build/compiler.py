@@ -56,7 +56,7 @@ class Compiler:
         began = time.perf_counter()
         target, archive = tvm.target.Target(job.target_json), job.path.suffix == ".tar"
         # With a driver, TVM would compile CUDA itself, and say nothing of spills.
-        os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "0" if archive else "1"
+        os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
         # `load_json` would first upgrade the text, which takes several times as long.
         mod = (_source_of if job.plan else from_json_graph_str)(job.module_json)
         mod = PlanKernel(mod, job.plan).mod if job.plan else mod
@@ -65,14 +65,17 @@ class Compiler:
         with our_compiler(target):
             mod = with_vector_maths(mod) if job.vector_maths else mod
             built = lowering.built(mod, target, job.passes, [meter])
-        if archive:
+        if archive and target.kind.name != "cuda":
             built.export_library(str(job.path), fcompile=tar.tar)
         else:
             parts = [built, device_code(built, target)] if built.imports else [built]
             objects = [job.path.with_suffix(f".{i}.o") for i in range(len(parts))]
             for part, code in zip(parts, objects, strict=True):
                 part.write_to_file(str(code))
-            link(objects, job.path, job.linker)
+            if archive:
+                tar.tar(str(job.path), list(map(str, objects)))
+            else:
+                link(objects, job.path, job.linker)
             for code in objects:
                 code.unlink()
         return time.perf_counter() - began, max(meter.found, default=0)

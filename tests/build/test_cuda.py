@@ -5,11 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import tvm
 from tvm import s_tir
+from tvm.s_tir import meta_schedule as ms
 
 import harl
 from benchmarks.cuda.checks import doing
@@ -17,6 +19,7 @@ from benchmarks.cuda.proposals import compile_all, harl_batch, source_of, uses_t
 from harl.build import cuda as cubin
 from harl.build.workers import ForkServer
 from harl.cli.doctor import examine
+from harl.core.trial import recorded_latency_s
 from harl.measure.devices import device_for
 from harl.runtime.library import machine_of
 from harl.search_policies.meta_schedule.spaces import plain_sketches, sketches_for
@@ -271,3 +274,23 @@ def test_a_target_for_an_earlier_gpu_gets_the_shared_memory_of_the_one_that_meas
     info = GpuInfo("", "sm_86", 1024, 49152, 32, 68)
     device = DeviceSpec(target_of("cuda -arch=sm_80"), gpu=0, gpu_info=info)
     assert device.hardware.gpu.dynamic_shared_bytes == 99 * 1024
+
+
+def test_harl_search_carries_a_plan_that_was_checked_and_timed_on_the_runners_board(
+    emulated_gpus, monkeypatch
+):
+    emulated_gpus(86)
+    mod, target = operator_of(GEMM).workload, target_of("cuda -arch=sm_86")
+    with contextlib.closing(ForkServer()) as server:
+        (rack := Rack(server)).add()
+        monkeypatch.delenv("LD_LIBRARY_PATH")
+        config = ms.runner.RPCConfig(rack.rpc.host, rack.rpc.port, rack.rpc.keys[0], 1, 60)
+        runner = ms.runner.RPCRunner(config, ms.runner.EvaluatorConfig(1, 1, 0), max_workers=1)
+        plugs = {"strategy": harl.HarlSearch(), "builder": harl.HarlBuilder(), "runner": runner}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "HarlSearch can't check|HARL's plan is not used")
+            database = ms.tune_tir(mod, target, "work", 3, cost_model="random", **plugs)
+            records = [x for x in database.get_all_tuning_records() if "harl.plan" in str(x.trace)]
+            assert records
+            assert all(recorded_latency_s(each.run_secs) for each in records)
+            assert "harl_kernel" in source_of(records[0].as_measure_candidate().sch.mod, target)
