@@ -172,6 +172,18 @@ def network(trials: int) -> str:
     return f"with PyTorch on the {TORCH_DEVICE}"
 
 
+def attention(trials: int) -> str:
+    """An encoder's layer, whose attention is one subgraph."""
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True)
+    model, x = layer.eval().requires_grad_(False), torch.randn(2, 21, 32)
+    mask = torch.ones(21, 21).triu(1) > 0
+    with options(trials) as given:
+        net = harl.tune_network(model, (x, mask), "cuda", **given)
+    torch.testing.assert_close(net(x, mask), model(x, mask), atol=1e-4, rtol=1e-3)
+    return "right"
+
+
 def ranges(trials: int) -> str:
     model = nn.Sequential(nn.Linear(24, 40), nn.Softmax(0)).eval().requires_grad_(False)
     shapes = ({0: torch.export.Dim("rows", max=300)},)
@@ -231,6 +243,6 @@ def _target() -> tvm.target.Target:
 
 CHECKS: dict[str, Sequence[Callable[[int], str]]] = {
     "correct": (kernels, programs, operator, rpc),
-    "entrances": (faults, network, ranges, torch_compile, harl_search, relax_pipeline),
+    "entrances": (faults, network, attention, ranges, torch_compile, harl_search, relax_pipeline),
 }
 """By their steps."""

@@ -9,6 +9,7 @@ import tvm
 from torch.export import Dim
 from torch.nn import functional as F
 
+from benchmarks.cuda.proposals import source_of
 from harl.build.workspace import workspace_bytes
 from harl.graph.importers.dispatch import model_of
 from harl.graph.program import lower
@@ -17,6 +18,7 @@ from harl.search_policies.engine.space import Space
 from harl.search_policies.sketches.generated import replay
 from harl.search_policies.sketches.plans.schedules import first_choice
 from harl.search_policies.sketches.settings import QUICK
+from harl.targets.cuda import cuda_target
 from harl.targets.hardware import hardware_of
 from harl.tir.attention import ATTENTION_KEY
 from harl.tir.operator import operator_of
@@ -48,9 +50,9 @@ def inputs(queries, keys, depth, width):
     return [*(torch.randn(1, 2, *each) for each in sizes), mask]
 
 
-def fused(function, example, dynamic_shapes=None):
+def fused(function, example, dynamic_shapes=None, target=None):
     graph = model_of(Function(function), example, dynamic_shapes).graph
-    subgraphs = lower(graph, hardware_of(this_machine())).subgraphs
+    subgraphs = lower(graph, hardware_of(target or this_machine())).subgraphs
     return [operator_of(each.func).mod for each in subgraphs if ATTENTION_KEY in each.func.attrs]
 
 
@@ -91,3 +93,10 @@ def test_a_long_sequence_holds_no_matrix_of_scores():
     (mod,) = fused(F.scaled_dot_product_attention, [torch.ones(1, 1, 2048, 64)] * 3)
     kernel = first_choice(mod, hardware_of(target := this_machine()), QUICK).mod
     assert workspace_bytes(kernel, target) < 2048 * 2048 // 4
+
+
+def test_a_network_on_a_gpu_launches_one_kernel_for_it():
+    target = cuda_target({"kind": "cuda", "arch": "sm_86"}, None)
+    (mod,) = fused(F.scaled_dot_product_attention, inputs(128, 128, 64, 64), target=target)
+    source = source_of(first_choice(mod, hardware_of(target), QUICK).mod, target)
+    assert source.count("__launch_bounds__") == 2  # It is declared, and then defined.

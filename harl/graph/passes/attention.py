@@ -17,9 +17,7 @@ from harl.tir.attention import Softmax
 
 
 def fused_attention(graph: Graph, hardware: Hardware) -> Graph:
-    """On a CPU, where the queries can fill a vector."""
-    if hardware.gpu is not None:
-        return graph
+    """Where the queries can fill a vector."""
     uses, found = graph.uses(), dict[Tensor, tuple[Tensor, Softmax]]()
     for t in graph.tensors():
         if match := _matched(t, uses, hardware.lanes(4)):
@@ -33,7 +31,8 @@ def fused_attention(graph: Graph, hardware: Hardware) -> Graph:
         if old in found:
             scores, mode = found[old]
             assert isinstance(t.op, Contract)
-            operands = _with_queries_last(new[scores], turned), t.operands[1]
+            own = new[scores] if hardware.gpu else _with_queries_last(new[scores], turned)
+            operands = own, t.operands[1]
             new[old] = replace(t, op=replace(t.op, softmax=mode), operands=operands)
         return new[old]
 
