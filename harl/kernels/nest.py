@@ -29,6 +29,11 @@ class Memory:
     name: str
     dtype: str
 
+    @property
+    def storage_dtype(self) -> str:
+        """To allocate it with. TVM would compute in a wider type what holds bfloat16."""
+        return {"bfloat16": "uint16", "bool": "int8"}.get(self.dtype, self.dtype)
+
 
 @dataclass(frozen=True, slots=True)
 class Compute:

@@ -20,9 +20,7 @@ def launching(launches: Launches, func: tirx.PrimFunc) -> tvm.IRModule:
     buffers = {x.name: each for x, each in zip(launches.arguments, func.params, strict=True)}
     lines: list[tirx.Stmt] = []
     for memory, size in launches.scratch.items():
-        # TVM would compute in a wider type what a buffer of bfloat16 holds.
-        dtype = {"bfloat16": "uint16", "bool": "int8"}.get(memory.dtype, memory.dtype)
-        buffers[memory.name] = _allocated(_size(size, sizes), dtype, "global", lines)
+        buffers[memory.name] = _allocated(_size(size, sizes), memory.storage_dtype, "global", lines)
     lines += [_launch(each, buffers, sizes) for each in launches.kernels]
     # TVM would let a buffer overwrite the one that it is made from, if that had no later use.
     lines += [tirx.Evaluate(buffers[each.name].data) for each in launches.scratch]

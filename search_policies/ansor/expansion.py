@@ -11,14 +11,13 @@ from tvm import auto_scheduler
 
 from harl.core.collector import collector_paused
 from harl.core.trial import decoded
-from harl.kernels.nest import Nest
 from harl.kernels.program import UnsupportedError
 from harl.search_policies.ansor.carrier import with_text, without_text
 from harl.search_policies.ansor.layouts import PACKED_AHEAD, in_panels
 from harl.search_policies.ansor.printer import scheduled
 from harl.search_policies.ansor.reader import program_of
 from harl.search_policies.ansor.steps import Step
-from harl.search_policies.ansor.targets import cpu_of
+from harl.search_policies.ansor.targets import PLAN_KINDS, hardware_for
 from harl.search_policies.sketches.plans.stored import StoredPlan
 
 
@@ -67,7 +66,7 @@ def expanded(
             raise UnusablePlanError("it was tuned for weights that the layout rewrite has packed")
         dag = laid_out(dag, steps)
     with contextlib.suppress(UnsupportedError):
-        if isinstance(nest := carried.plan.nest(program_of(dag)), Nest):
+        if nest := carried.plan.nest(program_of(dag)):
             return [scheduled(nest, dag.tensors), dag.tensors]
     raise UnusablePlanError("it doesn't fit its task")
 
@@ -83,7 +82,7 @@ def _usable(dag: auto_scheduler.ComputeDAG, steps: Sequence[Step]) -> Carried:
     if (carried := carried_by(steps)) is None:
         raise UnusablePlanError
     target = tvm.target.Target.current(allow_none=True)
-    if target and not (target.kind.name == "llvm" and carried.plan.suits(cpu_of(target, 1))):
+    if target and not (target.kind.name in PLAN_KINDS and carried.plan.suits(hardware_for(target))):
         raise UnusablePlanError("it was tuned for another target")
     if dag_digest(dag) not in (carried.task, carried.program):
         raise UnusablePlanError("it was tuned for another task")

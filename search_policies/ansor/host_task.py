@@ -29,7 +29,7 @@ from harl.search_policies.ansor.measuring import Harness
 from harl.search_policies.ansor.reader import program_of
 from harl.search_policies.ansor.sketch import Options, StateSketch, program_key
 from harl.search_policies.ansor.steps import Step, state_of, steps_of
-from harl.search_policies.ansor.targets import hardware_of
+from harl.search_policies.ansor.targets import PLAN_KINDS, hardware_of
 from harl.search_policies.ansor.templates import Template, searched
 from harl.search_policies.ansor.worker import discard
 from harl.search_policies.engine.learners import Learners
@@ -66,7 +66,7 @@ class HostTask:
         for number, template in enumerate(searched(task, templates, copies=copies)):
             with contextlib.suppress(tvm.TVMError):
                 self.states.append(StateSketch(number, task, template, options, self._hardware))
-        has_plans = options.plans and self._check and task.target.kind.name == "llvm"
+        has_plans = options.plans and self._check and task.target.kind.name in PLAN_KINDS
         self._plans = self._plan_sketches(records) if has_plans else []
         self.search = Search[Candidate]([*self.states, *self._plans], self._hardware, learners)
         self._resume(records)

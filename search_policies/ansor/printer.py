@@ -10,12 +10,14 @@ from tvm import ir, te, tir
 from tvm.runtime import Object, _ffi_node_api
 from tvm.target.codegen import llvm_version_major
 
+from harl.kernels.gpu.launches import Launches
 from harl.kernels.nest import Nest
+from harl.search_policies.ansor.launches import launching
 from harl.tir.operations import Node
 from harl.tir.statements import Printer
 
 
-def scheduled(nest: Nest, tensors: Sequence[te.Tensor]) -> te.Schedule:
+def scheduled(nest: Nest | Launches, tensors: Sequence[te.Tensor]) -> te.Schedule:
     """It computes those of the `tensors` that are no placeholders."""
     buffers = {(x.op, x.value_index): tir.decl_buffer(x.shape, x.dtype, x.name) for x in tensors}
     *others, last = dict.fromkeys(op for op, _ in buffers if not isinstance(op, te.PlaceholderOp))
@@ -31,7 +33,8 @@ def scheduled(nest: Nest, tensors: Sequence[te.Tensor]) -> te.Schedule:
     # The last operation writes the outputs of the others too, which it gets as inputs.
     externs = dict[Object, Object]()
     externs |= {each: extern(each, [], tir.Evaluate(0)) for each in others}
-    body = _Printer().body(nest, list(buffers.values()), {})
+    given = list(buffers.values())
+    body = _Printer().body(nest, given, {}) if isinstance(nest, Nest) else launching(nest, given)
     externs[last] = extern(last, [each for each in buffers if each[0] != last], body)
     schedule, origins = te.create_schedule([*externs.values()]), {v: k for k, v in externs.items()}
     stages = [_changed("Stage", x, origin_op=origins.get(x.op, x.op)) for x in schedule.stages]

@@ -4,9 +4,12 @@ from tvm import auto_scheduler
 from tvm.target import Target, codegen
 
 from harl.core import hardware
-from harl.core.gpu import Gpu, typical
+from harl.core.gpu import KIB, MOST_THREADS, WARP, Gpu, typical
 from harl.core.hardware import Hardware
 
+PLAN_KINDS = "llvm", "cuda"
+"""The kinds of target that the generator writes kernels for."""
+_USUAL_BLOCK = Gpu(MOST_THREADS, 48 * KIB, WARP)
 _WIDE_CPUS = (
     "avx512",
     "cascadelake",
@@ -21,16 +24,16 @@ _AVX_CPUS = ("avx", "haswell", "broadwell", "skylake", "alderlake", "znver")
 
 
 def hardware_of(task: auto_scheduler.SearchTask) -> Hardware:
-    params, target = task.hardware_params, task.target
-    if "gpu" in target.keys:
-        shared = int(params.max_shared_memory_per_block)
-        gpu = Gpu(int(params.max_threads_per_block), shared, int(params.warp_size))
-        return Hardware(gpu=typical(gpu, str(target.attrs.get("arch"))))
+    params = task.hardware_params
+    threads, shared = int(params.max_threads_per_block), int(params.max_shared_memory_per_block)
     # The count is often TVM's guess, half of this machine's. With 1, no kernel would be parallel.
-    return cpu_of(target, max(int(params.num_cores), 2))
+    cores = max(int(params.num_cores), 2)
+    return hardware_for(task.target, cores, Gpu(threads, shared, int(params.warp_size)))
 
 
-def cpu_of(target: Target, cores: int) -> Hardware:
+def hardware_for(target: Target, cores: int = 1, block: Gpu = _USUAL_BLOCK) -> Hardware:
+    if "gpu" in target.keys:
+        return Hardware(gpu=typical(block, str(target.attrs.get("arch"))))
     if target.kind.name != "llvm":
         return Hardware(cores)
     if not hasattr(codegen, "llvm_get_cpu_features"):

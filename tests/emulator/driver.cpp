@@ -128,4 +128,9 @@ int cuLaunchKernelEx(const Launch *given, const Function *function, uint64_t **a
     launch(shape.blocks, shape.threads, shape.shared_bytes, function->entry, places.data());
   });
 }
+int cuLaunchKernel(const Function *function, unsigned x, unsigned y, unsigned z, unsigned i, unsigned j, unsigned k,
+                   unsigned shared_bytes, Stream *stream, uint64_t **arguments) {
+  const Launch given = {{x, y, z}, {i, j, k}, shared_bytes, stream};
+  return cuLaunchKernelEx(&given, function, arguments);
+}
 }

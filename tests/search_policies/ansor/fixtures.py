@@ -1,3 +1,4 @@
+import contextlib
 import time
 
 import pytest
@@ -56,6 +57,13 @@ def in_process(monkeypatch):
 
 @pytest.fixture
 def rpc_runner():
+    with rack() as runner:
+        yield runner
+
+
+@contextlib.contextmanager
+def rack():
+    """The runner of a tracker with one board."""
     tracker = Tracker("127.0.0.1", port=9400, port_end=9900, silent=True)
     address = "127.0.0.1", tracker.port
     server = Server("127.0.0.1", 9400, 9900, tracker_addr=address, key="board", silent=True)
