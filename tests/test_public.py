@@ -28,7 +28,7 @@ DEVICE = "--target --rpc --key"
 FLAGS = {
     "tune": f"workload {DEVICE} --time --max-trials --work-dir --seed --max-workers --warm-start "
     "--objectives --max-workspace --shape --range --tolerance --export "
-    "--standalone --cache --compare --json",
+    "--standalone --fallback --cache --compare --json",
     "report": "runs --html --csv",
     "doctor": DEVICE,
     "cache": "",

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import numpy as np
@@ -25,6 +25,7 @@ from benchmarks.programs.program import Program, shape_of
 from harl.build.cuda import our_compiler
 from harl.build.workers import ForkServer
 from harl.core.trial import recorded_latency_s
+from harl.graph.compile import ForGpu
 from harl.graph.importers.model import made_up
 from harl.kernels.expr import INDEX, index
 from harl.kernels.gpu.launches import Kernel, Launches
@@ -154,7 +155,7 @@ def network(trials: int) -> str:
         with options(trials) as given:
             tuned = harl.tune_network(model, example().to(TORCH_DEVICE), "cuda", **given)
             loaded = harl.load(tuned.export(Path(given["work_dir"], "net.so")))
-        assert "cuda_graph.run_or_capture" in tuned._network._module["as_text"]()
+        assert "cuda_graph.run_or_capture" in cast(ForGpu, tuned._compiled).for_export["as_text"]()
         device, exact = local_gpu(0), model.cpu()
         for net, stream in ((tuned, 0), (loaded, 0), (loaded, device.create_raw_stream())):
             expected = exact(x := example())

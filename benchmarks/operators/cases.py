@@ -20,7 +20,6 @@ from harl.graph.program import lower
 from harl.graph.verifier import Verifier
 from harl.measure.network import run_here
 from harl.runtime.network import Network
-from harl.runtime.relax_network import RelaxNetwork
 from harl.runtime.signature import Signature
 from harl.runtime.threads import claim_threads
 from harl.targets.cpu import local_target
@@ -68,8 +67,8 @@ def network_of(
     model, device = model_of(source, tuple(inputs), dynamic_shapes), _device()
     program = lower(model.graph, device.hardware)
     signature = Signature(model.inputs, device.config, model.outputs)
-    mod, _ = program.assemble([0] * len(program.weights.choices), {})
-    return RelaxNetwork(compiled(mod, signature, device).to_run, signature, None), model
+    mod, plan = program.assemble([0] * len(program.weights.choices), {})
+    return compiled(mod, plan, signature, device).network(), model
 
 
 def judged(case: Case) -> tuple[str, str]:

@@ -80,7 +80,7 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
         if not device.at_hand:
             run.say("No device here runs this target, so the network is not checked or timed.")
         trials = [trial for task in tasks.values() for trial in task.history.public_trials()]
-        network = TunedNetwork(build, run, trials, stopped)
+        network = TunedNetwork(build, run, trials, stopped, model.graph.fingerprint())
         _record(run, network)
         if sweeps and run.budget.trials and (sweep := network_sweep(model, build.network._run)):
             run.record(sweep)

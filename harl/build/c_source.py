@@ -1,27 +1,31 @@
-"""The C text of a standalone library: its header, and its plan as tables for executor.c."""
+"""The C text of a network's library: its header, and its plans as tables for executor.c."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from string import Template
 
 import tvm
-from tvm.target import codegen
 
+from harl.build.level import Level
 from harl.build.plan import Plan, Storage, View
 from harl.core.json_lines import Json
 from harl.runtime.cpu import architecture
+from harl.runtime.library import POOL
 from harl.runtime.signature import Signature
 from harl.sizes.shapes import ranges_of, sources_of
 from harl.sizes.symbolic import to_json
 
+_TENSORS = "user_tensor *in, user_tensor *out"
 FUNCTIONS = {
-    "create": ("int", "void **network, int threads", "network, threads"),
-    "shapes": ("int", "const user_tensor *inputs, user_tensor *outputs", "inputs, outputs"),
-    "run": ("int", "void *network, user_tensor *in, user_tensor *out", "network, in, out"),
-    "free": ("void", "void *network", "network"),
-    "last_error": ("const char *", "void", ""),
+    "create": ("int", "void **self, int threads", f"create(self, threads, network_plans, &{POOL})"),
+    "shapes": ("int", _TENSORS, "shapes(network_plans[0], in, out)"),
+    "run": ("int", f"void *self, {_TENSORS}", "run(self, in, out, 0)"),
+    "timed": ("int", f"void *self, {_TENSORS}, double *seconds", "run(self, in, out, seconds)"),
+    "free": ("void", "void *self", "free(self)"),
+    "last_error": ("const char *", "void", "last_error()"),
 }
+"""Of each: its result, its parameters, and the executor's call that it stands for."""
 # By CPUID's leaf, subleaf and register, or by Arm's word of HWCAP: the bit of each LLVM feature.
 _BITS = {
     "x86_64": {
@@ -62,9 +66,32 @@ def header(plan: Plan, signature: Signature, prefix: str) -> str:
     )
 
 
-def tables(plan: Plan, signature: Signature, prefix: str) -> str:
-    """A weight is the symbol `weightN`, where N is its storage's place in `storages_of`."""
-    numbers, slots = {each: n for n, each in enumerate(storages_of(plan))}, plan.slots()
+def kernels(number: int) -> str:
+    """The start of the symbols of that level's kernels. All have the length of TVM's own."""
+    return f"__level{number:02}_" if number else "__tvm_ffi_"
+
+
+def plans(levels: Sequence[Level], prefix: str, places: Mapping[int, str]) -> str:
+    """`places` has an expression for each weight, by its address in this process."""
+    pointers = [f"&plan{number}" for number in range(len(levels))]
+    lines = [
+        '#include "executor.h"',
+        "extern const char weights[];",
+        *(line for number, each in enumerate(levels) for line in _tables(each, number, places)),
+        f"const plan *const network_plans[] = {_row(*pointers, 0)};",
+        *(
+            f"{kind} {prefix}_{name}({taken}) {{ {'return' * (kind != 'void')} network_{call}; }}"
+            for name, (kind, taken, call) in FUNCTIONS.items()
+        ),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _tables(level: Level, number: int, places: Mapping[int, str]) -> list[str]:
+    """The inputs' storages come first."""
+    plan, signature = level.plan, level.signature
+    storages, slots = dict.fromkeys(each.storage for each in plan.views), plan.slots()
+    numbers = {each: n for n, each in enumerate(storages)}
     shapes, sizes, axes = [each.shape for each in plan.inputs], {0: 0}, list[int]()
     sources, starts = sources_of(shapes), dict[tuple[int, ...], int]()
 
@@ -79,20 +106,21 @@ def tables(plan: Plan, signature: Signature, prefix: str) -> str:
         kind = len(each.shape), int(dtype.type_code), int(dtype.bits)
         return _row(numbers[each.storage], starts[each.shape], *kind)
 
+    def storage(each: Storage) -> str:
+        weight = 0 if each.weight is None else places[each.weight.data_ptr()]
+        return _row(slots.get(each, "NO_SLOT"), place(each.bytes), weight)
+
     names = [_literal(each.name) for each in signature.inputs]
-    kernels = [f"__tvm_ffi_{each.kernel}" if each.kernel else "0" for each in plan.steps]
+    called = [kernels(number) + each.kernel if each.kernel else "0" for each in plan.steps]
     lists = {
         "view": list(map(view, plan.views)),
-        "step": [_row(k, len(s.arguments)) for k, s in zip(kernels, plan.steps, strict=True)],
-        "storage": [
-            _row(slots.get(each, "NO_SLOT"), place(each.bytes), f"weight{n}" if each.weight else 0)
-            for each, n in numbers.items()
-        ],
+        "step": [_row(k, len(s.arguments)) for k, s in zip(called, plan.steps, strict=True)],
+        "storage": list(map(storage, storages)),
         "symbol": [
             _row(_literal(name), s.number, s.axis, s.factor, s.offset, *ranges_of(shapes)[name])
             for name, s in sources.items()
         ],
-        "feature": _features(tvm.target.Target(signature.target)),
+        "feature": _features(level),
     }
     counts = {f"{name}s": len(rows) for name, rows in lists.items()} | {
         "threads": signature.target.get("num-cores", 1),
@@ -101,37 +129,24 @@ def tables(plan: Plan, signature: Signature, prefix: str) -> str:
         "slots": max(slots.values(), default=0) + 1,
         "sizes": len(sizes),
         "axes": len(axes),
+        "input_alignment": plan.input_alignment,
     }
-    lines = [
-        '#include "executor.h"',
-        *(f"int {k}(void *, const void *, int32_t, void *);" for k in sorted({*kernels} - {"0"})),
-        *(f"extern const char weight{n}[];" for each, n in numbers.items() if each.weight),
-        *(f"static const {name} {name}s[] = {_row(*rows, '{0}')};" for name, rows in lists.items()),
-        f"static const int32_t axes[] = {_row(*axes, 0)};",
-        f"static const char *const input_names[] = {_row(*names, 0)};",
-        "static void compute_sizes(const int64_t *symbols, int64_t *sizes) {",
+    return [
+        *(f"int {k}(void *, const void *, int32_t, void *);" for k in sorted({*called} - {"0"})),
+        f"static void compute_sizes{number}(const int64_t *symbols, int64_t *sizes) {{",
         *(f"sizes[{n}] = {_expression(to_json(s), list(sources))};" for s, n in sizes.items()),
         "}",
-        "const plan network_plan = {",
+        f"static const plan plan{number} = {{",
         *(f".{name} = {count}," for name, count in counts.items()),
-        *(f".{name} = {name}s," for name in lists),
-        ".axis = axes, .input_names = input_names, .compute_sizes = compute_sizes};",
-        *(
-            f"{kind} {prefix}_{name}({taken}) {{ {'return' * (kind != 'void')} "
-            f"network_{name}({given}); }}"
-            for name, (kind, taken, given) in FUNCTIONS.items()
-        ),
+        *(f".{name} = (const {name}[]){_row(*rows, '{0}')}," for name, rows in lists.items()),
+        f".axis = (const int32_t[]){_row(*axes, 0)},",
+        f".input_names = (const char *const[]){_row(*names, 0)},",
+        f".compute_sizes = compute_sizes{number}}};",
     ]
-    return "\n".join(lines) + "\n"
 
 
-def storages_of(plan: Plan) -> list[Storage]:
-    """The inputs' come first."""
-    return list(dict.fromkeys(each.storage for each in plan.views))
-
-
-def _features(target: tvm.target.Target) -> list[str]:
-    wanted, rows = set(codegen.llvm_get_cpu_features(target)), []
+def _features(level: Level) -> list[str]:
+    target, wanted, rows = level.target, level.features, []
     for where, text in _BITS.get(architecture(target.attrs.get("mtriple")), {}).items():
         for name, bit in zip(text.split()[::2], text.split()[1::2], strict=True):
             saved = next((s for each, s in _SAVED_REGISTERS.items() if name.startswith(each)), 0)

@@ -22,7 +22,7 @@ from harl.build.cuda import device_code, our_compiler
 from harl.build.fork_server import WorkerError
 from harl.build.pass_context import Passes
 from harl.build.workspace import Meter
-from harl.core.errors import HarlError
+from harl.runtime.toolchain import own_compiler
 from harl.search_policies.sketches.plans.schedules import Buildable, PlanKernel
 from harl.search_policies.sketches.plans.stored import StoredPlan
 from harl.targets.device import DeviceSpec
@@ -111,12 +111,7 @@ def library_from(artifact: Path, library: Path, linker: str | None = None) -> No
 
 def run_compiler(linker: str | None, *arguments: str | Path) -> None:
     """Make a shared library."""
-    command = [linker or cc.get_cc(), "-shared", *arguments]
+    command = [linker or own_compiler(), "-shared", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise WorkerError(f"linking failed: {' '.join(done.stderr.split())[-400:]}")
-
-
-def require_compiler() -> None:
-    if cc.get_cc() is None:
-        raise HarlError("No C compiler was found to link kernels with. Install gcc or clang.")

@@ -10,8 +10,8 @@ from harl.build.cuda import CubinError, device_code, holds_source
 from harl.build.objects import copy_library, write_objects
 from harl.core.errors import HarlError, brief
 from harl.core.files import destination, replacing
-from harl.core.scratch import NoRoomError, scratch_folder
-from harl.runtime import library, pool
+from harl.core.scratch import scratch_folder
+from harl.runtime import library, toolchain
 from harl.runtime.cuda import RUNTIME_MAJOR
 from harl.runtime.library import Trailer
 from harl.targets.device import DeviceSpec
@@ -68,17 +68,6 @@ def build():
 '''
 
 
-def export_network(module: tvm.runtime.Module, path: object, device: DeviceSpec) -> Path:
-    """Android's C library, say, can't build our pool. Plain TVM needs none."""
-    try:
-        content = pool.built(device.linker) if device.gpu is None else b""
-    except NoRoomError:
-        raise
-    except HarlError:
-        content = b""
-    return export_library(module, path, device, Trailer(content))
-
-
 def export_library(
     module: tvm.runtime.Module, path: object, device: DeviceSpec, trailer: Trailer | None = None
 ) -> Path:
@@ -86,9 +75,8 @@ def export_library(
     file = destination(path, (".so",))
     try:
         with scratch_folder() as folder:
-            linked = pool.link(
-                device.linker, folder, *write_objects(_parts(module, device), folder)
-            )
+            objects = write_objects(parts_of(module, device), folder)
+            linked = toolchain.link(device.linker, folder, *objects, portable=True)
             if trailer is not None:
                 library.append(linked, trailer)
             with replacing(file) as draft:
@@ -103,7 +91,7 @@ def llvm_modules(module: tvm.runtime.Module) -> list[tvm.runtime.Module]:
     return [each for each in module._collect_dso_modules() if each.kind == "llvm"]
 
 
-def _parts(module: tvm.runtime.Module, device: DeviceSpec) -> list[tvm.runtime.Module]:
+def parts_of(module: tvm.runtime.Module, device: DeviceSpec) -> list[tvm.runtime.Module]:
     """LLVM modules: the kernels, then one with all else, such as the bytecode and the weights."""
     kernels = llvm_modules(module)
     if not module.imports:

@@ -1,12 +1,15 @@
-"""A network as plain steps over buffers, which a standalone library runs with no TVM."""
+"""A network as plain steps over buffers, which the executor runs with no TVM."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from harl.core.dtypes import Array, numpy_dtype
+import tvm
+
+from harl.core.dtypes import numpy_dtype
+from harl.runtime.network import ALIGNMENT
 from harl.sizes.symbolic import highest
 
 
@@ -14,7 +17,7 @@ from harl.sizes.symbolic import highest
 class Storage:
     bytes: int
     """It may be a `Size`, as may a view's extents."""
-    weight: Callable[[], Array] | None = None
+    weight: tvm.runtime.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class View:
 
     @classmethod
     def new(
-        cls, shape: Sequence[int], dtype: str, weight: Callable[[], Array] | None = None
+        cls, shape: Sequence[int], dtype: str, weight: tvm.runtime.Tensor | None = None
     ) -> View:
         size = math.prod(shape) * numpy_dtype(dtype).itemsize
         return cls(Storage(size, weight), tuple(shape), dtype)
@@ -43,6 +46,8 @@ class Plan:
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    input_alignment: int = ALIGNMENT
+    """That the kernels need. Other inputs are copied."""
 
     @property
     def views(self) -> list[View]:
@@ -51,12 +56,12 @@ class Plan:
     def slots(self) -> dict[Storage, int]:
         """For all but the weights. A result takes the latest free slot of about its size."""
         ends = dict.fromkeys(each.storage for each in self.inputs + self.outputs)
-        slots = {each: number for number, each in enumerate(e for e in ends if not e.weight)}
+        slots = {each: number for number, each in enumerate(e for e in ends if e.weight is None)}
         last = {view.storage: step for step in self.steps for view in step.arguments}
         sizes, free = [0] * len(slots), list[int]()
         for step in self.steps:
             used = dict.fromkeys(view.storage for view in step.arguments)
-            inner = [each for each in used if not each.weight and each not in ends]
+            inner = [each for each in used if each.weight is None and each not in ends]
             for each in (each for each in inner if each not in slots):
                 size = highest(each.bytes)
                 if free:

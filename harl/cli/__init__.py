@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -19,6 +20,7 @@ from harl.core.collector import collector_paused
 from harl.core.errors import HarlError
 from harl.core.files import destination, replacing, typed_path
 from harl.core.limits import Limits, parse_duration
+from harl.core.scratch import scratch_folder
 from harl.driver.request import Request
 from harl.graph.importers.input_shapes import InputShapes
 from harl.measure.rpc import server as board_server
@@ -93,6 +95,7 @@ def _device_options(command: Command) -> Command:
 @click.option("--tolerance", type=float, help="Of a network's check. Default: 0.001.")
 @click.option("--export", metavar="FILE", help="Write a .so; or for an operator, a .py for TVM.")
 @click.option("--standalone", is_flag=True, help="Export a .so and a C header that need no TVM.")
+@click.option("--fallback", "fallbacks", multiple=True, metavar="TARGET", help="Export for it too.")
 @click.option("--cache/--no-cache", default=None, help="Default: on, unless there is a seed.")
 @click.option("--compare", is_flag=True, help="Time a named operator beside the libraries.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
@@ -101,6 +104,7 @@ def tune(
     workload: str,
     export: str | None,
     standalone: bool,
+    fallbacks: tuple[str, ...],
     compare: bool,
     as_json: bool,
     **typed: Any,
@@ -114,25 +118,41 @@ def tune(
             destination(export, (".so",) if is_network or standalone else (".so", ".py"))
         if standalone and (export is None or target_config(request.target).get("kind") == "cuda"):
             raise HarlError("--standalone goes with --export FILE.so, and is for a CPU.")
+        others = [_fallback_request(request, each) for each in fallbacks]
+        if others and (export is None or not (is_network or standalone)):
+            raise HarlError("--fallback goes with --export, and for an operator with --standalone.")
         if compare and is_network:
             raise HarlError("--compare is for a named operator, not for a network.")
         read_symbols_early()
         if compare:
             comparison.require_comparable(request)
+        run: Callable[[Request], Any] = tuning.run_network if is_network else tuning.run_operator
+        spares = []
+        for other in others:  # They come first, so that a wrong one costs no trial.
+            with scratch_folder() as folder:
+                spares.append(run(replace(other, work_dir=folder)))
+            request = replace(request, began=time.monotonic())
         try:
-            result: Any = (tuning.run_network if is_network else tuning.run_operator)(request)
+            result = run(request)
         except Interrupted as interrupted:
             result, status = interrupted.result, INTERRUPTED
         text = (summary.network_summary if is_network else summary.summary)(result)
         fields = (summary.network_as_json if is_network else summary.as_json)(result)
         if export is not None:
-            fields["exported"] = str(result.export(export, standalone=standalone))
+            fields["exported"] = str(result.export(export, standalone=standalone, fallbacks=spares))
             text += f"\nExported to {fields['exported']}"
         if compare and not status:
             said, fields["library"] = summary.compared(comparison.compare(workload, result))
             text += f"\n{said}"
     click.echo(json.dumps(fields) if as_json else text)
     sys.exit(status)
+
+
+def _fallback_request(request: Request, target: str) -> Request:
+    """It gets what the tuning cache has for that CPU, or else the cost model's first choices."""
+    if target_config(target).get("kind") == "cuda":
+        raise HarlError(f"--fallback is for a CPU, such as 'llvm -mcpu=x86-64-v3', not {target}.")
+    return replace(request, target=target, limits=Limits(None, 0), rpc=None, verbose=False)
 
 
 def _request(

@@ -5,7 +5,6 @@ import importlib
 import os
 import platform
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -21,10 +20,10 @@ from harl.core.installed_tvm import Host
 from harl.core.limits import Limits
 from harl.driver.request import Request
 from harl.runtime.threads import VARIABLE, claim_threads
+from harl.runtime.toolchain import own_compiler
 from harl.targets.rpc import Rpc
 
 WORKLOAD = "gemm:64x64x64"
-COMPILERS = [*filter(None, map(os.environ.get, ["CXX", "CC"])), "g++", "gcc", "clang++", "clang"]
 BOARD_PATIENCE_S = 30.0
 
 
@@ -38,7 +37,7 @@ class Finding:
 
 def examine(target: str | None, rpc: Rpc | None) -> Iterator[Finding]:
     """A check is skipped if one that it rests on has failed."""
-    machine = {"versions": _versions, "compiler": _compiler, "threads": _threads}
+    machine = {"versions": _versions, "compiler": own_compiler, "threads": _threads}
     findings = [_check(subject, check) for subject, check in machine.items()]
     yield from findings
     chain: dict[str, Callable[[], str]] = {}
@@ -85,12 +84,6 @@ def _versions() -> str:
 
 def _release(name: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", importlib.import_module(name).__version__)[:2]))
-
-
-def _compiler() -> str:
-    if (found := next(filter(None, map(shutil.which, COMPILERS)), None)) is None:
-        raise HarlError("No C compiler was found to link kernels with. Install gcc or clang.")
-    return found
 
 
 def _threads() -> str:

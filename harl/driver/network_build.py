@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from harl.build.export import export_library
-from harl.build.plan import Plan
+from harl.build.executables import prepare
 from harl.core import units
 from harl.core.collector import collector_paused
 from harl.core.dtypes import Array, carried
@@ -29,8 +28,7 @@ from harl.measure.network import Inputs, Ran, run_here, run_on_board
 from harl.measure.rpc.settings import VISITS
 from harl.measure.rpc.visits import NoBoardError
 from harl.measure.settings import TIMEOUTS, TIMING
-from harl.runtime import pool
-from harl.runtime.relax_network import RelaxNetwork
+from harl.runtime.network import Network
 from harl.runtime.signature import Signature
 from harl.sizes.shapes import sizes_in, sources_of
 
@@ -40,9 +38,8 @@ _DIRECT = "In Winograd's form the network failed its check, so its convolutions 
 @dataclass(frozen=True)
 class NetworkBuild:
     applied: Applied
-    network: RelaxNetwork
+    network: Network
     compiled: Compiled
-    plan: Plan
     latency_s: float | None
     seconds: float
     """The time that compiling, running and timing it took. The final build needs as much."""
@@ -74,15 +71,15 @@ class NetworkBuilder:
         with ThreadPoolExecutor(1) as idle:
             # With no stored kernel, `best` times nothing that the compiler could disturb.
             is_new = not any(task.ranking.incumbent for task in self.tasks.values())
-            if is_new and run.device.gpu is None and run.device.at_hand and pool.is_at_hand():
-                idle.submit(pool.built, None)  # If it fails, it does so again when it is needed.
+            if is_new and run.device.gpu is None and run.device.at_hand:
+                idle.submit(prepare)  # If it fails, it does so again when it is needed.
             applied = best(build_each=run.device.gpu is not None)
         began = time.monotonic()
         try:
-            network, made, plan = self._compiled(applied, self.signature)
+            network, made = self._compiled(applied, self.signature)
         except HarlError:
             applied = best(build_each=True)
-            network, made, plan = self._compiled(applied, self.signature)
+            network, made = self._compiled(applied, self.signature)
         seconds = time.monotonic() - began
         if run.device.at_hand:
             cases = [each.inputs for each in self.verifier.cases]
@@ -98,9 +95,7 @@ class NetworkBuilder:
             notices += filter(None, [ran.notice, self.verifier.notice, _DIRECT * self.direct])
         known = self.program.work(applied.picks), self.verifier.cases[0].inputs
         weights, notices = list(self.program.constants.values()), applied.warnings + notices
-        return NetworkBuild(
-            applied, network, made, plan, latency_s, seconds, *known, weights, notices
-        )
+        return NetworkBuild(applied, network, made, latency_s, seconds, *known, weights, notices)
 
     def _passes(self, applied: Applied, ran: Ran) -> bool:
         """A mismatch raises, unless the network can still be tried without Winograd's algorithm."""
@@ -118,17 +113,17 @@ class NetworkBuilder:
     @collector_paused()
     def _compiled(
         self, applied: Applied, signature: Signature, outputs: Sequence[Tensor] | None = None
-    ) -> tuple[RelaxNetwork, Compiled, Plan]:
+    ) -> tuple[Network, Compiled]:
         mod, plan = self.program.assemble(applied.picks, applied.scheduled, outputs)
-        made = compiled(mod, signature, self.run.device)
-        return RelaxNetwork(made.to_run, signature, self.run.device.gpu), made, plan
+        made = compiled(mod, plan, signature, self.run.device)
+        return made.network(), made
 
-    def _ran(self, network: RelaxNetwork, made: Compiled, inputs: Inputs, timing_s: float) -> Ran:
+    def _ran(self, network: Network, made: Compiled, inputs: Inputs, timing_s: float) -> Ran:
         run, device, server = self.run, self.run.device, self.run.pool.server
         if device.rpc is None:
-            network._main()  # It raises here if this machine can't run it.
+            network._require_runnable()
             return run_here(network._run, inputs, timing_s)
-        library = export_library(made.for_export, server.new_path(".so"), device)
+        library = made.export(server.new_path(".so"))
         sent = library, [list(map(carried, each)) for each in inputs], timing_s
         limits = self._call_s(), VISITS.slowdown * self._remote_check_s
         began = time.monotonic()
@@ -158,15 +153,15 @@ class NetworkBuilder:
         self, applied: Applied, inputs: Sequence[Array]
     ) -> tuple[Graph, dict[Tensor, Array]]:
         results = [step.kernel.result for step in self.program.steps]
-        network, made, _ = self._compiled(applied, replace(self.signature, outputs=None), results)
+        network, made = self._compiled(applied, replace(self.signature, outputs=None), results)
         (outcome,) = self._ran(network, made, [inputs], 0).outcomes
         values = () if isinstance(outcome, str) else outcome
         return self.program.graph, dict(zip(results, values, strict=False))
 
 
-def _runs_here(network: RelaxNetwork) -> bool:
+def _runs_here(network: Network) -> bool:
     try:
-        network._main()
+        network._require_runnable()
     except HarlError:
         return False
     return True

@@ -35,10 +35,6 @@ class Weight:
 
     constant: relax.Expr
 
-    def values(self) -> Array:
-        array: Array = self.constant.value.numpy()
-        return array
-
 
 _WEIGHTS = weakref.WeakValueDictionary[object, Weight]()
 
@@ -79,6 +75,8 @@ class Main:
             self._values[t] = relax.Var(f"input{number}", relax.TensorType(shape, t.dtype)), t.shape
         self.parameters = [self._values[t][0] for t in inputs]
         self.plan = Plan([View.new(t.shape, t.dtype) for t in inputs])
+        if self._any_alignment:
+            self.plan.input_alignment = 1
         self._storages = {t: v.storage for t, v in zip(inputs, self.plan.inputs, strict=True)}
         self.attributes: dict[str, object] = {}
         if sources and all(high < UNBOUNDED for _, high in ranges_of(shapes).values()):
@@ -108,7 +106,7 @@ class Main:
     def view(self, t: Tensor, shape: Shape | None = None) -> View:
         """Once it has a `value`."""
         if (source := _source(t)) not in self._storages:
-            weight = self._weights[source].values
+            weight = self._weights[source].constant.value
             self._storages[source] = View.new(source.shape, source.dtype, weight).storage
         return View(self._storages[source], t.shape if shape is None else shape, t.dtype)
 

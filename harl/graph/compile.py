@@ -1,9 +1,11 @@
-"""A Relax module of scheduled kernels, as one that TVM's virtual machine runs."""
+"""A module of scheduled kernels, compiled for our executor on a CPU, or for TVM's on a GPU."""
 
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import tvm
 from tvm import relax, s_tir, tirx
@@ -11,10 +13,16 @@ from tvm.relax.backend import cpu_generic
 
 from harl.build import lowering
 from harl.build.cuda import our_compiler
+from harl.build.executables import ENTRY, executor_of, export_usual
+from harl.build.export import export_library
+from harl.build.level import Level
 from harl.build.pass_context import Passes
-from harl.build.standalone import on_our_pool
+from harl.build.plan import Plan
 from harl.core.hardware import usable_cores
 from harl.graph.scratch import takes_from_the_pool
+from harl.runtime.executor import CpuNetwork
+from harl.runtime.library import Trailer
+from harl.runtime.relax_network import RelaxNetwork
 from harl.runtime.signature import FUNCTION, Signature
 from harl.targets.device import DeviceSpec
 from harl.tir.maths import with_vector_maths
@@ -29,31 +37,66 @@ would only take time. And the reshapes are views already: TVM would take some ga
 
 
 @dataclass(frozen=True)
-class Compiled:
+class ForCpu:
+    source: tvm.IRModule
+    device: DeviceSpec
+    level: Level
+
+    def network(self) -> CpuNetwork:
+        return CpuNetwork(partial(executor_of, self.level), self.level.signature)
+
+    def export(self, path: object, levels: Sequence[Level] = ()) -> Path:
+        """With these `levels`, or else its own. For plain TVM, `main` calls the executor."""
+        levels, main, blocks = levels or [self.level], self.source["main"], relax.BlockBuilder()
+        is_tuple = isinstance(main.ret_ty, tvm.ir.TupleType)
+        kinds = list(main.ret_ty.fields) if is_tuple else main.ret_ty
+        with blocks.function("main", list(main.params), dict(main.attrs)):
+            call = relax.call_dps_packed(ENTRY, relax.Tuple(main.params), kinds)
+            blocks.emit_func_output(blocks.emit(call))
+        target = levels[-1].target
+        lowered = _lowered(blocks.get(), levels[0].signature, target)
+        built = relax.build(lowered, target, relax_pipeline=None).mod
+        return export_usual(levels, built, path, self.device)
+
+
+@dataclass(frozen=True)
+class ForGpu:
     """A module to export and one to run, which share their weights.
 
     One that has run prints a warning for each weight when it is saved, and whenever it is loaded.
     """
 
     source: tvm.IRModule
+    device: DeviceSpec
+    signature: Signature
     for_export: tvm.runtime.Module
-    _bytecode: relax.ExecBuilder
-    _device: DeviceSpec
+    bytecode: relax.ExecBuilder
+    level = None
 
-    @property
-    def kernels(self) -> tvm.runtime.Module:
-        return self.for_export.imports[0]
+    def network(self) -> RelaxNetwork:
+        linked = self.bytecode, self.device.target, self.for_export.imports[0]
+        to_run = partial(relax._ffi_api.VMLink, *linked, [], {})
+        return RelaxNetwork(to_run, self.signature, self.device.gpu)
 
-    def to_run(self) -> tvm.runtime.Module:
-        kernels = on_our_pool(self.kernels) if self._device.gpu is None else self.kernels
-        return relax._ffi_api.VMLink(self._bytecode, self._device.target, kernels, [], {})
+    def export(self, path: object, _levels: Sequence[Level] = ()) -> Path:
+        return export_library(self.for_export, path, self.device, Trailer(b""))
 
 
-@tvm.transform.module_pass(opt_level=0)
-def _as_cuda_graphs(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-    """Each run of kernels that touches no input and no output is recorded, and replayed as one."""
-    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
-        return relax.transform.RewriteCUDAGraph()(mod)
+Compiled = ForCpu | ForGpu
+
+
+def compiled(
+    source: tvm.IRModule, plan: Plan, signature: Signature, device: DeviceSpec
+) -> Compiled:
+    with reporting_schedule_errors("TVM can't compile the network"):
+        mod = with_schedules_finished(source, device)
+        if device.gpu is None:
+            return ForCpu(source, device, Level(_kernels(mod, device.target), plan, signature))
+        mod = _lowered(mod, signature, device.target)
+        with our_compiler(device.target):
+            module = relax.build(mod, device.target, relax_pipeline=None).mod
+        relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
+        return ForGpu(source, device, signature, module, builder)
 
 
 def with_schedules_finished(mod: tvm.IRModule, device: DeviceSpec) -> tvm.IRModule:
@@ -66,33 +109,35 @@ def with_schedules_finished(mod: tvm.IRModule, device: DeviceSpec) -> tvm.IRModu
         return s_tir.transform.DefaultGPUSchedule()(tirx.transform.ConvertSSA()(mod))
 
 
-def compiled(source: tvm.IRModule, signature: Signature, device: DeviceSpec) -> Compiled:
-    with (blocks := relax.BlockBuilder(source)).function(FUNCTION, []):
+def _lowered(mod: tvm.IRModule, signature: Signature, target: tvm.target.Target) -> tvm.IRModule:
+    """For TVM's virtual machine, with a function that gives the signature."""
+    with (blocks := relax.BlockBuilder(mod)).function(FUNCTION, []):
         blocks.emit_func_output(tvm.ir.StringImm(signature.to_json()))
     mod, passes = blocks.get(), cpu_generic.pipeline
-    pipeline = passes.dataflow_lower_passes(device.target) + passes.finalize_passes(device.target)
+    pipeline = passes.dataflow_lower_passes(target) + passes.finalize_passes(target)
     left_out = _LEFT_OUT[not signature.is_bounded :]
     pipeline = [step for step in pipeline if step.info.name not in left_out]
-    if device.gpu is not None and not takes_from_the_pool(mod) and not signature.ranges:
+    if target.kind.name == "cuda" and not takes_from_the_pool(mod) and not signature.ranges:
         planned = [step.info.name for step in pipeline].index("StaticPlanBlockMemory")
         pipeline.insert(planned + 1, _as_cuda_graphs)
-    with reporting_schedule_errors("TVM can't compile the network"):
-        mod = with_schedules_finished(mod, device)
-        with device.target:
-            mod = tvm.transform.Sequential(pipeline)(mod)
-        if device.gpu is None and not mod.attrs.get("external_mods"):
-            rest = relax._ffi_api.VMCodeGen(exported := relax.ExecBuilder(), mod)
-            module = relax._ffi_api.VMLink(exported, device.target, _built(rest, device), [], {})
-        else:
-            with our_compiler(device.target):
-                module = relax.build(mod, device.target, relax_pipeline=None).mod
-        relax._ffi_api.VMCodeGen(builder := relax.ExecBuilder(), mod)
-        return Compiled(source, module, builder, device)
+    with target:
+        return tvm.transform.Sequential(pipeline)(mod)
 
 
-def _built(mod: tvm.IRModule, device: DeviceSpec) -> tvm.runtime.Module | None:
-    """Its kernels, compiled in parts on all cores. The first part imports the others."""
-    funcs = {x: each for x, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
+@tvm.transform.module_pass(opt_level=0)
+def _as_cuda_graphs(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    """Each run of kernels that touches no input and no output is recorded, and replayed as one."""
+    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+        return relax.transform.RewriteCUDAGraph()(mod)
+
+
+def _kernels(mod: tvm.IRModule, target: tvm.target.Target) -> list[tvm.runtime.Module]:
+    """Compiled in parts, on all cores."""
+    funcs = {
+        name: each.with_attr("global_symbol", name.name_hint)
+        for name, each in mod.functions_items()
+        if isinstance(each, tirx.PrimFunc)
+    }
     names, passes = sorted(funcs, key=lambda x: x.name_hint), Passes.current()
     cores = usable_cores()
 
@@ -102,15 +147,9 @@ def _built(mod: tvm.IRModule, device: DeviceSpec) -> tvm.runtime.Module | None:
         count = min(_PARTS * cores, math.ceil(len(own) / _PARTS))
         return [own[number::count] for number in range(count)]
 
-    call_others = any("global_symbol" not in each.attrs for each in funcs.values())
-    parts = [names] if call_others else parts_of(printed=True) + parts_of(printed=False)
-
     def built(part: Sequence[tvm.ir.GlobalVar]) -> tvm.runtime.Module:
         own = tvm.IRModule({each: funcs[each] for each in part}, attrs=mod.attrs)
-        return lowering.built(own, device.target, passes)
+        return lowering.built(own, target, passes)
 
     with ThreadPoolExecutor(cores) as threads:
-        first, *others = [*threads.map(built, parts)] or [None]
-    for each in others:
-        first.import_module(each)
-    return first
+        return list(threads.map(built, parts_of(printed=True) + parts_of(printed=False)))

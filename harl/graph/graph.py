@@ -1,5 +1,6 @@
 """A graph, and rewriting it by a rule from its inputs to its outputs."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from harl.graph.ops.primitives import Input, Permute, Reshape
 from harl.graph.ops.tensor import Tensor, in_order, made_for, node
 from harl.graph.settings import GRAPH
 
+_SAMPLES = 1024
 Alone = Callable[[Tensor], bool]
 """Whether a tensor has a single use."""
 Rule = Callable[[Tensor, Alone], Tensor]
@@ -31,6 +33,15 @@ class Graph:
 
     def uses(self) -> Counter[Tensor]:
         return Counter([*self.results, *(each for t in self.tensors() for each in t.operands)])
+
+    def fingerprint(self) -> bytes:
+        """Of its operators, its shapes and a sample of each weight. It tells models apart."""
+        digest = hashlib.sha256()
+        for t in self.tensors():
+            digest.update(f"{type(t.op).__name__} {t.shape} {t.dtype}".encode())
+            if t.value is not None:
+                digest.update(t.value.flat[:: t.value.size // _SAMPLES | 1].tobytes())
+        return digest.digest()
 
 
 def is_weight(t: Tensor) -> bool:

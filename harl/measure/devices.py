@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harl.build.compiler import require_compiler
 from harl.build.cuda import require_nvcc
 from harl.build.pass_context import Passes
 from harl.build.workers import ForkServer, Worker, WorkerError
@@ -17,8 +16,10 @@ from harl.measure.rpc.boards import Boards
 from harl.measure.rpc.visits import Say, detect_boards
 from harl.measure.settings import TIMEOUTS
 from harl.measure.timing_worker import Setup
+from harl.runtime import pool
 from harl.runtime.cpu import architecture, require_architecture
 from harl.runtime.threads import claim_threads
+from harl.runtime.toolchain import own_compiler
 from harl.targets.boards import linker_for
 from harl.targets.cpu import local_target, parsed_target, require_kind, tidied
 from harl.targets.cuda import cuda_target, gpu_unfit
@@ -35,7 +36,7 @@ def device_for(
     require_kind(config)
     require_count("The target's num-cores", config.get("num-cores"))
     require_count("The GPU's index", config.get("gpu"))
-    require_compiler()
+    own_compiler()
     Passes.current()
     gpu = int(config.get("gpu", 0)) if config["kind"] == "cuda" else None
     if rpc is not None:
@@ -78,6 +79,7 @@ def fleet_for(server: ForkServer, device: DeviceSpec, setup: Setup, say: Say) ->
     kind = "cpu" if device.gpu is None else "cuda"
     setup = replace(setup, kind=kind, index=device.gpu or 0, cold_bytes=device.cold_bytes)
     if device.rpc is None:
+        setup = replace(setup, pool=pool.built(None) if device.own_pool else b"")
         return ThisMachine(DeviceRunner(server, setup, LocalWorker))
     timeout_s = setup.first_timeout_s and TIMEOUTS.board_slowdown * setup.first_timeout_s
     return Boards(server, device, replace(setup, first_timeout_s=timeout_s), say)

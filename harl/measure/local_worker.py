@@ -9,19 +9,28 @@ import tvm_ffi
 from tvm.runtime import Device, Module, Tensor
 from tvm_ffi.serialization import from_json_graph_str
 
-from harl.measure.timing_worker import TimingWorker
+from harl.measure.timing_worker import Setup, TimingWorker
 from harl.runtime.cuda import local_gpu
+from harl.runtime.pool import pool
 
 if TYPE_CHECKING:
     from harl.kernels.program import Program
 
 
 class LocalWorker(TimingWorker):
+    def __init__(self, setup: Setup, marker: Path) -> None:
+        super().__init__(setup, marker)
+        if setup.pool:
+            pool(setup.pool).enter(setup.threads)
+
     def _open_device(self) -> Device:
         return tvm.cpu() if self._setup.kind == "cpu" else local_gpu(self._setup.index)
 
     def _open(self, library: Path) -> Module:
-        return tvm_ffi.load_module(str(library), keep_module_alive=False)
+        module = tvm_ffi.load_module(str(library), keep_module_alive=False)
+        if self._setup.pool:
+            pool().serve(str(library))
+        return module
 
     def _entry(self, module: Module) -> Callable[..., object]:
         main: Callable[..., object] = module.main

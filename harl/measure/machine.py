@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm.script import tirx
 
-from harl.build.standalone import on_our_pool
+from harl.build.executables import on_our_pool
 from harl.measure.settings import MACHINE
 from harl.targets.hardware import hardware_of
 

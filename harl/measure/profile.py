@@ -2,37 +2,51 @@
 
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import tvm
+import numpy as np
 
-from harl.core.dtypes import Array, carried
+from harl.build.level import Level
+from harl.core.dtypes import Array
 from harl.core.forks import between_forks
 from harl.core.profile import KernelTime
 from harl.graph.catalogue import BACKWARDS
 from harl.graph.work import Work
 from harl.measure.machine import machine_for
 from harl.measure.settings import MACHINE
-from harl.runtime.relax_network import RelaxNetwork
+from harl.runtime.executor import Executor
+from harl.runtime.pool import pool
 from harl.sizes.ranges import Sizes
 from harl.sizes.symbolic import value_of
 
 
 @between_forks
 def profile_of(
-    network: RelaxNetwork, work: Mapping[str, Work], inputs: Sequence[Array], sizes: Sizes
+    executor: Executor,
+    level: Level,
+    work: Mapping[str, Work],
+    inputs: Sequence[Array],
+    sizes: Sizes,
 ) -> list[KernelTime]:
     """The slowest first. `work` is by the kernels' symbols."""
-    return network._in_pool(_profile, network, work, inputs, sizes)
+    names = np.array(
+        [(each.kernel or "").removesuffix(BACKWARDS) for each in level.plan.steps], str
+    )
+    runs, ends_at = list[Array](), time.monotonic() + MACHINE.profile_s
+    while len(runs) < 2 or (time.monotonic() < ends_at and len(runs) <= MACHINE.runs):
+        runs.append(np.zeros(len(names)))
+        executor.run(inputs, seconds=runs[-1])
+    latencies_s = {
+        x: statistics.median(float(run[names == x].sum()) for run in runs[1:]) for x in work
+    }
+    threads = level.signature.target.get("num-cores", 1)
+    return pool().run(-threads, _rows, str(level.target), work, latencies_s, sizes)
 
 
-def _profile(
-    network: RelaxNetwork, work: Mapping[str, Work], inputs: Sequence[Array], sizes: Sizes
+def _rows(
+    target: str, work: Mapping[str, Work], latencies_s: Mapping[str, float], sizes: Sizes
 ) -> list[KernelTime]:
-    runs = _timed(network, list(map(carried, inputs)))
-    latencies_s = {name: statistics.median(run[name] for run in runs) for name in work}
-    machine = machine_for(str(tvm.target.Target(network._signature.target)))
+    machine = machine_for(target)
     all_weights = sum(value_of(each.distinct_weight_bytes, sizes) for each in work.values())
     rows = []
     for name, each in work.items():
@@ -53,21 +67,3 @@ def _profile(
             )
         )
     return sorted(rows, key=lambda row: -row.share)
-
-
-def _timed(network: RelaxNetwork, inputs: Sequence[Array]) -> list[dict[str, float]]:
-    """For each of a few calls, the seconds in each function that the virtual machine calls."""
-    machine, began, runs = network._machine(), [0.0], list[dict[str, float]]()
-
-    def note(_: Callable[..., object], name: str, before: bool, *_arguments: object) -> None:
-        if before:
-            began[0] = time.perf_counter()
-        else:
-            runs[-1][name.removesuffix(BACKWARDS)] += time.perf_counter() - began[0]
-
-    machine.set_instrument(note)
-    tensors, ends_at = list(map(tvm.runtime.tensor, inputs)), time.monotonic() + MACHINE.profile_s
-    while len(runs) < 2 or (time.monotonic() < ends_at and len(runs) <= MACHINE.runs):
-        runs.append(defaultdict(float))
-        machine["main"](*tensors)
-    return runs[1:]

@@ -56,6 +56,8 @@ class Setup:
     """Each call's arguments, if there are several. A latency is then their geometric mean."""
     probes: int = 1
     """The runs of one check."""
+    pool: bytes = b""
+    """The library of HARL's thread pool, if that is to run the kernels."""
 
 
 Call = tuple[Kernel, tuple[int, ...]]

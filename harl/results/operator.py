@@ -16,8 +16,10 @@ from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
 from harl.build.cuda import our_compiler
-from harl.build.export import export_library, export_script
-from harl.build.standalone import export_standalone
+from harl.build.executables import export_standalone
+from harl.build.export import export_library, export_script, llvm_modules
+from harl.build.level import Level, ordered, require_sequence
+from harl.core.errors import HarlError
 from harl.core.files import PathLike, destination
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial, generated_text
@@ -37,7 +39,13 @@ from harl.targets.text import TargetConfig
 from harl.tir.dispatch import dispatching
 from harl.tir.entry_checks import has_late_checks, with_entry_checks
 from harl.tir.operator import Operator
-from harl.tir.traces import generated, ignoring_schedule_errors, mark_unscheduled, to_json
+from harl.tir.traces import (
+    generated,
+    ignoring_schedule_errors,
+    mark_unscheduled,
+    program_key,
+    to_json,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,12 +153,18 @@ class Result:
             warn_of_threads("kernel", self.threads)
         return self._built()
 
-    def export(self, path: PathLike, *, standalone: bool = False) -> Path:
+    def export(
+        self, path: PathLike, *, standalone: bool = False, fallbacks: Sequence[Result] = ()
+    ) -> Path:
         """Write a shared library (`.so`), or a Python file (`.py`) that needs only TVM.
 
         A `standalone` library needs no TVM, gets a C header beside it, and is for `harl.load` too.
-        It takes the buffers that the operator reads, and gives those that it writes.
+        It takes the buffers that the operator reads, and gives those that it writes. It may also
+        hold `fallbacks`, which are the same operator's results for other CPUs.
         """
+        require_sequence(fallbacks, Result)
+        if fallbacks and not standalone:
+            raise HarlError("An operator's fallbacks need standalone=True.")
         if not standalone and destination(path, (".so", ".py")).suffix == ".py":
             mod, schedule = self._operator.mod, self.schedule
             if generated_text(to_json(schedule.trace)) is not None:
@@ -160,8 +174,8 @@ class Result:
             return export_script(self._checking(mod), schedule, path, self._config)
         device = DeviceSpec(self.target, linker_for(self.target))
         if standalone:
-            plan, signature = as_network(self._operator, self._config)
-            return export_standalone(self._built(), plan, signature, path, device)
+            levels = [(x._level(), program_key(x._operator.mod)) for x in (self, *fallbacks)]
+            return export_standalone(ordered(levels), path, device)
         return export_library(self._built(), path, device)
 
     @cached_property
@@ -186,6 +200,11 @@ class Result:
             with ignoring_schedule_errors():  # This TVM may not replay a stock record.
                 database.commit_tuning_record(ms.database.TuningRecord.from_json(record, workload))
         return database
+
+    def _level(self) -> Level | None:
+        if self.target.kind.name != "llvm":
+            return None
+        return Level(llvm_modules(self._built()), *as_network(self._operator, self._config))
 
     def _built(self) -> tvm.runtime.Module:
         with our_compiler(self.target):

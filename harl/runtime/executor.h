@@ -1,14 +1,36 @@
 /* What a generated file tells executor.c of its network, and the calls that it gets in return. */
 
-#include <stdint.h>
+#include "pool.h"
 
-enum { MOST_AXES = 14, NO_SLOT = -1 };
+#ifndef MOST_AXES
+#define MOST_AXES 14
+#endif
+
+enum { NO_SLOT = -1, DL_CPU = 1 };
 enum { WRONG_INPUT = 1, WRONG_CPU, NO_MEMORY };
 
 typedef struct {
     void *data;
     int64_t rank, shape[MOST_AXES];
 } user_tensor;
+
+/* TVM's tensor, and an argument in its calling convention. */
+typedef struct {
+    void *data;
+    int32_t device, index, rank;
+    uint8_t code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t offset;
+} dl_tensor;
+
+typedef struct {
+    int32_t type, padding;
+    union {
+        void *value;
+        int64_t number;
+    };
+} ffi_any;
 
 typedef int (*kernel_function)(void *handle, const void *arguments, int32_t count, void *result);
 
@@ -46,6 +68,7 @@ typedef struct {
 /* The views are the inputs, the outputs, then each step's arguments. */
 typedef struct {
     int32_t threads, inputs, outputs, views, steps, storages, slots, sizes, axes, symbols, features;
+    int32_t input_alignment; /* That its kernels need. */
     const char *const *input_names;
     const view *view;
     const step *step;
@@ -56,13 +79,18 @@ typedef struct {
     void (*compute_sizes)(const int64_t *symbols, int64_t *sizes);
 } plan;
 
-extern const plan network_plan;
+/* One for each kind of CPU, with the most demanding first, and then NULL. */
+extern const plan *const network_plans[];
 
 static inline int64_t size_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t size_div(int64_t a, int64_t b) { return a / b - (a % b && (a < 0) != (b < 0)); }
 
-int network_create(void **network, int threads);
-int network_shapes(const user_tensor *inputs, user_tensor *outputs);
-int network_run(void *network, const user_tensor *inputs, const user_tensor *outputs);
+/* With no pool, the kernels use the one that their loader has given them. */
+int network_create(void **network, int threads, const plan *const *plans, const thread_pool *pool);
+int network_shapes(const plan *any, const user_tensor *inputs, user_tensor *outputs);
+/* Unless `seconds` is NULL, it gets the time of each step. */
+int network_run(void *network, const user_tensor *inputs, const user_tensor *outputs, double *seconds);
 void network_free(void *network);
 const char *network_last_error(void);
+/* The name of Python's exception for the status of this thread's last call. */
+const char *network_error_kind(int status);

@@ -17,7 +17,8 @@ from harl.runtime import snapshot
 
 VERSION = 1
 POOL = "harl_pool_1"
-"""The symbol of the thread pool. Of the two forms of library, only a standalone one holds it."""
+"""The symbol of the thread pool."""
+_BYTECODE = b"__tvm_ffi__library_bin"
 _MAGIC = b"\nHARLNET"
 _END = struct.Struct("<QQI8s")
 """The bytes of the pool's library and of the JSON, then the CRC-32 of all before these fields."""
@@ -37,6 +38,7 @@ class Trailer:
     pool: bytes
     """The thread pool, as a library of its own, which can outlive the network's."""
     standalone: Json = None
+    """How to call a library that needs no TVM."""
 
 
 class Library:
@@ -79,7 +81,8 @@ class Library:
             whole = 0 < last <= size - section_bytes and any(self._read(last, section_bytes))
             if magic.endswith(b"\x02") and not whole:
                 raise ValueError("its end is missing")
-            if POOL.encode() in self._read(0, min(sections_at, _SYMBOLS_BYTES)):
+            symbols = self._read(0, min(sections_at, _SYMBOLS_BYTES))
+            if POOL.encode() in symbols and _BYTECODE not in symbols:
                 raise HarlError(
                     f"{self.name} is a standalone export that has been stripped or cut, which "
                     "removes what harl.load needs. Export it again, and don't strip it."

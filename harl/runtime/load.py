@@ -30,13 +30,7 @@ def load(path: PathLike, *, threads: int | None = None) -> Network:
     name, file = os.fspath(path), None
     try:
         file = Library.at(typed_path(path), name)
-        if (trailer := file.checked()) and trailer.standalone:
-            return StandaloneNetwork(file, trailer, threads)
-        needer = f"{name} is not a whole standalone export, so harl.load"
-        installed_tvm.require(installed_tvm.Host.META_SCHEDULE, needer)
-        from harl.runtime.relax_network import LoadedNetwork
-
-        return LoadedNetwork(file, trailer, threads)
+        return _network_of(file, threads)
     except (RuntimeError, AttributeError, ValueError, OSError) as error:
         if isinstance(error, TimeoutError) and not error.errno:  # It is from the caller's alarm.
             raise
@@ -46,3 +40,18 @@ def load(path: PathLike, *, threads: int | None = None) -> Network:
             f"{name} is not a network that HARL has exported for this kind of machine, or is "
             f"damaged ({brief(error)})."
         ) from None
+
+
+@between_forks
+def from_content(content: bytes) -> Network:
+    return _network_of(Library.of(content, "The pickled network"), None)
+
+
+def _network_of(file: Library, threads: int | None) -> Network:
+    if (trailer := file.checked()) and trailer.standalone:
+        return StandaloneNetwork(file, trailer, threads)
+    needer = f"{file.name} is a GPU's, a stripped or an earlier release's export, so harl.load"
+    installed_tvm.require(installed_tvm.Host.META_SCHEDULE, needer)
+    from harl.runtime.relax_network import LoadedNetwork
+
+    return LoadedNetwork(file, trailer, threads)

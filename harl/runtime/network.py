@@ -48,6 +48,10 @@ class Network:
 
     __copy__ = __deepcopy__
 
+    def _require_runnable(self) -> None:
+        """It raises if this machine can't run it."""
+        raise NotImplementedError
+
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
         raise NotImplementedError
 

@@ -70,12 +70,15 @@ static int spin(unsigned turn) {
     return turn % PAUSES_PER_YIELD == 0 && !sched_yield();
 }
 
+/* The headers of glibc 2.38 would give `fscanf` a name that no earlier one has. */
+int scan(FILE *file, const char *format, ...) __asm__("fscanf");
+
 /* The numbers that a file starts with. It gives their count. */
 static int numbers_in(const char *folder, const char *name, long *first, long *second) {
     char path[1200];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
-    int count = file ? fscanf(file, "%ld %ld", first, second) : 0;
+    int count = file ? scan(file, "%ld %ld", first, second) : 0;
     if (file) fclose(file);
     return count;
 }

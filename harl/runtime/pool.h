@@ -22,4 +22,5 @@ typedef struct {
     void (*trim)(void);
 } thread_pool;
 
-extern const thread_pool harl_pool_1;
+/* The loader takes the process's first. Plain TVM loads a network with none. */
+extern const thread_pool harl_pool_1 __attribute__((weak));

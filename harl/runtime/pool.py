@@ -3,28 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import errno
 import functools
 import os
 import shutil
-import signal
-import subprocess
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
-from harl.core.errors import HarlError
 from harl.core.scratch import scratch_folder
-from harl.runtime import library
+from harl.runtime import library, toolchain
 from harl.runtime.library import Library
 
-SOURCES = Path(__file__).parent
-COMPILERS = [*filter(None, map(os.environ.get, ["CC", "CXX"])), "gcc", "g++", "clang", "clang++"]
 _POINTERS = ("ParallelLaunch", "AllocWorkspace", "FreeWorkspace")
-_NO_ROOM = [
-    *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)),
-    str(signal.strsignal(signal.SIGXFSZ)),
-]
 _T = TypeVar("_T")
 _loaded: list[Pool] = []
 
@@ -37,7 +26,7 @@ class Pool:
         functions = (ctypes.c_size_t * 6).in_dll(ctypes.CDLL(None), library.POOL)
         *self._for_kernels, enter, leave, trim = functions
         # These are too short to be worth giving up the GIL for.
-        self._enter: Callable[[int], None] = ctypes.PYFUNCTYPE(None, ctypes.c_int)(enter)
+        self.enter: Callable[[int], None] = ctypes.PYFUNCTYPE(None, ctypes.c_int)(enter)
         self._leave: Callable[[], None] = ctypes.PYFUNCTYPE(None)(leave)
         self.trim: Callable[[], None] = ctypes.PYFUNCTYPE(None)(trim)
 
@@ -48,14 +37,14 @@ class Pool:
         with a leave. Python code round either, as in a context manager, would break that.
         """
         try:
-            self._enter(threads)
+            self.enter(threads)
             return function(*arguments)
         finally:
             self._leave()
 
-    def serve(self, kernels: Library) -> None:
+    def serve(self, path: str) -> None:
         """Take the place of TVM's pool, in a library that TVM has loaded."""
-        handle = ctypes.CDLL(kernels.path)
+        handle = ctypes.CDLL(path)
         for name, address in zip(_POINTERS, self._for_kernels, strict=True):
             library.point(handle, f"__TVMBackend{name}", address)
         library.close(handle)
@@ -68,31 +57,11 @@ def pool(brought: bytes = b"") -> Pool:
 
 
 def is_at_hand() -> bool:
-    return bool(_loaded) or any(map(shutil.which, COMPILERS))
+    return bool(_loaded) or any(map(shutil.which, toolchain.COMPILERS))
 
 
 @functools.cache
 def built(compiler: str | None) -> bytes:
     with scratch_folder() as folder:
-        return link(compiler, folder, "-x", "c", SOURCES / "pool.c").read_bytes()
-
-
-def link(compiler: str | None, folder: Path, *arguments: str | Path) -> Path:
-    """A shared library in the folder. With no compiler named, this machine's own makes it.
-
-    It raises `OSError` if the compiler runs out of room.
-    """
-    compiler = compiler or next(filter(shutil.which, COMPILERS), "cc")
-    options = ["-shared", "-fPIC", "-O2", "-pthread", f"-I{SOURCES}", "-o", "library.so"]
-    command = [compiler, *options, *arguments, "-lm", "-ldl"]
-    english = os.environ | {"LC_ALL": "C"}
-    try:
-        subprocess.run(
-            command, cwd=folder, env=english, check=True, capture_output=True, errors="replace"
-        )
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = getattr(error, "stderr", None) or str(error)
-        for message in filter(cause.__contains__, _NO_ROOM):
-            raise OSError(message) from None
-        raise HarlError(f"{compiler} can't build a library: {cause.strip()[-500:]}") from None
-    return folder / "library.so"
+        code = toolchain.written(folder, {"pool.o": toolchain.compiled(compiler, "pool.c")})
+        return toolchain.link(compiler, folder, *code, portable=True).read_bytes()

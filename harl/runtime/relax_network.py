@@ -1,4 +1,4 @@
-"""A network that TVM's virtual machine runs."""
+"""A network that TVM's virtual machine runs: a GPU's, or a file that can't run without TVM."""
 
 import os
 import threading
@@ -86,6 +86,9 @@ class RelaxNetwork(Network):
             results = call.for_torch(values) if arrays.is_torch(values[0]) else call(*values)
             return with_names(results, self._signature.outputs)
 
+    def _require_runnable(self) -> None:
+        self._main()
+
     @between_forks
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
@@ -132,7 +135,10 @@ class RelaxNetwork(Network):
     def _main(self) -> Callable[..., tvm.runtime.Object]:
         """It raises if this machine can't run it."""
         if self._gpu is None:
-            main: Callable[..., tvm.runtime.Object] = self._machine()["main"]
+            # Where a range has no end, TVM's pool would keep a buffer of each size there was.
+            allocator = "pooled" if self._signature.is_bounded else "naive"
+            machine = relax.VirtualMachine(self._module, tvm.cpu(), allocator)
+            main: Callable[..., tvm.runtime.Object] = machine["main"]
             return main
         try:
             return self._on_gpu(self._gpu)
@@ -140,11 +146,6 @@ class RelaxNetwork(Network):
             raise HarlError(
                 f"This network is for a CUDA GPU, and TVM finds none here. {error} Export it."
             ) from None
-
-    def _machine(self) -> relax.VirtualMachine:
-        """Where a range has no end, TVM's pool would keep a buffer of each size that there was."""
-        allocator = "pooled" if self._signature.is_bounded else "naive"
-        return relax.VirtualMachine(self._module, tvm.cpu(), allocator)
 
 
 def _through_view(tensor: tvm.runtime.Tensor) -> Array:
@@ -165,7 +166,7 @@ class _Loaded:
         self.gpu = 0 if self.signature.target["kind"] == "cuda" else None
         self.is_on_tvms_pool = self.gpu is None and not (brought or pool.is_at_hand())
         if self.gpu is None and not self.is_on_tvms_pool:
-            pool.pool(brought).serve(file)
+            pool.pool(brought).serve(file.path)
 
 
 _LOADING, _LOADED = threading.RLock(), weakref.WeakValueDictionary[int, _Loaded]()

@@ -36,6 +36,9 @@ class DeviceSpec:
     vector_maths: bool = False
     cold_bytes: int = 0
     """The other weights that are read between two uses of one, as far as any cache notices."""
+    own_pool: bool = False
+    """Whether its kernels will run on HARL's thread pool, and not on TVM's."""
+    max_workspace_bytes: int | None = None
 
     @property
     def config(self) -> TargetConfig:
@@ -48,6 +51,7 @@ class DeviceSpec:
     @property
     def hardware(self) -> Hardware:
         hardware = replace(hardware_of(self.target), vector_maths=self.vector_maths)
+        hardware = replace(hardware, max_workspace_bytes=self.max_workspace_bytes)
         if hardware.gpu is None or self.gpu_info is None:
             return hardware
         # The GPU may be a later one of the target's generation.
@@ -57,4 +61,5 @@ class DeviceSpec:
     def for_network(self, weight_bytes: int) -> DeviceSpec:
         on_cpu = self.gpu is None
         cache_bytes = self.hardware.cache_bytes[-1] if on_cpu else GPU_CACHE_BYTES
-        return replace(self, vector_maths=on_cpu, cold_bytes=min(weight_bytes, 2 * cache_bytes))
+        cold_bytes = min(weight_bytes, 2 * cache_bytes)
+        return replace(self, vector_maths=on_cpu, cold_bytes=cold_bytes, own_pool=on_cpu)

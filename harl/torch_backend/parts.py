@@ -13,6 +13,7 @@ from harl.api.tuning import tune_network
 from harl.core.errors import HarlError
 from harl.core.json_lines import Json
 from harl.core.locks import locked
+from harl.runtime.executor import CpuNetwork
 from harl.runtime.network import Network
 from harl.sizes.ranges import Sizes
 from harl.store import log
@@ -120,7 +121,7 @@ class Part(torch.nn.Module):
                 network = tune_network(model, **options | (NO_TRIAL if done else limits()))
 
         run = _passing_weights(network, device)
-        if roles.live and not gpus and network._network._gpu is None:
+        if roles.live and not gpus and isinstance(network._network, CpuNetwork):
             run = LiveNetwork(network._network, len(roles.live)).with_weights
 
         def call(arguments: Sequence[torch.Tensor], sizes: Sizes) -> object:

@@ -14,7 +14,6 @@ from torch import nn
 import harl
 from benchmarks.networks.exports import relax_of, write_onnx
 from harl.build.cuda import compile_cubin, find_nvcc
-from harl.build.export import llvm_modules
 from tests import models
 from tests.helpers import FIXTURES, log_entries
 from tests.models import assert_same
@@ -214,7 +213,7 @@ def test_a_budget_that_is_too_small_says_so_and_still_gives_vector_code(tune):
         net = tune(model, inputs, max_trials=None, time_limit_s=0.01)
     assert net.trials == []
     assert_same(net(*inputs), model, inputs)
-    code = "".join(each.inspect_source("ll") for each in llvm_modules(net._compiled.kernels))
+    code = "".join(each.inspect_source("ll") for each in net._compiled.level.kernels)
     assert re.search(r"fmuladd\.v\d+f32", code)
 
 

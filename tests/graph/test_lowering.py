@@ -17,7 +17,6 @@ from harl.graph.compile import compiled
 from harl.graph.importers.dispatch import model_of
 from harl.graph.ops.primitives import Contract
 from harl.graph.program import lower
-from harl.runtime import arrays
 from harl.runtime.signature import Signature
 from harl.search_policies.engine.space import Space
 from harl.search_policies.meta_schedule.spaces import all_our_sketches, our_sketches
@@ -35,6 +34,11 @@ def lowered_for(model, inputs, target=TARGETS[-1]):
     return lower(model_of(model.eval(), inputs).graph, device.hardware), device
 
 
+def network_of(lowered, picks, scheduled, device):
+    signature = Signature([], device.config)
+    return compiled(*lowered.assemble(picks, scheduled), signature, device).network()._run
+
+
 def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
     """With a random schedule of one of our sketches for each subgraph that has one."""
     lowered, device = lowered_for(model, inputs, target)
@@ -46,11 +50,8 @@ def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
         if sketches:
             scheduled[index] = drawn(sketches[seed % len(sketches)], seed).mod
     for picks in itertools.product(*(range(len(ways)) for ways in lowered.weights.choices)):
-        mod, _ = lowered.assemble(picks, scheduled)
-        module = compiled(mod, Signature([], {}), device).for_export
-        tensors = [tvm.runtime.tensor(each.numpy()) for each in inputs]
-        outputs = tvm.relax.VirtualMachine(module, tvm.cpu())["main"](*tensors)
-        assert_same([each.numpy() for each in arrays.flattened(outputs)], model, inputs)
+        run = network_of(lowered, picks, scheduled, device)
+        assert_same(run([each.numpy() for each in inputs]), model, inputs)
     return lowered, scheduled
 
 
@@ -86,15 +87,14 @@ def test_in_winograds_way_a_pixel_reaches_only_its_own_windows(tile, padding, mo
     conv = nn.Conv2d(32, 35, 3, padding=padding).requires_grad_(False)
     conv.weight -= conv.weight.mean((2, 3), keepdim=True)
     lowered, device = lowered_for(conv, [x := torch.randn(2, 32, 13, 11)])
-    module = compiled(lowered.assemble([1], {})[0], Signature([], {}), device).for_export
-    main = tvm.relax.VirtualMachine(module, tvm.cpu())["main"]
+    run = network_of(lowered, [1], {}, device)
     images = [
         torch.tensor(each).float().permute(0, 3, 1, 2) for each in hard_images((2, 13, 11, 32))
     ]
     for image, epsilons in [((20000 + 4 * x).round(), 8), *((each, 32) for each in images)]:
         operands = [each.double() for each in (image, conv.weight, conv.bias)]
         exact, terms = (F.conv2d(*each, 1, padding) for each in (operands, map(abs, operands)))
-        actual = main(tvm.runtime.tensor(image.contiguous().numpy())).numpy()
+        (actual,) = run([image.numpy()])
         assert_within_own_terms(actual, exact.numpy(), terms.numpy(), epsilons)
 
 

@@ -47,9 +47,7 @@ def main(path):
     net = harl.load(path, threads=2)
     expected = called(net)
     np.save("output.npy", expected)
-    assert ("tvm" in sys.modules) == ("alone" not in path)
-    if "alone" in path:
-        assert not {"torch", "psutil", "ml_dtypes", "tvm_ffi", "msgspec"} & sys.modules.keys()
+    assert not {"torch", "psutil", "ml_dtypes", "tvm_ffi", "msgspec"} & sys.modules.keys()
     assert len(workers()) == min(len(mask), 2) - 1
     assert all(os.sched_getaffinity(each) == mask for each in threads() - workers())
     assert all(os.sched_getaffinity(each) <= mask for each in workers())
@@ -74,9 +72,8 @@ def main(path):
 
     assert (called(pickle.loads(pickle.dumps(net))) == expected).all()
     assert (called(copy.deepcopy(net)) == expected).all()
-    if "alone" in path:
-        with multiprocessing.get_context("spawn").Pool(1) as other:
-            assert (other.apply(called, [net]) == expected).all()
+    with multiprocessing.get_context("spawn").Pool(1) as other:
+        assert (other.apply(called, [net]) == expected).all()
 
     sizes = []
     for _ in range(2):

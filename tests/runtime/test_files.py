@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import harl
-from harl.build.standalone import on_our_pool
+from harl.build.executables import executor_of
 from harl.runtime import pool
 from tests import helpers
 from tests.helpers import ENVIRONMENT, FIXTURES, WITHOUT_TORCH
@@ -71,8 +71,8 @@ def test_a_stripped_file_runs_or_is_refused_with_the_cause():
 def test_a_network_on_tvms_pool_runs_after_a_fork():
     script = f"""
 import os, signal, sys, numpy as np, harl
-from harl.runtime import pool
-pool.COMPILERS.clear()
+from harl.runtime import toolchain
+toolchain.COMPILERS.clear()
 net = harl.load({str(FIXTURES / "bf4e84c" / "network.so")!r})
 x = np.ones(net._signature.inputs[0].shape, "f")
 wanted = net(x)
@@ -137,7 +137,7 @@ def test_an_export_that_finds_no_room_is_refused_and_keeps_the_old_file(
     assert_refused(lambda: files_limited_to(1000), net, operator)
     assert_refused(lambda: files_limited_to(200_000), net)  # Only the kernels fit.
     with files_limited_to(1000), pytest.raises(harl.HarlError, match="too large"):
-        on_our_pool(net._compiled.kernels)
+        executor_of(net._compiled.level)
     with files_limited_to(10**7):
         net.export(file)
     torch.testing.assert_close(harl.load(file)(x), model(x))

@@ -17,7 +17,6 @@ from torch import nn
 from tvm.script import tirx as T
 
 import harl
-from harl.build.export import llvm_modules
 from harl.core import hardware
 from harl.runtime.library import machine_of
 from tests import helpers
@@ -131,9 +130,7 @@ def test_a_c_program_under_qemu_is_right_or_is_told_why_not(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No device here")
         net = tune(model, rows, f"llvm {target} -num-cores=2")
-    assert instruction in "".join(
-        x.inspect_source("s") for x in llvm_modules(net._compiled.kernels)
-    )
+    assert instruction in "".join(x.inspect_source("s") for x in net._compiled.level.kernels)
     assert machine_of(net.export("usual.so").read_bytes()) == machine
     net.export("classifier.so", standalone=True)
     source = ROOT / "tutorials" / "serve.c"

@@ -20,6 +20,8 @@ def test_loads_calls_forks_signals_and_collections_leave_each_other_alone(tune, 
     torch.testing.assert_close(outputs, torch.stack([model(each) for each in inputs]))
     np.savez("cases.npz", inputs, outputs)
     files = [net.export("usual.so"), net.export("alone.so", standalone=True)]
+    subprocess.run(["strip", "-o", "stripped.so", "usual.so"], check=True)  # TVM then runs it.
+    files.append("stripped.so")
     seconds = str(request.config.getoption("--stress-seconds"))
     command = [sys.executable, Path(__file__).with_name("stress.py"), seconds, *files]
     subprocess.run(command, env=ENVIRONMENT, check=True)

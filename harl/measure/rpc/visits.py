@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from tvm.support import cc
-
 from harl.build.compiler import run_compiler
 from harl.build.workers import ForkServer, R, Worker, WorkerError, WorkerTimeoutError
 from harl.core.errors import HarlError, brief
@@ -17,6 +15,7 @@ from harl.measure.rpc.connection import Connection
 from harl.measure.rpc.settings import VISITS
 from harl.measure.rpc.tracker import Grant, TrackerClient, require_keys
 from harl.measure.settings import BOARDS, TIMEOUTS
+from harl.runtime.toolchain import own_compiler
 from harl.targets.boards import Demands, board_target, board_triple, cross_compiler
 from harl.targets.cuda import cuda_target
 from harl.targets.device import DeviceSpec
@@ -105,7 +104,7 @@ def compile_guard(linker: str | None, library: Path) -> Path:
         run_compiler(linker, *options, "-x", "c", source, "-o", library)
     except (OSError, WorkerError) as error:
         raise HarlError(
-            f"{linker or cc.get_cc()} can't build a library for the boards ({brief(error)}). "
+            f"{linker or own_compiler()} can't build a library for the boards ({brief(error)}). "
             "Install the C library's headers for their architecture."
         ) from None
     return library

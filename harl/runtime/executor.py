@@ -1,0 +1,128 @@
+"""executor.c, as a library of a network's kernels holds it. It needs NumPy alone."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from harl.core.dtypes import Array, DType, carried, numpy_dtype
+from harl.core.errors import HarlError
+from harl.core.json_lines import Json
+from harl.runtime import library
+from harl.runtime.arrays import address_of
+from harl.runtime.library import Library
+from harl.runtime.network import ALIGNMENT, Network
+from harl.runtime.signature import Signature
+
+MOST_AXES = 14
+"""Of a `harl_tensor`, as a standalone library's header declares it."""
+_NO_MEMORY = 3
+Shapes = list[tuple[int, ...]]
+Layout = tuple[bytes, list[tuple[tuple[int, ...], DType, int]]]
+"""The inputs' and outputs' structs but for their data, and each output's shape, type and bytes."""
+
+
+class Executor:
+    """The process's pool must have been loaded, since the library finds it by its name."""
+
+    def __init__(
+        self, file: Library, fields: Json, threads: int | None, needed: object = None
+    ) -> None:
+        """`fields` are those of a trailer. What its kernels read elsewhere is `needed`."""
+        self._needed, self._handle, handle = (
+            (file, needed),
+            ctypes.c_void_p(),
+            ctypes.CDLL(file.path),
+        )
+        create, self._shapes, self._call, free, self._error = (
+            handle[f"{fields['prefix']}_{name}"]
+            for name in ("create", "shapes", "run", "free", "last_error")
+        )
+        # An earlier release's library has none.
+        self._timed: Any = getattr(handle, f"{fields['prefix']}_timed", None)
+        self._error.restype, free.restype = ctypes.c_char_p, None
+        self._dtypes = list(map(numpy_dtype, fields["dtypes"]))
+        self._words = 2 + fields.get("axes", MOST_AXES)
+        """Of a `harl_tensor`: its data, its rank and its shape."""
+        self._last: tuple[Shapes, Layout] | None = None
+        # At exit, another thread may still be in a call.
+        weakref.finalize(self, _unload, handle, free, self._handle).atexit = False
+        self._require(create(ctypes.byref(self._handle), threads or 0))
+
+    def run(
+        self,
+        inputs: Sequence[Array],
+        addresses: Sequence[int] = (),
+        shapes: Sequence[tuple[int, ...]] = (),
+        seconds: Array | None = None,
+    ) -> list[Array]:
+        """Dense tensors at those `addresses` follow the inputs. `seconds` gets each step's."""
+        if not self._handle:
+            raise HarlError("The network has been garbage-collected. Don't call it from __del__.")
+        arrays, words = [np.asarray(carried(each), order="C") for each in inputs], self._words
+        template, kinds = self._layout([*(each.shape for each in arrays), *shapes])
+        table: Any = (ctypes.c_int64 * (len(template) // 8)).from_buffer_copy(template)
+        places, outputs = [*(each.ctypes.data for each in arrays), *addresses], []
+        given = self._handle, table, ctypes.byref(table, 8 * words * len(places))
+        for shape, dtype, size in kinds:
+            address = address_of(block := np.empty(size + ALIGNMENT, np.uint8))
+            outputs.append(np.ndarray(shape, dtype, block, -address % ALIGNMENT))
+            places.append(address + -address % ALIGNMENT)
+        table[::words] = places
+        if seconds is None:
+            self._require(self._call(*given))
+        else:
+            self._require(self._timed(*given, seconds.ctypes))
+        return outputs
+
+    def _layout(self, shapes: Shapes) -> Layout:
+        if (last := self._last) and last[0] == shapes:
+            return last[1]
+        rows = np.zeros((len(shapes) + len(self._dtypes), self._words), np.int64)
+        for row, shape in zip(rows, shapes, strict=False):
+            row[1 : 2 + len(shape)] = len(shape), *shape
+        self._require(self._shapes(rows.ctypes, rows[len(shapes) :].ctypes))
+        found = [tuple(row[2 : 2 + row[1]].tolist()) for row in rows[len(shapes) :]]
+        pairs = zip(found, self._dtypes, strict=True)
+        layout = rows.tobytes(), [(s, dtype, math.prod(s) * dtype.itemsize) for s, dtype in pairs]
+        self._last = shapes, layout
+        return layout
+
+    def _require(self, status: int) -> None:
+        if status:
+            kind = MemoryError if status == _NO_MEMORY else HarlError
+            raise kind(self._error().decode(errors="replace"))
+
+
+class CpuNetwork(Network):
+    """`executor` is asked for at the first call, and raises if this machine can't run it."""
+
+    def __init__(
+        self, executor: Callable[[], Executor], signature: Signature, threads: int | None = None
+    ) -> None:
+        super().__init__(signature, threads)
+        self._make_executor = executor
+
+    def _require_runnable(self) -> None:
+        _ = self._executor
+
+    @cached_property
+    def _executor(self) -> Executor:
+        return self._make_executor()
+
+    def _run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._restored(self._executor.run(inputs))
+
+
+def _unload(
+    handle: ctypes.CDLL, free: Callable[[object], object], network: ctypes.c_void_p
+) -> None:
+    try:
+        free(network)
+    finally:  # A signal's handler may raise.
+        network.value = None
+        library.close(handle)
