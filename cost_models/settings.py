@@ -90,6 +90,7 @@ class GpuSettings:
     chain_cycles: int = 5  # From one step of a reduction to the next.
     first_cache_bytes: int = 2**15
     register_margin: float = 1.22  # For the error of their estimate, since a spill fails a trial.
+    launch_surcharge: float = 0.3  # One launch wins unless it loses by more than the model errs.
     most_passes: int = 32  # The vectors of one copy that a thread fetches.
     most_instructions: int = 4000  # More would not fit the instruction cache.
 
@@ -103,17 +104,18 @@ class KernelCosts:
 
     instruction: float = 0.99
     arithmetic: float = 0.8  # The share of the instructions that need a lane.
-    wavefront: float = 1.66  # Of shared memory,
-    cached_wavefront: float = 2.34  # and of the first cache.
+    wavefront: float = 1.55  # Of shared memory,
+    cached_wavefront: float = 2.37  # and of the first cache.
+    access: float = 2.52  # The least cycles of a warp's load or store.
     second_cache: float = 0.39
-    memory: float = 0.86
-    overlap: float = 0.29  # Of the work that a slower pipe should hide.
-    serial: float = 0.8  # One warp's instructions, beside its latencies.
-    latency: float = 0.76
+    memory: float = 0.78
+    overlap: float = 0.23  # Of the work that a slower pipe should hide.
+    serial: float = 0.78  # One warp's instructions, beside its latencies.
+    latency: float = 0.72
     barrier: float = 1.0
     fetch: float = 0.99  # The wait for a copy.
-    spill: float = 1.99  # For a kernel that needs twice the registers that it may have.
-    sharpness: float = 5.04  # The power of the norm that combines the bounds.
+    spill: float = 2.11  # For a kernel that needs twice the registers that it may have.
+    sharpness: float = 5.33  # The power of the norm that combines the bounds.
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,8 @@ class ProcessSettings:
     trees_share: float = 0.5  # Of the trees' correction, since those have learned its trials too.
 
 
+UNFIT = 1e3
+"""A plan past a limit is charged so many times its cycles, so that a descent leaves it."""
 PROCESS = ProcessSettings()
 CPU = CpuSettings()
 PLAN = PlanCosts()

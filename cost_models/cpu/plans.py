@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints
+from harl.cost_models.cpu import scratch
 from harl.cost_models.cpu.coefficients import factors
 from harl.cost_models.cpu.groups import GroupCounts
 from harl.cost_models.cpu.members import member_features
 from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.nest import LINE_BYTES
-from harl.cost_models.settings import CPU, PLAN
+from harl.cost_models.settings import CPU, PLAN, UNFIT
 from harl.kernels.plan import Knobs
 from harl.kernels.work import elements, steps, table_axes, with_loops, work
 
@@ -40,13 +41,16 @@ class PlanFeatures:
         }
 
     def cycles(self, decisions: Ints, scales: Floats | float = 1.0) -> Floats:
-        """At the costs set by hand, times `scales`, with a surcharge for a slow build.
+        """At the costs set by hand, times `scales`, with surcharges for a slow build and a cap.
 
         A descent on the learned costs finds their errors, and ends in slower kernels.
         """
         groups = self._counts(decisions)
         size = sum(each.code_size for each in groups) / CPU.cheap_code_size
         cycles: Floats = (_COSTS * scales) @ sum(each.events.sum(axis=0) for each in groups)
+        if self._hardware.max_workspace_bytes is not None:
+            excess = scratch.excess(self._knobs, self._hardware, decisions)
+            cycles = cycles * np.where(excess > 1, UNFIT * excess, 1)
         return cycles * (1 + CPU.build_cost * np.log2(1 + size))
 
     def events(self, decisions: Ints) -> Floats:

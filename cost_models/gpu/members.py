@@ -52,6 +52,8 @@ class MemberCounts:
         self.instructions, self.doubles, self.tensor_products = zero, zero, zero
         self.wavefronts, self.cached_wavefronts, self.second_cache_bytes = zero, zero, zero
         """The second are of what it computes with straight from global memory."""
+        self.accesses = zero
+        """The instructions that load or store."""
         self.latency = zero
         """The cycles that one warp waits."""
         self.code_size, self.sums, self.operands = zero, zero, zero
@@ -154,6 +156,7 @@ class MemberCounts:
             self.wavefronts = self.wavefronts + times * fragments * np.maximum(loads, 4) * (
                 3 - 2 * is_shared
             )
+            self.accesses = self.accesses + times * fragments * loads
             self.operands = self.operands + 4 * fragments
         self.instructions = self.instructions + times * count
         self.code_size = self.code_size + count * np.minimum(depths, 8)
@@ -211,6 +214,7 @@ class MemberCounts:
         waves = np.maximum(waves, width * access.item / 8)
         count = copies / width
         self._issue(count * ~(is_direct & is_store), loops)
+        self.accesses = self.accesses + count * ~(is_direct & is_store) * self._times(loops)
         waves = count * waves * self._times(loops)
         if is_shared or own.is_fetch:
             self.wavefronts = self.wavefronts + waves * ~(is_direct & is_store)

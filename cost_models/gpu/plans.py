@@ -10,17 +10,13 @@ import numpy as np
 from harl.core.dtypes import bits
 from harl.core.gpu import MOST_THREADS, TENSOR_CORES_FROM, WARP, Gpu
 from harl.core.hardware import Hardware
-from harl.core.sketch import Floats, Ints, Limit
+from harl.core.sketch import Floats, Ints
 from harl.cost_models.estimate import Estimate, scaled_log
 from harl.cost_models.gpu.members import MemberCounts
-from harl.cost_models.settings import GPU, KERNEL, REGISTERS, KernelCosts
+from harl.cost_models.settings import GPU, KERNEL, REGISTERS, UNFIT, KernelCosts
 from harl.kernels.expr import LARGEST
 from harl.kernels.gpu.plan import BlockKnobs, BlockPlan
-from harl.kernels.plan import KnobSpace
 from harl.kernels.work import elements, work
-
-_UNFIT = 1e3
-"""A plan past a limit is charged so many times its cycles, so that a descent leaves it."""
 
 
 class KernelCounts:
@@ -69,7 +65,7 @@ class KernelCounts:
             self.registers * GPU.register_margin / self.register_limit,
             self.code_size / GPU.most_instructions,
             *(each.vectors / GPU.most_passes for each in self.members),
-            np.full(len(plan.threads), stored / LARGEST if plan.traits.is_sized else _UNFIT),
+            np.full(len(plan.threads), stored / LARGEST if plan.traits.is_sized else UNFIT),
         ]
         most: Floats = np.max(needs, axis=0)
         return most
@@ -85,12 +81,12 @@ class KernelCounts:
         tensor = self._total("tensor_products") / max(gpu.tensor_lanes, 1)
         wavefronts = self._total("wavefronts") * costs.wavefront
         wavefronts += self._total("cached_wavefronts") * costs.cached_wavefront
+        wavefronts *= 2 if gpu.capability == TENSOR_CORES_FROM else 1  # Turing's is narrower.
         return np.array(
             [
                 instructions * costs.instruction / GPU.schedulers,
                 np.maximum(scalar, tensor),
-                wavefronts
-                * (2 if gpu.capability == TENSOR_CORES_FROM else 1),  # Turing's is narrower.
+                np.maximum(wavefronts, self._total("accesses") * costs.access),
                 self._total("second_cache_bytes") * costs.second_cache / GPU.global_bytes_per_cycle,
             ]
         )
@@ -179,11 +175,12 @@ class BlockFeatures:
         return [KernelCounts(each, self._gpu) for each in self._knobs.plans(decisions)]
 
     def cycles(self, decisions: Ints) -> Floats:
-        """With a surcharge for a slow build, and a far larger one for a plan that doesn't fit."""
+        """With surcharges for a slow build, for a second launch, and for not fitting."""
         total = np.zeros(len(decisions))
         for each in self.kernels(decisions):
             excess, size = each.excess(), each.code_size / GPU.most_instructions
-            total += cycles_of(each.times()) * np.where(excess > 1, _UNFIT * excess, 1 + size / 50)
+            fitting = 1 + size / 50 + GPU.launch_surcharge * (each.plan.split > 1)
+            total += cycles_of(each.times()) * np.where(excess > 1, UNFIT * excess, fitting)
         return total
 
     def excess(self, decisions: Ints) -> Floats:
@@ -236,9 +233,3 @@ class BlockFeatures:
         traffic = np.sum([each.traffic_bytes() for each in kernels], axis=0)
         columns = [*map(scaled_log, logarithms), *shares]
         return Estimate(columns, cycles / GPU.clock_hz, code_size, traffic)
-
-
-def limits_of(knobs: KnobSpace, hardware: Hardware) -> tuple[Limit, ...]:
-    if not isinstance(knobs, BlockKnobs):
-        return ()
-    return (Limit("a block", (BlockFeatures(knobs, hardware).excess,), 1),)

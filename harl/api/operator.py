@@ -6,6 +6,7 @@ import statistics
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tvm
 
@@ -62,6 +63,7 @@ def tune_operator(request: Request, server: ForkServer, progress: Progress) -> R
         return stored
 
     device = device_of(request, server, progress, may_be_absent=config["kind"] == "cuda")
+    device = replace(device, max_workspace_bytes=request.goal.max_workspace_bytes)
     _require_time(request, variants[-1])
     with contextlib.closing(Run(request, operator.name, device, server, progress)) as run:
         finders: list[SketchFinder] = [sketches_for, plain_sketches]

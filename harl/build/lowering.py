@@ -18,11 +18,15 @@ _NEEDLESS_PASSES = (
 """They take most of the time of TVM's lowering, and a printed loop nest needs none of them."""
 
 
+def passes_for(mod: tvm.IRModule, passes: Passes) -> Passes:
+    is_lowered = all(map(is_printed, mod.functions.values()))
+    return passes.without(*_NEEDLESS_PASSES) if is_lowered else passes
+
+
 def built(
     mod: tvm.IRModule, target: tvm.target.Target, passes: Passes, instruments: Sequence[object] = ()
 ) -> tvm.runtime.Module:
-    if all(map(is_printed, mod.functions.values())):
-        passes = passes.without(*_NEEDLESS_PASSES)
+    passes = passes_for(mod, passes)
     try:
         with passes.context(instruments):
             return tirx.build(mod, target)

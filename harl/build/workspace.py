@@ -5,15 +5,16 @@ from collections.abc import Iterator
 import tvm
 from tvm import tirx
 
+from harl.build.lowering import passes_for
+from harl.build.pass_context import Passes
 from harl.core.goal import Goal
+from harl.core.hardware import STACK_BYTES
 from harl.search_policies.describe.slopes import evaluate
 from harl.search_policies.sketches.plans.schedules import Scheduled
 from harl.tir.blocks import identity
 from harl.tir.traces import ignoring_schedule_errors
 from harl.tir.variables import Variables
 
-STACK_BYTES = 1024
-"""On a CPU, TVM keeps a smaller global buffer on the stack, or in registers."""
 _ALLOCATING_PASS = "tirx.LowerTVMBuiltin"
 
 
@@ -89,7 +90,9 @@ class Cap:
 
 def workspace_bytes(mod: tvm.IRModule, target: tvm.target.Target) -> int:
     bound = tirx.transform.BindTarget(target.with_host(target.host or target))(mod)
-    lowered, meter = tirx.get_default_tir_pipeline(target)[0](bound), Meter(target, mod["main"])
+    with passes_for(mod, Passes.current()).without("tirx.CommonSubexprElim").context([]):
+        lowered = tirx.get_default_tir_pipeline(target)[0](bound)
+    meter = Meter(target, mod["main"])
     hosts = [f for f in lowered.functions.values() if f.attrs["target"].kind.name == "llvm"]
     return max((int(meter._peak(func.body)) for func in hosts), default=0)
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from harl.core.gpu import KIB, Gpu
 
+STACK_BYTES = 1024
+"""On a CPU, TVM keeps a smaller global buffer on the stack, or in registers."""
 _PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -27,6 +29,8 @@ class Hardware:
     """Whether `exp` and its like will be compiled as vector code."""
     dot_product: str = ""
     """The instruction for sums of products of bytes: `vnni`, `pmaddwd`, `sdot` or none."""
+    max_workspace_bytes: int | None = None
+    """The user's cap on a kernel's scratch memory."""
 
     @property
     def capability(self) -> int:

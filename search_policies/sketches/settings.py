@@ -47,7 +47,6 @@ class StructureSettings:
     within: float = 1.6  # One that is estimated to be so much slower than the best gets no sketch.
     vector_axes: int = 3  # That are tried for a stage; and as many for its rows and its steps.
     pack_from: float = 4.0  # Uses of each element, from which packing an operand may pay.
-    launch_cost: float = 0.3  # A GPU's one kernel wins unless it loses by more than the model errs.
     memory_cost: float = 0.03  # The share of speed that halving its buffers is worth.
     least_gain: float = 0.005  # For which a change is kept.
     most_knobs: int = 48  # That a run searches: those of the stages with the most work.

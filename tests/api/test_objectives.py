@@ -16,12 +16,16 @@ from tvm import te
 
 import harl
 from harl.api import goals
+from harl.build.workspace import workspace_bytes
 from harl.core.goal import pareto_front
 from harl.core.trial import Trial
 from harl.cost_models.features import STAGES_WIDTH, WIDTH, Described
 from harl.search_policies.engine.learners import Learners
 from harl.search_policies.engine.settings import SEARCH
+from harl.search_policies.sketches.plans.schedules import first_choice
+from harl.search_policies.sketches.settings import QUICK
 from harl.store import models
+from harl.targets.device import DeviceSpec
 from harl.tir.operator import operator_of
 from tests.helpers import FIXTURES, assert_same_output, log_entries
 
@@ -80,6 +84,14 @@ def test_a_cap_changes_the_winner_and_holds_in_the_built_kernel():
     assert winner()["workspace_bytes"] <= min(trial.workspace_bytes for trial in frugal.trials)
     assert min(trial.workspace_bytes for trial in frugal.pareto) <= 2048
     assert_undominated(frugal.pareto, frugal.trials)
+
+
+@pytest.mark.parametrize("cap", [0, 8192, 40_000])
+def test_under_a_cap_the_first_choice_is_a_plan_that_fits(cap):
+    target = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
+    hardware = DeviceSpec(target, max_workspace_bytes=cap).hardware
+    kernel = first_choice(operator_of("gemm:256x256x256").mod, hardware, QUICK)
+    assert workspace_bytes(kernel.mod, target) <= cap
 
 
 def test_a_cap_that_no_schedule_meets_names_the_smallest_need(override):

@@ -17,7 +17,7 @@ from training.gpu_model import triton
 from training.gpu_model.tables import Timed, tables
 
 FITTED = "RTX 2080 Ti", "RTX 3060 laptop", "A4000"
-NOMINAL = KernelCosts(1, 0.8, 1, 1, 0.5, 1, 0.15, 1, 1, 1, 1, 4, 4)
+NOMINAL = KernelCosts(1, 0.8, 1, 1, 2, 0.5, 1, 0.15, 1, 1, 1, 1, 4, 4)
 """What the hardware's own figures give. A cost that the tables say little about stays near it."""
 PULL, TOP = 0.1, 8
 _KNOWN = "instruction", "arithmetic"

@@ -129,13 +129,19 @@ def _filter(apart: int) -> Program:
 
 
 def _convolution(given: Setting) -> Expressed:
-    """A thread's outputs lie a block's width apart, as those of several passes do."""
+    """A thread's outputs lie a block's width apart, as those of several passes do.
+
+    Where tiles overhang the image, each load from it stands under a test of its own. Without shared
+    memory, a thread's rows then share no load, so they too are several passes.
+    """
     down, across, rows = given["block_size_y"], given["block_size_x"], given["tile_size_y"]
     own = {
         (Knob.TILE, 0): rows,
         (Knob.TILE, 1): down,
         (Knob.TILE, 2): across * given["tile_size_x"],
     }
-    own |= {(Knob.ROWS, 0): rows, (Knob.WARPS, 0): -(-down * across // WARP)}
+    overhangs = SIDE % (rows * down) or SIDE % own[Knob.TILE, 2]
+    together = 1 if overhangs and not given["use_shmem"] else rows
+    own |= {(Knob.ROWS, 0): together, (Knob.WARPS, 0): -(-down * across // WARP)}
     style = Style(2, row=0, packs=(("image", False),) * given["use_shmem"])
     return _filter(down), style, {Slot("out", *key): value for key, value in own.items()}

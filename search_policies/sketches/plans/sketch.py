@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from harl.core.hardware import Hardware
 from harl.core.sketch import Ints, Realised, Sketch
 from harl.core.trial import TraceJson
-from harl.cost_models.gpu.plans import limits_of
 from harl.kernels.machine import Machine
 from harl.kernels.plan import KnobSpace, Slot
 from harl.kernels.program import Program
 from harl.search_policies.sketches.plans.descent import descended
 from harl.search_policies.sketches.plans.edits import Edit, edited, edits_of, identity_of
+from harl.search_policies.sketches.plans.limits import limits_of
 from harl.search_policies.sketches.plans.roles import edit_choice, knob_choice
 from harl.search_policies.sketches.plans.stored import StoredPlan, plan_of
 from harl.search_policies.sketches.plans.structures import Found, structures_of

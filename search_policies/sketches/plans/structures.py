@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from harl.core.collector import collector_paused
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats
+from harl.cost_models.settings import GPU
 from harl.kernels.expr import Buffer, Var, nodes
 from harl.kernels.machine import Machine
 from harl.kernels.plan import Slot
@@ -108,15 +109,16 @@ def seed_structures(program: Program, hardware: Hardware) -> Iterator[Found]:
         yield from (search.judged(each, {}) for each in search.seeds())
 
 
-def _surcharge(structure: Structure) -> float:
-    """For the memory between its groups, where that is more than the arguments'."""
+def _surcharge(structure: Structure, hardware: Hardware) -> float:
+    """For more memory between its groups than its arguments have, and for a GPU's launches."""
     program = structure.program
 
     def size(buffers: Iterable[Buffer]) -> int:
         return sum(math.prod(map(program.typical, each.shape)) for each in buffers)
 
     held = size(x for each in structure.groups[:-1] for x in each.last.stage.outputs)
-    return 1 + STRUCTURES.memory_cost * math.log2(max(held / max(size(program.arguments), 1), 1))
+    memory = STRUCTURES.memory_cost * math.log2(max(held / max(size(program.arguments), 1), 1))
+    return (1 + memory) * (1 + GPU.launch_surcharge * bool(hardware.gpu and structure.groups[1:]))
 
 
 def _varied(ends: Sequence[Found], others: Sequence[Found], most: int) -> list[Found]:
@@ -235,8 +237,7 @@ class _Search:
             structure = Structure(self._program, styles, self._hardware.vector_bytes)
             parts = [self._tuned(structure, each, near) for each in structure.groups]
             knobs = {slot: value for own, _ in parts for slot, value in own.items()}
-            cycles = sum(x for _, x in parts) * _surcharge(structure)
-            cycles *= 1 + STRUCTURES.launch_cost * (len(parts) > 1 and bool(self._hardware.gpu))
+            cycles = sum(x for _, x in parts) * _surcharge(structure, self._hardware)
             self.found[styles] = Found(self._rewrites, structure, knobs, cycles)
             self.spent += len(styles) // MOST_MEMBERS
         return self.found[styles]

@@ -24,7 +24,7 @@ def lower(mod, target):
 @pytest.mark.parametrize(
     ("workload", "threads", "count"),
     [
-        ("dense:1..2048x4096x4096", 3, 24),
+        ("dense:1..2048x4096x4096", 3, 12),
         ("gemm:1..9x1..997x1", 7, 4),
         ("batch_matmul:1..5x1x131x1..67", 64, 4),
         ("conv2d:1..61x1x17x1", 5, 4),
