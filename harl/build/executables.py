@@ -45,8 +45,8 @@ def executor_of(level: Level) -> Executor:
     require_instructions(level.target)
     with scratch_folder() as folder:
         places = {address: f"(const void *){address}ull" for address in level.weights}
-        sources = _code([level], None, folder), _plans([level], _PREFIX, places, _FOR_TVM, folder)
-        linked = toolchain.link(None, folder, *sources[0], *sources[1])
+        plans = _plans([level], _PREFIX, places, _FOR_TVM, folder)
+        linked = toolchain.link(None, folder, *_code([level], None, folder), *plans)
         file = Library.of(linked.read_bytes(), "the kernels")
     pool.pool()
     needed = level.plan, level.calls_tvm and module_of(file)
@@ -75,7 +75,7 @@ def export_usual(
         raise
     except HarlError:  # Android's C library, say, can't build our pool. Plain TVM needs none.
         content = b""
-    trailer = Trailer(content, None if levels[0].calls_tvm else _fields(levels[0], _PREFIX))
+    trailer = Trailer(content, None if levels[0].calls_tvm else _fields(levels[-1], _PREFIX))
     entry = toolchain.compiled(linker, "tvm_entry.c", f"-DMOST_AXES={levels[0].axes}")
     with scratch_folder() as folder:
         more = toolchain.written(folder, {"entry.o": entry})
@@ -88,11 +88,11 @@ def export_usual(
 
 def export_standalone(levels: Sequence[Level], path: object, device: DeviceSpec) -> Path:
     """The header goes beside the library."""
-    file, linker, first = destination(path, (".so",)), device.linker, levels[0]
+    file, linker, modest = destination(path, (".so",)), device.linker, levels[-1]
     header = destination(file.with_suffix(".h"))
     prefix = "harl_" + re.sub(r"\W", "_", file.stem, flags=re.A)
-    _require_fit(first)
-    trailer = Trailer(pool.built(linker), _fields(first, prefix))
+    _require_fit(modest)
+    trailer = Trailer(pool.built(linker), _fields(modest, prefix))
     with scratch_folder() as folder:
         more = toolchain.written(folder, {"pool.o": toolchain.compiled(linker, "pool.c")})
         linked = _linked(levels, prefix, [library.POOL], more, linker, folder)
@@ -100,7 +100,7 @@ def export_standalone(levels: Sequence[Level], path: object, device: DeviceSpec)
         with replacing(file) as draft:
             copy_library(linked, draft)
             with replacing(header) as text:
-                text.write_text(c_source.header(first.plan, first.signature, prefix))
+                text.write_text(c_source.header(modest.plan, modest.signature, prefix))
     return file
 
 
@@ -140,11 +140,11 @@ def _linked(
 
 def _code(levels: Sequence[Level], linker: str | None, folder: Path) -> list[Path]:
     """The most modest CPU's objects come first, so that the linker takes its weak functions."""
-    files = {
-        f"level{number}.{part}.o": code.replace(c_source.kernels(0).encode(), symbol.encode())
-        for number, symbol in reversed(list(enumerate(map(c_source.kernels, range(len(levels))))))
-        for part, code in enumerate(levels[number].objects)
-    }
+    files = {}
+    for number in reversed(range(len(levels))):
+        tvms, own = (c_source.kernels(each).encode() for each in (0, number))
+        for part, code in enumerate(levels[number].objects):
+            files[f"level{number}.{part}.o"] = code.replace(tvms, own)
     return toolchain.written(folder, files | {"executor.o": _executor(linker, levels[0].axes)})
 
 

@@ -54,7 +54,7 @@ class ForCpu:
             call = relax.call_dps_packed(ENTRY, relax.Tuple(main.params), kinds)
             blocks.emit_func_output(blocks.emit(call))
         target = levels[-1].target
-        lowered = _lowered(blocks.get(), levels[0].signature, target)
+        lowered = _lowered(blocks.get(), levels[-1].signature, target)
         built = relax.build(lowered, target, relax_pipeline=None).mod
         return export_usual(levels, built, path, self.device)
 

@@ -1,6 +1,5 @@
 """Each kernel's time inside its network, and how far that is from this CPU's limits."""
 
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 
@@ -29,16 +28,15 @@ def profile_of(
     sizes: Sizes,
 ) -> list[KernelTime]:
     """The slowest first. `work` is by the kernels' symbols."""
-    names = np.array(
-        [(each.kernel or "").removesuffix(BACKWARDS) for each in level.plan.steps], str
-    )
+    names = [(each.kernel or "").removesuffix(BACKWARDS) for each in level.plan.steps]
     runs, ends_at = list[Array](), time.monotonic() + MACHINE.profile_s
     while len(runs) < 2 or (time.monotonic() < ends_at and len(runs) <= MACHINE.runs):
         runs.append(np.zeros(len(names)))
         executor.run(inputs, seconds=runs[-1])
-    latencies_s = {
-        x: statistics.median(float(run[names == x].sum()) for run in runs[1:]) for x in work
-    }
+    latencies_s = dict.fromkeys(names, 0.0)
+    for name, seconds in zip(names, np.median(runs[1:], axis=0).tolist(), strict=True):
+        latencies_s[name] += seconds
+    latencies_s = {name: latencies_s[name] for name in work}
     threads = level.signature.target.get("num-cores", 1)
     return pool().run(-threads, _rows, str(level.target), work, latencies_s, sizes)
 

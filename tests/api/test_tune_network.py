@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import subprocess
@@ -6,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import tvm
@@ -14,6 +16,9 @@ from torch import nn
 import harl
 from benchmarks.networks.exports import relax_of, write_onnx
 from harl.build.cuda import compile_cubin, find_nvcc
+from harl.core.hardware import usable_cores
+from harl.store.entries import TrialEntry
+from harl.store.log import Log
 from tests import models
 from tests.helpers import FIXTURES, log_entries
 from tests.models import assert_same
@@ -205,6 +210,20 @@ def test_a_heavy_subgraph_with_no_schedule_keeps_its_default_with_a_warning(tune
     model, inputs = models.mlp()
     with pytest.warns(UserWarning, match="linear.* is heavy, and stays unscheduled"):
         assert_same(tune(model, inputs)(*inputs), model, inputs)
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="one core needs no pool")
+def test_its_trials_are_timed_on_the_pool_that_will_run_it(tune, monkeypatch):
+    def append(log, entry, stock=Log.append):
+        for child in psutil.Process().children(recursive=True) * isinstance(entry, TrialEntry):
+            with contextlib.suppress(OSError):
+                names.update(x.read_text() for x in Path(f"/proc/{child.pid}").glob("task/*/comm"))
+        return stock(log, entry)
+
+    names = set()
+    monkeypatch.setattr(Log, "append", append)
+    assert tune(nn.Linear(256, 256), torch.ones(64, 256), max_trials=2).trials
+    assert "harl-worker\n" in names
 
 
 def test_a_budget_that_is_too_small_says_so_and_still_gives_vector_code(tune):
