@@ -222,7 +222,7 @@ def test_its_trials_are_timed_on_the_pool_that_will_run_it(tune, monkeypatch):
 
     names = set()
     monkeypatch.setattr(Log, "append", append)
-    assert tune(nn.Linear(256, 256), torch.ones(64, 256), max_trials=2).trials
+    assert tune(nn.Linear(256, 256).eval(), torch.ones(64, 256), max_trials=2).trials
     assert "harl-worker\n" in names
 
 
