@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import fcntl
 import functools
@@ -27,6 +28,21 @@ if installed_host() is Host.ANSOR:
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="How often test_deaths.py kills its run.")
     parser.addoption("--stress-seconds", type=float, default=1, help="Of test_stress.py.")
+    parser.addoption("--slow", action="store_true", help="Also run the tests that are marked slow.")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen = collections.Counter()
+
+    def is_quick(item):
+        seen[function := item.nodeid.partition("[")[0]] += 1
+        mark = item.get_closest_marker("slow")
+        return mark is None or seen[function] <= mark.kwargs.get("after", 0)
+
+    if not config.getoption("--slow"):
+        kept = list(filter(is_quick, items))
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
 
 
 class _QuickCallable:
@@ -177,13 +193,15 @@ def rack(server, shared_server):
 
 
 @pytest.fixture
-def emulated_gpus(tmp_path_factory, monkeypatch):
+def emulated_gpus(tmp_path_factory, monkeypatch, override):
     """Gives the processes that start from now on GPUs of these compute capabilities."""
     from harl.build.cuda import find_nvcc
+    from harl.measure.settings import TIMEOUTS
     from tests import emulator
 
     if find_nvcc() is None:
         pytest.skip("needs the CUDA toolkit")
+    override(TIMEOUTS, run_s=emulator.RUN_S)
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "emulator"
 

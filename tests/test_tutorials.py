@@ -28,10 +28,11 @@ PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
         ("pipeline", "agrees with NumPy"),
         ("metaschedule_gemm", "sch.split"),
         ("memory_cap", "bytes of scratch memory"),
-        ("bert", "HARL"),
         ("standalone", "as PyTorch does"),
+        ("bert", "HARL"),
     ],
 )
+@pytest.mark.slow(after=6)
 def test_the_tutorial_runs(name, printed, monkeypatch, capsys, override):
     override(RANGES, product_cells=1, other_cells=1)
     if name == "bert":
@@ -47,6 +48,7 @@ def test_the_tutorial_runs(name, printed, monkeypatch, capsys, override):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow(after=2)
 def test_the_pages_examples_run(page, monkeypatch, command):
     """Each has one trial. A named network has a test of its own in the race, and is left out."""
     checks = request.Request.__post_init__

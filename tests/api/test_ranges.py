@@ -38,6 +38,7 @@ def multiplied(kernel, rows):
     np.testing.assert_allclose(tensors[-1].numpy(), a @ b, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_tunes_a_range_into_one_file_and_plots_it_beside_the_library(command):
     tuning = "tune", "gemm:1x16x8", "--range", "m=1..20", "--work-dir", "work"
     fields = json.loads(
@@ -116,6 +117,7 @@ def test_a_network_takes_any_batch_and_length_from_an_example_of_batch_one(tune,
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.slow
 def test_a_recurrent_layer_takes_any_length_and_its_trials_pass_their_check(tune):
     model = Function(lambda x, layer: layer(x), nn.LSTM(4, 40, bidirectional=True))
     shapes = (({0: Dim("n", max=60)},),)

@@ -66,6 +66,7 @@ asyncio.run(cell())
 """
 
 
+@pytest.mark.slow
 def test_it_tunes_from_a_pipe_or_a_notebook_that_has_imported_xgboost_first():
     subprocess.run([sys.executable], input=NOTEBOOK, text=True, env=ENVIRONMENT, check=True)
 

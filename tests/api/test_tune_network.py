@@ -57,6 +57,7 @@ def test_a_module_is_tuned_and_its_folder_serves_other_weights_with_no_trial(tun
     ("form", "make"),
     [("exported", models.mlp), ("onnx", models.transformer), ("relax", models.cnn)],
 )
+@pytest.mark.slow(after=1)
 def test_each_other_form_is_tuned(make, form, tune):
     model, inputs = make()
     if form == "exported":

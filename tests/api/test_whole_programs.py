@@ -398,6 +398,7 @@ def test_each_hazard_is_found_by_itself(dtype, name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.slow(after=3)
 def test_floats_round_and_integers_wrap(dtype):
     x, y = (te.placeholder((10, 48), dtype, each) for each in "xy")
     forms, inputs = (FLOATS if dtype == "float32" else INTEGERS).values(), special(dtype)

@@ -62,6 +62,7 @@ def test_the_engine_learns_a_table_from_all_of_its_knobs():
 
 
 @pytest.mark.usefixtures("simulated")
+@pytest.mark.slow
 def test_the_papers_experiment_has_a_row_and_a_curve_for_each_variant(monkeypatch):
     Path("blur.py").write_text(PROGRAM)
     monkeypatch.setattr(Subject, "latencies_s", lambda _, traces: [2.0] + [1.0] * len(traces[1:]))

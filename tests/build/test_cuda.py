@@ -68,6 +68,7 @@ def test_the_engines_vectors_stay_within_the_limits_and_give_cubins(server, work
 
 @needs_nvcc
 @pytest.mark.usefixtures("stock_only")
+@pytest.mark.slow
 def test_float16_gets_tensor_cores_and_a_rule_that_raises_costs_only_its_sketches(server):
     target = target_of("cuda -arch=sm_80")
     square, row = (operator_of(f"dense:{m}x256x256,dtype=float16").mod for m in (256, 1))
@@ -110,6 +111,7 @@ def test_a_kernel_that_spills_fails_to_build(server):
         ("dense:512x512x512", "cuda -arch=sm_90 -tf32"),
     ],
 )
+@pytest.mark.slow(after=1)
 def test_the_first_choice_uses_tensor_cores_and_does_not_spill(workload, typed):
     (mod,) = proposed(operator_of(workload).mod, target := target_of(typed), 1)
     assert uses_tensor_cores(cubin.compile_cubin(source_of(mod, target), target.attrs["arch"]))
@@ -130,6 +132,7 @@ def test_a_local_gpu_is_chosen_detected_and_outlives_a_fault(emulated_gpus, monk
     assert "__global__" in result.build().imports[0].inspect_source("cuda")
 
 
+@pytest.mark.slow
 def test_a_remote_gpu_is_detected_and_outlives_a_fault(emulated_gpus, monkeypatch):
     emulated_gpus(86)
     sabotage(monkeypatch, [faulting()])

@@ -70,6 +70,7 @@ def assert_soon_nothing_is_left():
 
 
 @pytest.mark.usefixtures("shared_server")
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_moments_loses_no_trial_and_counts_none_twice(request):
     rng, deaths = random.Random(0), [signal.SIGKILL, signal.SIGTERM, signal.SIGINT]
     for number in range(request.config.getoption("kills")):
@@ -92,6 +93,7 @@ def test_a_run_that_is_killed_at_random_moments_loses_no_trial_and_counts_none_t
 
 
 @pytest.mark.usefixtures("shared_server")
+@pytest.mark.slow
 def test_a_log_that_can_grow_no_more_ends_the_run_and_the_next_goes_on():
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))

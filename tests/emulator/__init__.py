@@ -20,6 +20,8 @@ from harl.runtime.cuda import RUNTIME_MAJOR
 
 HERE, _TVM = Path(__file__).parent, Path(tvm.__file__).parent
 _TVM_HEADERS = "src", "include", "3rdparty/dlpack/include", "3rdparty/dmlc-core/include"
+RUN_S = 20.0
+"""For `TIMEOUTS.run_s`: an emulated kernel may take seconds where a GPU takes microseconds."""
 OPTIONS = (
     *("-std=c++17", "-O1", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-exceptions"),
     # The driver has the functions that these call at each access, in place of the sanitizers' own.

@@ -35,6 +35,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_command_goes_on_where_it_was_stopped(tmp_path):
     entry = {"suite": "onnx", "operator": "Neg", "why": ""}
     lines = [

@@ -69,6 +69,7 @@ def test_a_model_is_tuned_once_and_its_tuning_outlives_the_compiled_graph():
         torch.compiler.reset()
 
 
+@pytest.mark.slow
 def test_a_decoder_is_compiled_in_inference_mode(calls):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
@@ -108,6 +109,7 @@ def test_a_dynamic_dimension_is_compiled_once_for_any_size_and_has_gradients(cal
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.slow(after=1)
 def test_a_decoder_generates_what_eager_does_and_each_step_runs_our_kernels(
     cache, calls, monkeypatch
 ):

@@ -35,6 +35,7 @@ def test_a_benchmarks_program_is_never_drawn(monkeypatch):
     assert found.name == "gemm:512x512x500"
 
 
+@pytest.mark.slow
 def test_a_collection_goes_on_where_it_stopped_and_its_timings_can_be_read(tmp_path, monkeypatch):
     for name, count in {"FIRST": 3, "STARTS": 1, "RANDOM": 1, "SECOND": 2, "PROPOSED": 1}.items():
         monkeypatch.setattr(sampling, name, count)
@@ -49,6 +50,7 @@ def test_a_collection_goes_on_where_it_stopped_and_its_timings_can_be_read(tmp_p
         assert all(each.latency_s > 0 and each.error >= 0 for each in timed.trials)
 
 
+@pytest.mark.slow
 def test_the_networks_learn_a_cost_that_holds_for_unseen_programs(tasks, monkeypatch):
     monkeypatch.setattr(networks, "BATCH", 2)
     monkeypatch.setattr(networks, "EPOCHS", 10)

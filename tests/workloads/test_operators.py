@@ -105,6 +105,7 @@ def test_a_named_workload_matches_torch(name):
 
 
 @pytest.mark.parametrize("family", TVM_FAMILIES)
+@pytest.mark.slow(after=2)
 def test_each_of_tvms_families_tunes_and_is_right(family):
     define = winograd if family == "C2D_WIN_NHWC" else te_workload.CONFIGS[family][0]
     tensors = define(*TVM_FAMILIES[family])

@@ -99,6 +99,7 @@ def test_a_board_that_is_lost_costs_no_trial(rack, after_trial):
     assert_sound(tune(rack, max_trials=10), 10, fleet.values())
 
 
+@pytest.mark.slow
 def test_with_no_board_left_it_names_the_frozen_one_and_goes_on_with_one_that_joins(
     rack, capsys, after_trial, override
 ):
@@ -140,6 +141,7 @@ def test_a_tracker_that_restarts_costs_no_trial(rack, override, after_trial):
     assert_sound(tune(rack, max_trials=10), 10, fleet)
 
 
+@pytest.mark.slow
 def test_two_runs_take_turns_on_one_board(rack, override, monkeypatch):
     def start_together(measurer, *arguments, stock=Measurer._start):
         if measurer not in started:  # Else one might end before the other has built a kernel.

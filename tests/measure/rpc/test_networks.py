@@ -46,6 +46,7 @@ def foreign(monkeypatch):
     monkeypatch.setattr("harl.driver.network_build._runs_here", lambda _: False)
 
 
+@pytest.mark.slow
 def test_a_network_that_the_board_froze_under_is_checked_here(run, board, impatient, monkeypatch):
     def call(worker, timeout_s, method, *arguments):
         result = really_call(worker, timeout_s, method, *arguments)

@@ -119,6 +119,7 @@ def test_the_parallel_count_sets_the_fused_extent():
 
 
 @pytest.mark.parametrize("workload", ["conv2d:14x14x32x64", "softmax:64x256", "dense:64x96x128"])
+@pytest.mark.slow(after=1)
 def test_cuda_proposals_lower_within_the_limits(workload):
     task = task_of(workload, GPU)
     policy = harl.HarlPolicy(task, plans=False, seed=1, verbose=0)

@@ -53,6 +53,7 @@ STOCK_WORKLOADS = {
 
 
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.slow
 def test_each_of_ansors_test_workloads_tunes_under_one_scheduler_and_is_right():
     suffix = "_auto_scheduler_test"
     assert {n.removesuffix(suffix) for n in dir(stock) if n.endswith(suffix)} == set(
@@ -318,6 +319,7 @@ def test_the_gemm_tutorial_runs():
 @pytest.mark.parametrize(
     ("name", "trials", "ending"), [("bert", 8, "The subgraphs add up"), ("relay", 4, "Right")]
 )
+@pytest.mark.slow(after=1)
 def test_the_tutorial_of_a_network_runs(name, trials, ending, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, str(trials)])
     runpy.run_path(ROOT / "tutorials" / f"ansor_{name}.py")

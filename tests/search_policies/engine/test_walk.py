@@ -29,6 +29,7 @@ def landscape(sketch):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow(after=1)
 def test_the_trained_agent_beats_a_random_walk_of_as_many_steps_on_another_shape(seed):
     learners, space = Learners(seed), Space(gemm())
     learners.agent = Agent(WIDTH, learners.rng)

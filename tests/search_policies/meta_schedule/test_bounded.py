@@ -54,6 +54,7 @@ def layers(count):
 @pytest.mark.parametrize(
     "tensors", [stencils(7), squares(12), reshapes(8), layers(6)], ids=range(4)
 )
+@pytest.mark.slow(after=1)
 def test_sketches_stay_few_and_their_kernels_small(tensors):
     mod, hardware = operator_of(tensors).mod, hardware_of(this_machine())
     sketches = sketches_for(mod, this_machine(), hardware)

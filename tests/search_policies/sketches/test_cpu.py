@@ -86,6 +86,7 @@ WORKLOADS = {
 @pytest.mark.parametrize("family", WORKLOADS)
 @settings(max_examples=5)
 @given(target=st.sampled_from(TARGETS), data=st.data(), seed=st.integers(0, 999))
+@pytest.mark.slow(after=2)
 def test_random_sizes_and_decisions_match_the_reference(family, target, data, seed):
     mod = operator_of(data.draw(WORKLOADS[family])).mod
     before = program_key(mod)

@@ -92,6 +92,7 @@ def test_random_knobs_on_tensor_cores_and_over_ranges_are_right(gpus):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.slow(after=1)
 def test_attention_is_one_kernel_on_tensor_cores(dtype, gpus):
     pool, _, device = gpus
     kernel = first_choice(mod := attention(dtype), device.hardware, QUICK)

@@ -34,6 +34,7 @@ def lower(mod, target):
         ("layer_norm:1..997x1..3", 3, 2),
     ],
 )
+@pytest.mark.slow
 def test_each_candidate_lowers(workload, threads, count):
     target = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": threads})
     operator, rng = operator_of(workload), np.random.default_rng(0)

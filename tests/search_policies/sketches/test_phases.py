@@ -1,6 +1,7 @@
 """Stock sketches of a transposed convolution, which reads its input by phase."""
 
 import numpy as np
+import pytest
 import tvm
 
 from harl.search_policies.engine.space import Space
@@ -10,6 +11,7 @@ from harl.tir.operator import operator_of
 from tests.helpers import assert_same_output
 
 
+@pytest.mark.slow
 def test_no_candidate_computes_the_border_of_the_wrong_phase():
     """TVM factors the sum only where the threads outnumber the outputs so far."""
     target = tvm.target.Target({"kind": "llvm", "num-cores": 16})

@@ -29,6 +29,7 @@ from tests.helpers import this_machine
 )
 @settings(max_examples=1, phases=[Phase.generate])
 @given(seed=st.integers(0, 2**16))
+@pytest.mark.slow(after=1)
 def test_each_variant_is_right_on_both_sides_of_each_boundary(workload, seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(RANGES), "operator_cells", 3)
