@@ -76,7 +76,7 @@ class Executor:
         if seconds is None:
             self._require(self._call(*given))
         else:
-            self._require(self._timed(*given, seconds.ctypes))
+            self._require(self._timed(*given, _pointer(seconds)))
         return outputs
 
     def _layout(self, shapes: Shapes) -> Layout:
@@ -85,7 +85,7 @@ class Executor:
         rows = np.zeros((len(shapes) + len(self._dtypes), self._words), np.int64)
         for row, shape in zip(rows, shapes, strict=False):
             row[1 : 2 + len(shape)] = len(shape), *shape
-        self._require(self._shapes(rows.ctypes, rows[len(shapes) :].ctypes))
+        self._require(self._shapes(_pointer(rows), _pointer(rows[len(shapes) :])))
         found = [tuple(row[2 : 2 + row[1]].tolist()) for row in rows[len(shapes) :]]
         pairs = zip(found, self._dtypes, strict=True)
         layout = rows.tobytes(), [(s, dtype, math.prod(s) * dtype.itemsize) for s, dtype in pairs]
@@ -116,6 +116,11 @@ class CpuNetwork(Network):
 
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._restored(self._executor.run(inputs))
+
+
+def _pointer(array: Array) -> ctypes.c_void_p:
+    """Given `array.ctypes`, ctypes would call into Python, and wrap what a signal's handler raises."""
+    return ctypes.c_void_p(array.ctypes.data)
 
 
 def _unload(
