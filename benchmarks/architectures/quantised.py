@@ -1,6 +1,7 @@
-"""Two int8 files beside ONNX Runtime: `python -m benchmarks.architectures.quantised`."""
+"""int8 files beside ONNX Runtime: `python -m benchmarks.architectures.quantised`."""
 
 import statistics
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 import harl
+from benchmarks.architectures.suite import SUITE, TOKENS, VOCABULARY, case_of
 from benchmarks.networks.exports import write_onnx
 from benchmarks.networks.hub import MINI
 from benchmarks.race import this_cpu
@@ -37,23 +39,41 @@ def _minilm(_: Path) -> Case:
     )
 
 
-def _resnet50(folder: Path) -> Case:
+def _seeded(name: str, kind: str, folder: Path) -> Case:
     """With seeded weights, quantised by ONNX Runtime as it advises for x86."""
-    floats, ready, quantised = (str(folder / f"resnet50{n}.onnx") for n in ("", "-ready", "-int8"))
-    images = np.random.default_rng(0).standard_normal((5, 1, 3, 224, 224), np.float32)
-    if not Path(quantised).exists():
-        model: Any = models.parse("resnet50").build()[0]
-        model.config.return_dict = False
-        write_onnx(model, [torch.from_numpy(images[0])], floats, input_names=["x"])
+    floats, ready, quantised = (str(folder / f"{name}{n}.onnx") for n in ("", "-ready", f"-{kind}"))
+    random = np.random.default_rng(0)
+    if name in SUITE:
+        tokens = random.integers(VOCABULARY, size=(5, 1, TOKENS))
+        feeds = [{"tokens": each, "mask": np.ones_like(each)} for each in tokens]
+    else:
+        feeds = [{"x": each} for each in random.standard_normal((5, 1, 3, 224, 224), np.float32)]
+    if not Path(ready).exists():
+        model: Any = case_of(name)[0] if name in SUITE else models.parse(name).build()[0]
+        example = list(map(torch.from_numpy, feeds[0].values()))
+        write_onnx(model, example, floats, input_names=list(feeds[0]))
         quantization.quant_pre_process(floats, ready, skip_symbolic_shape=True)
-        left = iter({"x": each} for each in images[1:])
+    if not Path(quantised).exists() and kind == "static":
+        left = iter(feeds[1:])
         reader = type("Reader", (), {"get_next": lambda _: next(left, None)})()
         kinds = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
-        quantization.quantize_static(ready, quantised, reader, **kinds)
-    return floats, quantised, {"x": images[0]}
+        # A mask's huge numbers would leave attention's scores no steps.
+        only = {"op_types_to_quantize": ["MatMul", "Gemm"]} if name in SUITE else {}
+        quantization.quantize_static(ready, quantised, reader, **kinds, **only)
+    elif not Path(quantised).exists():
+        weights = quantization.QuantType.QInt8 if name in SUITE else quantization.QuantType.QUInt8
+        quantization.quantize_dynamic(ready, quantised, weight_type=weights)
+    return floats, quantised, feeds[0]
 
 
-CASES = {"minilm": _minilm, "resnet50": _resnet50}
+CASES: dict[str, Callable[[Path], Case]] = {
+    "minilm-dynamic": _minilm,
+    **{
+        f"{name}-{kind}": partial(_seeded, name, kind)
+        for name in ("roberta", "resnet50", "mobilenet_v2")
+        for kind in ("dynamic", "static")
+    },
+}
 
 
 @click.command()

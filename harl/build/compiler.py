@@ -35,6 +35,7 @@ class BuildJob:
     target_json: str
     linker: str | None
     vector_maths: bool
+    own_pool: bool
     passes: Passes
     path: Path
     """A `.so`, or a `.tar` as the stock builder writes."""
@@ -46,7 +47,7 @@ class BuildJob:
         mod, plan = (
             (kernel.source, kernel.plan) if isinstance(kernel, PlanKernel) else (kernel, None)
         )
-        options = device.linker, device.vector_maths, Passes.current()
+        options = device.linker, device.vector_maths, device.own_pool, Passes.current()
         return cls(tvm.ir.save_json(mod), str(device.target), *options, path, plan)
 
 
@@ -64,6 +65,7 @@ class Compiler:
         meter = Meter(target, func)
         with our_compiler(target):
             mod = with_vector_maths(mod) if job.vector_maths else mod
+            mod = lowering.for_our_pool(mod) if job.own_pool else mod
             built = lowering.built(mod, target, job.passes, [meter])
         if archive and target.kind.name != "cuda":
             built.export_library(str(job.path), fcompile=tar.tar)

@@ -162,6 +162,7 @@ def _plans(
     """The last arguments of a link."""
     (folder / "plans.c").write_text(c_source.plans(levels, prefix, places))
     names = "; ".join([*(f"{prefix}_{name}" for name in c_source.FUNCTIONS), *exported])
+    names += f"; {library.NEXT_LOOP}"
     (folder / "exported").write_text(f"{{ global: {names}; local: *; }};\n")
     return ["-Wl,--version-script=exported,-z,noexecstack", "-x", "c", "plans.c"]
 

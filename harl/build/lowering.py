@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from harl.build.pass_context import Passes
+from harl.runtime.library import NEXT_LOOP
 from harl.tir.printer import is_printed
 
 _NEEDLESS_PASSES = (
@@ -21,6 +23,21 @@ _NEEDLESS_PASSES = (
 def passes_for(mod: tvm.IRModule, passes: Passes) -> Passes:
     is_lowered = all(map(is_printed, mod.functions.values()))
     return passes.without(*_NEEDLESS_PASSES) if is_lowered else passes
+
+
+def for_our_pool(mod: tvm.IRModule) -> tvm.IRModule:
+    """Each generated parallel loop tells its length, by which the pool cuts it into tasks."""
+
+    def announced(loop: tirx.For) -> tirx.Stmt:
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        return tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("void", NEXT_LOOP, loop.extent)), loop])
+
+    mod = mod.clone()
+    for name, func in list(mod.functions_items()):
+        if is_printed(func):
+            mod[name] = func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, announced)))
+    return mod
 
 
 def built(

@@ -149,7 +149,7 @@ def _kernels(mod: tvm.IRModule, target: tvm.target.Target) -> list[tvm.runtime.M
 
     def built(part: Sequence[tvm.ir.GlobalVar]) -> tvm.runtime.Module:
         own = tvm.IRModule({each: funcs[each] for each in part}, attrs=mod.attrs)
-        return lowering.built(own, target, passes)
+        return lowering.built(lowering.for_our_pool(own), target, passes)
 
     with ThreadPoolExecutor(cores) as threads:
         return list(threads.map(built, parts_of(printed=True) + parts_of(printed=False)))

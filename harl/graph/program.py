@@ -33,6 +33,7 @@ from harl.graph.passes.attention import fused_attention
 from harl.graph.passes.fusion import Kernel, kernels_of
 from harl.graph.passes.integers import in_words
 from harl.graph.passes.regions import in_regions, with_forms_chosen
+from harl.graph.passes.requantisation import requantised
 from harl.graph.passes.sums import summed_first
 from harl.graph.settings import GRAPH
 from harl.graph.work import Work, work_of
@@ -125,7 +126,8 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
     coverage = coverage or Coverage.of(ranges_of([each.shape for each in graph.inputs]))
     graph, messages = _with_flags(without_repeats(with_forms_chosen(graph, hardware)))
     graph = without_repeats(layout.in_memory_order(graph))
-    graph = summed_first(weights.folded(without_repeats(in_words(graph, hardware))))
+    graph = without_repeats(requantised(in_words(graph, hardware)))
+    graph = summed_first(weights.folded(graph))
     graph = fused_attention(weights.packed(graph, hardware), hardware)
     catalogue, steps = Catalogue(coverage), []
     for kernel in in_regions(kernels_of(graph), graph, hardware):

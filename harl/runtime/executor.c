@@ -40,6 +40,9 @@ static __thread char message[512];
 static __thread const char *raised_kind;
 void *__TVMBackendParallelLaunch, *__TVMBackendAllocWorkspace, *__TVMBackendFreeWorkspace;
 
+/* The loader takes the pool's in its place, if the process has one. */
+__attribute__((weak)) void harl_next_loop_1(int count) { (void)count; }
+
 void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
     raised_kind = kind;
     message[0] = 0;

@@ -119,7 +119,7 @@ class CpuNetwork(Network):
 
 
 def _pointer(array: Array) -> ctypes.c_void_p:
-    """Given `array.ctypes`, ctypes would call into Python, and wrap what a signal's handler raises."""
+    """For `array.ctypes`, ctypes calls Python, and would wrap what a signal's handler raises."""
     return ctypes.c_void_p(array.ctypes.data)
 
 

@@ -16,7 +16,7 @@ from harl.core.json_lines import Json
 from harl.runtime import snapshot
 
 VERSION = 1
-POOL = "harl_pool_1"
+POOL, NEXT_LOOP = "harl_pool_1", "harl_next_loop_1"
 """The symbol of the thread pool."""
 _BYTECODE = b"__tvm_ffi__library_bin"
 _MAGIC = b"\nHARLNET"

@@ -1,5 +1,7 @@
-/* A caller offers a task to each idle worker that it may use, does its own, and takes back those
-   that no worker has begun. So no call waits for a worker to wake, or for another call. */
+/* A call hires idle workers as its team, once, and announces each parallel loop to them in one cache
+   line. A loop is cut into tasks. Each thread starts with a run of those, which keeps its data in
+   its own cache, and then takes what others have not begun. So no call waits for a worker to wake,
+   for a slower core, or for another call. */
 
 #define _GNU_SOURCE
 #include "pool.h"
@@ -19,55 +21,104 @@
 
 enum {
     MOST_WORKERS = 255,
+    TASKS_PER_THREAD = 8,    /* At most 15, for a share's counts. */
     SPIN_NS = 1000000,       /* Longer than the gaps between a network's parallel loops. */
+    PATIENCE_NS = 25000,     /* After this wait, another thread may need this core. */
     SURVEY_NS = 200000000,   /* How soon a changed affinity mask is noticed. */
-    PAUSES_PER_YIELD = 64,   /* Another process may want this core. */
+    PAUSES_PER_LOOK = 64,    /* At the clock. */
     STACK_BYTES = 2 << 20,   /* The default of 8 MB would count against RLIMIT_AS. */
     KEPT_BLOCKS = 16,
     ALIGNMENT = 64,
 };
-enum { IDLE, RESERVED, OFFERED, RUNNING, DONE };
+enum { IDLE, RESERVED, RUNNING };
+enum { BACK = 1, FRONT = 16, TAKEN = 256 };
 
 /* Scratch memory stays with its thread, in whose cache it is. A block starts with its size. */
 typedef struct {
     uint64_t *blocks[KEPT_BLOCKS];
 } scratch;
 
+typedef struct team team;
+
 typedef struct {
-    _Alignas(128) atomic_int state, asleep;
-    task_function function;
-    void *data;
-    task_group group;
-    int number, status;
-    _Alignas(128) scratch kept;
+    _Alignas(128) team *_Atomic team;
+    atomic_int number, asleep;
     pthread_t thread;
+    _Alignas(128) atomic_int state, is_moved;
+    scratch kept;
 } worker;
 
+/* The number of a loop times `TAKEN`, plus the counts of the tasks that have been taken from the two
+   ends of one thread's run. With an earlier loop's number, none has been. */
+typedef struct {
+    _Alignas(128) _Atomic uint64_t counts;
+} share;
+
+/* A worker may still read one after it has been dismissed, so teams are reused and never freed. */
+struct team {
+    _Alignas(128) _Atomic uint64_t loop; /* It is odd while the next four change. */
+    _Atomic task_function function;
+    void *_Atomic data;
+    atomic_int tasks, threads;
+    _Alignas(128) atomic_int done, failed;
+    _Alignas(128) atomic_int is_used;
+    _Atomic clockid_t callers_clock;
+    team *next;
+    int size;
+    worker *_Atomic members[MOST_WORKERS];
+    share shares[MOST_WORKERS + 1];
+};
+
+typedef struct {
+    uint64_t number;
+    task_function function;
+    void *data;
+    int tasks, threads;
+} loop;
+
+typedef struct {
+    unsigned turns;
+    int64_t since_ns, looked_ns, watched_ns;
+} waiting;
+
 static worker workers[MOST_WORKERS];
+static team *_Atomic teams;
 static atomic_int started, callers, cpus, cores, changing;
 static _Atomic int64_t surveyed_at;
 static cpu_set_t mask;
 static pthread_key_t scratch_key;
 static int has_key;
 static __thread scratch *own_scratch;
-static __thread int own_threads, own_capacity, is_caller;
+static __thread team *own_team;
+static __thread int own_threads, own_capacity, is_caller, iterations;
 
 static int least(int a, int b) { return a < b ? a : b; }
 
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+static int64_t read_ns(clockid_t clock) {
+    struct timespec now = {0};
+    clock_gettime(clock, &now);
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
-/* True when it has yielded. */
-static int spin(unsigned turn) {
+/* One turn of a wait. It is true once in each `PATIENCE_NS`. */
+static int spin(waiting *wait) {
 #if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-    return turn % PAUSES_PER_YIELD == 0 && !sched_yield();
+    if (++wait->turns % PAUSES_PER_LOOK) return 0;
+    int64_t now = read_ns(CLOCK_MONOTONIC);
+    if (!wait->since_ns) wait->since_ns = wait->looked_ns = now;
+    if (now - wait->looked_ns < PATIENCE_NS) return 0;
+    wait->looked_ns = now;
+    return 1;
+}
+
+/* Whether the thread of this clock has not run since the wait's last look at it. */
+static int is_stalled(waiting *wait, clockid_t clock) {
+    int64_t before = wait->watched_ns;
+    return (wait->watched_ns = read_ns(clock)) == before;
 }
 
 /* The headers of glibc 2.38 would give `fscanf` a name that no earlier one has. */
@@ -133,26 +184,88 @@ static void survey(void) {
     for (int n = 0; n < started; n++) pthread_setaffinity_np(workers[n].thread, sizeof mask, &mask);
 }
 
+static void leave_cpu(pthread_t thread) {
+    cpu_set_t others = mask;
+    CPU_CLR(sched_getcpu(), &others);
+    pthread_setaffinity_np(thread, sizeof others, &others);
+}
+
+/* Left to itself, the system may wake it on this CPU, and keep it there for long. */
+static void wake(worker *sleeper) {
+    if (!sleeper || !sleeper->asleep || !atomic_exchange(&sleeper->asleep, 0)) return;
+    leave_cpu(sleeper->thread);
+    syscall(SYS_futex, &sleeper->asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+/* Runs the tasks that are left of one thread's run, from one end. It gives their count. */
+static int run_share(team *own, const loop *now, int thread, int end) {
+    int first = thread * now->tasks / now->threads, done = 0;
+    int count = (thread + 1) * now->tasks / now->threads - first;
+    _Atomic uint64_t *counts = &own->shares[thread].counts;
+    task_group group = {NULL, now->tasks};
+    for (uint64_t old = *counts; old / TAKEN <= now->number;) {
+        int taken = old / TAKEN == now->number ? old % TAKEN : 0;
+        int front = taken / FRONT, back = taken % FRONT;
+        if (front + back >= count) break;
+        uint64_t new = now->number * TAKEN + taken + end;
+        if (!atomic_compare_exchange_weak(counts, &old, new)) continue;
+        int task = first + (end == FRONT ? front : count - 1 - back);
+        if (now->function(task, &group, now->data)) own->failed = 1;
+        old = new, done++;
+    }
+    return done;
+}
+
+/* Threads wake one another along a tree. Each looks at only a few others' runs. */
+static int take_part(team *own, const loop *now, int thread) {
+    for (int n = 2 * thread + 1; n < least(2 * thread + 3, now->threads); n++) wake(own->members[n - 1]);
+    int done = run_share(own, now, thread, FRONT);
+    for (int step = 1; now->tasks > now->threads && step < now->threads; step *= 2)
+        done += run_share(own, now, (thread + step) % now->threads, BACK);
+    return done;
+}
+
+/* True if its team has announced a loop since the one that it has `seen`. */
+static int help(worker *self, uint64_t *seen) {
+    team *own = self->team;
+    uint64_t number = own ? own->loop : *seen;
+    if (number == *seen) return 0;
+    loop now = {number, own->function, own->data, own->tasks, own->threads};
+    int thread = self->number, done;
+    if (number % 2 || own->loop != number) return 1;
+    *seen = number;
+    if (thread >= now.threads || !atomic_compare_exchange_strong(&self->state, &(int){IDLE}, RUNNING))
+        return 1;
+    if ((done = take_part(own, &now, thread))) own->done += done;
+    self->state = IDLE;
+    if (self->is_moved) {
+        self->is_moved = 0;
+        leave_cpu(self->thread);
+        sched_setaffinity(0, sizeof mask, &mask);
+    }
+    return 1;
+}
+
+/* If a caller has lost its core, the first worker sleeps, so that the system gives it this one. */
 static void *work(void *argument) {
     worker *self = argument;
+    uint64_t seen = 0;
     own_scratch = &self->kept;
-    for (;;) {
-        int64_t idle_since = 0;
-        for (unsigned turn = 1; self->state != OFFERED; turn++) {
-            if (!spin(turn)) continue;
-            if (!idle_since) idle_since = now_ns();
-            if (now_ns() - idle_since < SPIN_NS) continue;
-            self->asleep = 1;
-            if (self->state != OFFERED)
-                syscall(SYS_futex, &self->asleep, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
-            self->asleep = 0;
-            sched_setaffinity(0, sizeof mask, &mask);
-            idle_since = 0;
+    for (waiting wait = {0};;) {
+        if (help(self, &seen)) wait = (waiting){0};
+        if (!spin(&wait)) continue;
+        team *own = self->team;
+        int makes_way = own && self->number == 1 && is_stalled(&wait, own->callers_clock);
+        if (!makes_way && wait.looked_ns - wait.since_ns < SPIN_NS) {
+            if (!own) sched_yield();
+            continue;
         }
-        if (atomic_compare_exchange_strong(&self->state, &(int){OFFERED}, RUNNING)) {
-            self->status = self->function(self->number, &self->group, self->data);
-            atomic_store_explicit(&self->state, DONE, memory_order_release);
-        }
+        self->asleep = 1;
+        if (!(own = self->team) || own->loop == seen)
+            syscall(SYS_futex, &self->asleep, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
+        self->asleep = 0;
+        sched_setaffinity(0, sizeof mask, &mask);
+        wait = (waiting){0};
     }
     return NULL;
 }
@@ -181,7 +294,7 @@ static void start_workers(int count) {
 
 /* A thread counts once, however often it enters: a signal's handler may call inside a call. */
 static void enter(int threads) {
-    int64_t now = now_ns();
+    int64_t now = read_ns(CLOCK_MONOTONIC);
     int is_due = !surveyed_at || now - surveyed_at > SURVEY_NS;
     if (is_due && !atomic_exchange(&changing, 1)) {
         survey();
@@ -199,8 +312,36 @@ static void enter(int threads) {
     }
 }
 
+static team *free_team(void) {
+    team *found = teams;
+    while (found && atomic_exchange(&found->is_used, 1)) found = found->next;
+    if (!found && !posix_memalign((void **)&found, _Alignof(team), sizeof *found)) {
+        memset(found, 0, sizeof *found);
+        found->is_used = 1, found->next = teams;
+        while (!atomic_compare_exchange_weak(&teams, &found->next, found)) continue;
+    }
+    clockid_t clock;
+    if (found && !pthread_getcpuclockid(pthread_self(), &clock)) found->callers_clock = clock;
+    return found;
+}
+
+/* The team gets so many members, as far as the first `spare` workers are idle. */
+static void hire(team *own, int size, int spare) {
+    for (int n = 0; n < spare && own->size < size; n++)
+        if (!workers[n].team && atomic_compare_exchange_strong(&workers[n].team, &(team *){NULL}, own)) {
+            own->members[own->size++] = &workers[n];
+            atomic_store_explicit(&workers[n].number, own->size, memory_order_relaxed);
+        }
+}
+
+static void dismiss(team *own, int spare) {
+    while (own->size && own->members[own->size - 1] - workers >= spare)
+        atomic_store_explicit(&own->members[--own->size]->team, NULL, memory_order_release);
+}
+
 static void leave(void) {
-    own_threads = 0;
+    if (own_team) dismiss(own_team, 0), own_team->is_used = 0;
+    own_threads = 0, own_team = NULL;
     if (is_caller) is_caller = 0, callers--;
 }
 
@@ -211,45 +352,57 @@ static void raise_out_of_memory(void) {
     if (raise_error) raise_error("MemoryError", "There is no memory for a kernel's scratch.");
 }
 
-/* Left to itself, the system may wake it on the caller's CPU, and keep it there for long. */
-static void wake(worker *sleeper) {
-    cpu_set_t others = mask;
-    CPU_CLR(sched_getcpu(), &others);
-    if (!atomic_exchange(&sleeper->asleep, 0)) return;
-    pthread_setaffinity_np(sleeper->thread, sizeof others, &others);
-    syscall(SYS_futex, &sleeper->asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+/* A worker that has lost its core in the middle of a task gets this one, to finish that. */
+static void lend_cpu(team *own, waiting *wait) {
+    worker *late = workers, *end = workers + started;
+    while (late < end && (late->team != own || late->state != RUNNING)) late++;
+    clockid_t clock;
+    if (late < end && !pthread_getcpuclockid(late->thread, &clock) && !is_stalled(wait, clock)) return;
+    cpu_set_t here;
+    CPU_ZERO(&here);
+    CPU_SET(sched_getcpu(), &here);
+    if (late < end && !pthread_setaffinity_np(late->thread, sizeof here, &here)) late->is_moved = 1;
+    sched_yield();
+}
+
+void harl_next_loop_1(int count) { iterations = count; }
+
+/* A loop of unknown length has one task for each thread, as under TVM. */
+static int run_loop(task_function function, void *data) {
+    int count = iterations > 0 ? iterations : own_threads;
+    /* The cores that other callers run on are left to them. */
+    int spare = least(started, own_capacity - callers), threads = least(own_threads, count);
+    int is_known = iterations > 0;
+    iterations = 0;
+    if (threads > 1 && !own_team) own_team = free_team();
+    team *own = own_team;
+    if (own) dismiss(own, spare), hire(own, threads - 1, spare);
+    if (!own || (threads = least(threads, own->size + 1)) < 2)
+        return function(0, &(task_group){NULL, 1}, data);
+    /* TVM gives each task the same count of iterations, so no more tasks are made than get any. */
+    int most = threads * (is_known ? TASKS_PER_THREAD : 1), each = (count + most - 1) / most;
+    loop now = {own->loop + 2, function, data, is_known ? (count + each - 1) / each : threads, threads};
+    atomic_store_explicit(&own->loop, now.number - 1, memory_order_relaxed);
+    atomic_store_explicit(&own->function, function, memory_order_release);
+    atomic_store_explicit(&own->data, data, memory_order_release);
+    atomic_store_explicit(&own->tasks, now.tasks, memory_order_release);
+    atomic_store_explicit(&own->threads, threads, memory_order_release);
+    own->loop = now.number;
+    int left = now.tasks - take_part(own, &now, 0), other = 1;
+    for (waiting wait = {0}; own->done != left;)
+        if (other < threads) left -= run_share(own, &now, other++, BACK);
+        else if (spin(&wait)) lend_cpu(own, &wait);
+    int status = own->failed;
+    atomic_store_explicit(&own->failed, 0, memory_order_relaxed);
+    atomic_store_explicit(&own->done, 0, memory_order_relaxed);
+    return status;
 }
 
 static int launch(task_function function, void *data, int count) {
-    worker *hired[MOST_WORKERS];
-    int helpers = 0, status;
-    /* The cores that other callers run on are left to them. */
-    int spare = least(started, own_capacity - callers);
     (void)count;
-    for (int n = 0; n < spare && helpers < own_threads - 1; n++)
-        if (atomic_compare_exchange_strong(&workers[n].state, &(int){IDLE}, RESERVED))
-            hired[helpers++] = &workers[n];
-    task_group group = {NULL, helpers + 1};
-    for (int n = 0; n < helpers; n++) {
-        worker *each = hired[n];
-        each->function = function, each->data = data, each->group = group, each->number = n + 1;
-        each->state = OFFERED;
-        if (each->asleep) wake(each);
-    }
-    status = function(0, &group, data);
-    for (int n = 0; n < helpers; n++) {
-        worker *each = hired[n];
-        if (each->state == OFFERED &&
-            atomic_compare_exchange_strong(&each->state, &(int){OFFERED}, RESERVED)) {
-            status |= function(n + 1, &group, data);
-        } else {
-            for (unsigned turn = 1; each->state != DONE; turn++) spin(turn);
-            status |= each->status;
-        }
-        atomic_store_explicit(&each->state, IDLE, memory_order_release);
-    }
-    if (status) raise_out_of_memory();
-    return status ? -1 : 0;
+    if (!run_loop(function, data)) return 0;
+    raise_out_of_memory();
+    return -1;
 }
 
 static void empty(scratch *kept) {
@@ -311,6 +464,7 @@ static void forget_workers(void) {
     memset(workers, 0, sizeof *workers * least(started + 1, MOST_WORKERS));
     CPU_ZERO(&mask);
     started = changing = surveyed_at = 0;
+    teams = own_team = NULL;
     callers = is_caller;
 }
 

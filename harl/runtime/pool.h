@@ -24,3 +24,6 @@ typedef struct {
 
 /* The loader takes the process's first. Plain TVM loads a network with none. */
 extern const thread_pool harl_pool_1 __attribute__((weak));
+
+/* A kernel calls this with the iterations of its next parallel loop, which TVM doesn't pass on. */
+void harl_next_loop_1(int count);

@@ -37,7 +37,7 @@ class DeviceSpec:
     cold_bytes: int = 0
     """The other weights that are read between two uses of one, as far as any cache notices."""
     own_pool: bool = False
-    """Whether its kernels will run on HARL's thread pool, and not on TVM's."""
+    """Whether its trials run on HARL's thread pool, and not on TVM's."""
     max_workspace_bytes: int | None = None
 
     @property
@@ -62,4 +62,5 @@ class DeviceSpec:
         on_cpu = self.gpu is None
         cache_bytes = self.hardware.cache_bytes[-1] if on_cpu else GPU_CACHE_BYTES
         cold_bytes = min(weight_bytes, 2 * cache_bytes)
-        return replace(self, vector_maths=on_cpu, cold_bytes=cold_bytes, own_pool=on_cpu)
+        own_pool = on_cpu and self.rpc is None
+        return replace(self, vector_maths=on_cpu, cold_bytes=cold_bytes, own_pool=own_pool)

@@ -1,6 +1,7 @@
 import math
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 import tvm
@@ -32,11 +33,7 @@ def test_a_workers_lack_of_memory_is_a_passing_failure(server):
 def test_a_bug_in_a_worker_surfaces_with_its_traceback_and_is_no_trial(monkeypatch):
     def broken(mod, device, path):
         job = stock(mod, device, path)
-        return (
-            job
-            if "harl.unscheduled" in job.module_json
-            else BuildJob(*[*vars(job).values()][:4], None, path)
-        )
+        return job if "harl.unscheduled" in job.module_json else replace(job, passes=None)
 
     stock = BuildJob.of
     monkeypatch.setattr(BuildJob, "of", broken)

@@ -31,6 +31,7 @@ from harl.graph.ops.primitives import (
 from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
+from harl.graph.passes.requantisation import is_widened
 from harl.sizes.symbolic import varies
 from harl.tir import seals
 from harl.tir.attention import ATTENTION_KEY, normalised
@@ -112,7 +113,11 @@ class Writer:
         return self._readers.get(t)
 
     def _is_worth_a_stage(self, t: Tensor) -> bool:
-        """A costly value that a sum and the result both need, as the shares of a softmax."""
+        """A costly value that a sum and the result both need, as the shares of a softmax. Or
+        widened bytes, which windows read many times."""
+        if is_widened(t):
+            readers = (m.op for m in self._kernel.members if m.operands[:1] == (t,))
+            return any(isinstance(op, Pad | View) for op in readers)
         if not isinstance(t.op, Map) or t.op.function not in APPROXIMATE or self._uses[t] < 2:
             return False
         return any(isinstance(m.op, Reduce) and m.operands[0] is t for m in self._kernel.members)
@@ -217,8 +222,8 @@ class Writer:
             return self._readers[t](index)
         if t.value is not None:
             return tirx.const(t.value.flat[0].item(), t.dtype)
-        if isinstance(t.op, Unpack):
-            self.provide(t, self.stage(t, t.dtype, "weights"))
+        if isinstance(t.op, Unpack | Map):
+            self.provide(t, self.stage(t, t.dtype, "wide" if is_widened(t) else "weights"))
             return self._readers[t](index)
         if not isinstance(op := t.op, Pad):
             return self._as_stored(t.operands[0], self._moved(t, index))

@@ -11,11 +11,13 @@ import numpy as np
 
 from harl.core.dtypes import Array, extremes, is_float, is_narrow, numpy_dtype
 from harl.graph.ops import arithmetic, indexing, products, reductions
-from harl.graph.ops.primitives import Contract, Dequantised, Map, Permute, Reshape, Unpack
+from harl.graph.ops.primitives import Constant, Contract, Dequantised, Map, Permute, Reshape, Unpack
 from harl.graph.ops.tensor import Tensor, constant, node, where
 from harl.graph.settings import GRAPH
 
 BYTES = ("uint8", "int8")
+_OFFSET = 1.5 * 2**23
+"""A small integer plus this float has that integer in its low bits."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Narrow:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
+
+
+def as_data(x: Tensor) -> Tensor:
+    """A scale or a zero is passed to its kernel, which layers with other scales can then share."""
+    return x if x.value is None or not x.is_literal else replace(x, op=Constant(x.value, False))
 
 
 def decoded(x: Tensor | Narrow) -> Tensor:
@@ -78,15 +85,22 @@ def quantised(
     x: Tensor, scale: Tensor, zero: Tensor, dtype: str, *, saturate: bool = True
 ) -> Tensor | Narrow:
     """Ties are rounded to even."""
-    steps = x.astype(scale.dtype) / scale
+    steps, zero = x.astype(scale.dtype) / as_data(scale), as_data(zero)
     if is_float(dtype):
         return encoded(steps.widened() + zero.astype("float32"), dtype, saturate=saturate)
-    steps = steps.astype("float32").map("rint") + zero.astype("float32")
-    return encoded(arithmetic.clamp(steps, *extremes(dtype)), dtype)
+    steps, zero, (low, high) = (
+        steps.astype("float32").map("rint"),
+        zero.astype("float32"),
+        extremes(dtype),
+    )
+    if dtype not in BYTES:
+        return encoded(arithmetic.clamp(steps + zero, low, high), dtype)
+    offset = arithmetic.clamp(steps + (zero + _OFFSET), _OFFSET + low, _OFFSET + high)
+    return offset.bitcast("int32").astype(dtype)
 
 
 def dequantised(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    exact = "float32" if is_float(x.dtype) else "int32"
+    exact, (scale, zero) = "float32" if is_float(x.dtype) else "int32", map(as_data, (scale, zero))
     steps = (x.astype(exact) - zero.astype(exact)).astype(scale.widened().dtype)
     real = (steps * scale.widened()).astype(scale.dtype)
     if real.value is None or scale.value is None or x.dtype not in BYTES or real.dtype != "float32":

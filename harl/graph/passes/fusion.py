@@ -24,6 +24,7 @@ from harl.graph.ops.primitives import (
 )
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.attention import chain_of
+from harl.graph.passes.requantisation import WIDENING_READERS, is_widened
 from harl.graph.settings import GRAPH
 from harl.kernels.maths import FORMS
 from harl.sizes.symbolic import highest
@@ -120,7 +121,7 @@ def _kernel(root: Tensor, stored: set[Tensor]) -> Kernel:
 
 def _stored(order: Sequence[Tensor], graph: Graph) -> set[Tensor]:
     """From the outputs back, each tensor joins the kernel that reads it, if it may."""
-    ends = _epilogues(order, graph.uses())
+    ends = _epilogues(order, graph)
     stored = {*graph.results, *ends.values()}
     places: defaultdict[Tensor, set[_Place]] = defaultdict(set)
     paths: Counter[Tensor] = Counter()
@@ -181,6 +182,8 @@ def _joins(t: Tensor, places: set[_Place]) -> bool:
         return False
     if isinstance(t.op, Permute | View):
         return all(_reads_in_place(t, place) for place in places)
+    if is_widened(t):
+        return all(not place.views_only or _is_by_channel(place) for place in places)
     place, *others = places
     group, reader = place.group, place.path[-1][0] if place.path else place.group.root
     in_product = any(isinstance(each.op, Contract) for each in (*group.anchors, group.root))
@@ -219,6 +222,14 @@ def _is_window(place: _Place) -> bool:
     return kinds[-2:] in ([Contract, View], [Reduce, View])
 
 
+def _is_by_channel(place: _Place) -> bool:
+    """Whether it is read through the windows of a pool or of a depthwise convolution."""
+    op = place.path[0][0].op
+    is_depthwise = isinstance(op, Contract) and op.result[-1] in op.left
+    is_plain = all(isinstance(t.op, View | Pad) and not n for t, n in place.path[1:])
+    return is_plain and (is_depthwise or isinstance(op, Reduce))
+
+
 def _keeps_rows(t: Tensor) -> bool:
     """Whether it leaves the last axis alone, so that what reads it can still be vectorised."""
     if isinstance(t.op, Gather):
@@ -237,8 +248,13 @@ def _along_rows(t: Tensor, group: _Group) -> bool:
     return t.operands[0].shape == group.root.shape and _is_per_row(t, group.root)
 
 
-def _epilogues(order: Sequence[Tensor], uses: Counter[Tensor]) -> dict[Tensor, Tensor]:
-    """For each product and each element-wise step that follows it at once, the last such step."""
+def _epilogues(order: Sequence[Tensor], graph: Graph) -> dict[Tensor, Tensor]:
+    """For each product and each element-wise step that follows it at once, the last such step.
+
+    The widening of bytes is left to the readers, where they can all do it.
+    """
+    uses, whole = graph.uses(), {*graph.results}
+    whole.update(x for t in order if not isinstance(t.op, WIDENING_READERS) for x in t.operands)
     latest: dict[Tensor, _Turn] = {}
     chains: dict[_Turn, list[Tensor]] = {}
     follows: dict[Tensor, _Turn] = {}
@@ -262,7 +278,10 @@ def _epilogues(order: Sequence[Tensor], uses: Counter[Tensor]) -> dict[Tensor, T
             if paths[t] > GRAPH.most_paths:
                 break
             owed -= sum(follows.get(each) == follows[t] for each in t.operands)
-            length = length if owed else count  # No earlier step is needed elsewhere.
+            if not owed and (
+                t in whole or not is_widened(t)
+            ):  # No earlier step is needed elsewhere.
+                length = count
             owed += uses[t]
         ends |= dict.fromkeys(chain[:length], chain[length - 1])
     return ends

@@ -26,11 +26,16 @@ def in_words(graph: Graph, hardware: Hardware) -> Graph:
     """Arm multiplies signed bytes by signed ones, and x86 unsigned ones by signed ones."""
     dtype = "int8" if hardware.dot_product == "sdot" else "uint8"
 
+    exact = dict[Tensor, Tensor]()
+
     def convert(t: Tensor, _: Alone) -> Tensor:
+        if t.op == Map("cast") and t.dtype == "float32" and t.operands[0] in exact:
+            return exact[t.operands[0]]
         if not isinstance(t.op, Contract) or t.dtype != "int32":
             return t
         found = _of_words(t, t.op, dtype)
-        found = _in_floats(t, t.op) if found is None else found
+        if found is None and (floats := _in_floats(t, t.op)) is not None:
+            exact[found := floats.astype("int32")] = floats
         return t if found is None else found
 
     return graph if hardware.gpu is not None else rewrite(graph, convert)
@@ -129,7 +134,7 @@ def _in_floats(t: Tensor, op: Contract) -> Tensor | None:
     sizes = [_largest(each) for each in t.operands]
     if highest(count) * math.prod(sizes) >= 2**24:
         return None
-    return node(op, list(map(_as_floats, t.operands)), t.shape, "float32").astype("int32")
+    return node(op, list(map(_as_floats, t.operands)), t.shape, "float32")
 
 
 def _largest(x: Tensor) -> int:

@@ -1,6 +1,6 @@
 """From a plan to a loop nest. Each group is one nest:
 
-threads
+tasks: a few for each thread, which the pool hands out
   jobs: tiles of the group's last stage
     the stages whose region doesn't move as the tile slides, such as a packed operand
     steps along the sliding axis
@@ -29,6 +29,8 @@ from harl.kernels.regions import Reach
 from harl.kernels.structure import Group, Member, Structure
 from harl.kernels.tile import Span
 
+_PARTS = 8
+"""The most tasks for each thread, as in pool.c."""
 _LINE_BYTES, _ALIASING_BYTES = 64, 512
 """Rows a multiple of the second apart would fall into few sets of a cache, so they get a gap."""
 
@@ -125,22 +127,19 @@ class _GroupWriter:
         ]
         jobs = math.prod(counts, start=index(1))
         threads = 1 if plan.threads.item() == Threads.ONE else int(min(cores, jobs.high))
-        for thread in builder.loop(threads, parallel=True):
+        parts = 1 if threads == 1 else int(min(_PARTS, math.ceil(jobs.high / threads)))
+        for task in builder.loop(threads * parts, parallel=True):
             self._allocate()
+            thread, part = task // parts, task % parts
             if plan.threads.item() == Threads.TURNS:
-                numbers = (
-                    thread + n * threads
-                    for n in builder.loop((jobs - thread + threads - 1) // threads)
-                )
+                start, stride, count = thread, threads, (jobs - thread + threads - 1) // threads
             else:
-                first, end = (
-                    jobs // threads * n + jobs % threads * n // threads
-                    for n in (thread, thread + 1)
-                )
-                turns = builder.loop(end - first)
-                numbers = (end - 1 - n if self._backwards else first + n for n in turns)
-            for number in numbers:
-                digits = self._digits(number, counts)
+                start, end = (_share(jobs, n, threads) for n in (thread, thread + 1))
+                stride, count = 1, end - start
+            first, end = (_share(count, n, parts) for n in (part, part + 1))
+            for turn in builder.loop(end - first):
+                place = count - 1 - first - turn if self._backwards else first + turn
+                digits = self._digits(start + place * stride, counts)
                 yield list(map(self._part, map(_whole, self._sizes), self._tile, digits))
 
     def _allocate(self) -> None:
@@ -240,6 +239,11 @@ class _GroupWriter:
         """From now on its scratch memory holds the region that starts here."""
         origins = list(map(index, starts))
         self._storages[buffer.name] = replace(self._storages[buffer.name], origins=origins)
+
+
+def _share(count: Expr, number: Expr, parts: int) -> Expr:
+    """Where that part of so many even ones starts. No product in it can overflow."""
+    return count // parts * number + count % parts * number // parts
 
 
 def _whole(extent: Expr) -> Span:

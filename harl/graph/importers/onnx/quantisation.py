@@ -12,7 +12,7 @@ from harl.graph.importers.onnx.indexing import take
 from harl.graph.importers.onnx.registry import ONNX, Optional, Value, dtype_of, typed
 from harl.graph.ops import indexing, layers, products, quantisation, reductions, windows
 from harl.graph.ops.products import flipped
-from harl.graph.ops.quantisation import Narrow, decoded, encoded
+from harl.graph.ops.quantisation import Narrow, as_data, decoded, encoded
 from harl.graph.ops.tensor import Tensor, UnsupportedError, constant, full
 
 ONNX.add("DynamicQuantizeLinear")(quantisation.dynamically_quantised)
@@ -80,7 +80,7 @@ def _centred(x: Value, zero: Value | None, axis: int) -> Tensor:
     values = values if is_float(values.dtype) else values.astype("int32")
     if zero is None:
         return values
-    centred = values - _beside(decoded(zero), values, axis).astype(values.dtype)
+    centred = values - _beside(as_data(decoded(zero)), values, axis).astype(values.dtype)
     if centred.shape != values.shape:
         raise UnsupportedError(f"has zero points of shape {zero.shape} for values of {x.shape}")
     return centred
@@ -97,7 +97,7 @@ def _requantised(x: Tensor, scale: Tensor, zero: Value | None, dtype: str) -> Va
 
 
 def _real(x: Value, scale: Tensor, zero: Value | None) -> Tensor:
-    return _centred(x, zero, 0).astype("float32") * scale
+    return _centred(x, zero, 0).astype("float32") * as_data(scale)
 
 
 @ONNX.add("MatMulInteger")
@@ -125,7 +125,7 @@ def dequantised_product(
 ) -> Tensor:
     """The scales are broadcast as in NumPy, which is how ONNX Runtime defines it."""
     sums = _product(a, b, a_zero, b_zero).astype("float32")
-    scale = a_scale.widened() * b_scale.widened()
+    scale = as_data(a_scale).widened() * as_data(b_scale).widened()
     for axis, other in ((-2, a), (-1, b)):
         if len(other.shape) == 1 and scale.rank >= -axis:  # The sums lack a vector's other axis.
             scale = scale.reshape([n for i, n in enumerate(scale.shape, -scale.rank) if i != axis])
@@ -173,7 +173,7 @@ def _gemm(
     transb: int,
 ) -> Value:
     sums = added(_product(flipped(a, transa), flipped(b, transb), a_zero, b_zero), bias)
-    real = sums.astype("float32") * (a_scale * b_scale * alpha)
+    real = sums.astype("float32") * as_data(a_scale * b_scale * alpha)
     return real if scale is None else _requantised(real, scale, zero, a.dtype)
 
 
@@ -219,7 +219,8 @@ def _linear_convolution(
         _centred(x, x_zero, 1), _centred(weights, weight_zero, 0), window, group
     )
     sums = added(sums, *layers.by_channel(x, bias)).astype("float32")
-    return _requantised(sums * (x_scale * _beside(weight_scale, x, 1)), scale, zero, x.dtype)
+    steps = as_data(x_scale * _beside(weight_scale, x, 1))
+    return _requantised(sums * steps, scale, zero, x.dtype)
 
 
 def _binary(function: str) -> Callable[..., Value]:
