@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harl.core.dtypes import is_float
+from harl.core.dtypes import bits, is_float
 from harl.core.hardware import Hardware
 from harl.core.sketch import Floats, Ints, Mask
 from harl.cost_models.settings import CPU
 from harl.kernels import dots
 from harl.kernels.builder import instructions_of
+from harl.kernels.cpu.matrices import AMX_VECTORS, FEWEST_ROWS, amx_steps, kind_of
 from harl.kernels.cpu.memory import NEAR
 from harl.kernels.cpu.pipes import moved_sums
 from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, nodes, substituted
@@ -40,8 +41,10 @@ those whose lanes' indices are clamped."""
 _ROW, _VECTOR, _SHARED = 1, 2, 4
 """The bits of a node's class: it differs from row to row, or from vector to vector; or it is shared
 by the unrolled steps of the reduction around its own."""
-_DOT_COSTS = {"vnni": 1.3, "pmaddwd": 3.3, "sdot": 8, "": 8}
+_DOT_COSTS = {"vnni": 1.3, "pmaddwd": 3.3, None: 8}
 """The further instructions for a word's products, where no one instruction takes them."""
+_AMX_CYCLES, _AMX_LATENCY, _AMX_LOAD_CYCLES = 16, 52, 8
+"""Of a product of two tiles, and of loading one, from Intel's manual."""
 _UNIFORM = "select", "spare"
 """Extents that a register tile's rows and lanes have in common, at least on ordinary data."""
 _DECODED = 2048
@@ -108,6 +111,8 @@ class Instructions:
         values: tuple[Expr, ...],
     ) -> None:
         self._hardware = hardware
+        known = hardware.vector_bytes, hardware.dot_product, hardware.extensions
+        self._available = instructions_of(*known)
         self._program, self._member, self._layouts = program, member, layouts
         stage, style, values = member.stage, member.style, entries(member.stage, values)
         self._across = lane_axes(stage, style)
@@ -129,7 +134,11 @@ class Instructions:
                 self._users[each].append(node)
         for node, loops in every:
             self._count(node, loops)
-        self._dot = next((node.op for node, _ in every if node.op in dots.OPERATIONS), None)
+        dot = next((node for node, _ in every if node.op in dots.OPERATIONS), None)
+        self._dot_cost, self._amx_steps = 0.0, 0
+        self._matrix: str | None = None
+        if dot is not None:
+            self._note_instruction(dot)
         places = entries(stage, tuple(map(stage.element, stage.outputs)))
         for place in (each for each in places if each.op == "load"):
             self._access(place, self._body(()), self._class(place, ()) | _ROW, _STORES)
@@ -149,14 +158,14 @@ class Instructions:
         events: dict[str, Floats] = defaultdict(lambda: 0 * one)
         size, gathers, hardware = 0 * one, self._member.gathers, self._hardware
         loops, total = np.zeros((7, len(rows))), 1e-9 * one
-        split = bool(self._dot and not dots.is_one_instruction(hardware.dot_product, self._dot))
+        split = self._dot_cost > 0
         for body in self._bodies.values():
             outer = plan.unroll[0] if body.depth > 1 else one
             unroll = plan.unroll[body.depth > 1] if body.depth else one
             unroll = plan.vectors if along and body.depth == 1 else unroll
             counts = body.counts[:, :4] @ classes + body.counts[:, 4:] @ classes / outer
             arithmetic, loads = counts[_ARITHMETIC], counts[_LOADS] + 2 * counts[_STORES]
-            arithmetic = arithmetic + counts[_DOTS] * (_DOT_COSTS[hardware.dot_product] * split)
+            arithmetic = arithmetic + counts[_DOTS] * self._dot_cost
             for kind, run in ((_BY_ROWS, plan.rows), (_BY_STEPS, unroll)):
                 if body.counts[kind].any():
                     rounds = np.minimum(np.floor(np.log2(run)), math.log2(lanes))
@@ -167,12 +176,21 @@ class Instructions:
                 each = np.where(self._has_fixed_lanes(plan), 1, 2 * lanes)
                 arithmetic, loads = (x + counts[_CLAMPED] * each for x in (arithmetic, loads))
             latency = body.latency / (unroll if along and body.depth == 1 else outer)
-            bound = np.maximum(arithmetic / CPU.arithmetic_pipes, loads / CPU.load_pipes)
             held = body.counts[[_HELD, _ACCUMULATORS], :4] + body.counts[[_HELD, _ACCUMULATORS], 4:]
             operands = np.minimum(
                 held[0, _ROW] * plan.rows * outer, held[0, _VECTOR] * plan.vectors
             )
             live = held[1] @ largest * outer + operands * (1 + split) + held[0, 0] + 1 + 2 * split
+            if self._matrix and body.depth == 1:
+                usual, applies = (
+                    (arithmetic, loads, latency, live),
+                    plan.rows >= FEWEST_ROWS[self._matrix],
+                )
+                pairs = zip(self._of_matrices(plan, rows, vectors), usual, strict=True)
+                arithmetic, loads, latency, live = (np.where(applies, *each) for each in pairs)
+                if self._matrix == "amx":  # Its sums pass through memory.
+                    events["bound"] += applies * blocks * (2 * _AMX_LATENCY + 2 * rows * vectors)
+            bound = np.maximum(arithmetic / CPU.arithmetic_pipes, loads / CPU.load_pipes)
             if body.ragged:
                 bound = bound * np.where((body.ragged & _VECTOR) | (plan.rows > 1), 2, 1)
             cycles = np.maximum(bound, latency) + 1e-9
@@ -211,6 +229,37 @@ class Instructions:
         steps = sum(x.steps for x in self._bodies.values() if x.depth == 1)
         return TileCost(events, size, steps, loops / total, self._shares)
 
+    def _note_instruction(self, dot: Expr) -> None:
+        """Which takes this sum of words' products, as the emitter will choose it."""
+        member, (a, b, _) = self._member, dot.args
+        form = dots.form_of(dot.op, member.lanes, self._available)
+        self._dot_cost = 0 if dots.is_one_instruction(dot.op, form) else _DOT_COSTS[form]
+        if (
+            self._row in a.free - b.free
+            and a.free.isdisjoint(self._across)
+            and member.reductions[0]
+        ):
+            self._matrix = kind_of(dot.op, member.lanes, self._available)
+        if self._matrix == "amx":
+            self._amx_steps = amx_steps(member.reductions[0][0].extents[-1])
+            words = [x.args[0] if x.op == "word" else x for x in (a, b)]
+            moves = self._is_innermost_step, self._across.__contains__
+            is_dense = all(
+                x.op == "load" and self._stride(x, own) * bits(x.dtype) == 8 * dots.WORD
+                for x, own in zip(words, moves, strict=True)
+            )
+            self._matrix = "amx" if is_dense and self._amx_steps else None
+
+    def _of_matrices(self, plan: MemberPlan, rows: Floats, vectors: Floats) -> list[Floats]:
+        """One step's arithmetic, loads and latency, and the registers in use."""
+        if self._matrix == "mmla":
+            pairs, live = np.ceil(rows / 2), (plan.rows + plan.rows % 2 + 2) * plan.vectors + 1.0
+            return [(pairs + 1) * vectors + pairs / 2, pairs + vectors, 0 * rows + 2, live]
+        loops = np.ceil(vectors / AMX_VECTORS)
+        cycles = vectors * _AMX_CYCLES * CPU.arithmetic_pipes, loops * _AMX_LATENCY
+        loads = (vectors + loops) * _AMX_LOAD_CYCLES * CPU.load_pipes
+        return [*(each / self._amx_steps for each in (cycles[0], loads, cycles[1])), 0 * rows]
+
     def _has_fixed_lanes(self, plan: MemberPlan) -> Mask | bool:
         """With no loop along the vector axis, each lane's index is a constant, and no gather."""
         if (axis := self._member.style.vector) is None:
@@ -240,7 +289,7 @@ class Instructions:
         if node.op == "reduce":
             self._reduction(node, loops, kind)
         elif node.op == "word" and not kind & _VECTOR:
-            body.counts[_LOADS, kind] -= dots.WORD - 1
+            body.counts[_LOADS, kind] -= len(node.args) - 1
         elif node.op == "load":
             self._access(node, body, kind, _LOADS)
             by_rows = self._stride(node, lambda each: each is self._row)
@@ -259,8 +308,7 @@ class Instructions:
         reduction, inner, outer = Reduction.of(node), self._body((*loops, node)), self._body(loops)
         is_spread = not loops and not self._across.isdisjoint(reduction.axes)
         inner.counts[_ACCUMULATORS, kind | _VECTOR * is_spread] += len(reduction.starts)
-        available = instructions_of(self._hardware.vector_bytes, self._hardware.dot_product)
-        if moved_sums(reduction, available):
+        if moved_sums(reduction, self._available):
             inner.counts[_HELD, 0] += 2  # The 1, and a copy of a term.
         outer.counts[_ARITHMETIC, kind] += 1 + is_spread * 3 * math.log2(self._member.lanes)
         chain: dict[Expr, float] = dict.fromkeys(reduction.accumulators, 0)

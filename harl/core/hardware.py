@@ -12,6 +12,11 @@ from harl.core.gpu import KIB, Gpu
 
 STACK_BYTES = 1024
 """On a CPU, TVM keeps a smaller global buffer on the stack, or in registers."""
+EXTENSIONS = {
+    "amx": {"amx-tile", "amx-int8", "amx-bf16", "avx512f"},
+    **{name: {name} for name in ("avx512bf16", "bf16", "fp16fml", "i8mm")},
+}
+"""Further instructions for sums of products, with the LLVM features that they need."""
 _PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -29,6 +34,8 @@ class Hardware:
     """Whether `exp` and its like will be compiled as vector code."""
     dot_product: str = ""
     """The instruction for sums of products of bytes: `vnni`, `pmaddwd`, `sdot` or none."""
+    extensions: tuple[str, ...] = ()
+    """Those of `EXTENSIONS` that it has."""
     max_workspace_bytes: int | None = None
     """The user's cap on a kernel's scratch memory."""
 
@@ -36,6 +43,10 @@ class Hardware:
     def capability(self) -> int:
         """0 unless it is one of NVIDIA's GPUs."""
         return self.gpu.capability if self.gpu else 0
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return not {"avx512bf16", "bf16"}.isdisjoint(self.extensions)
 
     def lanes(self, item_bytes: int) -> int:
         return max(self.vector_bytes // item_bytes, 1)
@@ -51,7 +62,8 @@ def cpu(features: Collection[str], cores: int, *, local: bool) -> Hardware:
         hardware = Hardware(cores, registers=32)
     else:
         hardware = Hardware(cores)
-    hardware = replace(hardware, dot_product=_dot_product(features))
+    extensions = tuple(name for name, needed in EXTENSIONS.items() if needed <= set(features))
+    hardware = replace(hardware, dot_product=_dot_product(features), extensions=extensions)
     if not local:
         return hardware
     l1, l2, l3 = hardware.cache_bytes

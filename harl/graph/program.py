@@ -31,10 +31,10 @@ from harl.graph.ops.tensor import Origin, Tensor, made_for, node
 from harl.graph.passes import layout, weights
 from harl.graph.passes.attention import fused_attention
 from harl.graph.passes.fusion import Kernel, kernels_of
-from harl.graph.passes.integers import in_words
 from harl.graph.passes.regions import in_regions, with_forms_chosen
 from harl.graph.passes.requantisation import requantised
 from harl.graph.passes.sums import summed_first
+from harl.graph.passes.words import in_words
 from harl.graph.settings import GRAPH
 from harl.graph.work import Work, work_of
 from harl.sizes.ranges import Coverage, Ranges, Sizes

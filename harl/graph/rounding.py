@@ -87,6 +87,8 @@ def _error_of_sum(t: Tensor, operands: Sequence[Array]) -> Array:
     """
     magnitudes, source = list(map(np.abs, operands)), t
     if isinstance(t.op, Contract):
+        if t.op.bytes_of is not None:  # A word has two signs.
+            magnitudes = [each & 0x7FFF7FFF for each in operands]
         magnitudes[0] = magnitudes[0] if t.op.softmax is None else operands[0]
         terms = math.prod(operands[0].shape[t.op.left.index(label)] for label in t.op.terms)
     else:

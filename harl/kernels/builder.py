@@ -26,9 +26,12 @@ from harl.kernels.expr import (
     select,
     terms_of,
 )
+from harl.kernels.halves import narrow
 from harl.kernels.nest import Memory, Value
 
 _DIVISIONS = ("div", "mod", "floordiv", "floormod")
+_WHOLE = "load", "linear", "word"
+"""These compute their own operands, as far as they need them."""
 _TESTS = ("lt", "le", "eq", "isnan")
 
 
@@ -48,10 +51,14 @@ def lane_of(x: Expr) -> Lane | None:
     return next((each for each in x.free if isinstance(each, Lane)), None)
 
 
-def instructions_of(vector_bytes: int, dot_product: str) -> set[str]:
+def _lanes(x: Expr) -> int:
+    return lane.lanes if (lane := lane_of(x)) else 1
+
+
+def instructions_of(vector_bytes: int, dot_product: str, extensions: Collection[str]) -> set[str]:
     """What a kernel may take for granted in a CPU with these vectors."""
     by_width = {16: (), 32: ("fma",), 64: ("fma", "ldexp")}
-    return {dot_product, *by_width[vector_bytes]} - {""}
+    return {dot_product, *extensions, *by_width[vector_bytes]} - {""}
 
 
 class Builder:
@@ -59,10 +66,11 @@ class Builder:
 
     def __init__(self, instructions: Collection[str]) -> None:
         self.instructions = instructions
-        self._dot = next((each for each in instructions if each not in ("fma", "ldexp")), "")
         self.body: list[nest.Statement] = []
         self.load: Callable[[Expr], Value]
         """Writes the statements of a `load` node."""
+        self.load_word: Callable[[Expr], Value | None] = lambda _: None
+        """The same of a `word`, unless its parts must be loaded one by one."""
         self._known: dict[object, Value] = {}
         self._expanded = functools.partial(maths.expanded, ldexp="ldexp" in instructions)
         self.lane = functools.cache(Lane)
@@ -70,9 +78,7 @@ class Builder:
     def value(self, x: Expr) -> Value:
         known = self._known
         if x not in known:
-            for node in nodes(
-                [x], lambda each: each not in known and each.op not in ("load", "linear")
-            ):
+            for node in nodes([x], lambda each: each not in known and each.op not in _WHOLE):
                 if node not in known:
                     known[node] = self._computed(node)
         return known[x]
@@ -181,13 +187,15 @@ class Builder:
         if node.op == "spare":
             return self.value(select(node.args[0], node.args[1], 0))
         if node.op == "word":
-            return self.value(dots.word_of(node.args))
+            return self.load_word(node) or self.value(dots.word_of(node.args))
         if node.op in dots.OPERATIONS:
-            lanes = lane.lanes if (lane := lane_of(node)) else 1
-            if dots.has_instruction(self._dot, node.op, lanes):
-                vectors = (self.spread(self.value(each), lanes) for each in node.args)
-                return self.compute(f"{node.op}.{self._dot}", *vectors)
+            if form := dots.form_of(node.op, _lanes(node), self.instructions):
+                return self._of_vectors(f"{node.op}.{form}", node.args, _lanes(node))
             return self.value(dots.expanded(node))
+        if node.op == "fma" and "fp16fml" in self.instructions and _lanes(node) == 4:
+            halves = [narrow(each) for each in node.args[:2]]
+            if node.dtype == "float32" and {each.dtype for each in halves} == {"float16"}:
+                return self._of_vectors("fmlal", [*halves, node.args[2]], 4)
         if (expansion := self._expanded(node)) is not node:
             return self.value(expansion)
         op, operands = node.op, list(node.args)
@@ -210,6 +218,9 @@ class Builder:
                     apply("eq", safe := self.variable(self.value(b), b), 0), 1, safe
                 )
         return self.compute(op, *map(self.value, operands), dtype=node.dtype)
+
+    def _of_vectors(self, op: str, operands: Sequence[Expr], lanes: int) -> Value:
+        return self.compute(op, *(self.spread(self.value(each), lanes) for each in operands))
 
     def _linear(self, node: Expr) -> Value:
         """The terms of outer loops come first, so that their sum is shared."""

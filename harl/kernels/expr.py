@@ -18,7 +18,8 @@ These are the operations. Operands have the result's type unless a line says oth
 - `spare`: see the function below.
 - `dot_uint8` and `dot_int8` add to their third operand the four products of the bytes of the first
   two, which are `int32`. The name gives the first one's bytes, and the second one's are signed.
-- `word` is the `int32` whose bytes are its four operands, from the lowest.
+- `dot_bfloat16` adds to a `float32` the two products of such words' halves. See `dots`.
+- `word` is the `int32` that holds its operands, four bytes or two `bfloat16`, from the lowest.
 - `share` is `exp` of a value that is not positive, or zero if that is below `maths.NEGLIGIBLE`.
 - `cast` converts a value, and `bitcast` keeps its bits.
 - `abs`, `sqrt`, `floor`, `ceil`, `trunc`, `rint`, `round`, `isnan` (a `bool`), `popcount`, `clz`.
@@ -513,7 +514,8 @@ def _is_zero(x: Expr) -> Expr:
     return _node("eq", "bool", (x, index(0)))
 
 
-_RESULT_TYPES = dict.fromkeys(("lt", "le", "eq", "isnan"), "bool") | {"word": "int32"}
+_RESULT_TYPES = dict.fromkeys(("lt", "le", "eq", "isnan"), "bool")
+_RESULT_TYPES |= {"word": "int32", "dot_bfloat16": "float32"}
 _INDEX_OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b: linear([(a, 1), (b, 1)]),
     "sub": lambda a, b: linear([(a, 1), (b, -1)]),

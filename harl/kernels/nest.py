@@ -43,7 +43,9 @@ class Compute:
     No integer divisor is zero. These operations are the nest's own:
 
     - `broadcast`: its scalar operand in every lane.
-    - `dot_uint8.vnni` and its like: that operation of vectors, by that `Hardware.dot_product`.
+    - `dot_uint8.vnni` and its like: that operation of vectors, by that form in `dots`.
+    - `dot_int8.mmla` and its like: Arm's product of two rows and two columns, as in `cpu.mmla`.
+    - `fmlal`: an `fma` of `float32` whose first two operands are `float16`.
     - `hide`: its operand, a float, which LLVM then can't fold away.
     - `iota`: the indices 0, 1, 2 and so on.
     - `shuffle`: for each of `picks`, that lane of its one or two vectors laid end to end.
@@ -116,7 +118,10 @@ class If:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Of a function in a GPU's own language. `source` defines it, unless it is built in."""
+    """Of a function in a GPU's own language. `source` defines it, unless it is built in.
+
+    On a CPU it is one of LLVM's intrinsics, which give no result, or a function of the C library.
+    """
 
     result: Value | None
     name: str

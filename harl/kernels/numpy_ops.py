@@ -36,9 +36,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "shr": np.right_shift,
     "select": np.where,
     "spare": lambda test, count: np.where(test, count, 0),
-    "word": lambda *octets: sum((x.astype(np.int64) & 255) << 8 * n for n, x in enumerate(octets)),
-    "dot_uint8": lambda a, b, total: _dot(a, np.uint8, b, total),
-    "dot_int8": lambda a, b, total: _dot(a, np.int8, b, total),
+    "word": lambda *parts: np.stack(np.broadcast_arrays(*parts), -1).copy("C").view("i4")[..., 0],
+    "dot_uint8": lambda a, b, total: _dot(a, "uint8", b, "int8", total),
+    "dot_int8": lambda a, b, total: _dot(a, "int8", b, "int8", total),
+    "dot_bfloat16": lambda a, b, total: _dot(a, "bfloat16", b, "bfloat16", total),
     "abs": np.abs,
     "isnan": np.isnan,
     "popcount": lambda a: _bits_of(a).sum(-1),
@@ -86,9 +87,12 @@ def computed(node: Expr, args: Sequence[Any]) -> Any:
     return np.asarray(value).astype(dtype, copy=False)
 
 
-def _dot(a: Any, kind: type[np.integer[Any]], b: Any, total: Any) -> Any:
-    left, right = (np.array(x, order="C")[..., None].view(t) for x, t in ((a, kind), (b, np.int8)))
-    return total + (left.astype(np.int32) * right).sum(-1, np.int32)
+def _dot(a: Any, a_parts: str, b: Any, b_parts: str, total: Any) -> Any:
+    left, right = (
+        np.array(x, order="C")[..., None].view(numpy_dtype(parts)).astype(total.dtype)
+        for x, parts in ((a, a_parts), (b, b_parts))
+    )
+    return total + (left * right).sum(-1, total.dtype)
 
 
 def _bits_of(a: Any) -> Any:

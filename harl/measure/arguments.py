@@ -18,6 +18,7 @@ from harl.runtime import arrays
 from harl.search_policies.sketches.contraction import fuses_safely
 from harl.sizes.ranges import Sizes, measured_in, resized
 from harl.tir.blocks import blocks_of, find, identity
+from harl.tir.dot_products import BYTES_KEY
 from harl.tir.hazards import Arithmetic
 from harl.tir.reader.functions import program_of
 from harl.tir.variables import Variables
@@ -55,7 +56,9 @@ def arguments_of(
         role = Role.OUTPUT if key in outputs else Role.INDEX if indexes else Role.INPUT
         shape = tuple(variables.value(size, sizes) for size in buffer.shape)
         bound, name = bounds.get(key, 1), str(buffer.name)
-        arguments.append(Argument(name, shape, dtype, role, bound, steers=key in bounds))
+        pairs = dtype == "int32" and mod["main"].attrs.get(BYTES_KEY) == "bfloat16"
+        known = name, shape, dtype, role, bound
+        arguments.append(Argument(*known, steers=key in bounds, pairs=pairs))
     return arguments if inputs is None else _with_samples(mod, arguments, inputs)
 
 

@@ -41,6 +41,8 @@ class Argument:
     """Whether it may hold any integer of its type."""
     ends: Sequence[Sequence[Sequence[int]]] = (((), ()), ((), ()))
     """Its places that the first and the last steps of some reductions read, first and later."""
+    pairs: bool = False
+    """Whether each of its integers holds two `bfloat16`."""
 
     @property
     def bytes(self) -> int:

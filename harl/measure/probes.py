@@ -106,6 +106,9 @@ class Inputs:
             values = _poison(dtype, size, probe.flipped)
         elif argument.role is Role.INDEX:
             values = rng.integers(min(argument.bound, np.iinfo(dtype).max), size=size)
+        elif argument.pairs:
+            draws = self._draws[number] * np.float32(probe.scale)
+            values = np.stack([draws, draws[::-1]], -1).astype(ml_dtypes.bfloat16).view(dtype)
         elif dtype.kind in "iu" and argument.role is Role.UNKNOWN:
             values = np.ones(size, dtype)
         else:

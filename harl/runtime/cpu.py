@@ -8,7 +8,7 @@ from harl.core.errors import HarlError
 # The extensions that LLVM uses in arithmetic. A virtual machine hides many others, to no harm.
 _INSTRUCTIONS = (
     *("avx", "amx", "sse", "ssse", "fma", "xop", "f16c", "bmi", "tbm", "gfni", "lzcnt", "popcnt"),
-    *("movbe", "egpr", "ndd", "sve", "sme", "dotprod", "i8mm", "bf16", "fullfp16"),
+    *("movbe", "egpr", "ndd", "sve", "sme", "dotprod", "i8mm", "bf16", "fullfp16", "fp16fml"),
 )
 
 

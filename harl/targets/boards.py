@@ -27,12 +27,14 @@ _FLAGS = {
         "sse4.2": "sse4_2",
         "bmi2": "bmi2",
         "avxvnni": "avx_vnni",
+        **{f"amx-{name}": f"amx_{name}" for name in ("tile", "int8", "bf16")},
     },
     "aarch64": {
         **{name: name for name in ("i8mm", "bf16", "sve", "sve2", "sme")},
         "neon": "asimd",
         "dotprod": "asimddp",
         "fullfp16": "asimdhp",
+        "fp16fml": "asimdfhm",
     },
 }
 _X86_LEVELS = {"avx512vl": "x86-64-v4", "avx2": "x86-64-v3", "sse4_2": "x86-64-v2"}

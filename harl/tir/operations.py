@@ -39,6 +39,25 @@ _INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "popcount": "ctpop", "hide": "ar
 }
 _DIVISIONS = ("div", "mod", "floordiv", "floormod")
 _PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_DOTS = {
+    "dot_uint8.vnni": "x86.avx512.vpdpbusd.{bits}",
+    "dot_int8.sdot": "aarch64.neon.sdot",
+    "dot_uint8.mmla": "aarch64.neon.usmmla",
+    "dot_int8.mmla": "aarch64.neon.smmla",
+    "dot_bfloat16.avx512bf16": "x86.avx512bf16.dpbf16ps.{bits}",
+    "dot_bfloat16.bf16": "aarch64.neon.bfdot.v4f32.v8bf16",
+    "dot_bfloat16.mmla": "aarch64.neon.bfmmla",
+}
+_OF_HALVES = """
+declare <{1} x float> @llvm.{name}(<{1} x float>, <{0} x bfloat>, <{0} x bfloat>)
+define <{1} x float> @{own}(<{1} x float> %total, <{1} x i32> %a, <{1} x i32> %b) alwaysinline {{
+  %x = bitcast <{1} x i32> %a to <{0} x bfloat>
+  %y = bitcast <{1} x i32> %b to <{0} x bfloat>
+  %sum = call <{1} x float> @llvm.{name}(<{1} x float> %total, <{0} x bfloat> %x, <{0} x bfloat> %y)
+  ret <{1} x float> %sum
+}}
+"""
+"""TVM can't spell LLVM's type `bfloat`, which these intrinsics take."""
 _CURRENT_ROUNDING = 4
 """x86's `_MM_FROUND_CUR_DIRECTION`."""
 
@@ -53,6 +72,8 @@ def type_name(dtype: str, lanes: int = 1) -> str:
 class Operations(ABC):
     tir: Any
     """TVM's module of TIR's constructors."""
+    imports: dict[str, str]
+    """By its name, the LLVM text of each function that the expressions call."""
 
     @abstractmethod
     def intrinsic(self, dtype: str, name: str, *operands: Node) -> Node:
@@ -112,6 +133,9 @@ class Operations(ABC):
             return self.intrinsic(kind, _INTRINSICS[op], *args)
         if op.startswith("dot_"):
             return self._dot(op, args, lanes)
+        if op == "fmlal":  # It reads the lower halves of two whole registers.
+            halves = (self.lanes_of([each], [*range(lanes)] * 2, lanes) for each in args[:2])
+            return self.intrinsic(kind, "aarch64.neon.fmlal", args[2], *halves)
         if op == "ldexp":
             return self._scaled(args, lanes)
         name = op + "f" * (dtype == "float32")
@@ -137,8 +161,12 @@ class Operations(ABC):
             parts = (tir.shift_right(x, eight) for x in (tir.shift_left(pairs, eight), pairs))
             return [tir.reinterpret(f"int16x{2 * lanes}", each) for each in parts]
 
-        if op in ("dot_uint8.vnni", "dot_int8.sdot"):
-            name = f"x86.avx512.vpdpbusd.{32 * lanes}" if "vnni" in op else "aarch64.neon.sdot"
+        name = _DOTS.get(op, "").format(bits=32 * lanes)
+        if op.startswith("dot_bfloat16"):
+            own, types = f"harl_{op}_{lanes}".replace(".", "_"), (2 * lanes, lanes)
+            self.imports[own] = _OF_HALVES.format(*types, own=own, name=name)
+            return tir.call_pure_extern(f"float32x{lanes}", own, total, *words)
+        if name:
             octets = (tir.reinterpret(f"int8x{4 * lanes}", each) for each in words)
             return self.intrinsic(kind, name, total, *octets)
         sides = halves(words[0], signed="_int8" in op), halves(words[1], signed=True)

@@ -12,6 +12,7 @@ from harl.kernels.expr import INDEX
 from harl.kernels.nest import (
     Address,
     Allocate,
+    Call,
     Compute,
     If,
     Load,
@@ -59,6 +60,7 @@ class Printer(Operations):
         self._depths: Counter[Value] = Counter()
         self._places: dict[tuple[object, ...], Node] = {}
         self._indices: dict[float, Node] = {}
+        self.imports = {}
 
     @abstractmethod
     def sequence(self, lines: Sequence[Node]) -> Node:
@@ -91,7 +93,10 @@ class Printer(Operations):
             )
         self._count_uses(nest.body)
         lines = self._block(nest.body)
-        return self.sequence(thread.declarations + lines)
+        body = self.sequence(thread.declarations + lines)
+        for text in self.imports.values():
+            body = tir.AttrStmt(self._index(0), "pragma_import_llvm", text, body)
+        return body
 
     def read(self, value: Value, lanes: int = 1) -> Node:
         thread = self._threads[-1]
@@ -152,6 +157,8 @@ class Printer(Operations):
             elif isinstance(each, Loop | If):
                 self._uses[each.count if isinstance(each, Loop) else each.test] += 1
                 self._count_uses(each.body)
+            elif isinstance(each, Call):
+                self._uses.update(x.base if isinstance(x, Address) else x for x in each.arguments)
             elif isinstance(each, Load | Store | Prefetch):
                 stored = each.value if isinstance(each, Store) else None
                 self._uses.update((each.address.base, each.address.mask, stored))
@@ -199,10 +206,16 @@ class Printer(Operations):
         self._in_place(())
         match statement:
             case Prefetch(address, level, write):
-                place = tir.BufferLoad(self._buffers[address.memory], [self._place(address, 1)])
                 hints = map(self._index, (int(write), 4 - level, 1))
-                call = self.intrinsic("void", "prefetch", tir.address_of(place), *hints)
+                call = self.intrinsic("void", "prefetch", self._argument(address), *hints)
                 self._lines.append(tir.Evaluate(call))
+            case Call(status, name, _, arguments):
+                given = map(self._argument, arguments)
+                if status is None:
+                    call = self.intrinsic("void", name.removeprefix("llvm."), *given)
+                    self._lines.append(tir.Evaluate(call))
+                else:
+                    self.define(status, tir.call_extern(status.dtype, name, *given))
             case Allocate(memory, size, registers=True):
                 count, lines = int(self._size(size)), self._threads[-1].declarations
                 self._buffers[memory] = self._on_stack(memory.name, memory.dtype, 1, count, lines)
@@ -216,6 +229,14 @@ class Printer(Operations):
                 self._lines.append(tir.IfThenElse(self.read(test), branch, None))
             case Loop():
                 self._loop(statement)
+
+    def _argument(self, x: Value | Address) -> Node:
+        """A constant stays one, as an instruction's immediate operand must."""
+        if isinstance(x, Value):
+            return self.read(x) if x.constant is None else self.literal(x.constant, x.dtype)
+        return self.tir.address_of(
+            self.tir.BufferLoad(self._buffers[x.memory], [self._place(x, 1)])
+        )
 
     def _loop(self, loop: Loop) -> None:
         if loop.count.constant is not None and loop.count.constant <= 0:

@@ -111,7 +111,7 @@ def _image(product: Tensor, kernel: Kernel) -> tuple[Tensor, Shape] | None:
     """The image and the zeros before it, if the product is a 3x3 convolution with steps of one."""
     windows = product.operands[0]
     packed = isinstance(product.op, Contract) and product.op.panel is not None
-    if not packed or product.dtype != "float32" or windows.op != _WINDOWS:
+    if not packed or windows.dtype != "float32" or windows.op != _WINDOWS:
         return None
     (data,) = windows.operands
     before: Shape = (0, 0, 0, 0)

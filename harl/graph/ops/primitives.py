@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from harl.core.dtypes import Array, numpy_dtype
+from harl.core.dtypes import Array, is_float, numpy_dtype
 from harl.graph.ops import scalars
 from harl.sizes.ranges import Sizes
 from harl.sizes.shapes import shape_at
@@ -109,7 +109,7 @@ class Reshape(Op):
 
 @dataclass(frozen=True)
 class Words(Op):
-    """The same memory, with each four bytes of the last axis as one integer."""
+    """The same memory, with each 32 bits of the last axis as one integer."""
 
     def evaluate(self, operands: Sequence[Array], shape: Shape, dtype: str) -> Array:
         return np.ascontiguousarray(operands[0]).view(np.int32)
@@ -260,7 +260,8 @@ class Contract(Op):
     softmax: Softmax | None = None
     """The left operand goes through one first, along its last axis."""
     bytes_of: str | None = None
-    """Each element is a word of four bytes: of this type on the left, and signed on the right."""
+    """Each element is a word, of two `bfloat16` or of four bytes. The left operand's parts have
+    this type, and the right one's bytes are signed."""
 
     @property
     def terms(self) -> tuple[int, ...]:
@@ -280,10 +281,9 @@ class Contract(Op):
             a = _shares(a, self.softmax)
         left, right = self.left, self.right
         if self.bytes_of is not None:
-            a, b = (
-                np.ascontiguousarray(x)[..., None].view(t)
-                for x, t in ((a, self.bytes_of), (b, "i1"))
-            )
+            kinds = map(numpy_dtype, (self.bytes_of, self.bytes_of.removeprefix("u")))
+            a, b = (np.ascontiguousarray(x)[..., None].view(next(kinds)) for x in (a, b))
+            a, b = (x.astype(dtype) if is_float(dtype) else x for x in (a, b))
             left, right = ((*each, max(*left, *right) + 1) for each in (left, right))
         # NumPy multiplies only floats quickly, and those hold sums of small integers exactly.
         if dtype == "int32" and all(-(2**12) < x.min() <= x.max() < 2**12 for x in (a, b)):

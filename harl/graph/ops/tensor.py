@@ -28,6 +28,7 @@ from harl.graph.ops.primitives import (
     Shape,
     SizeValues,
     View,
+    Words,
 )
 from harl.graph.settings import GRAPH
 from harl.sizes.shapes import ranges_of, shape_at, sizes_in, sources_of
@@ -399,7 +400,7 @@ def _nothing(empty: Tensor) -> View:
 def compute(tensor: Tensor, operands: Sequence[Array]) -> Array:
     """Its value, from those of its operands."""
     op, dtype = tensor.op, numpy_dtype(tensor.dtype)
-    if not isinstance(op, Reshape | Permute | View | Opaque) and op != Map("bitcast"):
+    if not isinstance(op, Reshape | Permute | View | Words | Opaque) and op != Map("bitcast"):
         operands = [a.astype(np.float32) if str(a.dtype) in HALVES else a for a in operands]
     with np.errstate(all="ignore"):
         result = np.asarray(op.evaluate(operands, tensor.shape, tensor.dtype))

@@ -110,7 +110,7 @@ def _is_plain(kernel: Kernel) -> bool:
     tensors = *kernel.parameters, *kernel.members
     if any(varies(*t.shape, *t.op.sizes) for t in tensors):
         return False
-    if any(t.dtype != "float32" or attends(t) for t in _products([kernel])):
+    if any(t.operands[0].dtype != "float32" or attends(t) for t in _products([kernel])):
         return False
     fits = all(t.size <= LARGEST for t in (*kernel.parameters, kernel.result))
     return fits and all(isinstance(t.op, _PLAIN) or serial.is_stage(t) for t in kernel.members)

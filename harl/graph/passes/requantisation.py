@@ -1,4 +1,4 @@
-"""What lies between two quantised layers. Their activations stay bytes, and each reader widens them.
+"""What lies between quantised layers. Their activations stay bytes, and each reader widens them.
 
 A product's sums are requantised with one multiply-add, as ONNX Runtime's fused operators do. That
 rounds differently from a division, so a value at the very edge of a step may take the other side.

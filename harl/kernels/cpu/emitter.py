@@ -20,6 +20,7 @@ import numpy as np
 
 from harl.core.dtypes import bits
 from harl.kernels.builder import Builder
+from harl.kernels.cpu.amx import Amx
 from harl.kernels.cpu.memory import Accesses, Storage
 from harl.kernels.cpu.stage import Block, Partial, StageWriter, scan_steps
 from harl.kernels.expr import INDEX, Buffer, Expr, Var, index, least, most, select
@@ -55,11 +56,12 @@ def emitted(
     arguments = [Memory(each.name, each.dtype) for each in program.arguments]
     storages = {each.name: Storage(each) for each in arguments}
     decisions = {slot: np.array([value]) for slot, value in knobs.items()}
+    amx = Amx(builder) if "amx" in instructions else None
     for group in structure.groups:
         for buffer in (each for each in group.last.stage.outputs if each.name not in storages):
             storages[buffer.name] = _allocated(builder, group.last, buffer, buffer.shape)
         plan = GroupPlan(program, group, decisions, 1)
-        _GroupWriter(builder, storages, plan, backwards).write(cores)
+        _GroupWriter(builder, amx, storages, plan, backwards).write(cores)
     return Nest(arguments, {size.value: value for size, value in sizes.items()}, builder.body)
 
 
@@ -82,9 +84,14 @@ def _allocated(
 
 class _GroupWriter:
     def __init__(
-        self, builder: Builder, storages: dict[str, Storage], plan: GroupPlan, backwards: bool
+        self,
+        builder: Builder,
+        amx: Amx | None,
+        storages: dict[str, Storage],
+        plan: GroupPlan,
+        backwards: bool,
     ) -> None:
-        self._backwards = backwards
+        self._amx, self._backwards = amx, backwards
         self._builder, self._storages, self._plan = builder, storages, plan
         self._group: Group = plan.group
         self._accesses = Accesses(builder, storages)
@@ -130,6 +137,8 @@ class _GroupWriter:
         parts = 1 if threads == 1 else int(min(_PARTS, math.ceil(jobs.high / threads)))
         for task in builder.loop(threads * parts, parallel=True):
             self._allocate()
+            if self._amx:
+                self._amx.begin_task()
             thread, part = task // parts, task % parts
             if plan.threads.item() == Threads.TURNS:
                 start, stride, count = thread, threads, (jobs - thread + threads - 1) // threads
@@ -141,6 +150,8 @@ class _GroupWriter:
                 place = count - 1 - first - turn if self._backwards else first + turn
                 digits = self._digits(start + place * stride, counts)
                 yield list(map(self._part, map(_whole, self._sizes), self._tile, digits))
+            if self._amx:
+                self._amx.end_task()
 
     def _allocate(self) -> None:
         group = self._group
@@ -232,7 +243,7 @@ class _GroupWriter:
                 for buffer, varies in self._partial.values():
                     starts = (x.start if own else 0 for x, own in zip(spans, varies, strict=True))
                     self._move(buffer, [*starts, 0])
-            writer = StageWriter(self._builder, self._accesses, member, plan, block)
+            writer = StageWriter(self._builder, self._accesses, self._amx, member, plan, block)
             writer.write(spans, group.streams[number], backwards=self._backwards)
 
     def _move(self, buffer: Buffer, starts: Sequence[Expr | int]) -> None:

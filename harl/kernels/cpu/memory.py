@@ -91,7 +91,7 @@ class Accesses:
     def __init__(self, builder: Builder, storages: Mapping[str, Storage]) -> None:
         self._builder, self._storages = builder, storages
         self._planned: dict[Expr, Callable[[], Value]] = {}
-        builder.load = self._load
+        builder.load, builder.load_word = self._load, self._load_word
 
     def expect(self, values: Iterable[Expr]) -> None:
         """These are computed next, so their loads may share instructions."""
@@ -128,11 +128,32 @@ class Accesses:
             plan()
 
     def prefetch(self, node: Expr, level: int) -> None:
-        self._builder.body.append(Prefetch(self._address(*self._place(node)), level))
+        self._builder.body.append(Prefetch(self.address(*self._place(node)), level))
 
     def fresh(self, node: Expr) -> Value:
         """A load that must see the stores before it."""
         return self._load(node)
+
+    def place_of_word(self, node: Expr) -> tuple[Memory, Expr] | None:
+        """Where it starts, if it is an unguarded load, or a `word` of adjacent ones."""
+        parts = node.args if node.op == "word" else [node]
+        if any(each.op != "load" or each.args[0] is not TRUE for each in parts):
+            return None
+        places = list(map(self._place, parts))
+        memory, first = places[0]
+        return places[0] if places == [(memory, first + n) for n in range(len(parts))] else None
+
+    def _load_word(self, node: Expr) -> Value | None:
+        """With one instruction, if its lanes follow one another."""
+        place, lane, count = self.place_of_word(node), lane_of(node), len(node.args)
+        own = self._lanes(node.args[0]) if place and lane else None
+        if place is None or (lane and not (own and own.stride == count)):
+            return None
+        if lane and self._builder.in_use(lane) is not TRUE:
+            return None
+        lanes, first = (lane.lanes, own.base + own.offsets[0]) if lane and own else (1, place[1])
+        parts = self._builder.read(self.address(place[0], first), lanes * count)
+        return self._builder.compute("bitcast", parts, dtype="int32", lanes=lanes)
 
     def _clusters(self, accesses: Iterable[Expr]) -> Iterable[dict[Expr, _Lanes]]:
         """Those whose lanes are not adjacent, in sets that lie known distances apart."""
@@ -165,7 +186,7 @@ class Accesses:
             ]
         return _Lanes(memory, base, lane, tuple(offsets))
 
-    def _address(self, memory: Memory, offset: Expr, stride: int = 1, mask: Expr = TRUE) -> Address:
+    def address(self, memory: Memory, offset: Expr, stride: int = 1, mask: Expr = TRUE) -> Address:
         builder, constant = self._builder, terms_of(offset)[1]
         lanes = None if mask is TRUE else builder.value(mask)
         return Address(memory, builder.value(offset - constant), constant, stride, lanes)
@@ -179,22 +200,22 @@ class Accesses:
         if lanes and lanes.stride == 1:
             first = lanes.base + lanes.offsets[0]
             if lane_of(guard) is None and in_use is TRUE and guard is TRUE:
-                return builder.read(self._address(memory, first), lanes.lane.lanes)
+                return builder.read(self.address(memory, first), lanes.lane.lanes)
             if within := self._lanes(_kept_within(node)):
                 first = within.base + within.offsets[0]
             mask = builder.variable(
                 builder.spread(builder.value(guard & in_use), lanes.lane.lanes), node
             )
-            return builder.read(self._address(memory, first, mask=mask), lanes.lane.lanes)
+            return builder.read(self.address(memory, first, mask=mask), lanes.lane.lanes)
         if lanes and lanes.stride and (guard & in_use) is TRUE:
             first = lanes.base + lanes.offsets[0]
-            return builder.read(self._address(memory, first, lanes.stride), lanes.lane.lanes)
+            return builder.read(self.address(memory, first, lanes.stride), lanes.lane.lanes)
         if lane_of(offset) is None and lane_of(guard):  # One address, which some lanes may use.
             wanted = builder.across("or", builder.value(guard & in_use))
             guard, in_use = builder.variable(wanted, node), TRUE
         base = builder.value(safe := select(guard & in_use, offset, 0))
         return builder.read(
-            Address(memory, base) if lane_of(safe) else self._address(memory, safe), base.lanes
+            Address(memory, base) if lane_of(safe) else self.address(memory, safe), base.lanes
         )
 
     def _store(self, place: Expr, stored: Expr) -> None:
@@ -211,9 +232,9 @@ class Accesses:
     ) -> None:
         builder, lane = self._builder, lane_of(offset)
         if lane is None:
-            builder.write(self._address(memory, offset), value)
+            builder.write(self.address(memory, offset), value)
         elif lanes and lanes.stride and (lanes.stride == 1 or in_use is TRUE):
-            address = self._address(memory, lanes.base + lanes.offsets[0], lanes.stride, in_use)
+            address = self.address(memory, lanes.base + lanes.offsets[0], lanes.stride, in_use)
             builder.write(address, builder.spread(value, lane.lanes))
         else:
             for number in range(int(lane.high) + 1):
@@ -221,12 +242,12 @@ class Accesses:
                 own, test = substituted([offset, in_use], dict.fromkeys(lanes_in, index(number)))
                 for _ in builder.only_if(test):
                     element = builder.shuffle([value], [number]) if value.lanes > 1 else value
-                    builder.write(self._address(memory, own), element)
+                    builder.write(self.address(memory, own), element)
 
     def _run(self, lanes: _Lanes, first: int, count: int, width: int) -> Address:
         """Of `count` adjacent elements, in a vector of `width` lanes."""
         mask = self._builder.in_use(self._builder.lane(width, index(count)))
-        return self._address(lanes.memory, lanes.base + first, mask=mask)
+        return self.address(lanes.memory, lanes.base + first, mask=mask)
 
     def _gathered(self, elements: Sequence[tuple[Value, int]]) -> Value:
         """A vector of these lanes of other vectors. The last is repeated to fill it."""

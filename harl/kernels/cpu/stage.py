@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from harl.kernels.builder import Builder, lane_of
+from harl.kernels.cpu.amx import Amx
 from harl.kernels.cpu.memory import Accesses
 from harl.kernels.cpu.prefetches import Prefetches
 from harl.kernels.cpu.tile import VectorTile
@@ -73,6 +74,7 @@ class StageWriter:
         self,
         builder: Builder,
         accesses: Accesses,
+        amx: Amx | None,
         member: Member,
         plan: MemberPlan,
         block: Block | None,
@@ -83,7 +85,7 @@ class StageWriter:
         self._tables, self._backwards = table_axes(member.stage), FALSE
         self._order = member.loop_order(vector_outside=bool(plan.vector_outside.item()))
         spread = (member.lanes, self._vectors) if member.style.along else ()
-        self._tile = VectorTile(builder, accesses, [x.item() for x in plan.unroll], *spread)
+        self._tile = VectorTile(builder, accesses, amx, [x.item() for x in plan.unroll], *spread)
 
     def write(self, region: Sequence[Span], streams: Sequence[Stream], *, backwards: bool) -> None:
         if scatter := scatter_of(self._stage):

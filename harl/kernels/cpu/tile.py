@@ -1,12 +1,19 @@
-"""A CPU's register tile. It prefetches, and may spread a fold's steps over its vectors' lanes."""
+"""A CPU's register tile. It prefetches, and may spread a fold's steps over its vectors' lanes.
+
+A tile of sums of words' products takes the CPU's instructions for matrices, where it has any.
+"""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from harl.kernels.builder import Builder, lane_of
+from harl.kernels.cpu import mmla
+from harl.kernels.cpu.amx import Amx
+from harl.kernels.cpu.matrices import FEWEST_ROWS, Grid, kind_of
 from harl.kernels.cpu.memory import Accesses
 from harl.kernels.cpu.pipes import balanced
 from harl.kernels.expr import TRUE, Expr, Reduction, Var, index, select, substituted
+from harl.kernels.nest import Value
 from harl.kernels.program import Fold, guarded
 from harl.kernels.rewrites.reductions import identity
 from harl.kernels.tile import Tile, Totals
@@ -19,12 +26,13 @@ class VectorTile(Tile):
         self,
         builder: Builder,
         accesses: Accesses,
+        amx: Amx | None,
         unroll: Sequence[int],
         lanes: int = 1,
         vectors: int = 1,
     ) -> None:
         super().__init__(builder, accesses.expect, unroll)
-        self._accesses, self._lanes, self._vectors = accesses, lanes, vectors
+        self._accesses, self._amx, self._lanes, self._vectors = accesses, amx, lanes, vectors
         self.prefetches: Sequence[tuple[Expr, int]] = ()
         """Loads that each step of an outermost reduction prefetches, with the cache's level."""
 
@@ -43,6 +51,30 @@ class VectorTile(Tile):
         for node, level in () if depth else self.prefetches:
             if self._is_ready(node := substituted([node], places)[0]):
                 self._accesses.prefetch(node, level)
+
+    def _loop(self, bundle: Sequence[Expr], depth: int) -> None:
+        by_vectors, sums = super()._loop, dict[Expr, Value]()
+        grid, kind = None if depth else Grid.of(bundle), None
+        if grid:
+            grid = grid.part(list(filter(lane_of, grid.vectors)))
+        if grid and grid.vectors and (lane := lane_of(grid.vectors[0])):
+            kind = kind_of(grid.op, lane.lanes, self._builder.instructions)
+            kind = kind if kind and len(grid.rows) >= FEWEST_ROWS[kind] else None
+        if grid and kind == "mmla":
+            steps = (each for each, _ in self._steps([grid.first], -(-self._unroll[0] // 2) * 2))
+            sums = mmla.sums(
+                self._builder, grid, steps, functools.partial(self._after_step, depth=0)
+            )
+        for part in self._amx.parts(grid, self._accesses) if grid and kind and self._amx else ():
+            assert self._amx is not None
+            otherwise = functools.partial(by_vectors, list(part.cells.values()), 0)
+            sums |= self._amx.sums(part, self._accesses, self._single_steps, otherwise)
+        self._finish(list(sums), {Reduction.of(x).results()[0]: each for x, each in sums.items()})
+        if rest := [each for each in bundle if each not in sums]:
+            by_vectors(rest, depth)
+
+    def _single_steps(self, reduction: Reduction) -> Iterator[Sequence[Expr]]:
+        return (step for steps, _ in self._steps([reduction], 1) for step in steps)
 
     def _spread(self, bundle: Sequence[Expr], depth: int) -> None:
         """Each lane takes a share of a fold's steps, and the lanes are combined at the end."""

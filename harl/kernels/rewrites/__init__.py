@@ -27,7 +27,7 @@ from harl.kernels.rewrites import (
 )
 
 _NAMES = (
-    r"^(keep|recompute|factor|split|online|variance|flatten|im2col|matrices"
+    r"^(keep|recompute|factor|split|online|variance|flatten|im2col|matrices|pairs"
     r"|winograd[1-5](x[1-5]){0,2})\Z"
 )
 Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
@@ -40,6 +40,7 @@ Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
 - `online` takes a softmax's keys in blocks, and `variance` reads a long row only once.
 - `flatten` makes one axis of a product's rows, and `im2col` also copies them into a matrix.
 - `matrices` makes a matrix of each operand of a product, for a GPU's shared memory.
+- `pairs` takes two products of `bfloat16` in a step, and subnormal numbers as zeros.
 - `winograd4x4` and its like use Winograd's algorithm, with tiles of so many outputs.
 """
 _EXTRA_WORK = {"keep": 0.0, "usual": 2.0, "recompute": 24.0}
@@ -67,8 +68,11 @@ def rewritten(
     if sizes := winograd_sizes(rewrites):
         return winograd.transformed_by(program, sizes, vector_bytes)
     if "flatten" in rewrites or "im2col" in rewrites:
-        return products.flattened(program, copies="im2col" in rewrites)
-    return reductions.split(program, cores) if "split" in rewrites else program
+        program = products.flattened(program, copies="im2col" in rewrites)
+    elif "split" in rewrites:
+        program = reductions.split(program, cores)
+    has_pairs = "pairs" in rewrites and not on_gpu
+    return products.in_words(program, products.OF_HALVES) if has_pairs else program
 
 
 def winograd_sizes(rewrites: Collection[Rewrite]) -> winograd.Sizes:
@@ -110,4 +114,4 @@ def _inlined(program: Program, policy: str, *, factor: bool, words: bool) -> Pro
         program = reductions.factored(reductions.separable(reductions.separable(program)))
     program = inlining.inlined(program, _EXTRA_WORK[policy], nest=policy != "keep")
     program = reductions.narrowed(axes.merged(axes.split(program)))
-    return products.in_words(program) if words else program
+    return products.in_words(program, products.OF_BYTES) if words else program

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from harl.core.dtypes import bits
 from harl.kernels import dots
 from harl.kernels.expr import (
     LARGEST,
@@ -20,10 +21,13 @@ from harl.kernels.expr import (
     substituted,
     transformed,
 )
+from harl.kernels.multiplication import narrowest
 from harl.kernels.program import Fold, Program, Stage, folded, guarded, loads_in, stage_of
 from harl.kernels.rewrites.inlining import inlined_into, pruned
 from harl.kernels.work import outermost, panels_of, scatter_of, table_axes, work
 
+OF_BYTES, OF_HALVES = ("int32", "int8", "int8"), ("float32", "bfloat16", "bfloat16")
+"""The types of a sum and of its two operands."""
 CHEAP = 16
 """The most work for an element of a stage that a copy of it computes again, such as a border."""
 _FEWEST_COLUMNS = 4
@@ -129,21 +133,22 @@ def flattened(program: Program, *, copies: bool) -> Program:
     return with_products(program, change, copies=copies)
 
 
-def in_words(program: Program) -> Program:
-    """A step of a sum of products of bytes takes four terms, as a CPU's instructions do.
+def in_words(program: Program, kinds: tuple[str, str, str]) -> Program:
+    """A step of a sum of products takes a word of terms, as a CPU's instructions do.
 
-    The right operand is packed into words by a stage of its own.
+    `kinds` is `OF_BYTES` or `OF_HALVES`. A stage of its own packs the right operand into words.
     """
+    count = 8 * dots.WORD // bits(kinds[1])
 
     def change(product: Product) -> list[Stage] | None:
         stage, reduction = product.stage, product.reduction
-        left, right = (x.args[0] if x.op == "cast" else x for x in (product.left, product.right))
-        kinds = product.left.dtype, left.dtype.removeprefix("u"), right.dtype
+        left, right = narrowest(product.left), narrowest(product.right)
+        found = product.left.dtype, left.dtype.removeprefix("u"), right.dtype
         *outer, last = reduction.axes
-        if kinds != ("int32", "int8", "int8") or last.extent.value % dots.WORD:
+        if found != kinds or last.extent.value % count:
             return None
-        step = axis(last.value, last.extent // dots.WORD)
-        places = [{last: step * dots.WORD + n} for n in range(dots.WORD)]
+        step = axis(last.value, last.extent // count)
+        places = [{last: step * count + n} for n in range(count)]
         a, b = (apply("word", *(substituted([x], at)[0] for at in places)) for x in (left, right))
         batch = [each for each in stage.axes if each is not product.column]
         own = [each for each in (*batch, *outer, step, product.column) if each in b.free]

@@ -138,7 +138,7 @@ class Expressions:
             return (yield from self._call(x, guarded, dtype))
         if kind == "Let" and (dot := self._dot_of(x)):
             a, b = (yield dot[1], guarded, None), (yield dot[2], guarded, None)
-            return apply(dot[0], typed(a, dtype), typed(b, dtype), 0)
+            return apply(dot[0], typed(a, "int32"), typed(b, "int32"), const(0, dtype))
         if kind == "Let":
             self.bind(x.var, (yield x.value, guarded, None))
             return (yield x.body, guarded, None)

@@ -23,6 +23,15 @@ from harl.kernels.rewrites import Rewrite
 from harl.kernels.structure import Structure, Style
 from harl.search_policies.sketches.plans.structures import Found
 
+_SERVED = {
+    "amx": dots.OPERATIONS,
+    "avx512bf16": (dots.OF_HALVES,),
+    "bf16": (dots.OF_HALVES,),
+    "fp16fml": ("float16",),
+    "i8mm": dots.OF_BYTES,
+}
+"""The operations or types for which a plan names each extension."""
+
 
 class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
     """All that the kernel depends on beside its program, so it is the same on any machine."""
@@ -36,14 +45,17 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
     dot_product: Literal["", "vnni", "pmaddwd", "sdot"] = ""
     capability: Annotated[int, msgspec.Meta(ge=0, le=999)] = 0
     """A GPU's, whose `cores` are its multiprocessors. 0 is a CPU."""
+    extensions: tuple[Literal["amx", "avx512bf16", "bf16", "fp16fml", "i8mm"], ...] = ()
 
     @classmethod
     def of(cls, found: Found, hardware: Hardware) -> StoredPlan:
         stages, knobs = found.structure.program.stages, found.knobs.items()
-        has_dots = any(x.op in dots.OPERATIONS for each in stages for x in nodes(each.values))
+        has = {word for each in stages for x in nodes(each.values) for word in (x.op, x.dtype)}
+        extensions = tuple(x for x in hardware.extensions if not has.isdisjoint(_SERVED[x]))
+        dot_product = "" if has.isdisjoint(dots.OF_BYTES) else hardware.dot_product
         cores, vector_bytes, capability = Machine.of(hardware)
         known = found.rewrites, found.structure.styles, {str(x): n for x, n in knobs}
-        return cls(2, vector_bytes, cores, *known, hardware.dot_product * has_dots, capability)  # type: ignore[arg-type]
+        return cls(2, vector_bytes, cores, *known, dot_product, capability, extensions)  # type: ignore[arg-type]
 
     @property
     def machine(self) -> Machine:
@@ -83,6 +95,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
         if self.capability != hardware.capability:
             return False
         has_dots = self.dot_product in ("", hardware.dot_product)
+        has_dots &= set(self.extensions) <= set(hardware.extensions)
         return self.vector_bytes == hardware.vector_bytes and has_dots
 
     @property
@@ -92,7 +105,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
 
     @property
     def instructions(self) -> set[str]:
-        return instructions_of(self.vector_bytes, self.dot_product)
+        return instructions_of(self.vector_bytes, self.dot_product, self.extensions)
 
 
 def plan_of(trace: TraceJson) -> StoredPlan | None:

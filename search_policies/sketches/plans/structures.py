@@ -63,7 +63,7 @@ def structures_of(
         return effort.stages - sum(each.spent for each in searches.values())
 
     machine = Machine.of(hardware)
-    for rewrites in rewritings or _rewritings(program, machine, effort):
+    for rewrites in rewritings or _rewritings(program, hardware, effort):
         new = machine.rewritten(program, rewrites)
         sizes = tuple((each.name, len(list(nodes(each.values)))) for each in new.stages)
         is_same = rewrites == ("online",) and new is machine.rewritten(program, ())
@@ -86,14 +86,18 @@ def structures_of(
 
 
 def _rewritings(
-    program: Program, machine: Machine, effort: Effort
+    program: Program, hardware: Hardware, effort: Effort
 ) -> Sequence[tuple[Rewrite, ...]]:
-    if machine.capability:
+    if (machine := Machine.of(hardware)).capability:
         return _ON_GPUS
     tiles = winograd.promising(machine.rewritten(program, ()), machine.vector_bytes)
     names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds]]
     names += _REWRITINGS[: None if not names or tiles[0][1] > _FAR_AHEAD else 1]
-    return [("online",), (), *((each,) for each in names)]
+    has_pairs = hardware.multiplies_bfloat16 and any(
+        x.dtype == "bfloat16" for x in program.arguments
+    )
+    pairs = [("pairs",), ("pairs", "keep"), ("pairs", "flatten"), ("pairs", "im2col")] * has_pairs
+    return [("online",), (), *pairs, *((each,) for each in names)]
 
 
 def first_structure(program: Program, rewrites: tuple[Rewrite, ...], hardware: Hardware) -> Found:

@@ -1,7 +1,7 @@
-"""Products of quantised values, as a CPU's dot-product instructions take them: four bytes a word.
+"""Products of bytes or of `bfloat16`, in words of 32 bits, as a CPU's instructions take them.
 
 `sum((a - zero) * w)` is `sum(a * w) - zero * sum(w)`, and a border of zeros is one of `zero`. All
-of it is exact.
+of that is exact.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harl.core.dtypes import extremes
+from harl.core.dtypes import bits, computed_as, extremes
 from harl.core.hardware import Hardware
 from harl.graph.graph import Alone, Graph, rewrite
 from harl.graph.ops import indexing, reductions
@@ -18,7 +18,6 @@ from harl.graph.ops.quantisation import BYTES
 from harl.graph.ops.tensor import Tensor, constant, full, node
 from harl.sizes.symbolic import highest, varies
 
-WORD = 4
 _MOVES = Reshape | Permute | Contiguous | View
 
 
@@ -31,6 +30,13 @@ def in_words(graph: Graph, hardware: Hardware) -> Graph:
     def convert(t: Tensor, _: Alone) -> Tensor:
         if t.op == Map("cast") and t.dtype == "float32" and t.operands[0] in exact:
             return exact[t.operands[0]]
+        if isinstance(t.op, Contract) and t.dtype == "bfloat16" and hardware.multiplies_bfloat16:
+            has_pairs = _suits(t, t.op) and not t.op.softmax
+            return (
+                _product(t, _words(t.operands[0]), t.operands[1], "bfloat16").astype(t.dtype)
+                if has_pairs
+                else t
+            )
         if not isinstance(t.op, Contract) or t.dtype != "int32":
             return t
         found = _of_words(t, t.op, dtype)
@@ -41,19 +47,35 @@ def in_words(graph: Graph, hardware: Hardware) -> Graph:
     return graph if hardware.gpu is not None else rewrite(graph, convert)
 
 
-def _of_words(t: Tensor, op: Contract, dtype: str) -> Tensor | None:
+def _suits(t: Tensor, op: Contract) -> bool:
+    """Whether it has constant weights with columns, and its data's last axis is summed over."""
     data, weights = t.operands
     if weights.value is None or not op.result or op.result[-1] in op.left:
-        return None
-    if op.left[-1] not in op.terms or (split := _split(data, dtype)) is None:
+        return False
+    sizes, own = (
+        dict(zip(op.right, weights.shape, strict=True)),
+        zip(op.left, data.shape, strict=True),
+    )
+    return op.left[-1] in op.terms and all(sizes[x] == n for x, n in own if x in op.terms)
+
+
+def _product(t: Tensor, words: Tensor, weights: Tensor, dtype: str) -> Tensor:
+    """`t`, of words whose parts have this type, and of these weights."""
+    op = t.op
+    assert isinstance(op, Contract)
+    order = [label for label in op.right if label != op.left[-1]] + [op.left[-1]]
+    packed = _words(weights.permute(list(map(op.right.index, order))))
+    shape = *t.shape[:-1], weights.shape[op.right.index(op.result[-1])]
+    in_words = replace(op, right=tuple(order), bytes_of=dtype)
+    return node(in_words, [words, packed], shape, computed_as(t.dtype))
+
+
+def _of_words(t: Tensor, op: Contract, dtype: str) -> Tensor | None:
+    data, weights = t.operands
+    if weights.value is None or not _suits(t, op) or (split := _split(data, dtype)) is None:
         return None
     sizes = dict(zip(op.right, weights.shape, strict=True))
-    terms = [
-        (label, size) for label, size in zip(op.left, data.shape, strict=True) if label in op.terms
-    ]
     axes = [op.right.index(label) for label in op.terms]
-    if any(sizes[label] != size for label, size in terms):
-        return None
     # Weights that aren't signed bytes as they are lose an offset for each column.
     low, high = (f(weights.value, tuple(axes), keepdims=True) for f in (np.min, np.max))
     if (high.astype(np.int64) - low > 255).any():
@@ -61,21 +83,15 @@ def _of_words(t: Tensor, op: Contract, dtype: str) -> Tensor | None:
     offsets = constant(np.maximum(high - 127, 0) + np.minimum(low + 128, 0), "int32")
     words, zero = _words(split[0]), split[1].of_rank(t.rank)
 
-    def product(signed: Tensor, columns: int) -> Tensor:
-        order = [label for label in op.right if label != op.left[-1]] + [op.left[-1]]
-        packed = _words(signed.astype("int8").permute(list(map(op.right.index, order))))
-        bytewise = replace(op, right=tuple(order), bytes_of=dtype)
-        return node(bytewise, [words, packed], (*t.shape[:-1], columns), "int32")
-
     def by_column(x: Tensor) -> Tensor:
         kept = [label for label in op.result if label in op.right]
         x = x.permute([*map(op.right.index, kept), *axes])
         return x.reshape([sizes[label] if label in kept else 1 for label in op.result])
 
-    sums = product(weights - offsets, t.shape[-1])
+    sums = _product(t, words, (weights - offsets).astype("int8"), dtype)
     if offsets.value is not None and offsets.value.any():
         ones = [1 if label == op.result[-1] else size for label, size in sizes.items()]
-        sums = sums + product(full(ones, 1, "int32"), 1) * by_column(offsets)
+        sums = sums + _product(t, words, full(ones, 1, "int8"), dtype) * by_column(offsets)
     if zero.value is not None and not zero.value.any():
         return sums
     return sums - zero * by_column(reductions.total(weights, axes))
@@ -112,18 +128,19 @@ def _is_byte(zero: Tensor, widened: Tensor) -> bool:
 
 def _words(x: Tensor) -> Tensor:
     """Along the last axis, which is filled up. A window and its border are then of words too."""
-    shape = (*x.shape[:-1], -(-x.shape[-1] // WORD))
+    count = 32 // (width := bits(x.dtype))
+    shape = (*x.shape[:-1], -(-x.shape[-1] // count))
     if isinstance(x.op, Pad) and x.operands[0].shape[-1] == x.shape[-1]:
-        filler = (x.operands[1].astype("int32") & 255) * 0x01010101
+        filler = x.operands[1].bitcast(f"uint{width}").astype("int32") * (2**32 // (2**width - 1))
         return node(x.op, [_words(x.operands[0]), filler], shape, "int32")
     if isinstance(x.op, View) and x.op.steps[-1] == (*[0] * (x.operands[0].rank - 1), 1):
         *others, last = x.op.steps
         jumps = [x.op.starts[-1], *(step[-1] for step in others)]
-        if not varies(*jumps) and not any(jump % WORD for jump in jumps):
-            steps = [(*step[:-1], step[-1] // WORD) for step in others]
-            starts = (*x.op.starts[:-1], x.op.starts[-1] // WORD)
+        if not varies(*jumps) and not any(jump % count for jump in jumps):
+            steps = [(*step[:-1], step[-1] // count) for step in others]
+            starts = (*x.op.starts[:-1], x.op.starts[-1] // count)
             return node(View(starts, (*steps, last)), [_words(x.operands[0])], shape, "int32")
-    return node(Words(), [indexing.pad(x, [0], [-x.shape[-1] % WORD])], shape, "int32")
+    return node(Words(), [indexing.pad(x, [0], [-x.shape[-1] % count])], shape, "int32")
 
 
 def _in_floats(t: Tensor, op: Contract) -> Tensor | None:

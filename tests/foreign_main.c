@@ -1,4 +1,5 @@
-/* As much of TVM's runtime as a kernel needs. Usage: main GUARD KERNEL SIZE < inputs > output */
+/* As much of TVM's runtime as a kernel needs. Usage: main KERNEL [GUARD] < tensors > data
+   Each tensor is its type's code and bits, its rank and its shape, as int64, and then its data. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -31,20 +32,24 @@ static void provide(void *library, const char *name, void *function) {
 }
 
 int main(int count, char **words) {
-  void *guard = dlopen(words[1], RTLD_NOW), *kernel = dlopen(words[2], RTLD_LAZY);
+  void *kernel = dlopen(words[1], RTLD_LAZY), *guard = count > 2 ? dlopen(words[2], RTLD_NOW) : kernel;
   if (!guard || !kernel) return fputs(dlerror(), stderr), 1;
   provide(kernel, "__TVMBackendParallelLaunch", launch);
   provide(kernel, "__TVMBackendAllocWorkspace", take);
   provide(kernel, "__TVMBackendFreeWorkspace", give_back);
-  int64_t size = atoi(words[3]), shape[] = {size, size}, strides[] = {size, 1};
-  Tensor tensors[3];
-  Any arguments[3], result = {0}, patience = {1, 0, (void *)60};
-  for (int i = 0; i < 3; i++) {
-    tensors[i] = (Tensor){take(1, 0, 4 * size * size, 0, 0), 1, 0, 2, 2, 32, 1, shape, strides, 0};
-    arguments[i] = (Any){7, 0, &tensors[i]};
-    if (fread(tensors[i].data, 4, size * size, stdin) != size * size) return 2;
+  int64_t head[3], shapes[32][8], strides[32][8], bytes[32], n = 0;
+  Tensor tensors[32];
+  Any arguments[32], result = {0}, patience = {1, 0, (void *)60};
+  for (; fread(head, 8, 3, stdin); n++) {
+    if (fread(shapes[n], 8, head[2], stdin) != head[2]) return 2;
+    int64_t size = 1;
+    for (int axis = head[2]; axis--; size *= shapes[n][axis]) strides[n][axis] = size;
+    void *data = take(1, 0, bytes[n] = size * head[1] / 8, 0, 0);
+    tensors[n] = (Tensor){data, 1, 0, head[2], head[0], head[1], 1, shapes[n], strides[n], 0};
+    arguments[n] = (Any){7, 0, &tensors[n]};
+    if (!fread(data, bytes[n], 1, stdin)) return 2;
   }
-  if (((Function *)dlsym(guard, "__tvm_ffi_watch"))(NULL, &patience, 1, &result)) return 3;
-  if (((Function *)dlsym(kernel, "__tvm_ffi_main"))(NULL, arguments, 3, &result)) return 4;
-  return fwrite(tensors[2].data, 4, size * size, stdout) != size * size;
+  if (count > 2 && ((Function *)dlsym(guard, "__tvm_ffi_watch"))(NULL, &patience, 1, &result)) return 3;
+  if (((Function *)dlsym(kernel, "__tvm_ffi_main"))(NULL, arguments, n, &result)) return 4;
+  return !fwrite(tensors[n - 1].data, bytes[n - 1], 1, stdout);
 }
