@@ -78,6 +78,26 @@ def _interior_shares(member: Member, tile: Floats, sizes: list[int]) -> tuple[Fl
     return tiles, vectors
 
 
+def _mean_side(
+    member: Member, own: MemberPlan, axis: int | None, side: Ints, counts: Floats, sizes: list[int]
+) -> Floats:
+    """Of the register tiles along that axis, in rows or vectors.
+
+    The rest of a size that varies is taken by its binary digits, and those tiles join the `counts`.
+    """
+    if axis is None:
+        return side * 1.0
+    lanes = member.lanes if axis == member.style.vector else 1
+    length, extent = own.computed[axis], member.stage.axes[axis].extent
+    overlaps = own.overlap * (extent.op == "const" or extent.low >= side * lanes)
+    if extent.op != "const":
+        digits = (np.log2(side) + (lanes > 1) * np.minimum(side - 1, 1)) / 2
+        rests = np.maximum(digits - 0.5, 0) * length / sizes[axis] * (1 - overlaps)
+        counts[axis, 0] = np.minimum(counts[axis, 0] + rests, np.ceil(length / lanes))
+    mean: Floats = np.where(overlaps, side, np.ceil(length / lanes) / counts[axis, 0])
+    return mean
+
+
 @functools.lru_cache(maxsize=64)
 def argument_lines(program: Program) -> float:
     sizes = (math.prod(map(program.typical, x.shape)) * bits(x.dtype) for x in program.arguments)
@@ -162,13 +182,10 @@ class GroupCounts:
         if (ring := group.rings[number]) is not None:
             calls = calls + self.jobs * (own.held[ring] / own.computed[ring] - 1)
         counts = np.ceil(boxes[:, _CALL, None] / boxes[:, :_JOB])
-        rows, vectors = own.rows * 1.0, own.vectors * 1.0
-        if (axis := member.style.row) is not None:
-            rows = np.where(own.overlap, rows, own.computed[axis] / counts[axis, 0])
-        if (axis := member.style.vector) is not None:
-            vectors = np.where(
-                own.overlap, vectors, np.ceil(own.computed[axis] / member.lanes) / counts[axis, 0]
-            )
+        rows, vectors = (
+            _mean_side(member, own, axis, side, counts, sizes)
+            for axis, side in ((member.style.row, own.rows), (member.style.vector, own.vectors))
+        )
         visits = np.vstack([counts.prod(axis=0) * calls, self.jobs])
         tiles, cost = visits[0] / blocks, instructions(own, rows, vectors, blocks)
         parts = [(tiles, cost)]

@@ -363,6 +363,13 @@ class Instructions:
         else:
             sort = "gathered"
             counts[[_ARITHMETIC, counted], kind] += lanes * (2 - in_blocks)
+        if sort in ("strided", "transposed"):  # A vector whose width varies is gathered instead.
+            sizes = [
+                self._program.typical(x.extent) for x in self._across if x.extent.op != "const"
+            ]
+            counts[[_ARITHMETIC, counted], kind] += sum(
+                2 * lanes / math.ceil(n / lanes) for n in sizes
+            )
         self._mix[sort] += body.steps
 
     def _is_innermost_step(self, axis: Var) -> bool:

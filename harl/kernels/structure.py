@@ -413,7 +413,8 @@ def _lanes(program: Program, stage: Stage, style: Style, vector_bytes: int) -> i
     dtypes = {each.dtype for each in nodes(stage.values) if each.op != "const"} - {"tuple", INDEX}
     widest = max((bits(each) // 8 for each in dtypes), default=4)
     widest = 4 if widest == 8 and "float64" not in dtypes and "float32" in dtypes else widest
-    longest = max(program.typical(each.extent) for each in across)
+    # A size that varies is typical in the middle of its cell.
+    longest = max(program.typical(x.extent) * (1 + (x.extent.op != "const")) for x in across)
     panels = (width for each, width in panels_of(stage).items() if each in across)
     return max(min(vector_bytes // widest, 1 << (longest - 1).bit_length(), *panels), 1)
 
