@@ -18,12 +18,13 @@ from harl.kernels import dots
 from harl.kernels.builder import instructions_of
 from harl.kernels.cpu.matrices import AMX_VECTORS, FEWEST_ROWS, amx_steps, kind_of
 from harl.kernels.cpu.memory import NEAR
-from harl.kernels.cpu.pipes import moved_sums
+from harl.kernels.cpu.pipes import fills_adders, moved_sums
 from harl.kernels.expr import INDEX, TRUE, Buffer, Expr, Reduction, Var, nodes, substituted
 from harl.kernels.plan import MemberPlan
 from harl.kernels.program import Program, loads_in
 from harl.kernels.regions import Reach, reach_of
 from harl.kernels.structure import Layout, Member, lane_axes
+from harl.kernels.tile import has_two_products
 from harl.kernels.work import (
     branch_of,
     entries,
@@ -55,6 +56,8 @@ _GATHER_COST = 4
 """Of prefetching a gathered vector, whose index must be loaded, in plain prefetches."""
 _STORE_LATENCY = 6
 """In spills: the cycles from a store to a load of the same place."""
+_PAIR_REGISTERS = 3
+"""For a second product's factors, and for the sums that make them."""
 _SPILL_RISK = 0.025
 _POINTERS = 13
 """The scalar registers that an x86 core has beside its loop's counter and the vectors' address."""
@@ -321,6 +324,12 @@ class Instructions:
         inner.latency = max(inner.latency, latency)
         if (fold := reduction.updates[0]).op == "add" and fold.args[1].op == "mul":
             inner.counts[_ARITHMETIC, self._class(fold, (*loops, node))] -= instructions(fold)
+        if has_two_products(fold):  # Both join the sum, one after the other.
+            inner.counts[_ARITHMETIC, kind] -= instructions(fold)
+            inner.counts[_HELD, 0] += _PAIR_REGISTERS
+            inner.latency *= 2
+            if "adders" in self._available and fills_adders(reduction):
+                inner.counts[_ARITHMETIC, kind] -= 2 * instructions(fold)
         if scatter_of(self._member.stage):
             inner.counts[[_LOADS, _STORES], kind] += 1
             inner.latency = 0

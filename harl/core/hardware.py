@@ -14,9 +14,10 @@ STACK_BYTES = 1024
 """On a CPU, TVM keeps a smaller global buffer on the stack, or in registers."""
 EXTENSIONS = {
     "amx": {"amx-tile", "amx-int8", "amx-bf16", "avx512f"},
+    "adders": {"avx2", "clzero", "vaes"},  # From Zen 3 on, two pipes add beside two that multiply.
     **{name: {name} for name in ("avx512bf16", "bf16", "fp16fml", "i8mm")},
 }
-"""Further instructions for sums of products, with the LLVM features that they need."""
+"""What else speeds up a sum of products, with the LLVM features that show it."""
 _PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 

@@ -31,11 +31,11 @@ class TaskWeights:
         return TaskWeights(len(kept), calls, choices, self.favourites, self.handovers_s)
 
     def picks(self, latencies_s: Sequence[float]) -> list[int]:
-        """At each choice, the way that seems the fastest."""
+        """At each choice, the way that seems the fastest. The favourite stays until it is timed."""
         pairs = zip(
             self._costs(latencies_s), self.favourites or [0] * len(self.choices), strict=True
         )
-        return [costs.index(min(costs)) if min(costs) < math.inf else n for costs, n in pairs]
+        return [costs.index(min(costs)) if costs[n] < math.inf else n for costs, n in pairs]
 
     def with_handovers(self, choice: int, latencies_s: Sequence[float]) -> list[float]:
         """The latency of each of its ways, from the sum of that way's tasks'."""

@@ -21,6 +21,7 @@ from harl.graph.graph import Graph, is_weight, without_repeats
 from harl.graph.kernels import serial
 from harl.graph.kernels.extents import Extents
 from harl.graph.kernels.fused import fused
+from harl.graph.kernels.inner_products import inner_products
 from harl.graph.kernels.recipe import Recipe
 from harl.graph.kernels.recurrence import scan_of
 from harl.graph.kernels.winograd import is_favoured, winograd
@@ -132,12 +133,15 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
     catalogue, steps = Catalogue(coverage), []
     for kernel in in_regions(kernels_of(graph), graph, hardware):
         ways = [[recipe := _recipe(kernel, hardware, coverage.tuned)]]
-        ways += filter(
-            None, [] if recipe.extents or kernel.stages else [winograd(kernel, hardware)]
-        )
+        favourite, handovers_s, may_differ = 0, [0.0], not recipe.extents and not kernel.stages
+        if may_differ and (way := winograd(kernel, hardware)):
+            ways.append(way)
+            favourite, handovers_s = int(is_favoured(way)), [0, _handover_s(way, hardware.cores)]
+        elif may_differ and (way := inner_products(kernel, recipe.name, hardware)):
+            ways.append(way)
+            favourite, handovers_s = 1, [0, 0]
         calls = [[catalogue.call(each) for each in way] for way in ways]
-        handovers_s = [_handover_s(way, hardware.cores) for way in ways]
-        steps.append(Step(kernel, calls, int(len(ways) > 1 and is_favoured(ways[1])), handovers_s))
+        steps.append(Step(kernel, calls, favourite, handovers_s))
     on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())
 

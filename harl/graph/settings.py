@@ -41,6 +41,21 @@ class WinogradSettings:
 
 
 @dataclass(frozen=True)
+class InnerProductSettings:
+    """Costs are in multiply-adds of vectors."""
+
+    min_rows: int = 32  # With fewer, reading the weights takes as long as multiplying them.
+    min_saving: float = 0.88  # Of the direct way's estimate.
+    term_cost: float = 10.0  # Of scaling a vector of data,
+    sum_cost: float = 4.0  # of correcting a vector of sums,
+    row_cost: float = 100.0  # of finding a row's scale,
+    kernel_cost: float = 4000.0  # and of one more kernel, on each core.
+    small_weight: float = 1 / 32  # Of the typical one,
+    least_spread: float = 0.6  # which this share of each column's weights must exceed.
+    copies: int = 4  # Of its weights, that must fit in memory.
+
+
+@dataclass(frozen=True)
 class ToleranceSettings:
     share: float = 1e-3  # Of an element plus its output's root mean square.
     tf32_share: float = 1e-2  # Where products keep 11 bits of their operands.
@@ -57,4 +72,5 @@ class ToleranceSettings:
 
 GRAPH = GraphSettings()
 WINOGRAD = WinogradSettings()
+INNER_PRODUCTS = InnerProductSettings()
 TOLERANCE = ToleranceSettings()

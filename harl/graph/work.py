@@ -32,7 +32,7 @@ class Work:
 
 def work_of(name: str, uses: Sequence[tuple[Kernel, Call]]) -> Work:
     kernel, call = uses[0]
-    if call.results[0] is not kernel.result or [*call.arguments] != [*kernel.parameters]:
+    if call.results[0] is not kernel.result or call.routine.name.startswith("winograd"):
         sums = [t for t in call.results if isinstance(t.op, Contract)]  # A part of Winograd's form.
     else:
         sums = [t for t in kernel.members if isinstance(t.op, Contract | Recurrence)]

@@ -71,6 +71,8 @@ class Builder:
         """Writes the statements of a `load` node."""
         self.load_word: Callable[[Expr], Value | None] = lambda _: None
         """The same of a `word`, unless its parts must be loaded one by one."""
+        self.load_broadcast: Callable[[Expr, int], Value | None] = lambda *_: None
+        """The same of a `load` of one number into all lanes, unless that is left to LLVM."""
         self._known: dict[object, Value] = {}
         self._expanded = functools.partial(maths.expanded, ldexp="ldexp" in instructions)
         self.lane = functools.cache(Lane)
@@ -217,7 +219,11 @@ class Builder:
                 operands[1] = select(
                     apply("eq", safe := self.variable(self.value(b), b), 0), 1, safe
                 )
-        return self.compute(op, *map(self.value, operands), dtype=node.dtype)
+        lanes, values = _lanes(node), list(map(self.value, operands))
+        for number, each in enumerate(operands if lanes > 1 else ()):
+            if each.op == "load" and values[number].lanes == 1:
+                values[number] = self.load_broadcast(each, lanes) or values[number]
+        return self.compute(op, *values, dtype=node.dtype)
 
     def _of_vectors(self, op: str, operands: Sequence[Expr], lanes: int) -> Value:
         return self.compute(op, *(self.spread(self.value(each), lanes) for each in operands))

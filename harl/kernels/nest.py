@@ -120,7 +120,8 @@ class If:
 class Call:
     """Of a function in a GPU's own language. `source` defines it, unless it is built in.
 
-    On a CPU it is one of LLVM's intrinsics, which give no result, or a function of the C library.
+    On a CPU that language is LLVM's. Its intrinsics, which give no result, and the C library's
+    functions are built in.
     """
 
     result: Value | None

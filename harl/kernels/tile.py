@@ -293,8 +293,15 @@ class Totals:
             builder.write(address, builder.spread(builder.value(value), lanes))
 
 
+def has_two_products(update: Expr) -> bool:
+    """Whether a step adds two products to its sum."""
+    if update.op != "add" or not is_float(update.dtype) or update.args[0].op != "var":
+        return False
+    return update.args[1].op == "fma" and update.args[1].args[2].op == "mul"
+
+
 def _fused(update: Expr) -> Expr:
-    """A sum's product is added with one rounding."""
+    """Each product of a sum is added with one rounding."""
     if update.op == "select":
         return select(update.args[0], _fused(update.args[1]), update.args[2])
     if (
@@ -304,4 +311,7 @@ def _fused(update: Expr) -> Expr:
         and update.args[1].op == "mul"
     ):
         return apply("fma", *update.args[1].args, update.args[0])
+    if has_two_products(update):
+        total, (a, b, other) = update.args[0], update.args[1].args
+        return apply("fma", a, b, apply("fma", *other.args, total))
     return update

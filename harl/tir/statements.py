@@ -209,13 +209,15 @@ class Printer(Operations):
                 hints = map(self._index, (int(write), 4 - level, 1))
                 call = self.intrinsic("void", "prefetch", self._argument(address), *hints)
                 self._lines.append(tir.Evaluate(call))
-            case Call(status, name, _, arguments):
+            case Call(answer, name, source, arguments):
                 given = map(self._argument, arguments)
-                if status is None:
+                if answer is None:
                     call = self.intrinsic("void", name.removeprefix("llvm."), *given)
                     self._lines.append(tir.Evaluate(call))
                 else:
-                    self.define(status, tir.call_extern(status.dtype, name, *given))
+                    self.imports |= {name: source} if source else {}
+                    kind = type_name(answer.dtype, answer.lanes)
+                    self.define(answer, tir.call_extern(kind, name, *given))
             case Allocate(memory, size, registers=True):
                 count, lines = int(self._size(size)), self._threads[-1].declarations
                 self._buffers[memory] = self._on_stack(memory.name, memory.dtype, 1, count, lines)

@@ -4,7 +4,7 @@ Each product and each reduction is a stage. The other members are written into w
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tvm import te, tirx
 
@@ -297,13 +297,12 @@ class Writer:
         right_sizes = zip(op.right[::-1], b.shape[::-1], strict=False)
         sizes |= {label: size for label, size in right_sizes if size != 1}
         sizes |= dict(zip(op.result, t.shape, strict=True))
-        terms = self._terms([sizes[label] for label in op.terms])
+        summed = [*op.terms[:-2], op.terms[-1]] if op.in_pairs else op.terms
+        terms = self._terms([sizes[label] for label in summed])
         totals = None if op.softmax is None else self._shares(a)
         self._attributes |= {} if op.bytes_of is None else {BYTES_KEY: op.bytes_of}
 
-        def element(*index: Expr) -> Expr:
-            places = dict(zip(op.result, index, strict=False))
-            places |= {label: term.var for label, term in zip(op.terms, terms, strict=True)}
+        def factors(places: Mapping[int, Expr | int]) -> tuple[Expr, Expr]:
             left, right = ([places[label] for label in each] for each in (op.left, op.right))
             extents = [sizes[label] for label in op.right]
             if op.panel is not None:
@@ -313,7 +312,15 @@ class Writer:
                 right.append(column % op.panel if several else column)
                 extents[at:] = [b.shape[at], *extents[at:-1], op.panel]
             first = self._as_stored(a, _broadcast(a, left, [sizes[label] for label in op.left]))
-            second = self._as_stored(b, _broadcast(b, right, extents))
+            return first, self._as_stored(b, _broadcast(b, right, extents))
+
+        def element(*index: Expr) -> Expr:
+            places = dict(zip(op.result, index, strict=False))
+            places |= {label: term.var for label, term in zip(summed, terms, strict=True)}
+            if op.in_pairs:
+                x, y = zip(*(factors(places | {op.terms[-2]: n}) for n in range(3)), strict=True)
+                return te.sum(x[2] * y[2] + (x[0] + y[1]) * (x[1] + y[0]), axis=terms)
+            first, second = factors(places)
             if op.bytes_of is not None:
                 return te.sum(of_words(first, second, op.bytes_of), axis=terms)
             return te.sum(first.astype(wide) * second.astype(wide), axis=terms)

@@ -11,26 +11,22 @@ from dataclasses import replace
 
 import numpy as np
 import tvm
-from tvm import tirx
 
 from harl.core.dtypes import Array
 from harl.core.hardware import Hardware
 from harl.graph.kernels.fused import fused
+from harl.graph.kernels.planned import planned
 from harl.graph.kernels.recipe import Recipe
 from harl.graph.ops.primitives import Contract, Pad, Shape, View
 from harl.graph.ops.tensor import Tensor, constant, node, placeholder
 from harl.graph.passes.fusion import Kernel
 from harl.graph.settings import WINOGRAD
 from harl.kernels import expr
-from harl.kernels.cpu.emitter import emitted
 from harl.kernels.program import Program
 from harl.kernels.rewrites import rewritten, winograd_of
 from harl.kernels.rewrites.toom_cook import transforms
 from harl.kernels.rewrites.winograd import after_product, before_product
 from harl.search_policies.sketches.plans.schedules import read
-from harl.search_policies.sketches.plans.stored import StoredPlan
-from harl.search_policies.sketches.plans.structures import first_structure
-from harl.tir.printer import printed
 
 _WINDOWS = View((0,) * 4, tuple(tuple(int(a == b) for b in range(4)) for a in (0, 1, 2, 1, 2, 3)))
 _SIZES = 2, 4
@@ -62,7 +58,7 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
         return None
     assert panels.value is not None
     sizes, tiles = (size, size), batch * math.prod(math.ceil(extent / size) for extent in image)
-    if isinstance(direct := read(tvm.IRModule({"main": (func := fused(kernel))})), str):
+    if isinstance(direct := read(tvm.IRModule({"main": fused(kernel)})), str):
         return None
     direct = rewritten(direct, (), hardware.cores, hardware.vector_bytes)
     sums = expr.Buffer("sums", "float32", tuple(map(expr.index, (tiles, (size + 2) ** 2, filters))))
@@ -81,18 +77,7 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
         return replace(found, arguments=(found.arguments[place], found.arguments[-1]))
 
     def part(name: str, key: Hashable, program: Callable[[], Program], *tensors: Tensor) -> Recipe:
-        """The cost model chooses its plan, and it isn't tuned."""
-        parameters = [tirx.decl_buffer(t.shape, t.dtype, "buffer") for t in tensors]
-        empty = tirx.PrimFunc(parameters, tirx.Evaluate(0), attrs=func.attrs)
-        signature = empty.with_attr("tirx.is_scheduled", True)
-
-        def finish() -> tirx.PrimFunc:
-            found = first_structure(program(), (winograd_of(sizes),), hardware)
-            instructions = StoredPlan.of(found, hardware).instructions
-            nest = emitted(found.structure, found.knobs, hardware.cores, instructions)
-            return printed(nest, signature)["main"]
-
-        return Recipe(name, key, lambda: signature, tensors[:-1], tensors[-1:], finish=finish)
+        return planned(name, key, program, tensors, hardware, (winograd_of(sizes),))
 
     last = products, *kernel.parameters, kernel.result
     return [

@@ -7,7 +7,7 @@ A primitive is given its operands' values, and the shape and type of its result.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -263,6 +263,10 @@ class Contract(Op):
     """Each element is a word, of two `bfloat16` or of four bytes. The left operand's parts have
     this type, and the right one's bytes are signed."""
 
+    in_pairs: bool = False
+    """The last term but one has three places, and the first two are multiplied as
+    `(a0 + b1) * (a1 + b0)`. So the sums also hold each operand's products of those two."""
+
     @property
     def terms(self) -> tuple[int, ...]:
         return tuple(label for label in self.left if label not in self.result)
@@ -280,6 +284,14 @@ class Contract(Op):
         if self.softmax is not None:
             a = _shares(a, self.softmax)
         left, right = self.left, self.right
+        if self.in_pairs:
+            terms, plain = (
+                tuple(range(1 - len(self.terms), 0)),
+                replace(self, panel=None, in_pairs=False),
+            )
+            rows = (a[..., 0, :] * a[..., 1, :]).sum(terms)[..., None]
+            columns = np.moveaxis(b[..., 0, :] * b[..., 1, :], -1, 0).sum(terms)
+            return np.asarray(plain.evaluate([a, b], shape, dtype) + rows + columns)
         if self.bytes_of is not None:
             kinds = map(numpy_dtype, (self.bytes_of, self.bytes_of.removeprefix("u")))
             a, b = (np.ascontiguousarray(x)[..., None].view(next(kinds)) for x in (a, b))

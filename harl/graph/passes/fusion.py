@@ -1,7 +1,7 @@
 """Which tensors are stored. Each of them is one kernel, which computes all the others it needs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from harl.core.dtypes import is_integer
@@ -90,7 +90,7 @@ def kernels_of(graph: Graph) -> list[Kernel]:
     for t in order:
         stored -= {*chain_of(t.operands[0])} if attends(t) else set()
         stored -= {t} if isinstance(t.op, Unpack) else set()
-    return [_kernel(t, stored) for t in order if t in stored and _is_computed(t)]
+    return [kernel_of(t, stored.__contains__) for t in order if t in stored and _is_computed(t)]
 
 
 def attends(t: Tensor) -> bool:
@@ -101,7 +101,7 @@ def _is_computed(t: Tensor) -> bool:
     return not isinstance(t.op, Input | Constant | Reshape | Words)
 
 
-def _kernel(root: Tensor, stored: set[Tensor]) -> Kernel:
+def kernel_of(root: Tensor, is_stored: Callable[[Tensor], bool]) -> Kernel:
     members: dict[Tensor, None] = {}
     parameters: dict[Tensor, None] = {}
 
@@ -109,7 +109,7 @@ def _kernel(root: Tensor, stored: set[Tensor]) -> Kernel:
         for each in t.operands:
             if each.is_literal and isinstance(t.op, Map | Pad | Concat):
                 continue
-            if each in stored:
+            if is_stored(each):
                 parameters[each] = None
             elif each not in members:
                 visit(each)

@@ -30,11 +30,19 @@ from harl.kernels.expr import (
     substituted,
     terms_of,
 )
-from harl.kernels.nest import Address, Memory, Prefetch, Value
+from harl.kernels.nest import Address, Call, Memory, Prefetch, Value
 from harl.kernels.program import conjuncts
 
 NEAR = 4
 """Lanes are shuffled out of whole vectors if they lie within this many of those."""
+_BROADCAST = """
+define <{0} x float> @harl_broadcast{0}(ptr %place) alwaysinline {{
+  %x = call <{0} x float> asm "vpbroadcastd $1, $0", "=v,*m"(ptr elementtype(float) %place) #0
+  ret <{0} x float> %x
+}}
+attributes #0 = {{ nounwind willreturn memory(argmem: read) }}
+"""
+"""In assembly, since LLVM would turn any other spelling into the instruction for floats."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,19 @@ class Accesses:
     def fresh(self, node: Expr) -> Value:
         """A load that must see the stores before it."""
         return self._load(node)
+
+    def broadcast(self, node: Expr, lanes: int) -> Value | None:
+        """By x86's instruction for integers. On a Zen, that for floats takes an adder's turn."""
+        if node.dtype != "float32" or node.args[0] is not TRUE or lanes not in (8, 16):
+            return None
+
+        def write() -> Value:
+            address, result = self.address(*self._place(node)), Value("float32", lanes)
+            call = Call(result, f"harl_broadcast{lanes}", _BROADCAST.format(lanes), [address])
+            self._builder.body.append(call)
+            return result
+
+        return self._builder.once((node, lanes), write)
 
     def place_of_word(self, node: Expr) -> tuple[Memory, Expr] | None:
         """Where it starts, if it is an unguarded load, or a `word` of adjacent ones."""

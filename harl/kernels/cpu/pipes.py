@@ -27,6 +27,14 @@ def moved_sums(reduction: Reduction, available: Collection[str]) -> int:
     return min(max(int(spare) // 2, 0), sum(_may_move(each, reduction) for each in steps))
 
 
+def fills_adders(reduction: Reduction) -> bool:
+    """Whether its steps add, subtract or compare at least as often as they multiply."""
+    every = (x for x in nodes(reduction.updates) if not x.free.isdisjoint(reduction.axes))
+    steps = [x.op for x in every if x.dtype == "float32"]
+    products = sum(op in ("mul", "fma") for op in steps)
+    return sum(op in _ON_ADDERS for op in steps) - steps.count("mul") >= max(products, 1)
+
+
 def balanced(builder: Builder, reduction: Reduction) -> list[Expr]:
     """Its updates, with the same values."""
     left = moved_sums(reduction, builder.instructions)

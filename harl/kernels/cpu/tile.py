@@ -11,7 +11,7 @@ from harl.kernels.cpu import mmla
 from harl.kernels.cpu.amx import Amx
 from harl.kernels.cpu.matrices import FEWEST_ROWS, Grid, kind_of
 from harl.kernels.cpu.memory import Accesses
-from harl.kernels.cpu.pipes import balanced
+from harl.kernels.cpu.pipes import balanced, fills_adders
 from harl.kernels.expr import TRUE, Expr, Reduction, Var, index, select, substituted
 from harl.kernels.nest import Value
 from harl.kernels.program import Fold, guarded
@@ -71,7 +71,11 @@ class VectorTile(Tile):
             sums |= self._amx.sums(part, self._accesses, self._single_steps, otherwise)
         self._finish(list(sums), {Reduction.of(x).results()[0]: each for x, each in sums.items()})
         if rest := [each for each in bundle if each not in sums]:
+            builder, before = self._builder, self._builder.load_broadcast
+            if "adders" in builder.instructions and fills_adders(Reduction.of(rest[0])):
+                builder.load_broadcast = self._accesses.broadcast
             by_vectors(rest, depth)
+            builder.load_broadcast = before
 
     def _single_steps(self, reduction: Reduction) -> Iterator[Sequence[Expr]]:
         return (step for steps, _ in self._steps([reduction], 1) for step in steps)

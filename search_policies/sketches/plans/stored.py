@@ -12,7 +12,8 @@ from harl.core.trial import TraceJson, description
 from harl.kernels import dots
 from harl.kernels.builder import instructions_of
 from harl.kernels.cpu.emitter import emitted
-from harl.kernels.expr import nodes
+from harl.kernels.cpu.pipes import fills_adders
+from harl.kernels.expr import Reduction, nodes
 from harl.kernels.gpu import emitter as gpu_emitter
 from harl.kernels.gpu.launches import Launches
 from harl.kernels.machine import Machine
@@ -24,13 +25,14 @@ from harl.kernels.structure import Structure, Style
 from harl.search_policies.sketches.plans.structures import Found
 
 _SERVED = {
+    "adders": ("fills_adders",),
     "amx": dots.OPERATIONS,
     "avx512bf16": (dots.OF_HALVES,),
     "bf16": (dots.OF_HALVES,),
     "fp16fml": ("float16",),
     "i8mm": dots.OF_BYTES,
 }
-"""The operations or types for which a plan names each extension."""
+"""The operations, types or traits for which a plan names each extension."""
 
 
 class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
@@ -45,12 +47,14 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_d
     dot_product: Literal["", "vnni", "pmaddwd", "sdot"] = ""
     capability: Annotated[int, msgspec.Meta(ge=0, le=999)] = 0
     """A GPU's, whose `cores` are its multiprocessors. 0 is a CPU."""
-    extensions: tuple[Literal["amx", "avx512bf16", "bf16", "fp16fml", "i8mm"], ...] = ()
+    extensions: tuple[Literal["adders", "amx", "avx512bf16", "bf16", "fp16fml", "i8mm"], ...] = ()
 
     @classmethod
     def of(cls, found: Found, hardware: Hardware) -> StoredPlan:
         stages, knobs = found.structure.program.stages, found.knobs.items()
         has = {word for each in stages for x in nodes(each.values) for word in (x.op, x.dtype)}
+        reductions = (x for each in stages for x in nodes(each.values) if x.op == "reduce")
+        has |= {"fills_adders" for x in reductions if fills_adders(Reduction.of(x))}
         extensions = tuple(x for x in hardware.extensions if not has.isdisjoint(_SERVED[x]))
         dot_product = "" if has.isdisjoint(dots.OF_BYTES) else hardware.dot_product
         cores, vector_bytes, capability = Machine.of(hardware)
