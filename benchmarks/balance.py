@@ -76,7 +76,7 @@ class Counter:
         )
 
     def kernels(self, cores: int) -> dict[str, tuple[float, float]]:
-        """The mean and the busiest thread's work in each kernel that has run, over all its calls."""
+        """The mean and the busiest thread's work in each kernel, over all its calls."""
         found = dict[str, tuple[float, float]]()
         for (name, tasks), counts in zip(self._loops, self.counts, strict=False):
             threads, (mean, most) = min(cores, tasks), found.get(name, (0, 0))

@@ -47,7 +47,7 @@ def apply_best(
 ) -> Applied:
     """With `build_each`, a schedule from the prior is only taken once it has been built.
 
-    With `direct`, no convolution uses Winograd's algorithm.
+    With `direct`, no product uses either of Winograd's algorithms.
     """
     scheduled = {i: best for i, task in tasks.items() if (best := task.history.best_schedule())}
     known_s = [0.0] * len(program.subgraphs)  # A subgraph with no task counts as free.

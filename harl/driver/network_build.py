@@ -32,7 +32,7 @@ from harl.runtime.network import Network
 from harl.runtime.signature import Signature
 from harl.sizes.shapes import sizes_in, sources_of
 
-_DIRECT = "In Winograd's form the network failed its check, so its convolutions are direct."
+_DIRECT = "With Winograd's algorithms the network failed its check, so its sums are plain ones."
 
 
 @dataclass(frozen=True)

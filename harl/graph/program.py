@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from tvm import relax
 from harl.build.plan import Plan
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
+from harl.core.room import shortage
 from harl.core.task_weights import TaskWeights
 from harl.cost_models.nest import LINE_BYTES
 from harl.cost_models.settings import CPU, PLAN
@@ -36,7 +37,7 @@ from harl.graph.passes.regions import in_regions, with_forms_chosen
 from harl.graph.passes.requantisation import requantised
 from harl.graph.passes.sums import summed_first
 from harl.graph.passes.words import in_words
-from harl.graph.settings import GRAPH
+from harl.graph.settings import GRAPH, INNER_PRODUCTS
 from harl.graph.work import Work, work_of
 from harl.sizes.ranges import Coverage, Ranges, Sizes
 from harl.sizes.shapes import ranges_of
@@ -94,9 +95,13 @@ class Program:
         return {symbol: work_of(each[0][1].routine.name, each) for symbol, each in uses.items()}
 
     def _calls(self, picks: Sequence[int]) -> Iterator[tuple[Step, Call]]:
-        left = iter(picks)
+        """Where several steps' ways start with the same call, it is made once."""
+        left, done = iter(picks), set[Tensor]()
         for step in self.steps:
-            yield from ((step, call) for call in step.ways[next(left) if len(step.ways) > 1 else 0])
+            *firsts, last = step.ways[next(left) if len(step.ways) > 1 else 0]
+            yield from ((step, call) for call in firsts if call.results[0] not in done)
+            yield step, last
+            done.update(call.results[0] for call in firsts)
 
     def assemble(
         self,
@@ -130,14 +135,20 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
     graph = without_repeats(requantised(in_words(graph, hardware)))
     graph = summed_first(weights.folded(graph))
     graph = fused_attention(weights.packed(graph, hardware), hardware)
-    catalogue, steps = Catalogue(coverage), []
+    catalogue, steps, scaled = Catalogue(coverage), [], dict[Hashable, Tensor]()
+    constants = sum(t.value.nbytes for t in graph.tensors() if t.value is not None)
+    has_room = not shortage(INNER_PRODUCTS.copies * constants)
     for kernel in in_regions(kernels_of(graph), graph, hardware):
         ways = [[recipe := _recipe(kernel, hardware, coverage.tuned)]]
         favourite, handovers_s, may_differ = 0, [0.0], not recipe.extents and not kernel.stages
         if may_differ and (way := winograd(kernel, hardware)):
             ways.append(way)
             favourite, handovers_s = int(is_favoured(way)), [0, _handover_s(way, hardware.cores)]
-        elif may_differ and (way := inner_products(kernel, recipe.name, hardware)):
+        elif (
+            may_differ
+            and has_room
+            and (way := inner_products(kernel, recipe.name, hardware, scaled))
+        ):
             ways.append(way)
             favourite, handovers_s = 1, [0, 0]
         calls = [[catalogue.call(each) for each in way] for way in ways]

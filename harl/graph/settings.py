@@ -52,7 +52,7 @@ class InnerProductSettings:
     kernel_cost: float = 4000.0  # and of one more kernel, on each core.
     small_weight: float = 1 / 32  # Of the typical one,
     least_spread: float = 0.6  # which this share of each column's weights must exceed.
-    copies: int = 4  # Of its weights, that must fit in memory.
+    copies: int = 3  # Of all the weights, that must fit in free memory. This way makes one more.
 
 
 @dataclass(frozen=True)

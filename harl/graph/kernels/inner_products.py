@@ -10,6 +10,7 @@ typical size in its row and column. No row affects another. One with an infinity
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +19,6 @@ import tvm
 
 from harl.core.dtypes import Array
 from harl.core.hardware import Hardware
-from harl.core.room import shortage
 from harl.graph.kernels.fused import fused
 from harl.graph.kernels.planned import planned
 from harl.graph.kernels.recipe import Recipe
@@ -41,8 +41,13 @@ class _Weights(NamedTuple):
     of_columns: Array
 
 
-def inner_products(kernel: Kernel, name: str, hardware: Hardware) -> list[Recipe] | None:
-    """A kernel that scales the rows, and then the product. None if that doesn't promise."""
+def inner_products(
+    kernel: Kernel, name: str, hardware: Hardware, known: dict[Hashable, Tensor]
+) -> list[Recipe] | None:
+    """A kernel that scales the rows, and then the product. None if that doesn't promise.
+
+    `known` holds the scaled rows of earlier products, which this one may share.
+    """
     product = next((t for t in kernel.members if isinstance(t.op, Contract)), None)
     if (
         product is None
@@ -62,6 +67,7 @@ def inner_products(kernel: Kernel, name: str, hardware: Hardware) -> list[Recipe
     )
     first = _kernel_of(node(Map("multiply"), [data, of_terms], data.shape, "float32"), kernel)
     rows = placeholder("rows", (*data.shape[:-1], width_for(terms[-1], lanes)), "float32")
+    rows = known.setdefault((data, rank, weights.of_terms.tobytes()), rows)
     sums = _sums(rows, weights, terms[:-1], third, panels.shape[-1], lanes)
     new = {product: sums}
     for t in kernel.members[kernel.members.index(product) + 1 :]:
@@ -97,8 +103,7 @@ def _suits(product: Tensor, op: Contract, hardware: Hardware) -> bool:
         filled * 2 / 3 + INNER_PRODUCTS.term_cost / columns + INNER_PRODUCTS.sum_cost / terms
     )
     cost += INNER_PRODUCTS.row_cost + INNER_PRODUCTS.kernel_cost * hardware.cores / math.prod(rows)
-    pays = math.prod(rows) >= INNER_PRODUCTS.min_rows and cost < INNER_PRODUCTS.min_saving * direct
-    return pays and not shortage(INNER_PRODUCTS.copies * panels.value.nbytes)
+    return math.prod(rows) >= INNER_PRODUCTS.min_rows and cost < INNER_PRODUCTS.min_saving * direct
 
 
 @np.errstate(all="ignore")
@@ -111,7 +116,9 @@ def _equilibrated(matrix: Array) -> _Weights | None:
     for _ in range(2):
         of_columns = _inverse(of_terms) @ squares / max(int(np.count_nonzero(of_terms)), 1)
         of_terms = squares @ _inverse(of_columns) / max(int(np.count_nonzero(of_columns)), 1)
-    of_terms, of_columns = (np.exp2(np.rint(np.log2(x) / 2)) for x in (of_terms, of_columns))
+    # Terms of like sizes get equal scales, so that products of the same rows can share those.
+    of_terms = np.exp2(np.trunc(np.log2(of_terms) / 4) * 2)
+    of_columns = np.exp2(np.rint(np.log2(of_columns) / 2))
     # Random signs keep the products of data of one sign from adding up.
     of_terms *= np.random.default_rng(0).choice(np.float32([-1, 1]), len(of_terms))
     scaled = np.multiply(matrix, _inverse(of_terms)[:, None], out=squares)
