@@ -33,6 +33,8 @@ _ACTIVATION_SHARE = 0.15
 """The same of all that a layer with packed weights reads and writes, but for those weights."""
 _AWAKE = 0.25
 """The share of a launch that it takes while the threads still spin after the one before."""
+_THREADS_PER_LAUNCH = 64
+"""Each thread reports its end in one cache line, so this many more double a launch's time."""
 _LINE_CYCLES = (1.0, 2.5, 8.0)
 """The least that a line takes to come from the second cache, from the third, and from memory."""
 
@@ -125,6 +127,7 @@ class GroupCounts:
         # What a member's transfers cost depends on all the members' footprints.
         self.members = list(map(self._member, range(len(group.members))))
         launches, events = 1 + _AWAKE * plan.steps * group.in_lockstep, self.members[-1].events
+        launches = launches * (1 + np.maximum(self.threads - 2, 0) / _THREADS_PER_LAUNCH)
         if group.in_lockstep:  # All of a thread's tiles come between two steps of one.
             self.step_lines *= self.jobs
             events["call"] += (self.jobs - 1) * plan.steps

@@ -315,7 +315,8 @@ def _extents(size: int, granule: int, cores: int) -> list[int]:
     """Multiples of the granule that grow by about half, and those that share the size evenly."""
     ladder = [base << shift for base in (1, 3) for shift in range(30)]
     ladder += [5, 7, 10, 14, 28] * (granule == 1)  # Register tiles often have so many rows.
-    shares = [math.ceil(size / granule / count) for count in (cores, 2 * cores, 4 * cores)]
+    counts = [2 * cores, 4 * cores, *(n for n in range(2, cores + 1) if cores % n == 0)]
+    shares = [math.ceil(size / granule / count) for count in counts]
     shares += [size // count for count in (5, 7) if size % count == 0 and granule == 1]
     return [size, *(n * granule for n in (*ladder, *shares) if 0 < n * granule < size)]
 

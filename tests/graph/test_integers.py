@@ -110,3 +110,44 @@ def test_an_operator_of_bytes_gets_generated_kernels_with_each_instruction(instr
     made = sketch.realise(Space(sketch.description).sample(1, RANDOM)[0]).candidate
     built = tvm.tirx.build(replay(mod, to_json(made.trace)).mod, target=target)
     assert (call(built, mod["main"], [a, b]) == a.astype(int) @ b.astype(int)).all()
+
+
+def residual_blocks():
+    """Each layer has scales of its own. A block is a depthwise and a 1x1 convolution, and a sum."""
+    nodes, constants = [], {}
+
+    def quantised(name):
+        constants[f"{name}s"], constants[f"{name}z"] = (
+            np.float32(RANDOM.uniform(0.02, 0.04)),
+            np.uint8(100 + len(nodes)),
+        )
+        nodes.append(node("QuantizeLinear", f"{name} {name}s {name}z", f"{name}q"))
+        nodes.append(node("DequantizeLinear", f"{name}q {name}s {name}z", f"{name}r"))
+        return f"{name}r"
+
+    def convolved(x, name, shape, **attributes):
+        constants[f"{name}w"], constants[f"{name}b"] = extreme("int8", *shape), floats(16)
+        constants[f"{name}t"] = abs(floats(16)) / 999
+        nodes.append(node("DequantizeLinear", f"{name}w {name}t", f"{name}f", axis=0))
+        nodes.append(node("Conv", f"{x} {name}f {name}b", name, **attributes))
+        return quantised(name)
+
+    x = convolved(quantised("x"), "stem", (16, 16, 1, 1))
+    for block in "abc":
+        y = convolved(x, f"{block}1", (16, 1, 3, 3), group=16, pads=[1] * 4)
+        nodes.append(node("Add", f"{convolved(y, f'{block}2', (16, 16, 1, 1))} {x}", block))
+        x = quantised(block)
+    nodes.append(node("MaxPool", x, kernel_shape=[2, 2]))
+    return onnx_model(nodes, inputs := {"x": floats(1, 16, 9, 8)}, constants), inputs
+
+
+def test_quantised_layers_share_kernels_and_pass_bytes_to_one_another(tune):
+    model, inputs = residual_blocks()
+    program = lower(model_of(model, inputs).graph, hardware_of(this_machine()))
+    layers = [x for x in program.steps if any(isinstance(t.op, Contract) for t in x.kernel.members)]
+    assert [each.kernel.result.dtype for each in layers] == [layers[0].kernel.result.dtype] * 7
+    assert layers[0].kernel.result.dtype in ("uint8", "int8")
+    assert len({each.ways[0][0].routine.symbol for each in layers}) == 3
+    assert all(x.kernel.result.dtype != "float32" for x in program.steps[:-2])
+    (expected,) = ReferenceEvaluator(model).run(None, inputs)
+    assert (abs(tune(model, inputs)(**inputs) - expected) > 1e-4).mean() < 0.02

@@ -28,11 +28,11 @@ def moved_sums(reduction: Reduction, available: Collection[str]) -> int:
 
 
 def fills_adders(reduction: Reduction) -> bool:
-    """Whether its steps add, subtract or compare at least as often as they multiply."""
+    """Whether its steps multiply, and add, subtract or compare at least as often."""
     every = (x for x in nodes(reduction.updates) if not x.free.isdisjoint(reduction.axes))
     steps = [x.op for x in every if x.dtype == "float32"]
     products = sum(op in ("mul", "fma") for op in steps)
-    return sum(op in _ON_ADDERS for op in steps) - steps.count("mul") >= max(products, 1)
+    return sum(op in _ON_ADDERS for op in steps) - steps.count("mul") >= products > 0
 
 
 def balanced(builder: Builder, reduction: Reduction) -> list[Expr]:

@@ -28,6 +28,7 @@ from harl.kernels.expr import (
     terms_of,
     transformed,
 )
+from harl.kernels.multiplication import Multiplication
 from harl.kernels.program import Fold, Program, Stage, conjuncts, factors_of, folded, stage_of
 from harl.kernels.work import elements, scatter_of, steps, with_loops
 
@@ -193,7 +194,7 @@ def _with_folds(
     for stage in program.stages:
         new: dict[Expr, Expr] = {}
         for node, loops in with_loops(stage.values) if stage.scan is None else ():
-            if node.op != "reduce" or loops or not (fold := Fold.of(each := Reduction.of(node))):
+            if node.op != "reduce" or loops or not (fold := _fold_of(each := Reduction.of(node))):
                 continue
             pairs = zip(each.axes, each.extents, strict=True)
             is_plain = all(a.extent is n and _is_size(program, n) for a, n in pairs)
@@ -207,6 +208,14 @@ def _with_folds(
         values = transformed(stage.values, lambda x, new=new: new.get(x, x))  # type: ignore[misc]
         stages.append(replace(stage, values=tuple(values)) if new else stage)
     return replace(program, stages=tuple(stages))
+
+
+def _fold_of(reduction: Reduction) -> Fold | None:
+    """A sum of words' products counts as one too."""
+    if (product := Multiplication.of(reduction)) is None or product.op == "mul":
+        return Fold.of(reduction)
+    zero = const(0, reduction.starts[0].dtype)
+    return Fold("add", apply(product.op, *product.operands, zero), TRUE)
 
 
 def _is_size(program: Program, extent: Expr) -> bool:
