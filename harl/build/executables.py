@@ -15,7 +15,7 @@ from harl.core.errors import HarlError
 from harl.core.files import destination, replacing
 from harl.core.forks import between_forks
 from harl.core.json_lines import Json
-from harl.core.scratch import NoRoomError, scratch_folder
+from harl.core.scratch import scratch_folder
 from harl.runtime import library, pool, toolchain
 from harl.runtime.cpu import architecture, require_architecture, require_instructions
 from harl.runtime.executor import MOST_AXES, Executor
@@ -69,13 +69,8 @@ def export_usual(
 ) -> Path:
     """`main` is for TVM's virtual machine, and only calls the `ENTRY`."""
     file, linker = destination(path, (".so",)), device.linker
-    try:
-        content = pool.built(linker)
-    except NoRoomError:
-        raise
-    except HarlError:  # Android's C library, say, can't build our pool. Plain TVM needs none.
-        content = b""
-    trailer = Trailer(content, None if levels[0].calls_tvm else _fields(levels[-1], _PREFIX))
+    fields = None if levels[0].calls_tvm else _fields(levels[-1], _PREFIX)
+    trailer = Trailer(pool.for_export(linker), fields)
     entry = toolchain.compiled(linker, "tvm_entry.c", f"-DMOST_AXES={levels[0].axes}")
     with scratch_folder() as folder:
         more = toolchain.written(folder, {"entry.o": entry})

@@ -39,6 +39,8 @@ class Step:
     kernel: str | None
     """None copies the first argument to the second."""
     arguments: Sequence[View]
+    in_place: bool = False
+    """Whether its last argument may be the memory of its first."""
 
 
 @dataclass
@@ -52,6 +54,20 @@ class Plan:
     @property
     def views(self) -> list[View]:
         return [*self.inputs, *self.outputs, *(v for step in self.steps for v in step.arguments)]
+
+    def may_overwrite(self, number: int, output: int) -> bool:
+        """Whether that output may be given the memory of that input."""
+        old, new = self.inputs[number].storage, self.outputs[output].storage
+        uses = [
+            (step, n)
+            for step in self.steps
+            for n, x in enumerate(step.arguments)
+            if x.storage is old
+        ]
+        if not uses or any(each.storage is old for each in self.outputs):
+            return False
+        last, place = uses[-1]
+        return last.in_place and place == 0 and last.arguments[-1].storage is new
 
     def slots(self) -> dict[Storage, int]:
         """For all but the weights. A result takes the latest free slot of about its size."""

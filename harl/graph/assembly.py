@@ -131,7 +131,8 @@ class Main:
             len(views) :
         ]
         self._storages |= {t: each.storage for t, each in zip(call.results, results, strict=False)}
-        self.plan.steps.append(Step(symbol.name_hint, views + results))
+        in_place = bool(func.attrs.get(serial.IN_PLACE_KEY))
+        self.plan.steps.append(Step(symbol.name_hint, views + results, in_place))
 
     def check(self, t: Tensor, messages: Sequence[str]) -> None:
         flags = self.value(t)

@@ -78,8 +78,8 @@ def absent_device(config: TargetConfig, stored: Sequence[TargetConfig]) -> Devic
 def fleet_for(server: ForkServer, device: DeviceSpec, setup: Setup, say: Say) -> Fleet:
     kind = "cpu" if device.gpu is None else "cuda"
     setup = replace(setup, kind=kind, index=device.gpu or 0, cold_bytes=device.cold_bytes)
+    setup = replace(setup, pool=pool.built(device.linker) if device.own_pool else b"")
     if device.rpc is None:
-        setup = replace(setup, pool=pool.built(None) if device.own_pool else b"")
         return ThisMachine(DeviceRunner(server, setup, LocalWorker))
     timeout_s = setup.first_timeout_s and TIMEOUTS.board_slowdown * setup.first_timeout_s
     return Boards(server, device, replace(setup, first_timeout_s=timeout_s), say)

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -59,8 +59,12 @@ class Executor:
         addresses: Sequence[int] = (),
         shapes: Sequence[tuple[int, ...]] = (),
         seconds: Array | None = None,
+        over: Mapping[int, int] | None = None,
     ) -> list[Array]:
-        """Dense tensors at those `addresses` follow the inputs. `seconds` gets each step's."""
+        """Dense tensors at those `addresses` follow the inputs. `seconds` gets each step's.
+
+        `over` gives, by an output's number, the dense input that it is written over.
+        """
         if not self._handle:
             raise HarlError("The network has been garbage-collected. Don't call it from __del__.")
         arrays, words = [np.asarray(carried(each), order="C") for each in inputs], self._words
@@ -69,6 +73,10 @@ class Executor:
         places, outputs = [*(each.ctypes.data for each in arrays), *addresses], []
         given = self._handle, table, ctypes.byref(table, 8 * words * len(places))
         for shape, dtype, size in kinds:
+            if over and (number := over.get(len(outputs))) is not None:
+                outputs.append(arrays[number])
+                places.append(places[number])
+                continue
             address = address_of(block := np.empty(size + ALIGNMENT, np.uint8))
             outputs.append(np.ndarray(shape, dtype, block, -address % ALIGNMENT))
             places.append(address + -address % ALIGNMENT)

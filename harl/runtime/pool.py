@@ -9,7 +9,8 @@ import shutil
 from collections.abc import Callable
 from typing import TypeVar
 
-from harl.core.scratch import scratch_folder
+from harl.core.errors import HarlError
+from harl.core.scratch import NoRoomError, scratch_folder
 from harl.runtime import library, toolchain
 from harl.runtime.library import Library
 
@@ -58,6 +59,16 @@ def pool(brought: bytes = b"") -> Pool:
 
 def is_at_hand() -> bool:
     return bool(_loaded) or any(map(shutil.which, toolchain.COMPILERS))
+
+
+def for_export(compiler: str | None) -> bytes:
+    """Empty if that compiler's C library can't build it, as Android's. Plain TVM needs no pool."""
+    try:
+        return built(compiler)
+    except NoRoomError:
+        raise
+    except HarlError:
+        return b""
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import tvm
 
 from harl.core.gpu import typical
 from harl.core.hardware import Hardware
+from harl.runtime import pool
 from harl.targets.device_info import GpuInfo
 from harl.targets.hardware import config_of, hardware_of
 from harl.targets.rpc import Rpc
@@ -62,5 +63,5 @@ class DeviceSpec:
         on_cpu = self.gpu is None
         cache_bytes = self.hardware.cache_bytes[-1] if on_cpu else GPU_CACHE_BYTES
         cold_bytes = min(weight_bytes, 2 * cache_bytes)
-        own_pool = on_cpu and self.rpc is None
+        own_pool = on_cpu and (self.rpc is None or bool(pool.for_export(self.linker)))
         return replace(self, vector_maths=on_cpu, cold_bytes=cold_bytes, own_pool=own_pool)

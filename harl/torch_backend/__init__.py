@@ -114,7 +114,8 @@ class _Compiled:
         modules = {name: getattr(whole, name) for name in names}
         time = SharedTime(self._options.get("time_limit_s"), modules.values())
         for name, module in modules.items():
-            self._parts.append(part := Part(module, self._options, dimensions, time))
+            updates = splitting.updates_by(whole, name, metadata.mutated_inp_runtime_indices)
+            self._parts.append(part := Part(module, self._options, dimensions, time, updates))
             setattr(whole, name, part)
         dimensions.pass_to(whole, names)
 

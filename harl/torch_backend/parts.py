@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,8 +40,11 @@ class Part(torch.nn.Module):
         options: dict[str, Json],
         dimensions: Dimensions,
         time: SharedTime,
+        updates: Mapping[int, int],
     ) -> None:
+        """`updates` gives, by an output's place, the argument that the graph replaces by it."""
         super().__init__()
+        self._updates = updates
         self._graph, self._dimensions, self._time = graph, dimensions, time
         self._options = {"verbose": False, **options}
         self._freezes = bool(self._options.pop("freeze", False))
@@ -121,8 +124,16 @@ class Part(torch.nn.Module):
                 network = tune_network(model, **options | (NO_TRIAL if done else limits()))
 
         run = _passing_weights(network, device)
-        if roles.live and not gpus and isinstance(network._network, CpuNetwork):
-            run = LiveNetwork(network._network, len(roles.live)).with_weights
+        if (
+            (level := network._compiled.level)
+            and not gpus
+            and isinstance(network._network, CpuNetwork)
+        ):
+            tensors = [n for n, like in enumerate(self._likes) if isinstance(like, torch.Tensor)]
+            pairs = ((tensors.index(n), roles.data.index(x)) for n, x in self._updates.items())
+            updates = {output: n for output, n in pairs if level.plan.may_overwrite(n, output)}
+            if roles.live or updates:
+                run = LiveNetwork(network._network, len(roles.live), updates).with_weights
 
         def call(arguments: Sequence[torch.Tensor], sizes: Sizes) -> object:
             data = [arguments[place] for place in roles.data]

@@ -1,12 +1,14 @@
 """Splitting a functional graph into the parts that HARL takes, and what runs eagerly."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
+from torch.utils._pytree import tree_leaves
 
 from harl.graph.importers.converters import Refusal
 from harl.graph.importers.pytorch.registry import traced
@@ -48,6 +50,24 @@ def split(module: GraphModule, symbols: Symbols) -> tuple[GraphModule, list[str]
     names = [name for name, _ in whole.named_children() if name.startswith("submod_")]
     taken = [name for name in names if int(name.removeprefix("submod_")) % 2 == 0]
     return whole, taken, list(translator.refusals.values())
+
+
+def updates_by(whole: GraphModule, name: str, changed: Sequence[int]) -> dict[int, int]:
+    """By the place of an output of that part, that of the argument that it replaces.
+
+    The graph's first outputs are those of its `changed` inputs. No other node may read the old one.
+    """
+    (call,) = whole.graph.find_nodes(op="call_module", target=name)
+    inputs, results, found = (
+        whole.graph.find_nodes(op="placeholder"),
+        whole.graph.output_node().args[0],
+        {},
+    )
+    for old, new in zip(map(inputs.__getitem__, changed), tree_leaves(results), strict=False):
+        is_own = new is call or (new.target is operator.getitem and new.args[0] is call)
+        if is_own and [*old.users] == [call] and call.args.count(old) == 1:
+            found[0 if new is call else new.args[1]] = call.args.index(old)
+    return found
 
 
 def _is_view(node: object) -> bool:

@@ -213,7 +213,7 @@ def test_where_winograds_form_fails_the_check_the_direct_one_is_compiled(form, t
     monkeypatch.setattr(NetworkBuilder, "_ran", spoilt)
     torch.manual_seed(0)
     model, x = nn.Conv2d(64, 64, 3).eval(), torch.randn(1, 64, 26, 26)
-    with pytest.warns(UserWarning, match="In Winograd's form the network failed"):
+    with pytest.warns(UserWarning, match="With Winograd's algorithms the network failed"):
         net = tune(model, x)
     torch.testing.assert_close(net(x), model(x), atol=1e-5, rtol=0)
     assert not any("winograd" in each.name for each in net._shares)

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import harl
+from harl.runtime.executor import Executor
 from harl.runtime.network import Network
 from harl.torch_backend import backend
 from tests import models
@@ -357,3 +358,25 @@ def test_a_graph_that_fails_its_check_runs_eagerly_and_is_not_tuned(monkeypatch)
 def test_an_unknown_option_gets_a_suggestion():
     with pytest.raises(Exception, match="Did you mean 'time_limit_s'"):
         compiled(torch.nn.ReLU(), time_limit=5)(torch.ones(2))
+
+
+@pytest.mark.parametrize("reads_old", [False, True])
+def test_a_cache_is_updated_in_place_unless_its_old_values_are_needed(reads_old, monkeypatch):
+    def step(cache, at, x):
+        before = cache.clone()
+        cache.index_copy_(1, at, x.tanh())
+        return (cache * before if reads_old else cache).sum(1)
+
+    def run(self, inputs, *others, **named):
+        outputs = stock(self, inputs, *others, **named)
+        places.extend(each.ctypes.data for each in outputs)
+        return outputs
+
+    fast, stock, places = compiled(step, max_trials=0), Executor.run, []
+    monkeypatch.setattr(Executor, "run", run)
+    ours, strided = torch.randn(3, 50, 8), torch.randn(50, 3, 8).transpose(0, 1)
+    for cache in (ours, ours, strided):
+        theirs, at, x = cache.clone(), torch.randperm(50)[:2], torch.randn(3, 2, 8)
+        torch.testing.assert_close(fast(cache, at, x), step(theirs, at, x))
+        torch.testing.assert_close(cache, theirs)
+    assert places.count(ours.data_ptr()) == 2 * (not reads_old)

@@ -24,6 +24,16 @@ from harl.tir.seals import type_of
 Count: TypeAlias = "Expr | int"
 Body = Callable[[Expr], tirx.Stmt]
 ERROR_KIND = "IndexError"
+IN_PLACE_KEY = "harl.in_place"
+"""Of a kernel that may be given its first argument as its result. It then writes only updates."""
+_DIFFER = """
+define i64 @harl_differ(ptr %a, ptr %b) alwaysinline {
+  %test = icmp ne ptr %a, %b
+  %number = zext i1 %test to i64
+  ret i64 %number
+}
+"""
+"""TIR can't compare two addresses."""
 
 
 def scratch_of(t: Tensor) -> list[Tensor]:
@@ -54,7 +64,9 @@ def serial(kernel: Kernel, extents: Extents, *, on_gpu: bool) -> tirx.PrimFunc:
     lines = _Lines(t, extents, threads="gpu" if on_gpu else "cpu")
     body = _body(t, lines, [buffers[each] for each in (*t.operands, t, *scratch)])
     func = _function(list(buffers.values()), body)
-    return scalars.for_gpu(func) if on_gpu else func
+    if on_gpu:
+        return scalars.for_gpu(func)
+    return func.with_attr(IN_PLACE_KEY, True) if t.op == Scatter(None) else func
 
 
 def _body(t: Tensor, lines: "_Lines", buffers: Sequence[tirx.Buffer]) -> tirx.Stmt:
@@ -103,7 +115,7 @@ class _Lines:
     """Runs a kernel's independent lines: those along its middle axis."""
 
     def __init__(self, t: Tensor, extents: Extents, threads: Literal["cpu", "gpu"] | None) -> None:
-        self._shape, self._threads = [*map(extents.index, t.shape), 1], threads
+        self._shape, self.threads = [*map(extents.index, t.shape), 1], threads
 
     def each(
         self, phases: Sequence[tuple[Count, Callable[[Expr, Expr, Expr], tirx.Stmt]]]
@@ -124,9 +136,9 @@ class _Lines:
             body = _in_turn(*(phase(*each) for each in phases))
             return tirx.IfThenElse(line < outer * inner, body, None)
 
-        if self._threads is None:
+        if self.threads is None:
             return _loop(outer, on_cpu)
-        if self._threads == "cpu":
+        if self.threads == "cpu":
             large = _wide(outer * length * inner) >= GRAPH.parallel_from
             sides = (_loop(outer, on_cpu, k) for k in (tirx.ForKind.PARALLEL, tirx.ForKind.SERIAL))
             return tirx.IfThenElse(tirx.all(_wide(outer) > 1, large), *sides)
@@ -175,7 +187,13 @@ def _scatter(lines: _Lines, function: str | None, *buffers: tirx.Buffer) -> tirx
         store = tirx.BufferStore(result, value, [p, at, q])
         return tirx.IfThenElse(tirx.all(at >= 0, at < x.shape[1]), store, None)
 
-    return lines.each([(x.shape[1], copy), (updates.shape[1], update)])
+    copied = x.shape[1]
+    if in_place := lines.threads == "cpu" and function is None:
+        copied = copied.astype("int64") * tirx.call_extern(
+            "int64", "harl_differ", x.data, result.data
+        )
+    body = lines.each([(copied, copy), (updates.shape[1], update)])
+    return tirx.AttrStmt(0, "pragma_import_llvm", _DIFFER, body) if in_place else body
 
 
 def _argsort(lines: _Lines, levels: int, keys: tirx.Buffer, *orders: tirx.Buffer) -> tirx.Stmt:

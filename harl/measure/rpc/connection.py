@@ -4,9 +4,11 @@ import contextlib
 import math
 from pathlib import Path
 
+import numpy as np
 import tvm
 from tvm import rpc
 
+from harl.build.fork_server import WorkerError
 from harl.measure.rpc.tracker import Grant
 from harl.runtime import cuda
 from harl.runtime.library import machine_of
@@ -79,6 +81,18 @@ class Connection:
 
     def use_threads(self, count: int) -> None:
         self.remote.get_function("runtime.config_threadpool")(_BIG_CORES, count)
+
+    def use_pool(self, content: bytes, threads: int) -> None:
+        """Kernels that are loaded from now on run on that library's pool, as an export's do."""
+        self.remote.upload(bytearray(content), name := "harl-pool.so")
+        try:
+            path = self.remote.get_function("tvm.rpc.server.workpath")(name)
+            text = np.frombuffer(f"{path}\0".encode(), np.uint8)
+            is_used = self._guard["use_pool"](tvm.runtime.tensor(text, self.remote.cpu()), threads)
+        finally:
+            self.remote.remove(name)
+        if not is_used:
+            raise WorkerError("its server can't load HARL's thread pool")
 
     def load(self, library: Path) -> tvm.runtime.Module:
         """The file is deleted before any of its code runs, so no crash or hang leaves it behind."""

@@ -2,7 +2,8 @@
  *
  * TVM's server stops serving for good when a session ends with any status but 0, and a hanging
  * kernel holds its board until the session expires. With this loaded, both end the session cleanly,
- * so the server deletes its files and offers the board again. It also compares outputs where they are.
+ * so the server deletes its files and offers the board again. It also compares outputs where they are,
+ * and puts HARL's thread pool in the place of TVM's.
  */
 #include <dlfcn.h>
 #include <signal.h>
@@ -10,6 +11,8 @@
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "pool.h"
 
 /* TVM's calling convention, and the head of a DLTensor. */
 typedef struct { int32_t type; uint32_t padding; union { int64_t number; void *pointer; }; } Any;
@@ -42,6 +45,19 @@ FUNCTION(cpuinfo) {
   size_t size = file ? fread(data(args[0]), 1, (size_t)args[1].number, file) : 0;
   if (file) fclose(file);
   return give(result, (int64_t)size);
+}
+
+/* (a library's path in a tensor, threads): 1 once its pool serves the kernels that are loaded next. */
+FUNCTION(use_pool) {
+  void *library = dlopen(data(args[0]), RTLD_NOW | RTLD_GLOBAL), *all = dlopen(NULL, RTLD_LAZY);
+  const thread_pool *pool = library ? dlsym(library, "harl_pool_1") : NULL;
+  int (*provide)(const char *, void *) = dlsym(all, "TVMFFIEnvModRegisterContextSymbol");
+  if (!pool || !provide) return give(result, 0);
+  provide("__TVMBackendParallelLaunch", pool->launch);
+  provide("__TVMBackendAllocWorkspace", pool->allocate);
+  provide("__TVMBackendFreeWorkspace", pool->release);
+  pool->enter((int)args[1].number);
+  return give(result, 1);
 }
 
 static void *of_driver(const char *name) {

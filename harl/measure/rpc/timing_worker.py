@@ -1,6 +1,7 @@
 """The timing worker of one session. The data stays on the board, and is compared there."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -19,15 +20,17 @@ from harl.targets.device_info import BoardInfo
 class RemoteTimingWorker(LocalWorker):
     def __init__(self, setup: Setup, marker: Path, grant: Grant, expiry_s: float) -> None:
         self._board = Connection(grant, expiry_s)
-        super().__init__(setup, marker)
-        self._far = True
+        super().__init__(replace(setup, pool=b""), marker)
+        self._far, self._pool = True, setup.pool
         # `copyto` refuses to copy between a board's main memory and its GPU.
         self._copy = self._board.remote.get_function("runtime.TVMTensorCopyFromTo")
 
     def begin(self, guard: Path | None) -> BoardInfo:
         setup = self._setup
         info = self._board.begin(guard, None if setup.kind == "cpu" else setup.index)
-        if setup.kind == "cpu" and info.threads > setup.threads:
+        if self._pool:
+            self._board.use_pool(self._pool, setup.threads)
+        elif setup.kind == "cpu" and info.threads > setup.threads:
             self._board.use_threads(setup.threads)
         return info
 

@@ -15,7 +15,7 @@ from harl.measure.rpc.connection import Connection
 from harl.measure.rpc.settings import VISITS
 from harl.measure.rpc.tracker import Grant, TrackerClient, require_keys
 from harl.measure.settings import BOARDS, TIMEOUTS
-from harl.runtime.toolchain import own_compiler
+from harl.runtime.toolchain import SOURCES, own_compiler
 from harl.targets.boards import Demands, board_target, board_triple, cross_compiler
 from harl.targets.cuda import cuda_target
 from harl.targets.device import DeviceSpec
@@ -99,7 +99,7 @@ def compile_guard(linker: str | None, library: Path) -> Path:
     """It names no C library, or it would need this machine's version of `dlopen`. A board's server
     has one loaded, where any loader but Android's finds it."""
     source, alone = Path(__file__).with_name("guard.c"), "android" not in (linker or "")
-    options = "-O2", "-fPIC", *["-nostdlib"] * alone
+    options = "-O2", "-fPIC", f"-I{SOURCES}", *["-nostdlib"] * alone
     try:
         run_compiler(linker, *options, "-x", "c", source, "-o", library)
     except (OSError, WorkerError) as error:

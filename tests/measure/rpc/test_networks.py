@@ -75,3 +75,12 @@ def test_with_no_second_check_it_is_the_network_of_the_first(fault, run, board, 
 def test_a_network_that_nothing_could_check_is_not_returned(run, board, impatient, foreign):
     with pytest.raises(harl.HarlError, match="was left to check the network on"):
         run(0, lambda: (board.kill(), impatient()))
+
+
+def test_a_boards_trials_run_on_the_pool_that_its_export_brings(tune, rack, board):
+    """Such a kernel names a function of that pool, and crashes a session that lacks it."""
+    model, x = nn.Linear(256, 512).eval(), torch.randn(24, 256)
+    net = tune(model, x, "llvm -num-cores=2", max_trials=2, rpc=rack.rpc)
+    assert net._spec.own_pool
+    assert [each.error for each in net.trials] == [None] * 2
+    torch.testing.assert_close(net(x), model(x))

@@ -98,7 +98,7 @@ def test_an_arm_board_without_llvm_gets_a_target_from_its_flags():
     assert (target.attrs["mcpu"], target.attrs["num-cores"]) == ("generic", 4)
     assert Demands.of(target) == Demands(4, frozenset({"asimd", "asimddp"}))
     newer = board_target({"kind": "llvm", "mcpu": "neoverse-v1"}, "aarch64-linux-gnu", info)
-    assert "lacks asimdhp" in Demands.of(newer).unmet(info)
+    assert "lacks asimdfhm, asimdhp" in Demands.of(newer).unmet(info)
 
 
 @pytest.mark.parametrize(
