@@ -58,6 +58,7 @@ def installed(package, site):
     return {path.relative_to(site) for path in (site / "harl").rglob("*")}
 
 
+@pytest.mark.slow
 def test_an_installed_copy_tunes_beside_the_users_own_workloads_file(source, tmp_path):
     site = tmp_path / "site"
     from_git = installed(git_url(source), tmp_path / "other")

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import harl
-from benchmarks.architectures.suite import SUITE, case_of
+from benchmarks.architectures.suite import MODELS, SUITE, case_of
 from benchmarks.engines import engines_for
 from benchmarks.networks.exports import write_onnx
 from benchmarks.race import this_cpu
@@ -24,7 +24,7 @@ from benchmarks.turns import in_turn, paired, table
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(SUITE)))
+@click.argument("names", nargs=-1, type=click.Choice(list(MODELS)))
 @click.option("--seconds", default=300, show_default=True, help="For each model. 0 is no trial.")
 @click.option("--rounds", default=9, show_default=True)
 @click.option("--inductor/--no-inductor", default=True, help="It takes minutes to compile each.")

@@ -132,10 +132,19 @@ SUITE: dict[str, Callable[[], Case]] = {
 }
 
 
+def _bert() -> Case:
+    mask = torch.ones(1, TOKENS, dtype=torch.long)
+    return _First(hf.BertModel(hf.BertConfig()), "input_ids", "attention_mask"), [_tokens(), mask]
+
+
+MODELS = SUITE | {"bert": _bert}
+"""BERT-base is raced only by name."""
+
+
 def case_of(name: str) -> Case:
     """Batch norms get the statistics of some inputs, so that no value dwindles."""
     torch.manual_seed(0)
-    model, inputs = SUITE[name]()
+    model, inputs = MODELS[name]()
     model.eval().requires_grad_(False)
     norms = [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
     for each in norms:

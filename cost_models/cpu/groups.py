@@ -33,6 +33,8 @@ _ACTIVATION_SHARE = 0.15
 """The same of all that a layer with packed weights reads and writes, but for those weights."""
 _AWAKE = 0.25
 """The share of a launch that it takes while the threads still spin after the one before."""
+_LATE_JOB = 0.06
+"""Cores differ in speed, and the others can only wait for the job that a slow one has begun."""
 _THREADS_PER_LAUNCH = 64
 """Each thread reports its end in one cache line, so this many more double a launch's time."""
 _LINE_CYCLES = (1.0, 2.5, 8.0)
@@ -149,6 +151,7 @@ class GroupCounts:
         # Clipped tiles are smaller, but mostly fall to one core.
         clipped = jobs - (plan.jobs - whole) / self.threads**2
         jobs = np.where(plan.clip, np.clip(clipped, whole / self.threads, whole), jobs)
+        jobs = jobs + _LATE_JOB * (self._hardware.own_pool & (self.threads > 1))
         axes = {each for member in plan.group.members for each in member.stage.axes}
         reductions = (x for member in plan.group.members for x in member.reductions[0])
         if any(

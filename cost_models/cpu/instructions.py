@@ -45,7 +45,7 @@ by the unrolled steps of the reduction around its own."""
 _DOT_COSTS = {"vnni": 1.3, "pmaddwd": 3.3, None: 8}
 """The further instructions for a word's products, where no one instruction takes them."""
 _AMX_CYCLES, _AMX_LATENCY, _AMX_LOAD_CYCLES = 16, 52, 8
-"""Of a product of two tiles, and of loading one, from Intel's manual."""
+"""Of a product of two tiles, and of loading one. No timing has checked them."""
 _UNIFORM = "select", "spare"
 """Extents that a register tile's rows and lanes have in common, at least on ordinary data."""
 _DECODED = 2048

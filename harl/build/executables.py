@@ -56,12 +56,14 @@ def executor_of(level: Level) -> Executor:
 @between_forks
 def on_our_pool(kernel: tvm.runtime.Module) -> tvm.runtime.Module:
     """Code that TVM compiles just in time can only run on TVM's pool."""
-    with scratch_folder() as folder:
-        linked = toolchain.link(None, folder, *write_objects([kernel], folder))
-        file = Library.of(linked.read_bytes(), "the kernel")
-    module = module_of(file)
+    module = module_of(file := Library.of(library_of(kernel), "the kernel"))
     pool.pool().serve(file.path)
     return module
+
+
+def library_of(kernel: tvm.runtime.Module) -> bytes:
+    with scratch_folder() as folder:
+        return toolchain.link(None, folder, *write_objects([kernel], folder)).read_bytes()
 
 
 def export_usual(

@@ -33,6 +33,8 @@ class Hardware:
     gpu: Gpu | None = None
     vector_maths: bool = False
     """Whether `exp` and its like will be compiled as vector code."""
+    own_pool: bool = False
+    """Whether a thread that is done takes the jobs that another has not begun."""
     dot_product: str = ""
     """The instruction for sums of products of bytes: `vnni`, `pmaddwd`, `sdot` or none."""
     extensions: tuple[str, ...] = ()

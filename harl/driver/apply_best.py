@@ -98,7 +98,7 @@ def apply_best(
         if counts[i]
     ]
     mods = {index: schedule.mod for index, schedule in scheduled.items()}
-    has_winograd = not direct and bool(any(picks) or winograd)
+    has_winograd = not direct and (program.uses_winograd(picks) or bool(winograd))
     return Applied(picks, mods, shares, warnings, misses, has_winograd)
 
 

@@ -54,6 +54,8 @@ class Step:
     ways: Sequence[Sequence[Call]]
     favourite: int = 0
     handovers_s: Sequence[float] = (0,)
+    is_winograd: bool = False
+    """Whether its second way is by one of Winograd's algorithms, which round more."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,10 @@ class Program:
     def weight_bytes(self) -> int:
         read = {t for step in self.steps for t in step.kernel.parameters if is_weight(t)}
         return sum(t.size * bits(t.dtype) // 8 for t in read)
+
+    def uses_winograd(self, picks: Sequence[int]) -> bool:
+        choices = (step for step in self.steps if len(step.ways) > 1)
+        return any(step.is_winograd and pick for step, pick in zip(choices, picks, strict=True))
 
     def work(self, picks: Sequence[int]) -> dict[str, Work]:
         """By each kernel's symbol."""
@@ -135,24 +141,28 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
     graph = without_repeats(requantised(in_words(graph, hardware)))
     graph = summed_first(weights.folded(graph))
     graph = fused_attention(weights.packed(graph, hardware), hardware)
-    catalogue, steps, scaled = Catalogue(coverage), [], dict[Hashable, Tensor]()
     constants = sum(t.value.nbytes for t in graph.tensors() if t.value is not None)
-    has_room = not shortage(INNER_PRODUCTS.copies * constants)
-    for kernel in in_regions(kernels_of(graph), graph, hardware):
-        ways = [[recipe := _recipe(kernel, hardware, coverage.tuned)]]
-        favourite, handovers_s, may_differ = 0, [0.0], not recipe.extents and not kernel.stages
-        if may_differ and (way := winograd(kernel, hardware)):
-            ways.append(way)
-            favourite, handovers_s = int(is_favoured(way)), [0, _handover_s(way, hardware.cores)]
-        elif (
-            may_differ
-            and has_room
-            and (way := inner_products(kernel, recipe.name, hardware, scaled))
-        ):
-            ways.append(way)
-            favourite, handovers_s = 1, [0, 0]
-        calls = [[catalogue.call(each) for each in way] for way in ways]
-        steps.append(Step(kernel, calls, favourite, handovers_s))
+    has_room, scaled = not shortage(INNER_PRODUCTS.copies * constants), dict[Hashable, Tensor]()
+    catalogue = Catalogue(coverage)
+
+    def step_of(kernel: Kernel, parts: Sequence[Kernel]) -> Step:
+        recipe = _recipe(kernel, hardware, coverage.tuned)
+        plain = [catalogue.call(recipe)]
+
+        def choice(way: Sequence[Recipe], favourite: int, handover_s: float = 0) -> Step:
+            ways = plain, list(map(catalogue.call, way))
+            return Step(kernel, ways, favourite, (0, handover_s), is_winograd=not parts)
+
+        if parts:
+            return choice([_recipe(each, hardware, coverage.tuned) for each in parts], 0)
+        if recipe.extents or kernel.stages:
+            return Step(kernel, [plain])
+        if way := winograd(kernel, hardware):
+            return choice(way, int(is_favoured(way)), _handover_s(way, hardware.cores))
+        way = inner_products(kernel, recipe.name, hardware, scaled) if has_room else None
+        return choice(way, 1) if way else Step(kernel, [plain])
+
+    steps = [step_of(*each) for each in in_regions(kernels_of(graph), graph, hardware)]
     on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())
 

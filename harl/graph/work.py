@@ -32,10 +32,7 @@ class Work:
 
 def work_of(name: str, uses: Sequence[tuple[Kernel, Call]]) -> Work:
     kernel, call = uses[0]
-    if call.results[0] is not kernel.result or call.routine.name.startswith("winograd"):
-        sums = [t for t in call.results if isinstance(t.op, Contract)]  # A part of Winograd's form.
-    else:
-        sums = [t for t in kernel.members if isinstance(t.op, Contract | Recurrence)]
+    sums = [t for t in _computed(kernel, call) if isinstance(t.op, Contract | Recurrence)]
     weights = {t for _, each in uses for t in each.arguments if is_weight(t)}
     layers = dict.fromkeys(_layer(each) for each, _ in uses)
     return Work(
@@ -50,6 +47,17 @@ def work_of(name: str, uses: Sequence[tuple[Kernel, Call]]) -> Work:
         weight_bytes=sum(_bytes(t, kernel) for t in call.arguments if is_weight(t)),
         distinct_weight_bytes=sum(t.size * bits(t.dtype) // 8 for t in weights),
     )
+
+
+def _computed(kernel: Kernel, call: Call) -> set[Tensor]:
+    """A way of several calls shares out the kernel's members."""
+    if call.routine.name.startswith("winograd_out"):
+        return set()
+    found, left = set[Tensor](), [call.results[0]]
+    while left:
+        found.add(t := left.pop())
+        left += {*t.operands}.intersection(kernel.members) - found - {*call.arguments}
+    return found
 
 
 def _layer(kernel: Kernel) -> str:

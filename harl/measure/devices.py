@@ -9,6 +9,7 @@ from harl.build.pass_context import Passes
 from harl.build.workers import ForkServer, Worker, WorkerError
 from harl.core.errors import HarlError
 from harl.core.limits import require_count
+from harl.measure import neighbour
 from harl.measure.device_runner import DeviceRunner
 from harl.measure.fleet import Fleet, ThisMachine
 from harl.measure.local_worker import LocalWorker
@@ -80,6 +81,8 @@ def fleet_for(server: ForkServer, device: DeviceSpec, setup: Setup, say: Say) ->
     setup = replace(setup, kind=kind, index=device.gpu or 0, cold_bytes=device.cold_bytes)
     setup = replace(setup, pool=pool.built(device.linker) if device.own_pool else b"")
     if device.rpc is None:
+        if device.own_pool and device.threads > 1:
+            setup = replace(setup, neighbour=neighbour.built(device.threads))
         return ThisMachine(DeviceRunner(server, setup, LocalWorker))
     timeout_s = setup.first_timeout_s and TIMEOUTS.board_slowdown * setup.first_timeout_s
     return Boards(server, device, replace(setup, first_timeout_s=timeout_s), say)

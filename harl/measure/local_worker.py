@@ -1,5 +1,6 @@
 """The timing worker of TVM 0.27, on this machine."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ import tvm_ffi
 from tvm.runtime import Device, Module, Tensor
 from tvm_ffi.serialization import from_json_graph_str
 
+from harl.measure.neighbour import Neighbour
 from harl.measure.timing_worker import Setup, TimingWorker
 from harl.runtime.cuda import local_gpu
 from harl.runtime.pool import pool
@@ -31,6 +33,17 @@ class LocalWorker(TimingWorker):
         if self._setup.pool:
             pool().serve(str(library))
         return module
+
+    def _neighbour(self, arguments: Sequence[int]) -> Callable[[], object]:
+        if not self._setup.neighbour:
+            return super()._neighbour(arguments)
+        own = [(self._tensors[n], self._setup.arguments[n]) for n in arguments]
+        places = [(tensor.data_ptr(), each.bytes) for tensor, each in own if not each.weight]
+        return self._loaded_neighbour.writing(places)
+
+    @functools.cached_property
+    def _loaded_neighbour(self) -> Neighbour:
+        return Neighbour(self._setup.neighbour)
 
     def _entry(self, module: Module) -> Callable[..., object]:
         main: Callable[..., object] = module.main

@@ -58,6 +58,8 @@ class Setup:
     """The runs of one check."""
     pool: bytes = b""
     """The library of HARL's thread pool, if that is to run the kernels."""
+    neighbour: bytes = b""
+    """The library of measure/neighbour.py, if a kernel is timed as a network's."""
 
 
 Call = tuple[Kernel, tuple[int, ...]]
@@ -257,7 +259,8 @@ class TimingWorker(ABC):
     def _timed(self, call: Call) -> float:
         """A clock can stand still or jump. No kernel takes no time."""
         for _ in range(TIMING.retakes):
-            seconds = self._cold(call) if self._copies > 1 else self._warm(call)
+            is_inside = self._copies > 1 or self._setup.neighbour
+            seconds = self._cold(call) if is_inside else self._warm(call)
             if 0 < seconds < math.inf:
                 self._last_s[call] = seconds
                 return seconds
@@ -273,16 +276,31 @@ class TimingWorker(ABC):
         return self._evaluated(call, number=self._repeats(call))
 
     def _cold(self, call: Call) -> float:
-        """With weights that the caches no longer hold. Here, copies of them take turns."""
+        """With weights that the caches no longer hold. Here, copies of them take turns.
+
+        Before each call a neighbour takes its other arguments, which counts as far as it has to
+        fetch them from other cores.
+        """
         if self._far:
             flushed = self._setup.cold_bytes // 2
             return self._evaluated(call, number=1, repeat=3, cache_flush_bytes=flushed)
         function, count = self._entry(self._module(call[0])), self._repeats(call)
         calls = [[each[i] for i in call[1]] for each in itertools.islice(self._turns, count)]
+        neighbour, own_s = self._neighbour(call[1]), 0.0
+        neighbour()
         began = time.perf_counter()
         for tensors in calls:
+            own_s -= time.perf_counter()
             function(*tensors)
-        return (time.perf_counter() - began) / count
+            own_s += time.perf_counter()
+            neighbour()
+        ended = time.perf_counter()
+        neighbour()
+        return max((ended - began) / count - (time.perf_counter() - ended), own_s / count)
+
+    def _neighbour(self, _arguments: Sequence[int]) -> Callable[[], object]:
+        """It writes those that are no weights, as the kernels before and after this one would."""
+        return lambda: None
 
     @functools.cached_property
     def _turns(self) -> Iterator[list[Tensor]]:
@@ -293,8 +311,9 @@ class TimingWorker(ABC):
                 for x, values, held in parts
             ]
             for _ in range(self._copies)
+            if self._copies > 1
         ]
-        return itertools.cycle(copies)
+        return itertools.cycle(copies or [self._tensors])
 
     def _repeats(self, call: Call) -> int:
         last_s = self._last_s.get(call) or self._run(call)

@@ -70,7 +70,7 @@ class Executor:
         arrays, words = [np.asarray(carried(each), order="C") for each in inputs], self._words
         template, kinds = self._layout([*(each.shape for each in arrays), *shapes])
         table: Any = (ctypes.c_int64 * (len(template) // 8)).from_buffer_copy(template)
-        places, outputs = [*(each.ctypes.data for each in arrays), *addresses], []
+        places, outputs = [*(each.ctypes.data for each in arrays), *addresses], list[Array]()
         given = self._handle, table, ctypes.byref(table, 8 * words * len(places))
         for shape, dtype, size in kinds:
             if over and (number := over.get(len(outputs))) is not None:

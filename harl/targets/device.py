@@ -52,7 +52,9 @@ class DeviceSpec:
     @property
     def hardware(self) -> Hardware:
         hardware = replace(hardware_of(self.target), vector_maths=self.vector_maths)
-        hardware = replace(hardware, max_workspace_bytes=self.max_workspace_bytes)
+        hardware = replace(
+            hardware, max_workspace_bytes=self.max_workspace_bytes, own_pool=self.own_pool
+        )
         if hardware.gpu is None or self.gpu_info is None:
             return hardware
         # The GPU may be a later one of the target's generation.

@@ -70,6 +70,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow(after=8)
 def test_it_tunes_and_is_right(name):
     assert_tuned_and_right(PROGRAMS[name]())
 

@@ -91,6 +91,7 @@ def attention(x, mask, project):
     return F.scaled_dot_product_attention(x, keys, x, mask[:, None])[:, -1]
 
 
+@pytest.mark.slow
 def test_a_network_takes_any_batch_and_length_from_an_example_of_batch_one(tune, command):
     model, axes = (
         Function(attention, nn.Linear(8, 8)),

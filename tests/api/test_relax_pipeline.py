@@ -91,6 +91,7 @@ def test_each_public_function_is_tuned_and_keeps_its_results_nesting_on_a_generi
     np.testing.assert_array_equal(built["decode"](tvm.runtime.tensor(x)).numpy(), 2 * x)
 
 
+@pytest.mark.slow
 def test_the_functions_share_the_trials_and_never_pass_the_limit():
     harl.relax_pipeline(TARGET, max_trials=3, work_dir="logs", verbose=False)(two_functions())
     assert len(log_entries("logs", "trial")) == 3

@@ -57,6 +57,7 @@ def errors(server, mods, target):
     ],
 )
 @pytest.mark.usefixtures("stock_only")
+@pytest.mark.slow(after=1)
 def test_the_engines_vectors_stay_within_the_limits_and_give_cubins(server, workload, typed):
     batch = harl_batch(operator_of(workload).mod, target := target_of(typed), 10)
     assert batch.refused <= 1
@@ -155,6 +156,7 @@ def test_a_remote_gpu_is_detected_and_outlives_a_fault(emulated_gpus, monkeypatc
         assert harl.tune(GEMM, max_trials=0, **options).latency_s == result.latency_s
 
 
+@pytest.mark.slow
 def test_a_network_is_tuned_exported_and_replayed_as_a_graph_on_any_stream(emulated_gpus):
     emulated_gpus(87)
     script = (

@@ -70,6 +70,7 @@ def test_bad_input_is_one_message_and_no_traceback(arguments, message, command):
     assert message in line
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_trials_and_reports_the_best_so_far():
     process = start_and_wait_for_trials()
     os.killpg(process.pid, signal.SIGINT)

@@ -12,6 +12,7 @@ from harl.graph.importers.dispatch import model_of
 from harl.graph.ops.primitives import Contract
 from harl.graph.program import lower
 from harl.graph.settings import INNER_PRODUCTS
+from harl.search_policies.engine.subgraphs import SubgraphBandit
 from harl.targets.hardware import hardware_of
 from tests.helpers import this_machine
 
@@ -85,9 +86,16 @@ class Heads(nn.Module):
 @torch.no_grad()
 def test_a_convolution_is_right_and_products_of_the_same_rows_scale_them_once(tune):
     model, x = Heads().eval(), torch.randn(2, 20, 11, 13)
-    net = tune(model, x, max_trials=3)
+    net = tune(model, x)
     torch.testing.assert_close(net(x), model(x), rtol=0, atol=2e-6)
-    assert uses(tune(model, x, work_dir="fresh")) == 2
+    assert uses(net) == 2
+
+
+@torch.no_grad()
+def test_its_trials_pass_their_check(tune, monkeypatch):
+    monkeypatch.setattr(SubgraphBandit, "choose", lambda *_: 1)
+    net = tune(nn.Linear(TERMS, COLUMNS).eval(), torch.randn(ROWS, TERMS), max_trials=2)
+    assert ([each.error for each in net.trials], uses(net)) == ([None] * 2, 1)
 
 
 def ways(model):

@@ -24,10 +24,12 @@ def upsampled(stride, padding, extra):
 
 @pytest.mark.usefixtures("_small_caches")
 @pytest.mark.parametrize("model", [pooled(), upsampled(2, 1, 0), upsampled((3, 2), (3, 0), 1)])
-def test_a_thin_convolution_and_what_follows_are_one_right_kernel(model):
+def test_a_thin_convolution_and_what_follows_are_one_right_kernel_or_else_several(model):
     torch.manual_seed(0)
     lowered, scheduled = assert_each_way_right(model, (torch.randn(2, 3, 9, 12),))
-    assert len(lowered.steps) == len(scheduled) == 1
+    (step,) = lowered.steps
+    assert len(step.ways[0]) == 1 <= len(scheduled)
+    assert len(step.ways) == 1 + isinstance(model[0], nn.Conv2d)
 
 
 def test_tensors_that_fit_the_cache_keep_their_kernels():

@@ -115,6 +115,7 @@ def test_each_of_tvms_families_tunes_and_is_right(family):
 
 
 @pytest.mark.parametrize("name", ["conv2d_transpose:4x5x6x8", "layer_norm:12x48,dtype=bfloat16"])
+@pytest.mark.slow
 def test_our_families_that_tvm_lacks_tune(name):
     assert harl.tune(name, max_trials=1, seed=0, verbose=False).trials[0].error is None
 

@@ -120,7 +120,7 @@ def _equilibrated(matrix: Array) -> _Weights | None:
     of_terms = np.exp2(np.trunc(np.log2(of_terms) / 4) * 2)
     of_columns = np.exp2(np.rint(np.log2(of_columns) / 2))
     # Random signs keep the products of data of one sign from adding up.
-    of_terms *= np.random.default_rng(0).choice(np.float32([-1, 1]), len(of_terms))
+    of_terms *= np.random.default_rng(0).choice([-1, 1], len(of_terms))
     scaled = np.multiply(matrix, _inverse(of_terms)[:, None], out=squares)
     scaled *= _inverse(of_columns)
     for scales, axis, others in ((of_terms, 1, of_columns), (of_columns, 0, of_terms)):

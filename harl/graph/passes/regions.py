@@ -65,8 +65,13 @@ def with_forms_chosen(graph: Graph, hardware: Hardware) -> Graph:
     return rewrite(graph, chosen)
 
 
-def in_regions(kernels: Sequence[Kernel], graph: Graph, hardware: Hardware) -> list[Kernel]:
-    """From the outputs back, a kernel joins the region that alone reads it."""
+def in_regions(
+    kernels: Sequence[Kernel], graph: Graph, hardware: Hardware
+) -> list[tuple[Kernel, Sequence[Kernel]]]:
+    """From the outputs back, a kernel joins the region that alone reads it.
+
+    Each region comes with its kernels, if it may be the faster to call those one by one.
+    """
     regions: list[list[Kernel]] = []
     readers = defaultdict[Tensor, set[int | None]](set, {_stored(t): {None} for t in graph.results})
     for kernel in reversed(kernels):
@@ -77,7 +82,14 @@ def in_regions(kernels: Sequence[Kernel], graph: Graph, hardware: Hardware) -> l
         regions[number].append(kernel)
         for each in kernel.parameters:
             readers[_stored(each)].add(number)
-    return [_merged(each[::-1], hardware) for each in reversed(regions)]
+    found = (each[::-1] for each in reversed(regions))
+    return [(_merged(each, hardware), each * _may_part(each, hardware)) for each in found]
+
+
+def _may_part(kernels: Sequence[Kernel], hardware: Hardware) -> bool:
+    """Whether they were joined only for the size of their tensors."""
+    is_bound = any(isinstance(each.result.op, Dilate | Scan) for each in kernels)
+    return len(kernels) > 1 and not is_bound and any(_moves_much(x, hardware) for x in kernels)
 
 
 def _stored(t: Tensor) -> Tensor:

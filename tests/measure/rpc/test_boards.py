@@ -134,6 +134,7 @@ def test_with_no_board_left_it_keeps_its_time_limit_and_its_best_kernel(
     assert log_entries("work", "end")[0]["stopped"] == "at the time limit"
 
 
+@pytest.mark.slow
 def test_a_tracker_that_restarts_costs_no_trial(rack, override, after_trial):
     override(BOARDS, session_s=0.5)
     fleet = [rack.add(SLOW)]
@@ -233,6 +234,7 @@ def test_dispatch_learns_to_prefer_boards_that_are_fast_quiet_and_steady():
     assert dispatch.choose(["failing", "slow"], explore=False) == "slow"
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_against_tvms_own_command(rack, monkeypatch, capsys):
     address = ["--host", HOST, "--port", str(free_port()), "--port-end", "65535"]
     command = [sys.executable, "-m", "tvm.exec.rpc_server", "--tracker", str(rack.rpc), *address]

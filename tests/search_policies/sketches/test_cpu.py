@@ -99,6 +99,7 @@ def test_random_sizes_and_decisions_match_the_reference(family, target, data, se
 
 
 @pytest.mark.parametrize("workload", ["gemm:29x37x1024", "dense:31x70x2048", "conv2d:7x7x128x35"])
+@pytest.mark.slow(after=1)
 def test_each_kind_of_sketch_is_right_and_is_recovered_from_its_trace(workload):
     mod, target = operator_of(workload).mod, TARGETS[-1]
     sketches = ours(mod, target)
@@ -171,6 +172,7 @@ def test_they_step_aside(workload):
     ],
     ids=["nan and infinity", "integers", "max", "a mask", "no element-wise epilogue"],
 )
+@pytest.mark.slow(after=2)
 def test_padding_changes_no_result(options):
     mod, target = operator_of(contraction(23, 37, 11, **options)).mod, TARGETS[-1]
     inputs = random_inputs(mod["main"])

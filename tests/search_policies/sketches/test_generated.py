@@ -73,6 +73,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("workload", "rewrite", "hardware"), CASES)
+@pytest.mark.slow(after=4)
 def test_random_knobs_give_right_kernels_that_a_trace_brings_back(workload, rewrite, hardware):
     mod = operator_of(workload() if callable(workload) else workload).mod
     sketch = sketch_of(mod, tuple(rewrite.split()), hardware)

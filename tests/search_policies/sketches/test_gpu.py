@@ -75,6 +75,7 @@ def test_random_plans_of_random_programs_are_right(seeds, emulated_gpus):
     )
 
 
+@pytest.mark.slow(after=1)
 def test_random_knobs_on_tensor_cores_and_over_ranges_are_right(gpus):
     pool, old, new = gpus
     for seed, (workload, device) in enumerate(

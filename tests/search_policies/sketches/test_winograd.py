@@ -52,6 +52,7 @@ def assert_within_own_terms(actual, exact, terms, epsilons=32):
         ("conv2d_transpose:7x6x16x8,dtype=float32", "winograd3x3", NARROW),
     ],
 )
+@pytest.mark.slow(after=2)
 def test_a_value_reaches_only_the_outputs_whose_terms_hold_it(workload, rewrite, hardware):
     mod = operator_of(workload).mod
     func, kernel = mod["main"], first_of(sketch_of(mod, (rewrite,), hardware)).mod
