@@ -98,8 +98,8 @@ def test_its_trials_pass_their_check(tune, monkeypatch):
     assert ([each.error for each in net.trials], uses(net)) == ([None] * 2, 1)
 
 
-def ways(model):
-    graph = model_of(model.eval(), [torch.randn(ROWS, TERMS)]).graph
+def ways(model, shape=(ROWS, TERMS)):
+    graph = model_of(model.eval(), [torch.randn(shape)]).graph
     return max(len(step.ways) for step in lower(graph, hardware_of(this_machine())).steps)
 
 
@@ -114,6 +114,11 @@ def test_weights_on_which_it_would_round_more_keep_the_plain_sum(flaw):
     elif flaw != "none":
         weight *= {"infinite": np.inf, "huge": 1e25, "zeros": 0}[flaw]
     assert ways(model) == 1 + (flaw == "none")
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_that_can_take_winograds_form_keeps_that(stride):
+    assert ways(nn.Conv3d(64, 64, 3, stride), (1, 64, 10, 10, 10)) == stride
 
 
 def test_numpy_evaluates_what_the_kernel_sums():

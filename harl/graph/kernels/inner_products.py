@@ -29,7 +29,11 @@ from harl.graph.passes.fusion import Kernel, kernel_of
 from harl.graph.settings import INNER_PRODUCTS
 from harl.kernels.program import Program
 from harl.kernels.rewrites import rewritten
+from harl.kernels.rewrites.winograd import fewest_products
 from harl.search_policies.sketches.plans.schedules import read
+
+_SHARE = 2 / 3
+"""Of the plain sum's multiplications."""
 
 
 class _Weights(NamedTuple):
@@ -55,6 +59,11 @@ def inner_products(
         or not _suits(product, op, hardware)
     ):
         return None
+    machine = hardware.cores, hardware.vector_bytes
+    if op.windowed:  # Winograd's form of a convolution may save more.
+        plain = _read(kernel)
+        if isinstance(plain, str) or fewest_products(rewritten(plain, (), *machine)) < _SHARE:
+            return None
     (data, panels), rank = product.operands, product.rank - 1
     assert panels.value is not None
     matrix = np.moveaxis(panels.value, 0, -2).reshape(-1, len(panels.value) * panels.shape[-1])
@@ -75,16 +84,18 @@ def inner_products(
     second = _kernel_of(new[kernel.result], kernel, rows)
 
     def scaling() -> Program:
-        program = read(tvm.IRModule({"main": fused(first)}))
+        program = _read(first)
         assert not isinstance(program, str), program
-        return rewritten(
-            scaled_rows(program, rank, lanes), ("keep",), hardware.cores, hardware.vector_bytes
-        )
+        return rewritten(scaled_rows(program, rank, lanes), ("keep",), *machine)
 
     return [
         planned("scale_rows", (first.key(), rank), scaling, [*first.parameters, rows], hardware),
         Recipe(name, second.key(), lambda: fused(second), second.parameters, [kernel.result]),
     ]
+
+
+def _read(kernel: Kernel) -> Program | str:
+    return read(tvm.IRModule({"main": fused(kernel)}))
 
 
 def _suits(product: Tensor, op: Contract, hardware: Hardware) -> bool:
@@ -100,7 +111,7 @@ def _suits(product: Tensor, op: Contract, hardware: Hardware) -> bool:
     direct = terms * columns / hardware.lanes(4)
     filled = 3 * math.ceil(data.shape[-1] / 3) / data.shape[-1]
     cost = direct * (
-        filled * 2 / 3 + INNER_PRODUCTS.term_cost / columns + INNER_PRODUCTS.sum_cost / terms
+        filled * _SHARE + INNER_PRODUCTS.term_cost / columns + INNER_PRODUCTS.sum_cost / terms
     )
     cost += INNER_PRODUCTS.row_cost + INNER_PRODUCTS.kernel_cost * hardware.cores / math.prod(rows)
     return math.prod(rows) >= INNER_PRODUCTS.min_rows and cost < INNER_PRODUCTS.min_saving * direct
