@@ -56,7 +56,12 @@ def executor_of(level: Level) -> Executor:
 @between_forks
 def on_our_pool(kernel: tvm.runtime.Module) -> tvm.runtime.Module:
     """Code that TVM compiles just in time can only run on TVM's pool."""
-    module = module_of(file := Library.of(library_of(kernel), "the kernel"))
+    return served(library_of(kernel), "the kernel")
+
+
+def served(content: bytes, what: str) -> tvm.runtime.Module:
+    """A library of kernels, loaded to run on HARL's pool."""
+    module = module_of(file := Library.of(content, what))
     pool.pool().serve(file.path)
     return module
 

@@ -51,7 +51,7 @@ def lane_of(x: Expr) -> Lane | None:
     return next((each for each in x.free if isinstance(each, Lane)), None)
 
 
-def _lanes(x: Expr) -> int:
+def lane_count(x: Expr) -> int:
     return lane.lanes if (lane := lane_of(x)) else 1
 
 
@@ -191,10 +191,10 @@ class Builder:
         if node.op == "word":
             return self.load_word(node) or self.value(dots.word_of(node.args))
         if node.op in dots.OPERATIONS:
-            if form := dots.form_of(node.op, _lanes(node), self.instructions):
-                return self._of_vectors(f"{node.op}.{form}", node.args, _lanes(node))
+            if form := dots.form_of(node.op, lane_count(node), self.instructions):
+                return self._of_vectors(f"{node.op}.{form}", node.args, lane_count(node))
             return self.value(dots.expanded(node))
-        if node.op == "fma" and "fp16fml" in self.instructions and _lanes(node) == 4:
+        if node.op == "fma" and "fp16fml" in self.instructions and lane_count(node) == 4:
             halves = [narrow(each) for each in node.args[:2]]
             if node.dtype == "float32" and {each.dtype for each in halves} == {"float16"}:
                 return self._of_vectors("fmlal", [*halves, node.args[2]], 4)
@@ -219,7 +219,7 @@ class Builder:
                 operands[1] = select(
                     apply("eq", safe := self.variable(self.value(b), b), 0), 1, safe
                 )
-        lanes, values = _lanes(node), list(map(self.value, operands))
+        lanes, values = lane_count(node), list(map(self.value, operands))
         for number, each in enumerate(operands if lanes > 1 else ()):
             if each.op == "load" and values[number].lanes == 1:
                 values[number] = self.load_broadcast(each, lanes) or values[number]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from harl.core.dtypes import is_float
-from harl.kernels.builder import Builder, Lane, lane_of
+from harl.kernels.builder import Builder, Lane, lane_count, lane_of
 from harl.kernels.expr import (
     FALSE,
     INDEX,
@@ -275,7 +275,7 @@ class Totals:
 
     def __init__(self, builder: Builder, starts: Sequence[tuple[Expr, Expr]]) -> None:
         self._builder, self._likes = builder, [like for _, like in starts]
-        self._lanes = [lane.lanes if (lane := lane_of(like)) else 1 for like in self._likes]
+        self._lanes = list(map(lane_count, self._likes))
         zero = builder.value(index(0))
         self._addresses = [
             Address(builder.allocate("total", start.dtype, lanes, registers=True), zero)

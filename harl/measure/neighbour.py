@@ -12,10 +12,7 @@ import numpy as np
 import tvm
 from tvm.script import tirx
 
-from harl.build.executables import library_of
-from harl.runtime.library import Library
-from harl.runtime.pool import pool
-from harl.runtime.relax_network import module_of
+from harl.build.executables import library_of, served
 
 _FEWEST_BYTES = 2**15
 """A smaller tensor is mostly one thread's work."""
@@ -38,8 +35,7 @@ def built(threads: int) -> bytes:
 
 class Neighbour:
     def __init__(self, content: bytes) -> None:
-        self._module = module_of(file := Library.of(content, "the neighbour"))
-        pool().serve(file.path)
+        self._module = served(content, "the neighbour")
 
     def writing(self, places: Sequence[tuple[int, int]]) -> Callable[[], object]:
         """It changes no value. Each place is a tensor's address and its bytes."""

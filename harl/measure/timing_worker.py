@@ -304,6 +304,8 @@ class TimingWorker(ABC):
 
     @functools.cached_property
     def _turns(self) -> Iterator[list[Tensor]]:
+        if self._copies <= 1:
+            return itertools.repeat(self._tensors)
         parts = list(zip(self._setup.arguments, self._initial, self._tensors, strict=True))
         copies = [
             [
@@ -311,9 +313,8 @@ class TimingWorker(ABC):
                 for x, values, held in parts
             ]
             for _ in range(self._copies)
-            if self._copies > 1
         ]
-        return itertools.cycle(copies or [self._tensors])
+        return itertools.cycle(copies)
 
     def _repeats(self, call: Call) -> int:
         last_s = self._last_s.get(call) or self._run(call)

@@ -6,7 +6,7 @@ Each product and each reduction is a stage. The other members are written into w
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from tvm import te, tirx
+from tvm import IRModule, te, tirx
 
 from harl.core.dtypes import bits, computed_as, is_integer
 from harl.graph.kernels import scalars, serial
@@ -32,6 +32,8 @@ from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.fusion import Kernel
 from harl.graph.passes.requantisation import is_widened
+from harl.kernels.program import Program
+from harl.search_policies.sketches.plans.schedules import read
 from harl.sizes.symbolic import varies
 from harl.tir import seals
 from harl.tir.attention import ATTENTION_KEY, normalised
@@ -51,6 +53,11 @@ _REDUCERS = {
 def fused(kernel: Kernel, extents: Extents | None = None, *, on_gpu: bool = False) -> tirx.PrimFunc:
     func = Writer(kernel, extents).function(kernel.parameters)
     return scalars.for_gpu(func) if on_gpu else func
+
+
+def program_of(kernel: Kernel) -> Program | str:
+    """As the generator reads it, or else the reason why it can't."""
+    return read(IRModule({"main": fused(kernel)}))
 
 
 class Writer:

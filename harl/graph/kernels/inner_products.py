@@ -15,11 +15,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import tvm
 
 from harl.core.dtypes import Array
 from harl.core.hardware import Hardware
-from harl.graph.kernels.fused import fused
+from harl.graph.kernels.fused import fused, program_of
 from harl.graph.kernels.planned import planned
 from harl.graph.kernels.recipe import Recipe
 from harl.graph.kernels.scaled_rows import scaled_rows, width_for
@@ -30,7 +29,6 @@ from harl.graph.settings import INNER_PRODUCTS
 from harl.kernels.program import Program
 from harl.kernels.rewrites import rewritten
 from harl.kernels.rewrites.winograd import fewest_products
-from harl.search_policies.sketches.plans.schedules import read
 
 _SHARE = 2 / 3
 """Of the plain sum's multiplications."""
@@ -61,7 +59,7 @@ def inner_products(
         return None
     machine = hardware.cores, hardware.vector_bytes
     if op.windowed:  # Winograd's form of a convolution may save more.
-        plain = _read(kernel)
+        plain = program_of(kernel)
         if isinstance(plain, str) or fewest_products(rewritten(plain, (), *machine)) < _SHARE:
             return None
     (data, panels), rank = product.operands, product.rank - 1
@@ -70,10 +68,8 @@ def inner_products(
     if (weights := _equilibrated(matrix[:, : product.shape[-1]])) is None:
         return None
     terms, third = data.shape[rank:], math.ceil(data.shape[-1] / 3)
-    of_terms, lanes = (
-        constant(weights.of_terms.reshape(terms)).of_rank(data.rank),
-        hardware.lanes(4),
-    )
+    of_terms = constant(weights.of_terms.reshape(terms)).of_rank(data.rank)
+    lanes = hardware.lanes(4)
     first = _kernel_of(node(Map("multiply"), [data, of_terms], data.shape, "float32"), kernel)
     rows = placeholder("rows", (*data.shape[:-1], width_for(terms[-1], lanes)), "float32")
     rows = known.setdefault((data, rank, weights.of_terms.tobytes()), rows)
@@ -84,7 +80,7 @@ def inner_products(
     second = _kernel_of(new[kernel.result], kernel, rows)
 
     def scaling() -> Program:
-        program = _read(first)
+        program = program_of(first)
         assert not isinstance(program, str), program
         return rewritten(scaled_rows(program, rank, lanes), ("keep",), *machine)
 
@@ -92,10 +88,6 @@ def inner_products(
         planned("scale_rows", (first.key(), rank), scaling, [*first.parameters, rows], hardware),
         Recipe(name, second.key(), lambda: fused(second), second.parameters, [kernel.result]),
     ]
-
-
-def _read(kernel: Kernel) -> Program | str:
-    return read(tvm.IRModule({"main": fused(kernel)}))
 
 
 def _suits(product: Tensor, op: Contract, hardware: Hardware) -> bool:
@@ -134,14 +126,13 @@ def _equilibrated(matrix: Array) -> _Weights | None:
     of_terms *= np.random.default_rng(0).choice([-1, 1], len(of_terms))
     scaled = np.multiply(matrix, _inverse(of_terms)[:, None], out=squares)
     scaled *= _inverse(of_columns)
-    for scales, axis, others in ((of_terms, 1, of_columns), (of_columns, 0, of_terms)):
+    for axis, scales in enumerate((of_terms, of_columns)):
         used, sizes = scales != 0, abs(np.log2(abs(scales)))
-        if not used.any() or not (sizes[used] < 40).all() or matrix.compress(~used, 1 - axis).any():
+        if not used.any() or not (sizes[used] < 40).all() or matrix.compress(~used, axis).any():
             return None
-        if axis == 0:
-            spread = np.count_nonzero(abs(scaled) > INNER_PRODUCTS.small_weight, axis)[used]
-            if (spread < INNER_PRODUCTS.least_spread * np.count_nonzero(others)).any():
-                return None
+    spread = np.count_nonzero(abs(scaled) > INNER_PRODUCTS.small_weight, 0)[of_columns != 0]
+    if (spread < INNER_PRODUCTS.least_spread * np.count_nonzero(of_terms)).any():
+        return None
     largest = abs(of_terms).max()  # So that no data overflow.
     return _Weights(scaled, of_terms / largest, of_columns * largest)
 

@@ -10,11 +10,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import tvm
 
 from harl.core.dtypes import Array
 from harl.core.hardware import Hardware
-from harl.graph.kernels.fused import fused
+from harl.graph.kernels.fused import fused, program_of
 from harl.graph.kernels.planned import planned
 from harl.graph.kernels.recipe import Recipe
 from harl.graph.ops.primitives import Contract, Pad, Shape, View
@@ -26,7 +25,6 @@ from harl.kernels.program import Program
 from harl.kernels.rewrites import rewritten, winograd_of
 from harl.kernels.rewrites.toom_cook import transforms
 from harl.kernels.rewrites.winograd import after_product, before_product
-from harl.search_policies.sketches.plans.schedules import read
 
 _WINDOWS = View((0,) * 4, tuple(tuple(int(a == b) for b in range(4)) for a in (0, 1, 2, 1, 2, 3)))
 _SIZES = 2, 4
@@ -58,7 +56,7 @@ def winograd(kernel: Kernel, hardware: Hardware) -> list[Recipe] | None:
         return None
     assert panels.value is not None
     sizes, tiles = (size, size), batch * math.prod(math.ceil(extent / size) for extent in image)
-    if isinstance(direct := read(tvm.IRModule({"main": fused(kernel)})), str):
+    if isinstance(direct := program_of(kernel), str):
         return None
     direct = rewritten(direct, (), hardware.cores, hardware.vector_bytes)
     sums = expr.Buffer("sums", "float32", tuple(map(expr.index, (tiles, (size + 2) ** 2, filters))))

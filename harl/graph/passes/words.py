@@ -31,12 +31,9 @@ def in_words(graph: Graph, hardware: Hardware) -> Graph:
         if t.op == Map("cast") and t.dtype == "float32" and t.operands[0] in exact:
             return exact[t.operands[0]]
         if isinstance(t.op, Contract) and t.dtype == "bfloat16" and hardware.multiplies_bfloat16:
-            has_pairs = _suits(t, t.op) and not t.op.softmax
-            return (
-                _product(t, _words(t.operands[0]), t.operands[1], "bfloat16").astype(t.dtype)
-                if has_pairs
-                else t
-            )
+            if not _suits(t, t.op):
+                return t
+            return _product(t, _words(t.operands[0]), t.operands[1], "bfloat16").astype(t.dtype)
         if not isinstance(t.op, Contract) or t.dtype != "int32":
             return t
         found = _of_words(t, t.op, dtype)
@@ -52,10 +49,8 @@ def _suits(t: Tensor, op: Contract) -> bool:
     data, weights = t.operands
     if weights.value is None or not op.result or op.result[-1] in op.left:
         return False
-    sizes, own = (
-        dict(zip(op.right, weights.shape, strict=True)),
-        zip(op.left, data.shape, strict=True),
-    )
+    sizes = dict(zip(op.right, weights.shape, strict=True))
+    own = zip(op.left, data.shape, strict=True)
     return op.left[-1] in op.terms and all(sizes[x] == n for x, n in own if x in op.terms)
 
 

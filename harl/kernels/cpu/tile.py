@@ -6,7 +6,7 @@ A tile of sums of words' products takes the CPU's instructions for matrices, whe
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-from harl.kernels.builder import Builder, lane_of
+from harl.kernels.builder import Builder, lane_count, lane_of
 from harl.kernels.cpu import mmla
 from harl.kernels.cpu.amx import Amx
 from harl.kernels.cpu.matrices import FEWEST_ROWS, Grid, kind_of
@@ -53,29 +53,32 @@ class VectorTile(Tile):
                 self._accesses.prefetch(node, level)
 
     def _loop(self, bundle: Sequence[Expr], depth: int) -> None:
-        by_vectors, sums = super()._loop, dict[Expr, Value]()
-        grid, kind = None if depth else Grid.of(bundle), None
-        if grid:
-            grid = grid.part(list(filter(lane_of, grid.vectors)))
-        if grid and grid.vectors and (lane := lane_of(grid.vectors[0])):
-            kind = kind_of(grid.op, lane.lanes, self._builder.instructions)
-            kind = kind if kind and len(grid.rows) >= FEWEST_ROWS[kind] else None
-        if grid and kind == "mmla":
-            steps = (each for each, _ in self._steps([grid.first], -(-self._unroll[0] // 2) * 2))
-            sums = mmla.sums(
-                self._builder, grid, steps, functools.partial(self._after_step, depth=0)
-            )
-        for part in self._amx.parts(grid, self._accesses) if grid and kind and self._amx else ():
-            assert self._amx is not None
-            otherwise = functools.partial(by_vectors, list(part.cells.values()), 0)
-            sums |= self._amx.sums(part, self._accesses, self._single_steps, otherwise)
+        sums = {} if depth else self._by_matrices(bundle)
         self._finish(list(sums), {Reduction.of(x).results()[0]: each for x, each in sums.items()})
         if rest := [each for each in bundle if each not in sums]:
             builder, before = self._builder, self._builder.load_broadcast
             if "adders" in builder.instructions and fills_adders(Reduction.of(rest[0])):
                 builder.load_broadcast = self._accesses.broadcast
-            by_vectors(rest, depth)
+            super()._loop(rest, depth)
             builder.load_broadcast = before
+
+    def _by_matrices(self, bundle: Sequence[Expr]) -> dict[Expr, Value]:
+        """The results of those outermost reductions that an instruction for matrices takes."""
+        if not (grid := Grid.of(bundle)) or not (vectors := list(filter(lane_of, grid.vectors))):
+            return {}
+        grid, sums = grid.part(vectors), dict[Expr, Value]()
+        kind = kind_of(grid.op, lane_count(vectors[0]), self._builder.instructions)
+        if not kind or len(grid.rows) < FEWEST_ROWS[kind]:
+            return {}
+        if kind == "mmla":
+            steps = (each for each, _ in self._steps([grid.first], -(-self._unroll[0] // 2) * 2))
+            after_step = functools.partial(self._after_step, depth=0)
+            return mmla.sums(self._builder, grid, steps, after_step)
+        assert self._amx is not None
+        for part in self._amx.parts(grid, self._accesses):
+            by_vectors = functools.partial(super()._loop, list(part.cells.values()), 0)
+            sums |= self._amx.sums(part, self._accesses, self._single_steps, by_vectors)
+        return sums
 
     def _single_steps(self, reduction: Reduction) -> Iterator[Sequence[Expr]]:
         return (step for steps, _ in self._steps([reduction], 1) for step in steps)
