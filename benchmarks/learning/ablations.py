@@ -32,7 +32,7 @@ VARIANTS: dict[str, Variant] = {
     "No learning from the run's trials": variants.NO_ADAPTING,
     "Sketches in turn": variants.NO_BANDIT,
     "No walks": with_options(walks=False),
-    "No edits of the structure": with_options(edits=False),
+    "With edits of the structure": with_options(edits=True),
     "Random moves for the agent's": variants.RANDOM_MOVES,
     "No adaptive stopping": variants.NO_STOPPING,
 }

@@ -79,6 +79,7 @@ LEARNING_OFF: Variant = {
     **COSTS_BY_HAND,
     **NO_ADAPTING,
     **RANDOM_MOVES,
+    **with_options(edits=True),
     f"{_SEARCH}._refresh": _only_samples,
     f"{_SEARCH}._climb": lambda *_: None,
     f"{_SEARCH}._descend": lambda *_: None,

@@ -18,7 +18,7 @@ class SearchOptions:
     """
 
     walks: bool = True
-    edits: bool = True
+    edits: bool = False
     stop_by_advantage: bool = False
     learned_rate: bool = False
 

@@ -76,14 +76,14 @@ def searched(sketch, **options):
 
 
 def test_a_search_makes_new_structures_and_moves_to_a_faster_one(sketch):
-    search, trials = searched(sketch)
+    search, trials = searched(sketch, edits=True)
     assert len({each.identity for each in search.sketches}) == len(search.sketches) > 1
     assert all(each.sketch for each in trials[-6:])
     assert not search.propose(6, among=np.array([False]))
 
 
-def test_its_options_switch_edits_and_walks_off(sketch):
-    search, trials = searched(sketch, edits=False, walks=False)
+def test_it_makes_no_edit_unless_asked_and_its_walks_can_be_switched_off(sketch):
+    search, trials = searched(sketch, walks=False)
     assert search.sketches == [sketch]
     assert not {Origin.AGENT, Origin.EDIT} & {each.origin for each in trials}
     assert search.take_update() is None
