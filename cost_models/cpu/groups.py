@@ -21,6 +21,7 @@ from harl.kernels.expr import Buffer, Var
 from harl.kernels.plan import GroupPlan, MemberPlan, Threads
 from harl.kernels.program import Program
 from harl.kernels.structure import Layout, Member, Structure
+from harl.kernels.tile import MOST_JOINED
 from harl.kernels.work import scatter_of, table_axes
 
 _CALL, _JOB = 3, 4
@@ -87,7 +88,7 @@ def _mean_side(
 ) -> Floats:
     """Of the register tiles along that axis, in rows or vectors.
 
-    The rest of a size that varies is taken by its binary digits, and those tiles join the `counts`.
+    The rest of a size that varies is cut as in `pieces`, and those tiles join the `counts`.
     """
     if axis is None:
         return side * 1.0
@@ -95,7 +96,7 @@ def _mean_side(
     length, extent = own.computed[axis], member.stage.axes[axis].extent
     overlaps = own.overlap * (extent.op == "const" or extent.low >= side * lanes)
     if extent.op != "const":
-        digits = (np.log2(side) + (lanes > 1) * np.minimum(side - 1, 1)) / 2
+        digits = np.log2(side / (MOST_JOINED / 2 if lanes > 1 else 1)) / 2
         rests = np.maximum(digits - 0.5, 0) * length / sizes[axis] * (1 - overlaps)
         counts[axis, 0] = np.minimum(counts[axis, 0] + rests, np.ceil(length / lanes))
     mean: Floats = np.where(overlaps, side, np.ceil(length / lanes) / counts[axis, 0])

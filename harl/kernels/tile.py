@@ -33,6 +33,9 @@ from harl.kernels.expr import (
 from harl.kernels.nest import Address, Value
 from harl.kernels.program import Fold
 
+MOST_JOINED = 4
+"""The vectors in the last piece of a span whose extent varies. Each count has code of its own."""
+
 
 class Span(NamedTuple):
     start: Expr
@@ -60,12 +63,14 @@ def pieces(
     *,
     overlap: bool = False,
     halve: bool = False,
+    shift: bool = False,
     backwards: Expr = FALSE,
 ) -> Iterator[Piece]:
     """Loops over a span, `count` rows or vectors at a time. What is left has code of its own,
     unless the last piece can `overlap` the one before.
 
-    A rest that varies is taken singly or, with `halve`, by its binary digits.
+    A rest that varies is taken singly or, with `halve`, by its binary digits. Then its last few
+    vectors are one piece. The last vector is masked, unless it may `shift` back over the one before.
     """
 
     def turns(count: Expr) -> Iterator[Expr]:
@@ -98,14 +103,32 @@ def pieces(
             yield piece(start, size)
     if span.options:
         return
-    rest = most(extent, 0) % step
+    rest, joined = most(extent, 0) % step, min(count, MOST_JOINED) if halve and lanes > 1 else 1
     for size in (lanes << n for n in range((count - 1).bit_length() - 1, 0, -1) if halve):
-        for _ in builder.only_if(rest >= size):
-            yield piece(start, size)
-        start, rest = start + rest // size * size, rest % size
-    for turn in builder.loop((rest + lanes - 1) // lanes):
-        first, width = start + turn * lanes, least(rest - turn * lanes, lanes)
-        yield Piece([first + (Lane(lanes, width) if lanes > 1 else 0)], first, first + width - 1)
+        if size >= joined * lanes:
+            for _ in builder.only_if(rest >= size):
+                yield piece(start, size)
+            start, rest = start + rest // size * size, rest % size
+    end, is_long = start + rest, TRUE if span.fewest >= lanes else extent >= lanes
+    is_shifted = is_long if shift and lanes > 1 else FALSE
+
+    def last_vectors(first: Expr, whole: int, *, shifted: bool) -> Piece:
+        at = least(first + whole, end - lanes) if shifted else first + whole
+        width = index(lanes) if shifted else least(end - at, lanes)
+        lane = builder.lane(lanes, width) if lanes > 1 else 0
+        return Piece(
+            [*piece(first, whole).places, at + lane], first if whole else at, at + width - 1
+        )
+
+    for shifted, test in ((True, is_shifted), (False, ~is_shifted)):
+        for _ in builder.only_if(test):
+            if joined == 1:
+                for turn in builder.loop((rest + lanes - 1) // lanes):
+                    yield last_vectors(start + turn * lanes, 0, shifted=shifted)
+                continue
+            for whole in range(0, lanes * (1 if shift and not shifted else joined), lanes):
+                for _ in builder.only_if((rest > whole) & (rest <= whole + lanes)):
+                    yield last_vectors(start, whole, shifted=shifted)
 
 
 class Tile(ABC):

@@ -84,6 +84,8 @@ class StageWriter:
         self._plan, self._rows, self._vectors = plan, plan.rows.item(), plan.vectors.item()
         self._tables, self._backwards = table_axes(member.stage), FALSE
         self._order = member.loop_order(vector_outside=bool(plan.vector_outside.item()))
+        # A masked store is slow on a Zen without AVX-512.
+        self._shifts = not (block or member.is_pack or scatter_of(member.stage))
         spread = (member.lanes, self._vectors) if member.style.along else ()
         self._tile = VectorTile(builder, accesses, amx, [x.item() for x in plan.unroll], *spread)
 
@@ -136,11 +138,15 @@ class StageWriter:
         )
         shapes = {style.row: (rows, 1), style.vector: (vectors, member.lanes)}
         shape = (own.extent.value, 1) if own in self._tables else shapes.get(number, (1, 1))
-        halve = bool(member.reductions[0])
-        overlap = bool(self._plan.overlap.item()) and not (is_vector and stays_aligned(member))
-        backwards = self._backwards if is_vector else FALSE
+        is_free = not (is_vector and stays_aligned(member))
         for piece in pieces(
-            self._builder, region[number], *shape, halve=halve, overlap=overlap, backwards=backwards
+            self._builder,
+            region[number],
+            *shape,
+            halve=bool(member.reductions[0]),
+            overlap=is_free and bool(self._plan.overlap.item()),
+            shift=is_free and self._shifts,
+            backwards=self._backwards if is_vector else FALSE,
         ):
             for inner in self._tiles(region, order[1:], rows, vectors):
                 yield {own: piece} | inner
