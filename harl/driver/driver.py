@@ -88,7 +88,9 @@ class Driver:
         return reason
 
     def _is_available(self, task: Task) -> bool:
+        """Past the time limit, only a task that must have a kernel, and has none, goes on."""
         finished = self._rooflines.is_reached(task) or is_cached(task, self._limits)
+        finished |= task.history.best_s < math.inf and time.monotonic() > self._run.request.ends_at
         return not (finished or task.exhausted or task.hopeless or task.error)
 
     def _start_references(self, index: int, available: Sequence[bool]) -> None:

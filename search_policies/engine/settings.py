@@ -51,6 +51,7 @@ class BanditSettings:
     sharpness: int = 3  # A sketch earns this power of its share of the best speed. Most have 0.7.
     sketch_spread: float = 0.5  # Of its bonus, since a score includes the doubt already.
     trust: float = 0.5  # The share of an arm's mean that comes from the cost model.
+    failures: int = 3  # After so many, with no right kernel, that part of a sketch's is zero.
     leaders: int = 16  # Of a sketch's shortlist, which are scored anew for the bandits.
     listed_spread: float = 0.4  # The bonus of a small sketch, whose schedules are much alike.
     large_gain: float = 0.2  # Of a subgraph's latency in a round: the whole reward.

@@ -1,6 +1,6 @@
 """The bandit that divides a batch among a task's sketches."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +30,9 @@ class SketchBandit:
     ) -> list[int]:
         """`scores` are those of each sketch's best untried schedule."""
         expected = np.exp(BANDIT.sharpness * np.minimum(scores - scores[available].max(), 0))
+        right = {sketch for sketch, latency_s in self._trials if latency_s < np.inf}
+        for sketch, failures in Counter(n for n, _ in self._trials if n not in right).items():
+            expected[sketch] *= failures < BANDIT.failures  # Its estimate would keep it ahead.
         spreads = BANDIT.sketch_spread * np.where(is_small, BANDIT.listed_spread, 1)
         bandit = Bandit(expected.tolist(), spreads=spreads, trust=BANDIT.trust)
         for sketch, latency_s in self._trials:

@@ -1,5 +1,6 @@
 """The loop, on a simulated device."""
 
+import contextlib
 import functools
 import json
 import os
@@ -157,3 +158,19 @@ def test_a_slight_subgraph_does_not_keep_a_run_going_when_the_rest_is_at_its_roo
     net = harl.tune_network(model, torch.ones(32, 64), max_trials=60, work_dir=".", verbose=False)
     assert len(net.trials) <= 2 * DRIVER.first_batch
     assert log_entries(".", "end")[0]["stopped"].startswith("early: 1 of ")
+
+
+def test_past_the_time_limit_only_a_cell_with_no_kernel_gets_trials(
+    simulated, monkeypatch, override
+):
+    def failing(job, stock=simulated.build):
+        is_last = (
+            job.plan and tvm.ir.load_json(job.module_json)["main"].attrs["harl.cell"]["m"][1] == 8
+        )
+        return Built(job.path, 0.01, Failure.of("build failed")) if is_last else stock(job)
+
+    monkeypatch.setattr(simulated, "build", failing)
+    override(DRIVER, hopeless_trials=12)
+    with contextlib.suppress(harl.HarlError):
+        tune("gemm:1..8x16x16", max_trials=60, time_limit_s=0.01)
+    assert 1 <= sum(not each["error"] for each in log_entries("work", "trial")) <= 3

@@ -135,7 +135,11 @@ def _varied(ends: Sequence[Found], others: Sequence[Found], most: int) -> list[F
         chosen.setdefault(
             (each.rewrites, main.vector, main.row, main.packs, main.tensor, groups), each
         )
-    return sorted(list(chosen.values())[:most], key=lambda each: each.cycles)
+    found = list(chosen.values())[:most]
+    # Winograd's form rounds more, and may fail the check whatever its knobs.
+    if all(winograd_sizes(each.rewrites) for each in found):
+        found += [each for each in ranked if not winograd_sizes(each.rewrites)][:1]
+    return sorted(found, key=lambda each: each.cycles)
 
 
 class _Search:

@@ -29,3 +29,10 @@ def test_the_models_score_decides_between_sketches_with_equal_trials():
 
 def test_a_sketch_that_is_not_available_sets_no_standard():
     assert chosen([], (9.0, 0.0, -0.5), [False, True, True]) == {1}
+
+
+def test_a_sketch_that_only_fails_gives_way_to_one_that_seems_far_slower():
+    bandit = SketchBandit()
+    for _ in range(3):
+        bandit.observe(0, np.inf)
+    assert bandit.choose(1, np.ones(2, bool), np.array([0, -0.7]), [False] * 2) == [1]
