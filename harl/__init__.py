@@ -1,7 +1,7 @@
 """HARL: a tensor-program auto-tuner for Apache TVM.
 
 The public names are `HarlError` and `load`; with either TVM, `HarlBuilder` and `HarlRunner`; with
-TVM 0.27, `tune`, `tune_network`, `relax_pipeline`, `Rpc`, `SearchOptions`, `HarlSearch`,
+TVM 0.27, `tune`, `tune_network`, `jit`, `relax_pipeline`, `Rpc`, `SearchOptions`, `HarlSearch`,
 `HarlSpace` and `HarlTaskScheduler`; and with TVM 0.19 or older, `HarlPolicy`, `HarlAnsorScheduler`
 and `ansor_tasks`.
 """
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from harl.search_policies.meta_schedule.scheduler import HarlTaskScheduler as HarlTaskScheduler
     from harl.search_policies.meta_schedule.strategy import HarlSearch as HarlSearch
     from harl.targets.rpc import Rpc as Rpc
+    from harl.torch_backend.jit import jit as jit
 
 # Importing TVM takes seconds, so a name's module is loaded when the name is first used.
 _NAMES = {
@@ -45,6 +46,7 @@ _NAMES = {
     "Rpc": (Host.META_SCHEDULE, "harl.targets.rpc"),
     "SearchOptions": (Host.META_SCHEDULE, "harl.core.search_options"),
     "ansor_tasks": (Host.ANSOR, "harl.search_policies.ansor.tasks"),
+    "jit": (Host.META_SCHEDULE, "harl.torch_backend.jit"),
     "load": (None, "harl.runtime.load"),
     "relax_pipeline": (Host.META_SCHEDULE, "harl.api.tuning"),
     "tune": (Host.META_SCHEDULE, "harl.api.tuning"),

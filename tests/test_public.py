@@ -9,12 +9,13 @@ from harl.core.trial import Trial
 from harl.results.network import TunedNetwork
 from harl.results.operator import Result
 from harl.runtime.network import Network
-from harl.torch_backend import OPTIONS
+from harl.torch_backend.options import OPTIONS
 
 SHARED = "time_limit_s max_trials work_dir seed rpc"
 ARGUMENTS = {
     "tune": f"workload target * {SHARED} inputs verbose max_workers warm_start objectives "
-    "max_workspace_bytes ranges cache search",
+    "max_workspace_bytes ranges cache search example_inputs",
+    "jit": "function options",
     "tune_network": f"model example_inputs target * {SHARED} verbose max_workers warm_start "
     "check_inputs tolerance dynamic_shapes ranges cache search",
     "relax_pipeline": "target * time_limit_s max_trials work_dir params seed rpc verbose "
@@ -32,6 +33,7 @@ FLAGS = {
     "report": "runs --html --csv",
     "doctor": DEVICE,
     "cache": "",
+    "explain": "subject --target --shape --range",
     "serve": "arguments",
 }
 
@@ -55,12 +57,13 @@ def test_the_names_and_their_arguments():
 
 
 def test_what_they_return():
-    assert (
-        members(Result)
-        == "build database export latency_s pareto schedule target threads trials work_dir"
+    assert members(Result) == (
+        "as_torch_op build database explain export latency_s pareto schedule target threads trials "
+        "work_dir"
     )
     assert members(Trial) == "device error finished_at_s latency_s traffic_bytes workspace_bytes"
-    assert (members(Network), members(TunedNetwork)) == ("", "export profile")
+    assert members(Network) == "inputs outputs ranges"
+    assert members(TunedNetwork) == "as_torch_op explain export inputs outputs profile ranges"
 
 
 def test_the_flags_and_the_backends_options():

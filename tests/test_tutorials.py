@@ -16,7 +16,11 @@ from harl.sizes.settings import RANGES
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.usefixtures("shared_server"), pytest.mark.filterwarnings("ignore")]
-MANUAL = ["tuning", "networks", "objectives", "cli", "serving", "cache"]
+MANUAL = ["tuning", "networks", "objectives", "cli", "serving", "cache", "pytorch"]
+FROM_THE_HUB = {
+    "bert": "sentence-transformers/all-MiniLM-L6-v2",
+    "generation": "google/flan-t5-small",
+}
 PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 
 
@@ -30,6 +34,8 @@ PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
         ("memory_cap", "bytes of scratch memory"),
         ("standalone", "as PyTorch does"),
         ("bert", "HARL"),
+        ("training_step", "HARL"),
+        ("generation", "eager's tokens"),
     ],
 )
 @pytest.mark.slow(after=6)
@@ -38,8 +44,9 @@ def test_the_tutorial_runs(name, printed, monkeypatch, capsys, override):
     if name == "bert":
         one_layer = partial(transformers.AutoModel.from_pretrained, num_hidden_layers=1)
         monkeypatch.setattr(transformers.AutoModel, "from_pretrained", one_layer)
+    if name in FROM_THE_HUB:
         try:
-            transformers.AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+            transformers.AutoConfig.from_pretrained(FROM_THE_HUB[name])
         except OSError:
             pytest.skip("needs Hugging Face")
     monkeypatch.setattr(sys, "argv", [name, "1"])

@@ -197,6 +197,20 @@ def ranges(trials: int) -> str:
     return f"{len(net._shares)} variants"
 
 
+def calls(trials: int) -> str:
+    """An operator's result and its export, on arrays of the host and of the GPU."""
+    a, b = made_up((40, 72), "float32"), made_up((72, 56), "float32")
+    with options(trials) as given:
+        result = harl.tune(GEMM, "cuda", **given)
+        loaded = harl.load(result.export(Path(given["work_dir"], "kernel.so")))
+    on_gpu = [tvm.runtime.tensor(each, local_gpu(0)) for each in (a, b)]
+    for call in (result, loaded):
+        tensors = (torch.from_numpy(each).to(TORCH_DEVICE) for each in (a, b))
+        for output in (call(a, b), call(*on_gpu), call(*tensors)):
+            np.testing.assert_allclose(arrays.to_numpy(output, "The output"), a @ b, atol=1e-4)
+    return f"with PyTorch on the {TORCH_DEVICE}"
+
+
 def torch_compile(trials: int) -> str:
     model = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 8)).eval().to(TORCH_DEVICE)
     x = torch.randn(5, 24, device=TORCH_DEVICE)
@@ -243,7 +257,7 @@ def _target() -> tvm.target.Target:
 
 
 CHECKS: dict[str, Sequence[Callable[[int], str]]] = {
-    "correct": (kernels, programs, operator, rpc),
+    "correct": (kernels, programs, operator, calls, rpc),
     "entrances": (faults, network, attention, ranges, torch_compile, harl_search, relax_pipeline),
 }
 """By their steps."""

@@ -74,7 +74,8 @@ class Subject:
     def tuned(self, variant: Variant, seed: int, **limit: Any) -> Result:
         with patched(variant), tempfile.TemporaryDirectory() as folder:
             options: dict[str, Any] = {"work_dir": folder, "seed": seed, "verbose": False}
-            return harl.tune(self.tensors, inputs=self.inputs, **(options | limit))
+            result: Result = harl.tune(self.tensors, inputs=self.inputs, **(options | limit))
+        return result
 
     def followed(self, variant: Variant, seed: int, counts: Sequence[int]) -> Followed:
         with tempfile.TemporaryDirectory() as folder:

@@ -35,7 +35,7 @@ _TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 
 
 @cache
-def _database() -> dict[str, Any]:
+def database() -> dict[str, Any]:
     # The import would otherwise forbid the whole process to set the flags of `torch.backends`.
     with warnings.catch_warnings(), mock.patch("torch.backends.disable_global_flags"):
         warnings.simplefilter("ignore")
@@ -44,12 +44,12 @@ def _database() -> dict[str, Any]:
 
 
 def operators() -> list[str]:
-    return list(_database())
+    return list(database())
 
 
 def cases(operator: str, samples: int | None = None) -> list[Case]:
     """With `samples`, a seeded choice of that many for each type."""
-    info, found = _database()[operator], []
+    info, found = database()[operator], []
     for dtype in (each for each in DTYPES if each in info.supported_dtypes("cpu")):
         torch.manual_seed(0)
         with warnings.catch_warnings():
@@ -74,7 +74,7 @@ class Sample(torch.nn.Module):
         return self.function(*args, **kwargs)
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -86,11 +86,11 @@ def _problem(info: Any, sample: Any) -> Problem:
     if info.full_name in _RANDOM_IN_PLACE:
         raise OutsideError("draws random numbers")
     arguments = (sample.input, *sample.args), sample.kwargs
-    inputs, model = _tensors(arguments), Sample(info.op, arguments).eval()
+    inputs, model = tensors_in(arguments), Sample(info.op, arguments).eval()
     if any(each.layout != torch.strided for each in inputs):
         raise OutsideError("works on sparse tensors")
     inputs = [each.detach() for each in inputs]
-    results = _tensors(model(*copy.deepcopy(inputs)))
+    results = tensors_in(model(*copy.deepcopy(inputs)))
     if not results or any(each.layout != torch.strided for each in results):
         raise OutsideError("gives no dense tensor")
     expected = [

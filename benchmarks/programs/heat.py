@@ -27,7 +27,9 @@ Call = Callable[[], object]
 def tuned(subject: Program, seconds: float, folder: str) -> Result:
     """The `seconds` count from the start of the process."""
     inputs = list(subject.inputs) if subject.decided_by_data else None
-    return harl.tune(subject.definition, inputs=inputs, work_dir=folder, **limits(seconds))
+    options = {"inputs": inputs, "work_dir": folder, **limits(seconds)}
+    result: Result = harl.tune(subject.definition, **options)
+    return result
 
 
 def sketch_of(result: Result) -> str:
@@ -48,7 +50,7 @@ def kernel_call(subject: Program, side: str, module: Any) -> Call:
     return checked_call(subject, side, lambda *tensors: partial(module["main"], *tensors))
 
 
-def _pytorch_calls(subject: Program) -> dict[str, Call]:
+def pytorch_calls(subject: Program) -> dict[str, Call]:
     compiled = torch.compile(subject.function, mode="max-autotune", dynamic=False)
     calls: dict[str, Call] = {}
     for side, function in zip(PYTORCH, (subject.function, compiled), strict=True):
@@ -94,7 +96,7 @@ def main(name: str, seconds: float, output: Path, halide: bool, metaschedule: bo
             return
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    calls = {"HARL": kernel_call(subject, "HARL", result.build()), **_pytorch_calls(subject)}
+    calls = {"HARL": kernel_call(subject, "HARL", result.build()), **pytorch_calls(subject)}
     if halide:
         calls |= _halide_calls(name, subject, threads)
     if metaschedule:

@@ -79,8 +79,8 @@ def tune_model(request: Request, server: ForkServer, progress: Progress) -> Tune
             run.say(notice)
         if not device.at_hand:
             run.say("No device here runs this target, so the network is not checked or timed.")
-        trials = [trial for task in tasks.values() for trial in task.history.public_trials()]
-        network = TunedNetwork(build, run, trials, stopped, model.graph.fingerprint())
+        histories = {index: task.history for index, task in tasks.items()}
+        network = TunedNetwork(build, run, program.subgraphs, histories, stopped, model.graph)
         _record(run, network)
         if sweeps and run.budget.trials and (sweep := network_sweep(model, build.network._run)):
             run.record(sweep)
@@ -105,7 +105,7 @@ def _lowered(
         device.hardware.gpu,
         lambda text: progress(Working(text, time.monotonic() - request.began)),
     )
-    program = lower(model.graph, device.hardware, model.coverage)
+    program = lower(model.graph, device.hardware, model.coverage, is_function=model.is_function)
     if device.at_hand:
         sizes = sizes_to_check(model, program.covering_sizes)
         results = [t for step in program.steps for call in step.ways[0] for t in call.results]

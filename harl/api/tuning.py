@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from harl.api.goals import goal_of
 from harl.build.workers import ForkServer
@@ -50,12 +51,13 @@ def tune(
     ranges: Mapping[str, tuple[int, int]] | None = None,
     cache: bool | None = None,
     search: SearchOptions = DEFAULT_SEARCH,
-) -> Result:
+    example_inputs: object = None,
+) -> Any:
     """Tune one operator, and return the fastest kernel whose output is right.
 
     Args:
         workload: A `PrimFunc`, an `IRModule` of one function, a list of TE tensors, a name such as
-            `"gemm:512x512x512"`, or `"file.py:function"`.
+            `"gemm:512x512x512"`, `"file.py:function"`, or a PyTorch function.
         target: None for the CPU of this machine or of the boards; `"cuda"` for its GPU, or
             `"cuda:1"` for its second; else a `Target`, a dict, JSON, a tag or `"llvm -mcpu=..."`.
         time_limit_s: For the whole call. It is overrun only while a first kernel is sought.
@@ -78,6 +80,8 @@ def tune(
         cache: Whether to start from the winners of earlier runs, and to add to them. None is yes,
             unless there is a seed or `HARL_CACHE` is `off`.
         search: Which optional parts of the search are on.
+        example_inputs: For a PyTorch function, as `tune_network` takes them. Such a function may be
+            several kernels, so its result is a network's.
 
     Raises:
         HarlError: On bad input, before any search; or if every trial fails.
@@ -99,6 +103,15 @@ def tune(
         cache=cache,
         search=search,
     )
+    if callable(workload) and not type(workload).__module__.startswith("tvm"):
+        if inputs is not None or objectives is not None or max_workspace_bytes is not None:
+            raise HarlError(
+                "inputs, objectives and max_workspace_bytes are for TVM's programs. A PyTorch "
+                "function takes example_inputs."
+            )
+        return _reported_network(replace(request, inputs=example_inputs))
+    if example_inputs is not None:
+        raise HarlError("example_inputs is for a PyTorch function. Give an operator inputs=.")
     try:
         result = run_operator(request)
     except Interrupted as interrupted:
@@ -133,18 +146,18 @@ def tune_network(
     """Tune a whole network for inference, compile it, and check it against the original.
 
     Args:
-        model: A `torch.nn.Module` in eval mode, an `ExportedProgram`, an ONNX file or model, a
-            Relax module, or a name such as `"bert:batch=1,sequence=128"`.
+        model: A `torch.nn.Module` in eval mode, a PyTorch function, an `ExportedProgram`, an ONNX
+            file or model, a Relax module, or a name such as `"bert:batch=1,sequence=128"`.
         example_inputs: An array, a tuple of them, or a dict of keyword arguments. They fix the
             sizes that don't vary, and the outputs are checked on them. Only a `torch.nn.Module`
-            needs them.
+            and a function need them.
         time_limit_s: For the whole call, import and compilation included.
         max_trials: The total over the network's subgraphs in the work folder. With 0, the network
             is compiled from the stored winners, and the prior schedules any other subgraph.
         check_inputs: A list of further examples to check the outputs on.
         tolerance: How far an output's element may differ, as a share of itself plus the output's
             root mean square. None is a thousandth.
-        dynamic_shapes: For a `torch.nn.Module`, as `torch.export` takes it. A `Dim` needs a `max`.
+        dynamic_shapes: For one of those two, as `torch.export` takes it. A `Dim` needs a `max`.
         ranges: The two ends of each dimension that varies, by its name: an ONNX file's, say.
 
     The other arguments are those of `harl.tune`.

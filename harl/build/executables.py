@@ -17,10 +17,10 @@ from harl.core.forks import between_forks
 from harl.core.json_lines import Json
 from harl.core.scratch import scratch_folder
 from harl.runtime import library, pool, toolchain
+from harl.runtime.arrays import ALIGNMENT
 from harl.runtime.cpu import architecture, require_architecture, require_instructions
 from harl.runtime.executor import MOST_AXES, Executor
 from harl.runtime.library import Library, Trailer
-from harl.runtime.network import ALIGNMENT
 from harl.runtime.relax_network import module_of
 from harl.sizes.shapes import sources_of
 from harl.sizes.symbolic import symbols_of

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import tvm
 
 from harl.core.dtypes import numpy_dtype
-from harl.runtime.network import ALIGNMENT
+from harl.runtime.arrays import ALIGNMENT
 from harl.sizes.symbolic import highest
 
 

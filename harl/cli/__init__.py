@@ -13,7 +13,7 @@ import click
 from harl import __version__
 from harl.api import goals, tuning
 from harl.build.workers import ForkServer
-from harl.cli import cache
+from harl.cli import cache, explain
 from harl.cli.backtraces import read_symbols_early
 from harl.cli.messages import INTERRUPTED, plainly
 from harl.core.collector import collector_paused
@@ -63,6 +63,7 @@ def main() -> None:
 
 
 main.add_command(cache.commands)
+main.add_command(explain.command)
 
 
 def _device_options(command: Command) -> Command:

@@ -5,6 +5,7 @@ import click
 from harl.cli.messages import plainly
 from harl.core import units
 from harl.core.errors import HarlError
+from harl.store import libraries
 from harl.store.cache import Cache
 
 
@@ -46,11 +47,12 @@ def _import(file: str) -> None:
 @commands.command()
 @click.option("--days", default=90.0, show_default=True, help="Unused for so long. 0 is all.")
 def prune(days: float) -> None:
-    """Remove the winners that no run has used of late."""
+    """Remove the winners, and `harl.jit`'s libraries, that no run has used of late."""
     with plainly():
         if not days >= 0:
             raise HarlError(f"--days is {days}. Give a number from 0 up.")
         click.echo(f"Removed {units.count(Cache().prune(days), 'winner')}.")
+        libraries.prune(days)
 
 
 def _device(target: dict[str, object]) -> str:

@@ -34,6 +34,8 @@ Schedules = dict[int, s_tir.Schedule]
 class Applied:
     picks: list[int]
     scheduled: dict[int, tvm.IRModule]
+    used: list[int]
+    """The subgraphs that are called, in the order of their `shares`."""
     shares: list[Share]
     warnings: list[str]
     misses: list[str]
@@ -92,14 +94,16 @@ def apply_best(
         if index in heavy:
             warnings.append(f"The subgraph {name} is heavy, and stays unscheduled. {why}")
 
+    called = [index for index, count in enumerate(counts) if count]
     shares = [
-        Share(subgraph.name, ids.get(i), counts[i], known_s[i] if i in measured else None)
-        for i, subgraph in enumerate(program.subgraphs)
-        if counts[i]
+        Share(
+            program.subgraphs[i].name, ids.get(i), counts[i], known_s[i] if i in measured else None
+        )
+        for i in called
     ]
     mods = {index: schedule.mod for index, schedule in scheduled.items()}
     has_winograd = not direct and (program.uses_winograd(picks) or bool(winograd))
-    return Applied(picks, mods, shares, warnings, misses, has_winograd)
+    return Applied(picks, mods, called, shares, warnings, misses, has_winograd)
 
 
 def iterations_of(subgraph: Subgraph) -> int:

@@ -1,6 +1,7 @@
 """A network's distinct kernels. One whose sizes vary has a subgraph to tune for each cell."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -67,6 +68,7 @@ class Catalogue:
     def __init__(self, coverage: Coverage) -> None:
         self.subgraphs: list[Subgraph] = []
         self._coverage, self._draws = coverage, drawn_from(coverage.usual)
+        self._names = Counter[str]()
         self._by_key: dict[Hashable, Routine] = {}
         self._by_hash: dict[Hashable, tuple[tirx.PrimFunc, Routine]] = {}
 
@@ -105,6 +107,8 @@ class Catalogue:
         between = "x" if extents is None else " x "
         shapes = ">".join(between.join(map(str, t.shape)) for t in (*data, recipe.results[0]))
         name, first = f"{recipe.name} {shapes}".strip(), len(self.subgraphs)
+        self._names[name] += 1
+        name += f" ({self._names[name]})" * (self._names[name] > 1)
         if extents is None:
             self.subgraphs.append(Subgraph(name, func, weights, finish=recipe.finish))
         else:

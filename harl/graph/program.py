@@ -133,8 +133,10 @@ class Program:
         return main.builder.get(), main.plan
 
 
-def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) -> Program:
-    """Choose layouts, fold, pack weights and fuse."""
+def lower(
+    graph: Graph, hardware: Hardware, coverage: Coverage | None = None, *, is_function: bool = False
+) -> Program:
+    """Choose layouts, fold, pack weights and fuse. A function is fused more than a network."""
     coverage = coverage or Coverage.of(ranges_of([each.shape for each in graph.inputs]))
     graph, messages = _with_flags(without_repeats(with_forms_chosen(graph, hardware)))
     graph = without_repeats(layout.in_memory_order(graph))
@@ -162,7 +164,9 @@ def lower(graph: Graph, hardware: Hardware, coverage: Coverage | None = None) ->
         way = inner_products(kernel, recipe.name, hardware, scaled) if has_room else None
         return choice(way, 1) if way else Step(kernel, [plain])
 
-    steps = [step_of(*each) for each in in_regions(kernels_of(graph), graph, hardware)]
+    kernels = kernels_of(graph, recomputes=is_function)
+    is_whole = is_function and hardware.gpu is None and len(kernels) <= GRAPH.most_kernels
+    steps = [step_of(*each) for each in in_regions(kernels, graph, hardware, is_whole=is_whole)]
     on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())
 

@@ -20,6 +20,9 @@ class GraphSettings:
     score_steps: int = 8  # Element-wise, between attention's product and its softmax.
     most_members: int = 96  # LLVM's time grows faster than a kernel's length.
     most_paths: int = 128  # TVM's analyses visit a member once for each path to it.
+    most_repeats: int = 3  # The kernels that may compute one step of a function, and its operands.
+    cheap_steps: int = 16  # Storing a value and loading it takes about as long as so many,
+    costly_steps: int = 10  # and `exp` or a division as so many.
     cached_bytes: int = 2**22  # A larger tensor leaves the second cache of a few cores.
     thin_terms: int = 256  # A product with longer sums gains more from a kernel of its own.
     tiny_elements: int = 1024  # A kernel of no larger tensors takes less time than its call.

@@ -18,6 +18,7 @@ from harl.graph.rounding import Rounding
 from harl.graph.settings import TOLERANCE
 from harl.graph.tolerance import mismatch, sample_of
 from harl.runtime import arrays
+from harl.runtime.caches import is_cache, tensors_of
 from harl.runtime.signature import sizes_of
 from harl.sizes.ranges import Sizes, corners_of, resized
 from harl.sizes.shapes import ranges_of, shape_at
@@ -286,6 +287,8 @@ def _is_array(value: object) -> bool:
 def _arrays_in(tree: object) -> Iterator[object]:
     if _is_array(tree):
         yield tree
+    elif is_cache(tree):
+        yield from tensors_of(tree)
     elif isinstance(tree, Mapping | list | tuple):
         for each in tree.values() if isinstance(tree, Mapping) else tree:
             yield from _arrays_in(each)

@@ -70,7 +70,7 @@ def pieces(
     unless the last piece can `overlap` the one before.
 
     A rest that varies is taken singly or, with `halve`, by its binary digits. Then its last few
-    vectors are one piece. The last vector is masked, unless it may `shift` back over the one before.
+    vectors are one piece. The last vector is masked, unless it may `shift` back over another.
     """
 
     def turns(count: Expr) -> Iterator[Expr]:

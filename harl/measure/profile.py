@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import tvm
 
 from harl.build.level import Level
 from harl.core.dtypes import Array
@@ -17,6 +18,7 @@ from harl.runtime.executor import Executor
 from harl.runtime.pool import pool
 from harl.sizes.ranges import Sizes
 from harl.sizes.symbolic import value_of
+from harl.targets.text import TargetConfig
 
 
 @between_forks
@@ -36,9 +38,15 @@ def profile_of(
     latencies_s = dict.fromkeys(names, 0.0)
     for name, seconds in zip(names, np.median(runs[1:], axis=0).tolist(), strict=True):
         latencies_s[name] += seconds
-    latencies_s = {name: latencies_s[name] for name in work}
-    threads = level.signature.target.get("num-cores", 1)
-    return pool().run(-threads, _rows, str(level.target), work, latencies_s, sizes)
+    return beside_roofline(level.signature.target, work, {x: latencies_s[x] for x in work}, sizes)
+
+
+def beside_roofline(
+    target: TargetConfig, work: Mapping[str, Work], latencies_s: Mapping[str, float], sizes: Sizes
+) -> list[KernelTime]:
+    """The latencies are of all a kernel's calls. This CPU's limits are measured now."""
+    given = str(tvm.target.Target(target)), work, latencies_s, sizes
+    return pool().run(-target.get("num-cores", 1), _rows, *given)
 
 
 def _rows(

@@ -61,7 +61,10 @@ def tables(view: RunView) -> list[Table]:
 
 
 def gains(view: RunView) -> list[tuple[int, float]]:
-    """At each gain, the trials so far and the sum of the tasks' best, once all have one."""
+    """At each gain, the trials so far and the sum of the tasks' best, once all have one.
+
+    The machine's speed may drift during a run, so the sums are scaled to end at the final timing.
+    """
     best_s = {task: math.inf for task in view.tasks if task.calls and task.history.gains}
     steps = []
     for number, (task, trial) in enumerate(view.trials, 1):
@@ -69,7 +72,9 @@ def gains(view: RunView) -> list[tuple[int, float]]:
             best_s[task] = task.history.gains[trial.id]
             if (total_s := sum(key.calls * each for key, each in best_s.items())) < math.inf:
                 steps.append((number, total_s))
-    return steps
+    final_s = view.network and view.network.latency_s
+    final_s = final_s or sum(task.calls * (task.latency_s or 0) for task in best_s)
+    return [(number, total_s * (final_s / steps[-1][1] or 1)) for number, total_s in steps]
 
 
 def front_of(task: TaskView) -> list[Trial]:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from html import escape
 
 from harl.build.workers import ForkServer, Worker, WorkerError
+from harl.core.profile import KernelTime
 from harl.report import findings, overlay
-from harl.report.code import Printer
+from harl.report.code import Printer, Stored, to_explain
 from harl.report.reading import RunView, TaskView
 from harl.report.settings import REPORT
 from harl.report.sweep import OperatorSweep
@@ -67,8 +68,12 @@ def _section(view: RunView, server: ForkServer) -> list[str]:
         f'<h1>{_title(view)}</h1><dl>{facts}</dl><div class="figures">{figures}</div>',
         *map(_table, findings.tables(view)),
     ]
-    if winners := [task for task in view.tasks if task.latency_s and task.calls and task.module]:
+    winners, profile = to_explain(view)
+    if winners:
         printer = Worker(server, Printer)
+        parts.append(
+            f"<h2>The loops, and what bounds them</h2>{_explanation(winners, profile, printer)}"
+        )
         parts.append(f"<h2>The winning schedule{'s' * (len(winners) > 1)}</h2>")
         parts += [_schedule(task, printer, opened=len(winners) == 1) for task in winners]
         printer.stop()
@@ -107,11 +112,19 @@ def _table(table: Table) -> str:
     return f'<h2>{table.title}</h2><div class="wide"><table><tr>{header}{rows}</table></div>'
 
 
-def _schedule(task: TaskView, printer: Worker[Printer], *, opened: bool) -> str:
-    trace = best.trace if (best := task.history.ranking.incumbent) else []
+def _explanation(
+    winners: Sequence[Stored], profile: Sequence[KernelTime] | None, printer: Worker[Printer]
+) -> str:
     try:
-        stored = task.module or "", trace, task.history.task.target
-        program, steps = printer.call(REPORT.code_timeout_s, Printer.code, *stored)
+        text = printer.call(REPORT.code_timeout_s, Printer.explanation, winners, profile)
+    except WorkerError as error:
+        return f"<p>They can't be shown. {_text(str(error))}</p>"
+    return "<pre>" + "\n".join(map(_text, text.split("\n"))) + "</pre>"
+
+
+def _schedule(task: Stored, printer: Worker[Printer], *, opened: bool) -> str:
+    try:
+        program, steps = printer.call(REPORT.code_timeout_s, Printer.code, task)
         body = f"<pre>{escape(program)}</pre><details><summary>The steps that make it</summary>"
         body += f"<pre>{escape(steps)}</pre></details>"
     except WorkerError as error:

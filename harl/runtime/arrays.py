@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     import torch
     import tvm
 
+ALIGNMENT = 64
+"""Of the data that a kernel takes."""
 _NUMPYS = np.ndarray, np.generic
+_SHARED = {"float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64"}
 
 
 def is_torch(value: object) -> TypeGuard[torch.Tensor]:
@@ -40,7 +43,10 @@ def _class_in(module: str, name: str) -> type | tuple[()]:
 def to_numpy(value: object, name: str) -> Array:
     """A view where there can be one, whatever its strides."""
     if is_torch(value):
-        if value.dtype is not (module := sys.modules["torch"]).bfloat16:
+        if value.is_meta or value.layout is not (module := sys.modules["torch"]).strided:
+            kind = "on the meta device" if value.is_meta else f"of the layout {value.layout}"
+            raise HarlError(f"{name} is a tensor {kind}. Give a dense one that holds data.")
+        if value.dtype is not module.bfloat16:
             return value.numpy(force=True)
         pattern = value.detach().resolve_neg().view(module.int16)
         return pattern.numpy(force=True).view(numpy_dtype("bfloat16"))
@@ -48,11 +54,19 @@ def to_numpy(value: object, name: str) -> Array:
         return np.asarray(value)
     if _is_old_tvm(value) and (old := cast(Any, value)).dtype == "bfloat16":
         return np.asarray(old.numpy()).view(numpy_dtype("bfloat16"))  # It gives uint16.
+    if _is_shared_with_tvm(value, str(getattr(value, "dtype", ""))):
+        return np.from_dlpack(cast(Any, value))
     if hasattr(value, "numpy"):
         return np.asarray(value.numpy())
     if hasattr(value, "__dlpack__"):
         return np.from_dlpack(value)
     raise HarlError(f"{name} is a {type(value).__name__}. Give a torch, NumPy or TVM array.")
+
+
+def _is_shared_with_tvm(tensor: object, dtype: str) -> bool:
+    """Whether it is TVM's and on a CPU, where NumPy can view elements of that type."""
+    is_tvms = isinstance(tensor, _class_in("tvm.runtime", "Tensor")) and dtype in _SHARED
+    return is_tvms and cast(Any, tensor).device == sys.modules["tvm"].cpu()
 
 
 def to_torch(value: object) -> torch.Tensor:
@@ -80,6 +94,9 @@ def like(model: torch.Tensor | tvm.runtime.Tensor, array: Array) -> object:
     if _is_old_tvm(model):
         made = sys.modules["tvm"].nd.empty(array.shape, array.dtype.name, model.device)
         return made.copyfrom(array.view(np.uint16) if array.dtype.name == "bfloat16" else array)
+    is_shared = _is_shared_with_tvm(model, array.dtype.name) and array.size and array.flags.carray
+    if is_shared and not address_of(array) % ALIGNMENT:
+        return sys.modules["tvm"].runtime.from_dlpack(array)
     return sys.modules["tvm"].runtime.tensor(array, model.device)
 
 

@@ -13,9 +13,9 @@ from harl.core.dtypes import Array, DType, carried, numpy_dtype
 from harl.core.errors import HarlError
 from harl.core.json_lines import Json
 from harl.runtime import library
-from harl.runtime.arrays import address_of
+from harl.runtime.arrays import ALIGNMENT, address_of, is_torch
 from harl.runtime.library import Library
-from harl.runtime.network import ALIGNMENT, Network
+from harl.runtime.network import Network
 from harl.runtime.signature import Signature
 
 MOST_AXES = 14
@@ -87,6 +87,24 @@ class Executor:
             self._require(self._timed(*given, _pointer(seconds)))
         return outputs
 
+    def on_addresses(self, shapes: Shapes) -> Callable[[list[int]], None]:
+        """For inputs of these shapes, a call that takes their addresses and then the outputs'."""
+        template, words = self._layout(shapes)[0], self._words
+        copied: Any = (ctypes.c_int64 * (len(template) // 8)).from_buffer_copy
+        offset, call, handle, byref = (
+            8 * words * len(shapes),
+            self._call,
+            self._handle,
+            ctypes.byref,
+        )
+
+        def run(addresses: list[int]) -> None:
+            (table := copied(template))[::words] = addresses
+            if status := call(handle, table, byref(table, offset)):
+                self._require(status)
+
+        return run
+
     def _layout(self, shapes: Shapes) -> Layout:
         if (last := self._last) and last[0] == shapes:
             return last[1]
@@ -107,13 +125,38 @@ class Executor:
 
 
 class CpuNetwork(Network):
-    """`executor` is asked for at the first call, and raises if this machine can't run it."""
+    """`executor` is asked for at the first call, and raises if this machine can't run it.
+
+    If it `borrows`, a call with torch tensors runs on PyTorch's threads.
+    """
 
     def __init__(
-        self, executor: Callable[[], Executor], signature: Signature, threads: int | None = None
+        self,
+        executor: Callable[[], Executor],
+        signature: Signature,
+        threads: int | None = None,
+        *,
+        borrows: bool = False,
     ) -> None:
         super().__init__(signature, threads)
-        self._make_executor = executor
+        self._make_executor, self._borrows = executor, borrows
+
+    def _outputs(self, values: Sequence[Any]) -> Any:
+        """Torch tensors that come twice in a row with the same shapes get a direct call."""
+        if not values or not all(map(is_torch, values)):
+            return super()._outputs(values)
+        from harl.runtime import torch_call
+
+        before = self._last_kinds
+        if self._borrows:
+            torch_call.borrowing()()
+        outputs = super()._outputs(values)
+        is_steady = self._last_kinds is before and self._is_plain and not self._lookups
+        if is_steady and all(map(torch_call.can_be_read, values)):
+            made = outputs if isinstance(outputs, tuple) else [outputs]
+            call = torch_call.TorchCall(self._executor, values, values, made, borrows=self._borrows)
+            self._direct = call.run
+        return outputs
 
     def _require_runnable(self) -> None:
         _ = self._executor

@@ -16,8 +16,8 @@ from tvm import relax
 
 from harl.core.errors import HarlError
 from harl.runtime import arrays
+from harl.runtime.arrays import ALIGNMENT
 from harl.runtime.cuda import local_gpu
-from harl.runtime.network import ALIGNMENT
 
 CHECK_FUNCTION = "check"
 """A network's kernel that reads flags on the host, and raises for them."""

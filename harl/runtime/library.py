@@ -15,13 +15,14 @@ from harl.core.errors import HarlError
 from harl.core.json_lines import Json
 from harl.runtime import snapshot
 
-VERSION = 1
+VERSION = 2
+"""Version 2 brought `Trailer.operator`. A file without one has version 1."""
 POOL, NEXT_LOOP = "harl_pool_1", "harl_next_loop_1"
 """The symbol of the thread pool."""
 _BYTECODE = b"__tvm_ffi__library_bin"
 _MAGIC = b"\nHARLNET"
 _END = struct.Struct("<QQI8s")
-"""The bytes of the pool's library and of the JSON, then the CRC-32 of all before these fields."""
+"""The bytes of the trailer's libraries and of its JSON, then the CRC-32 of all before these."""
 _ELF_HEADER = struct.Struct("<5s13xH20xQ10xHH2x")
 _MACHINE = slice(18, 20)
 _MACHINES = {3: "i686", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
@@ -39,6 +40,8 @@ class Trailer:
     """The thread pool, as a library of its own, which can outlive the network's."""
     standalone: Json = None
     """How to call a library that needs no TVM."""
+    operator: bytes = b""
+    """After an operator's plain library, the same operator as an exported network."""
 
 
 class Library:
@@ -96,19 +99,21 @@ class Library:
                 f"{self.name} has a trailer of version {fields['version']}, and this HARL reads up "
                 f"to {VERSION}. Upgrade HARL."
             )
-        return Trailer(self._read(end - json_bytes - pool_bytes, pool_bytes), fields["standalone"])
+        held, cut = self._read(end - json_bytes - pool_bytes, pool_bytes), fields.get("operator", 0)
+        return Trailer(held[cut:], fields["standalone"], held[:cut])
 
     def _read(self, start: int, count: int) -> bytes:
         return os.pread(self._descriptor, count, start).ljust(count, b"\0")
 
 
 def append(path: Path, trailer: Trailer) -> None:
-    text = json.dumps({"version": VERSION, "standalone": trailer.standalone}).encode()
+    later = {"version": VERSION, "operator": len(trailer.operator)} if trailer.operator else {}
+    text = json.dumps({"version": 1, "standalone": trailer.standalone} | later).encode()
     with path.open("ab+") as file:
-        file.write(trailer.pool + text)
+        file.write((held := trailer.operator + trailer.pool) + text)
         file.flush()
         checksum = _checksum(file.fileno(), file.tell())
-        file.write(_END.pack(len(trailer.pool), len(text), checksum, _MAGIC))
+        file.write(_END.pack(len(held), len(text), checksum, _MAGIC))
 
 
 def machine_of(header: bytes) -> str | None:

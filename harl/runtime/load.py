@@ -18,7 +18,7 @@ def load(path: PathLike, *, threads: int | None = None) -> Network:
     """What `export` has written. The file is a shared library: loading runs its code.
 
     Args:
-        path: A network in either form, or a standalone operator.
+        path: A network or an operator, in either form.
         threads: For each call. None is `TVM_NUM_THREADS` if that is set; else the count that it was
             tuned for, as far as this process has the cores.
     """
@@ -48,7 +48,9 @@ def from_content(content: bytes) -> Network:
 
 
 def _network_of(file: Library, threads: int | None) -> Network:
-    if (trailer := file.checked()) and trailer.standalone:
+    if (trailer := file.checked()) and trailer.operator:
+        return _network_of(Library.of(trailer.operator, file.name), threads)
+    if trailer and trailer.standalone:
         return StandaloneNetwork(file, trailer, threads)
     needer = f"{file.name} is a GPU's, a stripped or an earlier release's export, so harl.load"
     installed_tvm.require(installed_tvm.Host.META_SCHEDULE, needer)

@@ -1,6 +1,7 @@
 """What a compiled network of either form does round its kernels. It needs NumPy alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from harl.core.dtypes import Array, is_narrow, restored
@@ -9,10 +10,8 @@ from harl.runtime import arrays
 from harl.runtime.gradients import require_untracked
 from harl.runtime.outputs import with_names
 from harl.runtime.parameters import bound, one_for_each
-from harl.runtime.signature import Input, Signature, sizes_of
-
-ALIGNMENT = 64
-"""Of the data that a kernel takes."""
+from harl.runtime.signature import Input, Output, Signature, sizes_of
+from harl.sizes.ranges import Ranges
 
 
 class Network:
@@ -21,6 +20,8 @@ class Network:
     def __init__(self, signature: Signature, threads: int | None) -> None:
         self._signature, self._threads = signature, threads
         self._last_kinds: object = None
+        self._direct: Callable[[Sequence[Any]], list[Any] | None] | None = None
+        """A quicker call, for the inputs that it takes. It gives None for others."""
         # A small network's call takes a few microseconds, so all that can be is settled here.
         inputs, outputs = signature.inputs, signature.outputs or ()
         self._by_position = len(inputs) if signature.parameters is None else None
@@ -38,9 +39,22 @@ class Network:
         One output comes bare, and several as a tuple that also has them under their names.
         """
         is_direct = not named and len(inputs) == self._by_position
-        values = inputs if is_direct else self._in_order(inputs, named)
-        require_untracked(values, self._signature)
-        return self._outputs(values)
+        return self._called(inputs if is_direct else self._in_order(inputs, named))
+
+    @property
+    def inputs(self) -> list[Input]:
+        """Each has a `name`, a `shape` and a `dtype`. A size that varies prints as its name."""
+        return [replace(each, shape=list(each.shape)) for each in self._signature.inputs]
+
+    @property
+    def outputs(self) -> list[Output]:
+        """Each has a `dtype`, and the `name` that it answers to, or None."""
+        return list(self._signature.outputs or ())
+
+    @property
+    def ranges(self) -> Ranges:
+        """The two ends of each size that varies, by its name."""
+        return dict(self._signature.ranges)
 
     def __deepcopy__(self, _memo: object = None) -> "Network":
         """Nothing in it can be changed."""
@@ -55,6 +69,13 @@ class Network:
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
         raise NotImplementedError
 
+    def _called(self, values: Sequence[Any]) -> Any:
+        """With a value for each input."""
+        if self._direct and (outputs := self._direct(values)):
+            return self._named(outputs)
+        require_untracked(values, self._signature)
+        return self._outputs(values)
+
     def _outputs(self, values: Sequence[Any]) -> Any:
         self._require_fit(given := list(map(arrays.to_numpy, values, self._labels)))
         for number, wanted in self._lookups:
@@ -64,6 +85,9 @@ class Network:
             if arrays.is_torch(like) or arrays.is_tvm(like):
                 outputs = [arrays.like(like, each) for each in outputs]
                 break
+        return self._named(outputs)
+
+    def _named(self, outputs: Sequence[Any]) -> Any:
         is_bare = len(outputs) == 1 and not self._has_names
         return outputs[0] if is_bare else with_names(outputs, self._signature.outputs)
 

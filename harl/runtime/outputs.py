@@ -38,6 +38,8 @@ def with_names(values: Sequence[Any], declared: Sequence[Output] | None) -> Any:
     for value, output in zip(values, declared or (), strict=False):
         if output.name is not None:
             named[output.name] = (*named.get(output.name, ()), value) if output.nested else value
+    if isinstance(named.get("cache"), tuple):  # As in `transformers`, its old name works too.
+        named.setdefault("past_key_values", named["cache"])
     if len(values) == 1:
         (value,) = values
         for name in named if arrays.is_torch(value) else ():

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from harl.core.errors import HarlError
+from harl.runtime.caches import is_cache, tensors_of
 
 OPAQUE = "another object"
 """Stands for a constant that can't be compared by its text."""
@@ -29,7 +30,8 @@ def one_for_each(names: Sequence[str]) -> list[Parameter]:
 
 
 def leaves_of(value: object, path: str = "") -> Iterator[tuple[str, object]]:
-    """The values in nested lists, tuples, dicts and dataclasses, each with its path."""
+    """The values in nested lists, tuples, dicts, dataclasses and caches, each with its path."""
+    value = tensors_of(value) if is_cache(value) else value
     if isinstance(value, Mapping | list | tuple):
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves_of(each, f"{path}[{key!r}]")

@@ -87,9 +87,10 @@ static atomic_int started, callers, cpus, cores, changing;
 static _Atomic int64_t surveyed_at;
 static cpu_set_t mask;
 static pthread_key_t scratch_key;
-static int has_key;
+static int has_key, has_forked;
 static __thread scratch *own_scratch;
 static __thread team *own_team;
+static __thread const openmp *lender;
 static __thread int own_threads, own_capacity, is_caller, iterations;
 
 static int least(int a, int b) { return a < b ? a : b; }
@@ -216,13 +217,30 @@ static int run_share(team *own, const loop *now, int thread, int end) {
     return done;
 }
 
-/* Threads wake one another along a tree. Each looks at only a few others' runs. */
-static int take_part(team *own, const loop *now, int thread) {
-    for (int n = 2 * thread + 1; n < least(2 * thread + 3, now->threads); n++) wake(own->members[n - 1]);
+/* Each thread looks at only a few others' runs. */
+static int run_tasks(team *own, const loop *now, int thread) {
     int done = run_share(own, now, thread, FRONT);
     for (int step = 1; now->tasks > now->threads && step < now->threads; step *= 2)
         done += run_share(own, now, (thread + step) % now->threads, BACK);
     return done;
+}
+
+/* Threads wake one another along a tree. */
+static int take_part(team *own, const loop *now, int thread) {
+    for (int n = 2 * thread + 1; n < least(2 * thread + 3, now->threads); n++) wake(own->members[n - 1]);
+    return run_tasks(own, now, thread);
+}
+
+typedef struct {
+    team *own;
+    loop now;
+    const openmp *lender;
+} lent_loop;
+
+static void take_lent_part(void *argument) {
+    lent_loop *lent = argument;
+    int thread = lent->lender->number();
+    if (thread < lent->now.threads) lent->own->done += run_tasks(lent->own, &lent->now, thread);
 }
 
 /* True if its team has announced a loop since the one that it has `seen`. */
@@ -303,9 +321,10 @@ static void enter(int threads) {
     }
     own_threads = threads > 0 ? least(threads, cpus) : least(-threads, cores);
     own_threads = least(own_threads, MOST_WORKERS + 1);
+    if (lender) own_threads = least(own_threads, lender->most());
     own_capacity = own_threads > cores ? own_threads : cores;
     if (!is_caller) is_caller = 1, callers++;
-    int wanted = least(own_capacity, own_threads * callers) - 1;
+    int wanted = lender ? 0 : least(own_capacity, own_threads * callers) - 1;
     if (own_threads > 1 && started < least(wanted, MOST_WORKERS) && !atomic_exchange(&changing, 1)) {
         start_workers(least(wanted, MOST_WORKERS));
         changing = 0;
@@ -341,7 +360,7 @@ static void dismiss(team *own, int spare) {
 
 static void leave(void) {
     if (own_team) dismiss(own_team, 0), own_team->is_used = 0;
-    own_threads = 0, own_team = NULL;
+    own_threads = 0, own_team = NULL, lender = NULL;
     if (is_caller) is_caller = 0, callers--;
 }
 
@@ -367,6 +386,9 @@ static void lend_cpu(team *own, waiting *wait) {
 
 void harl_next_loop_1(int count) { iterations = count; }
 
+/* After a fork, OpenMP would wait for threads that are gone. */
+void harl_borrow_1(const openmp *threads) { lender = has_forked ? NULL : threads; }
+
 /* A loop of unknown length has one task for each thread, as under TVM. */
 static int run_loop(task_function function, void *data) {
     int count = iterations > 0 ? iterations : own_threads;
@@ -376,9 +398,11 @@ static int run_loop(task_function function, void *data) {
     iterations = 0;
     if (threads > 1 && !own_team) own_team = free_team();
     team *own = own_team;
-    if (own) dismiss(own, spare), hire(own, threads - 1, spare);
-    if (!own || (threads = least(threads, own->size + 1)) < 2)
-        return function(0, &(task_group){NULL, 1}, data);
+    if (own && !lender) {
+        dismiss(own, spare), hire(own, threads - 1, spare);
+        threads = least(threads, own->size + 1);
+    }
+    if (!own || threads < 2) return function(0, &(task_group){NULL, 1}, data);
     /* TVM gives each task the same count of iterations, so no more tasks are made than get any. */
     int most = threads * (is_known ? TASKS_PER_THREAD : 1), each = (count + most - 1) / most;
     loop now = {own->loop + 2, function, data, is_known ? (count + each - 1) / each : threads, threads};
@@ -388,7 +412,9 @@ static int run_loop(task_function function, void *data) {
     atomic_store_explicit(&own->tasks, now.tasks, memory_order_release);
     atomic_store_explicit(&own->threads, threads, memory_order_release);
     own->loop = now.number;
-    int left = now.tasks - take_part(own, &now, 0), other = 1;
+    /* OpenMP would end the threads that a smaller team leaves out, so all of them are asked for. */
+    if (lender) lender->parallel(take_lent_part, &(lent_loop){own, now, lender}, 0, 0);
+    int left = now.tasks - (lender ? 0 : take_part(own, &now, 0)), other = 1;
     for (waiting wait = {0}; own->done != left;)
         if (other < threads) left -= run_share(own, &now, other++, BACK);
         else if (spin(&wait)) lend_cpu(own, &wait);
@@ -465,6 +491,7 @@ static void forget_workers(void) {
     CPU_ZERO(&mask);
     started = changing = surveyed_at = 0;
     teams = own_team = NULL;
+    has_forked = 1, lender = NULL;
     callers = is_caller;
 }
 

@@ -25,5 +25,15 @@ typedef struct {
 /* The loader takes the process's first. Plain TVM loads a network with none. */
 extern const thread_pool harl_pool_1 __attribute__((weak));
 
+/* The functions of an OpenMP library: `GOMP_parallel`, `omp_get_thread_num`, `omp_get_max_threads`. */
+typedef struct {
+    void (*parallel)(void (*function)(void *), void *data, unsigned threads, unsigned flags);
+    int (*number)(void);
+    int (*most)(void);
+} openmp;
+
+/* This thread's next call runs on those threads, so that two pools don't spin against each other. */
+void harl_borrow_1(const openmp *threads);
+
 /* A kernel calls this with the iterations of its next parallel loop, which TVM doesn't pass on. */
 void harl_next_loop_1(int count);

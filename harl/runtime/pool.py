@@ -15,6 +15,7 @@ from harl.runtime import library, toolchain
 from harl.runtime.library import Library
 
 _POINTERS = ("ParallelLaunch", "AllocWorkspace", "FreeWorkspace")
+_BORROW, _OPENMP = "harl_borrow_1", ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")
 _T = TypeVar("_T")
 _loaded: list[Pool] = []
 
@@ -30,6 +31,17 @@ class Pool:
         self.enter: Callable[[int], None] = ctypes.PYFUNCTYPE(None, ctypes.c_int)(enter)
         self._leave: Callable[[], None] = ctypes.PYFUNCTYPE(None)(leave)
         self.trim: Callable[[], None] = ctypes.PYFUNCTYPE(None)(trim)
+
+    def borrowing(self, user: str) -> Callable[[], object] | None:
+        """A function after which this thread's next call runs on the OpenMP threads of a library.
+
+        None if that library has none, or if the pool is an earlier release's.
+        """
+        borrow, theirs = getattr(ctypes.PyDLL(None), _BORROW, None), ctypes.CDLL(user)
+        if borrow is None or not all(hasattr(theirs, name) for name in _OPENMP):
+            return None
+        functions = (ctypes.cast(theirs[name], ctypes.c_void_p) for name in _OPENMP)
+        return functools.partial(borrow, (ctypes.c_void_p * len(_OPENMP))(*functions))
 
     def run(self, threads: int, function: Callable[..., _T], *arguments: object) -> _T:
         """Call a function whose kernels the pool serves. pool.h explains `threads`.

@@ -20,11 +20,12 @@ from harl.core.dtypes import Array, carried
 from harl.core.errors import HarlError
 from harl.core.forks import between_forks
 from harl.runtime import arrays, pool
+from harl.runtime.arrays import ALIGNMENT
 from harl.runtime.cpu import require_architecture, require_instructions
 from harl.runtime.cuda import load_runtime
 from harl.runtime.gpu_call import GpuCall, gpu_of, torchs_device_kept
 from harl.runtime.library import Library, Trailer
-from harl.runtime.network import ALIGNMENT, Network
+from harl.runtime.network import Network
 from harl.runtime.outputs import with_names
 from harl.runtime.signature import FUNCTION, Signature
 from harl.runtime.threads import VARIABLE, claim_threads

@@ -141,6 +141,10 @@ class History:
             for t in self.trials.values()
         ]
 
+    def timed(self) -> list[tuple[TraceJson, float]]:
+        """The trials that were right, with their latencies."""
+        return [(each.trace, each.latency_s) for each in self.trials.values() if each.latency_s]
+
     def conclusive_trials(self) -> list[TrialEntry]:
         """The others failed for a passing cause, and may be tried again."""
         return [trial for trial in self.trials.values() if not is_transient(trial)]

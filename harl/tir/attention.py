@@ -1,22 +1,12 @@
 """What marks a network's function as attention."""
 
-import enum
-
 from tvm import tirx
 from tvm.ir import Expr
 
+from harl.core.softmax import Softmax
+
 ATTENTION_KEY = "harl.attention"
 """The attribute of a function that is attention. It holds a `Softmax`."""
-
-
-class Softmax(enum.IntEnum):
-    """What a row gives whose shares are undefined. Logs hold these numbers."""
-
-    PLAIN = 0
-    MASKED = 1
-    """Zeros, if all its scores are minus infinity."""
-    CLEANED = 2
-    """Zeros, also for a NaN among them."""
 
 
 def normalised(mode: Softmax, scaled: Expr, total: Expr) -> Expr:

@@ -11,7 +11,9 @@ import torch
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError
 from harl.runtime.executor import CpuNetwork
+from harl.runtime.network import Network
 from harl.runtime.signature import sizes_of
+from harl.runtime.torch_call import borrowing
 
 
 class LiveNetwork(CpuNetwork):
@@ -40,7 +42,8 @@ class LiveNetwork(CpuNetwork):
         over = _writable(self._updates, inputs) if self._updates else {}
         self._of_this_call.over = over
         try:
-            found = self(*inputs)
+            borrowing()()
+            found = Network._outputs(self, inputs)
         finally:
             self._of_this_call.weights = None
         if not over:

@@ -1,7 +1,7 @@
 """A part of a graph as a model. Its numbers follow from sizes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,13 +27,10 @@ from harl.runtime.signature import Input, Output
 from harl.sizes.ranges import Sizes
 from harl.sizes.shapes import sizes_in, sources_of
 from harl.sizes.symbolic import symbols_of
+from harl.torch_backend.calls import carriers, likes_of
 from harl.torch_backend.dimensions import Dimensions, coverage_of
+from harl.torch_backend.layouts import Order, in_order, order_of
 from harl.torch_backend.weights import Roles
-
-
-def carriers(names: Sequence[str], sizes: Sizes) -> list[Array]:
-    """Further inputs, for the sizes that can't be read off the data's shapes."""
-    return [np.zeros(max(sizes[name], 0), np.uint8) for name in names]
 
 
 def model_of(
@@ -42,20 +39,24 @@ def model_of(
     roles: Roles,
     dimensions: Dimensions,
     sizes: Sizes,
-) -> tuple[Model, list[str]]:
+    name: str,
+    *,
+    is_function: bool,
+) -> Model:
     """Its inputs are the data, `carriers` of the sizes that are returned, and the live weights."""
     nodes, translator = module.graph.find_nodes(op="placeholder"), Translator(dimensions.symbols)
-    example = [arrays.to_numpy(arguments[place], "An input").copy() for place in roles.data]
-    inputs = [
-        Input(node.name, list(dimensions.symbols.shape(traced(node))), each.dtype.name)
-        for node, each in zip(map(nodes.__getitem__, roles.data), example, strict=True)
-    ]
+    example = [arrays.to_numpy(each, "An input").copy() for each in roles.data_in(arguments)]
+    inputs = []
+    for (place, order), array in zip(roles.data.items(), example, strict=True):
+        shape = array.shape if order else dimensions.symbols.shape(traced(nodes[place]))
+        inputs.append(Input(nodes[place].name, list(shape), array.dtype.name))
     tensors, values = fed(inputs, example)
-    given = {nodes[place]: value for place, value in zip(roles.data, values, strict=True)}
     held = [arrays.to_numpy(each, "A weight") for each in roles.live_weights(arguments)]
     live = list(map(Input.like, (nodes[place].name for place in roles.live), held))
     weights = [placeholder(x.name, x.shape, x.dtype, is_weight=True) for x in live]
-    for (place, order), t in zip(roles.live.items(), weights, strict=True):
+    given: dict[torch.fx.Node, Any] = {}
+    passed: list[Any] = [*values, *weights]
+    for (place, order), t in zip((roles.data | roles.live).items(), passed, strict=True):
         given[nodes[place]] = t.permute(np.argsort(order).tolist()) if order else t
     for node, each in zip(nodes, arguments, strict=True):
         if node not in given and isinstance(each, torch.Tensor):
@@ -66,20 +67,19 @@ def model_of(
         results = translator.translate(module, [given[node] for node in nodes])
     if translator.refusals:
         raise RefusedError(list(translator.refusals.values()))
-    likes = map(traced, pytree.tree_leaves(module.graph.output_node().args))
+    likes = likes_of(module)
     kept = [pair for pair in zip(results, likes, strict=True) if isinstance(pair[1], torch.Tensor)]
-    outputs: list[Tensor] = [x.pairs() if isinstance(x, Complex) else x for x, _ in kept]
-    graph = Graph(tensors, outputs, found)
+    graph = Graph(tensors, [_as_given(*each) for each in kept], found)
 
     used = [n for t in (*tensors, *graph.tensors()) for n in (*t.shape, *t.op.sizes)]
     readable = sources_of([each.shape for each in inputs])
-    hidden = {name: each.size for name, each in symbols_of(*used).items() if name not in readable}
+    hidden = {key: each.size for key, each in symbols_of(*used).items() if key not in readable}
     inputs += [Input(name, [size], "uint8") for name, size in hidden.items()]
     tensors += [placeholder(name, [size], "uint8") for name, size in hidden.items()]
     graph = replace(graph, inputs=[*tensors, *weights])
     original = _Original(module, arguments, roles.data, dimensions, inputs, sizes)
-    model = Model(
-        "graph",
+    return Model(
+        name,
         graph,
         inputs + live,
         [Output(None, dtype_name(like.dtype)) for _, like in kept],
@@ -88,15 +88,21 @@ def model_of(
         lambda given: intermediates(module, translator, original.arguments_for(given)),
         fixed=frozenset(each.name for each in live),
         coverage=coverage_of(graph, sizes),
+        is_function=is_function,
     )
-    return model, list(hidden)
+
+
+def _as_given(result: Tensor | Complex, like: torch.Tensor) -> Tensor:
+    if isinstance(result, Complex):
+        return result.pairs()
+    return result.permute(order) if (order := order_of(like)) else result
 
 
 @dataclass(frozen=True)
 class _Original:
     module: torch.fx.GraphModule
     arguments: Sequence[Any]
-    data: Sequence[int]
+    data: Mapping[int, Order]
     """The places of the arguments that a check changes."""
     dimensions: Dimensions
     inputs: Sequence[Input]
@@ -111,7 +117,10 @@ class _Original:
 
         def argument(place: int, like: Any, value: object) -> object:
             if place in data:
-                return laid_out(like, data[place])
+                order = self.data[place]
+                return laid_out(
+                    like, data[place].transpose(np.argsort(order)) if order else data[place]
+                )
             return self.dimensions.number(like, sizes) if hasattr(like, "node") else value
 
         return list(map(argument, itertools.count(), likes, self.arguments))
@@ -122,4 +131,6 @@ class _Original:
                 results = pytree.tree_leaves(self.module(*self.arguments_for(given)))
         except Exception as error:
             raise HarlError(f"The model fails on these inputs: {brief(error)}") from error
-        return [arrays.to_numpy(x, "An output") for x in results if isinstance(x, torch.Tensor)]
+        pairs = zip(results, likes_of(self.module), strict=True)
+        tensors = [in_order(x, order_of(like)) for x, like in pairs if isinstance(x, torch.Tensor)]
+        return [arrays.to_numpy(each, "An output") for each in tensors]

@@ -18,7 +18,9 @@ from harl.graph.importers.pytorch.translator import Translator, stand_in
 from harl.graph.ops import checks
 
 
-def split(module: GraphModule, symbols: Symbols) -> tuple[GraphModule, list[str], list[Refusal]]:
+def split(
+    module: GraphModule, symbols: Symbols
+) -> tuple[GraphModule, list[str], dict[Node, Refusal]]:
     """The whole, the names of its submodules that HARL takes, and why it takes no more.
 
     A view that leaves a part is made eagerly, so that it is a view.
@@ -49,7 +51,7 @@ def split(module: GraphModule, symbols: Symbols) -> tuple[GraphModule, list[str]
     whole = split_module(module, module, stages.__getitem__, keep_original_order=True)
     names = [name for name, _ in whole.named_children() if name.startswith("submod_")]
     taken = [name for name in names if int(name.removeprefix("submod_")) % 2 == 0]
-    return whole, taken, list(translator.refusals.values())
+    return whole, taken, translator.refusals
 
 
 def updates_by(whole: GraphModule, name: str, changed: Sequence[int]) -> dict[int, int]:
@@ -99,14 +101,14 @@ def can_be_repeated(module: GraphModule) -> bool:
         while _is_view(node):
             node = node.args[0]
         bases.append(node)
-    random = [
-        n
-        for n in module.graph.nodes
-        if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
-    ]
-    draws = any(map(_draws, random))
     inputs = any(getattr(each, "op", None) == "placeholder" for each in bases)
-    return not draws and not inputs and len(set(bases)) == len(bases)
+    return not draws(module) and not inputs and len(set(bases)) == len(bases)
+
+
+def draws(module: GraphModule) -> bool:
+    """Whether it draws random numbers."""
+    tag = torch.Tag.nondeterministic_seeded
+    return any(_draws(n) for n in module.graph.nodes if tag in getattr(n.target, "tags", ()))
 
 
 def _draws(node: Node) -> bool:

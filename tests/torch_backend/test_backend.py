@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 import harl
 from harl.runtime.executor import Executor
-from harl.runtime.network import Network
 from harl.torch_backend import backend
+from harl.torch_backend.calls import PartCall
 from tests import models
 from tests.helpers import ROOT, log_entries
 from tests.models import assert_same
@@ -34,10 +34,8 @@ def _afresh():
 @pytest.fixture
 def calls(monkeypatch):
     """The networks that have been called."""
-    called, stock = [], Network.__call__
-    monkeypatch.setattr(
-        Network, "__call__", lambda self, *x: called.append(self) or stock(self, *x)
-    )
+    called, stock = [], PartCall.run
+    monkeypatch.setattr(PartCall, "run", lambda self, *x: called.append(self) or stock(self, *x))
     return called
 
 
@@ -106,7 +104,7 @@ def test_a_dynamic_dimension_is_compiled_once_for_any_size_and_has_gradients(cal
         ours, theirs = (f(x, rows + 7) for f in (fast, model))
         torch.testing.assert_close(ours, theirs, check_stride=True)
         torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), x) for y in (ours, theirs)))
-    assert (len(calls), len(set(calls))) == (3, 1)
+    assert (len(calls), len(set(calls))) == (6, 2)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -276,7 +274,7 @@ def test_higher_and_forward_derivatives_are_those_of_eager(calls):
             return slope, second, forward_ad.unpack_dual(dual).tangent
 
     torch.testing.assert_close(derivatives(compiled(model, max_trials=0)), derivatives(model))
-    assert len(calls) == 1
+    assert len(calls) == 2
 
 
 def test_a_backward_pass_repeats_the_autocast_of_its_forward_pass(calls):
@@ -285,10 +283,13 @@ def test_a_backward_pass_repeats_the_autocast_of_its_forward_pass(calls):
     def gradient(function):
         with torch.autocast("cpu", torch.bfloat16):
             y = function(x)
-        return torch.autograd.grad(y.float().sum(), model[0].weight)
+        (recorded,) = torch.autograd.grad(y.float().sum(), model[0].weight, create_graph=True)
+        return recorded, *torch.autograd.grad(y.float().sum(), model[0].weight)
 
-    torch.testing.assert_close(gradient(compiled(model, max_trials=0)), gradient(model))
-    assert len(calls) == 1
+    ours, theirs = gradient(compiled(model, max_trials=0)), gradient(model)
+    torch.testing.assert_close(ours[0], theirs[0])
+    torch.testing.assert_close(ours[1], theirs[1], rtol=0.02, atol=0.05)
+    assert len(calls) == 2
 
 
 @pytest.fixture

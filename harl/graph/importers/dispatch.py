@@ -10,12 +10,14 @@ import tvm
 from harl.core.errors import HarlError, extra
 from harl.graph.importers.input_shapes import InputShapes
 from harl.graph.importers.model import Examples, Model
+from harl.graph.importers.pytorch.functions import as_module
 from harl.sizes.ranges import Ranges, require_known
 from harl.workloads import models
 
+_CALLABLE_MODELS = torch.nn.Module, torch.export.ExportedProgram, tvm.runtime.Object, type
 _FORMS = (
-    "Give a torch.nn.Module, an ExportedProgram, the path of an ONNX file, a Relax module, or one "
-    f"of the names {', '.join(models.MODELS)}."
+    "Give a PyTorch function, a torch.nn.Module, an ExportedProgram, the path of an ONNX file, a "
+    f"Relax module, or one of the names {', '.join(models.MODELS)}."
 )
 
 
@@ -28,8 +30,12 @@ def model_of(
     if isinstance(model, Model):
         return model
     examples, name, ranges = _examples(example_inputs), None, ranges or {}
+    if is_function := callable(model) and not isinstance(model, _CALLABLE_MODELS):
+        if examples is None:
+            raise HarlError("A function needs example_inputs, which fix its shapes.")
+        model = as_module(model)
     if dynamic_shapes is not None and not isinstance(model, torch.nn.Module):
-        raise HarlError("dynamic_shapes is for a torch.nn.Module. Give any other model ranges=.")
+        raise HarlError("dynamic_shapes is for PyTorch's models. Give any other ranges=.")
     if isinstance(model, str) and models.is_name(model):
         named, ranges = models.parse(model, ranges), {}
         name, (model, made_up) = str(named), named.build()
@@ -57,7 +63,7 @@ def model_of(
         raise HarlError(f"A {type(model).__name__} is not a model that can be tuned. {_FORMS}")
     if not found.outputs:
         raise HarlError("The model returns no tensor.")
-    return replace(found, name=name or found.name)
+    return replace(found, name=name or found.name, is_function=is_function)
 
 
 def _examples(given: object) -> Examples:

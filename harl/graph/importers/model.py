@@ -44,6 +44,8 @@ class Model:
     """None unless its ranges are PyTorch's guess at what it will be given."""
     guards: Sequence[Tensor] = ()
     """Conditions on the sizes that vary. The network refuses the sizes at which one is false."""
+    is_function: bool = False
+    """Whether it is a plain function or a training pass, whose kernels are fused more."""
 
     def admitted(self, wanted: Iterable[Sizes]) -> list[Sizes]:
         """For each of these, the nearest sizes that pass the guards, if any are near."""

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from harl.core.dtypes import Array, is_float, numpy_dtype
+from harl.core.softmax import Softmax
 from harl.graph.ops import scalars
 from harl.sizes.ranges import Sizes
 from harl.sizes.shapes import shape_at
-from harl.tir.attention import Softmax
 
 if TYPE_CHECKING:
     from tvm import tirx

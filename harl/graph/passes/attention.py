@@ -7,13 +7,13 @@ from collections import Counter
 from dataclasses import replace
 
 from harl.core.hardware import Hardware
+from harl.core.softmax import Softmax
 from harl.graph.graph import Graph, rewrite
 from harl.graph.ops import layers
 from harl.graph.ops.primitives import Contiguous, Contract, Map, Permute
 from harl.graph.ops.tensor import Tensor, made_for, node, where
 from harl.graph.settings import GRAPH
 from harl.sizes.symbolic import highest
-from harl.tir.attention import Softmax
 
 
 def fused_attention(graph: Graph, hardware: Hardware) -> Graph:

@@ -22,6 +22,7 @@ from harl.graph.ops.primitives import (
     View,
     Words,
 )
+from harl.graph.ops.scalars import APPROXIMATE
 from harl.graph.ops.tensor import Tensor
 from harl.graph.passes.attention import chain_of
 from harl.graph.passes.requantisation import WIDENING_READERS, is_widened
@@ -30,6 +31,7 @@ from harl.kernels.maths import FORMS
 from harl.sizes.symbolic import highest
 
 _TESTED, _POLYNOMIAL = 4, 6
+_COSTLY = {*APPROXIMATE, "divide", "sqrt"}
 _Turn = tuple[int, int]
 """Of a product or a reduction: how many lie before it on its longest path, and its place."""
 _FUSIBLE = (Map, Permute, Contiguous, View, Pad, Concat, Gather, Reduce, Contract)
@@ -83,10 +85,10 @@ class _Place:
     """What is read here may be read many times, so nothing is computed here."""
 
 
-def kernels_of(graph: Graph) -> list[Kernel]:
-    """In the order in which they can run."""
+def kernels_of(graph: Graph, *, recomputes: bool = False) -> list[Kernel]:
+    """In the order in which they can run. If it `recomputes`, several may repeat a cheap step."""
     order = graph.tensors()
-    stored = _stored(order, graph)
+    stored = _stored(order, graph, recomputes=recomputes)
     for t in order:
         stored -= {*chain_of(t.operands[0])} if attends(t) else set()
         stored -= {t} if isinstance(t.op, Unpack) else set()
@@ -119,16 +121,20 @@ def kernel_of(root: Tensor, is_stored: Callable[[Tensor], bool]) -> Kernel:
     return Kernel(list(members), list(parameters))
 
 
-def _stored(order: Sequence[Tensor], graph: Graph) -> set[Tensor]:
+def _stored(order: Sequence[Tensor], graph: Graph, *, recomputes: bool) -> set[Tensor]:
     """From the outputs back, each tensor joins the kernel that reads it, if it may."""
     ends = _epilogues(order, graph)
     stored = {*graph.results, *ends.values()}
+    cheap = _cheap(order, stored) if recomputes else set()
     places: defaultdict[Tensor, set[_Place]] = defaultdict(set)
     paths: Counter[Tensor] = Counter()
     for t in reversed(order):
         here = places.pop(t, set())
         crowded = paths[t] > GRAPH.most_paths and isinstance(t.op, Map)
-        if t in stored or not (t in ends or (not crowded and _joins(t, here))):
+        parts = (
+            [{each} for each in here] if t in cheap and len(here) <= GRAPH.most_repeats else [here]
+        )
+        if t in stored or not (t in ends or (not crowded and all(_joins(t, x) for x in parts))):
             stored.add(t)
             paths[t] = 1
             here = {_Place(_Group(t, anchors=[ends[t]] if t in ends else []))}
@@ -147,6 +153,21 @@ def _stored(order: Sequence[Tensor], graph: Graph) -> set[Tensor]:
                 else:
                     places[operand].add(below)
     return stored
+
+
+def _cheap(order: Sequence[Tensor], stored: set[Tensor]) -> set[Tensor]:
+    """The element-wise steps that take less time to compute again than to store and to load."""
+    steps: dict[Tensor, set[Tensor]] = {}
+    for t in (each for each in order if isinstance(each.op, Map) and each not in stored):
+        own = {t}.union(*(steps.get(x, ()) for x in t.operands if x.shape == t.shape))
+        read = {x for each in own for x in each.operands if x.shape == t.shape} - own
+        costly = sum(isinstance(x.op, Map) and x.op.function in _COSTLY for x in own)
+        if (
+            len(own) + GRAPH.costly_steps * costly <= GRAPH.cheap_steps
+            and len(read) <= GRAPH.most_repeats
+        ):
+            steps[t] = own
+    return set(steps)
 
 
 def _reads(t: Tensor, position: int) -> int:

@@ -66,17 +66,19 @@ def with_forms_chosen(graph: Graph, hardware: Hardware) -> Graph:
 
 
 def in_regions(
-    kernels: Sequence[Kernel], graph: Graph, hardware: Hardware
+    kernels: Sequence[Kernel], graph: Graph, hardware: Hardware, *, is_whole: bool = False
 ) -> list[tuple[Kernel, Sequence[Kernel]]]:
     """From the outputs back, a kernel joins the region that alone reads it.
 
     Each region comes with its kernels, if it may be the faster to call those one by one.
+    If the graph `is_whole`, all plain kernels join, whatever their sizes and their products.
     """
+    joins = _joins_whole if is_whole else _joins
     regions: list[list[Kernel]] = []
     readers = defaultdict[Tensor, set[int | None]](set, {_stored(t): {None} for t in graph.results})
     for kernel in reversed(kernels):
         number, *others = readers[kernel.result] or {None}
-        if others or number is None or not _joins(kernel, regions[number], hardware):
+        if others or number is None or not joins(kernel, regions[number], hardware):
             number = len(regions)
             regions.append([])
         regions[number].append(kernel)
@@ -158,6 +160,13 @@ def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool
         or is_tiny
         or (is_copy and len(region) > 1 and not _is_tiny(region[0]))
     )
+
+
+def _joins_whole(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool:
+    """A product of constant weights may take one of Winograd's algorithms, if it stays alone."""
+    is_plain = all(map(_is_plain, (kernel, region[0]))) and kernel.result.dtype != "bfloat16"
+    is_free = all(t.operands[1].value is None for t in _products([kernel, *region]))
+    return (is_plain and is_free) or _joins(kernel, region, hardware)
 
 
 def _merged(kernels: Sequence[Kernel], hardware: Hardware) -> Kernel:

@@ -1,5 +1,6 @@
 """`dynamic_shapes`, as `torch.export` takes it, and the ranges that an exported program has."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,16 @@ Axes = Mapping[int, Any]
 """Those of a tensor that vary, each with its `Dim`."""
 
 
+def by_name(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any) -> dict[str, Any]:
+    """A dict of shapes may name the keywords that `forward` takes as `**kwargs` directly."""
+    given: dict[str, Any] = _combine_args(module, *arguments)
+    for name, each in inspect.signature(module.forward).parameters.items():
+        is_left_out = isinstance(dynamic_shapes, dict) and name not in dynamic_shapes
+        if each.kind is each.VAR_KEYWORD and is_left_out:
+            given |= given.pop(name, {})
+    return given
+
+
 def axes_of(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any) -> list[Axes]:
     """For each tensor among the arguments. No tensor may be among them twice."""
     found: dict[int, Axes] = {}
@@ -31,7 +42,7 @@ def axes_of(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any) 
             }
 
     try:
-        given: Any = _combine_args(module, *arguments)
+        given: Any = by_name(module, arguments, dynamic_shapes)
         if isinstance(dynamic_shapes, list | tuple):
             given = type(dynamic_shapes)(given.values())
         _tree_map_with_path(note, given, dynamic_shapes, tree_name="inputs")

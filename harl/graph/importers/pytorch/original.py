@@ -11,9 +11,8 @@ from torch.utils import _pytree as pytree
 
 from harl.core.dtypes import Array
 from harl.core.errors import HarlError, brief
-from harl.graph.importers.pytorch.dynamic_shapes import (
-    Arguments,
-)
+from harl.graph.importers.pytorch.caches import flattened
+from harl.graph.importers.pytorch.dynamic_shapes import Arguments
 from harl.graph.importers.pytorch.parameters import tensors_in
 from harl.graph.importers.pytorch.precision import exactly
 from harl.graph.importers.pytorch.state import requiring_unchanged
@@ -64,7 +63,7 @@ class Original:
     def _called(self, arguments: Arguments) -> object:
         try:
             with torch.no_grad():
-                return self.module(*arguments[0], **arguments[1])
+                return flattened(self.module(*arguments[0], **arguments[1]))
         except Exception as error:
             raise _FailureError(f"The model fails on these inputs: {brief(error)}") from error
 

@@ -16,6 +16,7 @@ from harl.core.errors import HarlError, brief
 from harl.graph.graph import Graph
 from harl.graph.importers.converters import OUT_OF_SCOPE, RefusedError
 from harl.graph.importers.model import Examples, Intermediate, Model, placeholder_for
+from harl.graph.importers.pytorch import caches
 from harl.graph.importers.pytorch.aliases import eager_aliases
 from harl.graph.importers.pytorch.dynamic_shapes import (
     Arguments,
@@ -39,6 +40,7 @@ from harl.graph.ops.fourier import Complex
 from harl.graph.ops.tensor import Tensor
 from harl.graph.room import require_room
 from harl.runtime import arrays
+from harl.runtime.caches import is_cache
 from harl.runtime.parameters import one_for_each
 from harl.runtime.signature import Input, Output, sizes_of
 from harl.sizes.ranges import Ranges
@@ -71,9 +73,10 @@ def imported(
                 raise HarlError(f"The model {TRAINING}.")
             if examples is None:
                 raise HarlError("A torch.nn.Module needs example_inputs, which fix its shapes.")
-            name, module = type(source).__name__, source
-            arguments = in_declared_order(source, _arguments(examples))
-            program, axes = _exported(source, arguments, dynamic_shapes)
+            name, given = type(source).__name__, in_declared_order(source, _arguments(examples))
+            module, arguments = caches.taking_tensors(source, given), caches.flattened(given)
+            dynamic_shapes = caches.with_flat_shapes(source, given, dynamic_shapes)
+            program, axes = _exported(module, arguments, dynamic_shapes)
         _require_inference(program)
         example = [arrays.to_numpy(each, "An input").copy() for each in tensors_in(arguments)]
         original, program = Original(module, arguments), with_exact_guards(program, arguments)
@@ -93,7 +96,7 @@ def imported(
     require_room(graph, example)
     names = [each.name for each in inputs]
     outputs = _outputs(original.returned(example, names))
-    parameters = parameters_of(module, arguments, exported=module is not source)
+    parameters = parameters_of(module, arguments, exported=isinstance(source, ExportedProgram))
     steps = partial(_intermediates, program, translator)
     return Model(
         name,
@@ -115,7 +118,7 @@ def _arguments(examples: dict[str, object] | list[object]) -> Arguments:
             raise HarlError(f"An input is a sparse or nested tensor, which {OUT_OF_SCOPE}.")
         return arrays.to_torch(value) if hasattr(value, "__dlpack__") else value
 
-    examples = pytree.tree_map(tensor, examples)
+    examples = pytree.tree_map(tensor, examples, is_leaf=is_cache)
     return ((), examples) if isinstance(examples, dict) else (tuple(examples), {})
 
 
@@ -128,19 +131,23 @@ def _in_exported_order(program: ExportedProgram, arguments: Arguments) -> Argume
 def _exported(
     module: torch.nn.Module, arguments: Arguments, dynamic_shapes: object
 ) -> tuple[ExportedProgram, list[Axes]]:
-    """Only tensors are kept as outputs. `transformers` adds a cache that can't be traced."""
+    """Only tensors are kept as outputs."""
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # It knows the tensors by their identities.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *arguments)
     # One tensor that is given twice would be traced as one input.
     arguments = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
     axes = [] if dynamic_shapes is None else axes_of(module, arguments, dynamic_shapes)
     arguments, shapes = for_tracing(arguments, axes) if any(axes) else (arguments, None)
-    hook = module.register_forward_hook(lambda _module, _inputs, found: tuple(tensors_in(found)))
+    hook = module.register_forward_hook(
+        lambda _module, _inputs, found: tuple(tensors_in(caches.flattened(found)))
+    )
     try:
         with as_one_operator():
             return torch.export.export(
                 module, *arguments, dynamic_shapes=shapes, strict=False
             ), axes
+    except HarlError:
+        raise
     except Exception as error:
         # PyTorch says on further lines which ranges the model does take.
         fixes = re.search(r"Suggested fixes:(.*?)(\n\n|$)", str(error), re.DOTALL)

@@ -70,6 +70,10 @@ def decompositions() -> Any:
     return table
 
 
+def has_converter(target: OpOverload) -> bool:
+    return _found(ATEN, target) is not None
+
+
 def _names(target: OpOverload) -> tuple[str, str]:
     name = target._opname if target.namespace == "aten" else f"{target.namespace}::{target._opname}"
     name = name.removesuffix("_copy") if torch.Tag.view_copy in target.tags else name
@@ -173,8 +177,6 @@ class Translator:
         made = [self.symbols.shape(each) for each in results if isinstance(each, torch.Tensor)]
         fixed = not varies(*leaves, *(size for shape in made for size in shape))
         converter = (None if fixed else _found(VARYING, target)) or _found(ATEN, target)
-        if converter is None and "backward" in target._opname:
-            raise UnsupportedError(f"is for training, which {OUT_OF_SCOPE}")
         if converter is None and torch.Tag.nondeterministic_seeded in target.tags:
             raise UnsupportedError(f"draws random numbers, which {OUT_OF_SCOPE}")
         if results and len(made) == len(results) and not any(map(math.prod, made)):
