@@ -92,11 +92,13 @@ class CompiledGraph:
 
     def _for_training(self, examples: Sequence[torch.Tensor]) -> Run | None:
         """None if PyTorch can't trace its backward pass, which may never be called."""
+        from torch._dynamo.exc import RestartAnalysis
+
         from harl.torch_backend.training import Training
 
         try:
             return Training(self._graph, examples, self._compiled, self._setup).run
-        except HarlError:
+        except (HarlError, RestartAnalysis):  # The second has Dynamo trace the graph again.
             raise
         except Exception as error:
             said = f"PyTorch can't trace the backward pass: {brief(error)}"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,7 +76,8 @@ def needs_no_wrapper(module: GraphModule, metadata: Any, inputs: Sequence[object
 
 
 def _line(node: Node) -> str:
-    """The innermost that lies outside of PyTorch."""
+    """The innermost that lies outside of PyTorch and of this package."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [each for each in frames if not each[0].startswith(torch.__path__[0])] or frames
+    libraries = torch.__path__[0], str(Path(__file__).parent)
+    own = [each for each in frames if not each[0].startswith(libraries)]
     return f"line {own[-1][1]} of {own[-1][0]}" if own else f"node {node.name}"

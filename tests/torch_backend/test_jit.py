@@ -126,7 +126,7 @@ WRITTEN_OUT = [
 
 
 @pytest.mark.parametrize(
-    "name", [*WRITTEN_OUT, "cumsum", "index_select", "logsumexp", "linalg.norm"]
+    "name", [*WRITTEN_OUT, "cumsum", "index_select", "logsumexp", "atan2"]
 )
 @pytest.mark.slow(after=2)
 def test_gradients_agree_with_eagers_in_float64(name):
