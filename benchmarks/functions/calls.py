@@ -12,6 +12,7 @@ import torch
 from tvm import te
 
 import harl
+from benchmarks.programs.program import mapped
 from benchmarks.turns import table
 
 _SCRIPT = """
@@ -35,8 +36,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
         for count in (1, 4):
-            inputs, terms = list(torch.randn(count, 8)), [te.placeholder([8]) for _ in range(count)]
-            total = te.compute([8], lambda i, terms=terms: sum((x[i] for x in terms), 1.0))
+            inputs = [torch.randn(8) for _ in range(count)]
+            terms = [te.placeholder([8], name=f"x{number}") for number in range(count)]
+            total = mapped(lambda *x: sum(x, 1.0), *terms)
             result = harl.tune([*terms, total], max_trials=0, work_dir=folder, verbose=False)
             function = harl.jit(lambda *x: sum(x, 1.0), max_trials=0, verbose=False)
             calls = [partial(each, *inputs) for each in (result, function)]

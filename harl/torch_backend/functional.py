@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from harl.torch_backend import splitting
 from harl.torch_backend.budget import SharedTime
@@ -38,6 +39,7 @@ class FunctionalGraph:
             part = Part(module, setup, self._dimensions, time, updates, is_function=is_function)
             self.parts.append(part)
         self._dimensions.pass_to(whole, self.modules)
+        _LazyGraphModule.force_recompile(whole)
         for name, part in zip(self.modules, self.parts, strict=True):
             delattr(whole, name)  # A module's call takes microseconds more than a method's.
             setattr(whole, name, part.call)

@@ -46,16 +46,15 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Json) -> Calla
     if not callable(function):
         raise HarlError(f"harl.jit takes a function, not {function!r}. Its options go by name.")
     tracer, is_compiling = _Tracer(function, options), torch.compiler.is_compiling
-    code, bodies = tracer.entry.__code__, tracer.bodies
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # It becomes part of the caller's graph.
             return function(*args, **kwargs)
-        # Dynamo's own way in takes some 20 µs, so its guards are asked here.
+        # Dynamo's own way in would take longer than a small kernel, so its guards are asked here.
         scope = {"function": function, "args": args, "kwargs": kwargs}
-        for entry in _debug_get_cache_entry_list(code):
-            if entry.guard_manager.root.check(scope) and (body := bodies.get(id(entry.code))):
+        for guards, hold, body in tracer.graphs:
+            if guards.cache_entry is not None and hold(scope):
                 return body(function, args, kwargs)
         return tracer.traced(args, kwargs)
 
@@ -75,8 +74,8 @@ class _Tracer:
             _entry.__code__.replace(), {"__name__": __name__, "__builtins__": __builtins__}
         )
         """Dynamo keeps its graphs with a function's code, so each has a copy of its own."""
-        self.bodies: dict[int, Callable[..., Any]] = {}
-        """By the identity of each code that Dynamo has written, a function of it."""
+        self.graphs: list[tuple[Any, Callable[[object], bool], Callable[..., Any]]] = []
+        """Each one's guards, their test, and Dynamo's code. Lapsed guards have no `cache_entry`."""
         self._is_tuned = False
 
     def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -101,7 +100,7 @@ class _Tracer:
                 found = compiled(self._function, args, kwargs)
             except exc.TorchDynamoException as error:
                 raise self._refusal(error) from None
-            self._note_bodies()
+            self._note_graphs()
         return found
 
     @functools.cached_property
@@ -116,7 +115,7 @@ class _Tracer:
 
         return backend
 
-    def _note_bodies(self) -> None:
+    def _note_graphs(self) -> None:
         """They run outside of Dynamo, so their graphs need no wrapper that switches it off."""
         scope = {
             name: getattr(value, "_torchdynamo_orig_callable", value)
@@ -124,9 +123,11 @@ class _Tracer:
             else value
             for name, value in self.entry.__globals__.items()
         }
-        codes = [each.code for each in _debug_get_cache_entry_list(self.entry.__code__)]
-        self.bodies.clear()
-        self.bodies.update({id(x): types.FunctionType(x, scope) for x in codes if x is not None})
+        self.graphs = [
+            (x.guard_manager, x.guard_manager.root.check, types.FunctionType(x.code, scope))
+            for x in _debug_get_cache_entry_list(self.entry.__code__)
+            if x.code is not None
+        ]
 
     def _require_bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if inspect.isfunction(self._function):

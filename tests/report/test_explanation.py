@@ -6,6 +6,8 @@ import re
 import pytest
 import torch
 
+from harl.report import findings
+from harl.report.reading import read_run
 from harl.results.explanation import Kernel, explained
 from harl.search_policies.sketches.plans.schedules import space_of
 from harl.targets.cpu import expanded
@@ -58,3 +60,8 @@ def test_a_network_explains_its_slowest_kernels(shared_server):
     text = net.explain()
     assert text.count("of its roofline") == min(len(net.profile()), 3)
     assert text.startswith(net._profile[0].name)
+
+
+def test_a_reports_curve_ends_at_the_final_timing(simulated):
+    net = tune(lambda x: (x @ x).sort()[0] @ x, example_inputs=torch.randn(32, 32), max_trials=4)
+    assert findings.gains(read_run("work"))[-1][1] == pytest.approx(net.latency_s)

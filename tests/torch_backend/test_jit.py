@@ -58,6 +58,9 @@ def test_what_it_reads_from_elsewhere_is_live(calls):
         options["shift"] += step == 4
         torch.testing.assert_close(function(x), plain(x))
     assert (len(calls), len(set(calls))) == (6, 2)
+    torch.compiler.reset()
+    torch.testing.assert_close(function(x), plain(x))
+    assert len(set(calls)) == 3
     torch.testing.assert_close(torch.vmap(function)(x), plain(x))
     outer = torch.compile(lambda x: function(x, flip=True), fullgraph=True, backend="eager")
     torch.testing.assert_close(outer(x), plain(x, flip=True))
@@ -125,9 +128,7 @@ WRITTEN_OUT = [
 ]
 
 
-@pytest.mark.parametrize(
-    "name", [*WRITTEN_OUT, "cumsum", "index_select", "logsumexp", "atan2"]
-)
+@pytest.mark.parametrize("name", [*WRITTEN_OUT, "cumsum", "index_select", "logsumexp", "atan2"])
 @pytest.mark.slow(after=2)
 def test_gradients_agree_with_eagers_in_float64(name):
     found = gradients.verdict(name, 0, "work")

@@ -8,6 +8,7 @@ import tvm
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from harl.kernels.plan import Knob
 from harl.measure.arguments import arguments_of
 from harl.search_policies.engine.space import Space
 from harl.search_policies.sketches.generated import generated_sketches
@@ -52,3 +53,20 @@ def test_each_variant_is_right_on_both_sides_of_each_boundary(workload, seed):
         actual, expected = ([tvm.runtime.tensor(each) for each in data] for _ in range(2))
         ours(*actual), plain(*expected)
         np.testing.assert_allclose(actual[-1].numpy(), expected[-1].numpy(), 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("vectors", [3, 1, 6])
+@pytest.mark.slow(after=1)
+def test_the_last_vectors_are_right_at_each_count_of_columns(vectors):
+    operator, target = operator_of("gemm:5x1..120x4"), this_machine()
+    sketches = generated_sketches(operator.mod, hardware_of(target), 0)
+    sketch = next(x for x in sketches if x.description.problem.structure.styles[-1].vector == 1)
+    wanted = {x: vectors if x.knob is Knob.VECTORS else n for x, n in sketch._start.items()}
+    mod = sketch.realise(sketch.description.problem.nearest(wanted)).candidate.mod
+    kernel, random = tvm.tirx.build(mod, target=target)["main"], np.random.default_rng(0)
+    for columns in range(1, 121):
+        a, b, c = (
+            random.standard_normal(x, np.float32) for x in [(5, 4), (4, columns), (5, columns)]
+        )
+        kernel(*(tensors := list(map(tvm.runtime.tensor, (a, b, c)))))
+        np.testing.assert_allclose(tensors[-1].numpy(), a @ b, 1e-4, 1e-5)

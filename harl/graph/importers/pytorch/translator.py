@@ -177,6 +177,8 @@ class Translator:
         made = [self.symbols.shape(each) for each in results if isinstance(each, torch.Tensor)]
         fixed = not varies(*leaves, *(size for shape in made for size in shape))
         converter = (None if fixed else _found(VARYING, target)) or _found(ATEN, target)
+        if converter is None and "backward" in target._opname:
+            raise UnsupportedError(f"is for training and has no kernel, which {OUT_OF_SCOPE}")
         if converter is None and torch.Tag.nondeterministic_seeded in target.tags:
             raise UnsupportedError(f"draws random numbers, which {OUT_OF_SCOPE}")
         if results and len(made) == len(results) and not any(map(math.prod, made)):
