@@ -1,5 +1,6 @@
 """A result, and its export, called on arrays and as an operator of PyTorch's."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -117,6 +118,8 @@ def test_a_plain_function_is_tuned_with_what_it_closes_over(simulated):
     torch.testing.assert_close(result(x, scale=-gain), function(x, scale=-gain))
     torch.testing.assert_close(result.as_torch_op()(x, gain), function(x, scale=gain))
     assert [each.name for each in result.inputs] == ["x", "scale"]
+    builtin = tune(functools.partial(torch.add, alpha=2), example_inputs=(x, x), max_trials=0)
+    torch.testing.assert_close(builtin(x, -x), -x)
     with pytest.raises(harl.HarlError, match="needs example_inputs"):
         tune(function)
     with pytest.raises(harl.HarlError, match="example_inputs is for a PyTorch function"):

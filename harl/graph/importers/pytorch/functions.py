@@ -1,5 +1,6 @@
 """A plain function as a module. Tensors that it reads from elsewhere are its weights."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ def as_module(function: Callable[..., Any]) -> torch.nn.Module:
     def forward(*inputs: object, **named: object) -> object:
         return function(*inputs, **named)
 
-    if not inspect.isbuiltin(function):
+    with contextlib.suppress(ValueError):  # PyTorch's own operators have none.
         forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     kind = type(name.strip("<>"), (torch.nn.Module,), {"forward": staticmethod(forward)})
     module: torch.nn.Module = kind().eval()
