@@ -123,8 +123,8 @@ def _member(
                 note * (level == len(sizes)),
             )
         term = _shown([fold.term] if fold else reduction.updates, names)
-        step = fold.op if fold else "step"
-        update = f"{total} += {term}" if step == "add" else f"{total} = {step}({total}, {term})"
+        op = fold.op if fold else "step"
+        update = f"{total} += {term}" if op == "add" else f"{total} = {op}({total}, {term})"
         yield depth + len(sizes), update, "in registers"
     yield depth, f"{_places(stage, names)} = {_shown(stage.values, names)}", ""
 
