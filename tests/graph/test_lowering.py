@@ -185,7 +185,7 @@ def test_odd_graphs_are_right(case):
 
 
 def test_a_decoder_from_transformers_imports_as_it_comes():
-    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2)
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2, use_cache=False)
     model = transformers.GPT2LMHeadModel(config).eval()
     assert_each_way_right(model, [torch.randint(50, (1, 8))])
 

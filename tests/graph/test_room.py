@@ -57,6 +57,8 @@ def test_neither_freed_tensors_nor_views_nor_attentions_scores_count():
 
 
 def test_an_allocation_that_fails_all_the_same_is_a_refusal(tune, monkeypatch):
-    monkeypatch.setattr("harl.api.network.lower", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "harl.api.network.lower", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+    )
     with pytest.raises(harl.HarlError, match="too large for memory"):
         tune(nn.ReLU().eval(), torch.ones(2))
