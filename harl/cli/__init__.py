@@ -175,12 +175,11 @@ def _request(
         raise HarlError("--objectives and --max-workspace are for an operator, not for a network.")
     if not is_network and options["tolerance"] is not None:
         raise HarlError("--tolerance is for a network. An operator's follows from its sums.")
-    if shapes and not workload.strip().lower().endswith(".onnx"):
-        raise HarlError("--shape is for an ONNX file. A name has its own sizes.")
+    inputs = InputShapes.typed_for(workload, shapes)
     weights = None if objectives is None else goals.parse_objectives(objectives)
     return Request(
         workload=workload.strip(),
-        inputs=InputShapes.parse(shapes) if shapes else None,
+        inputs=inputs,
         limits=Limits(None if duration is None else parse_duration(duration), max_trials),
         rpc=parse_rpc(rpc, keys),
         goal=goals.goal_of(

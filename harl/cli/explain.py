@@ -46,12 +46,10 @@ def command(
 def _of_workload(
     workload: str, target: str | None, shapes: tuple[str, ...], ranges: tuple[str, ...]
 ) -> str:
-    if shapes and not workload.lower().endswith(".onnx"):
-        raise HarlError("--shape is for an ONNX file. A name has its own sizes.")
     with scratch_folder() as folder:
         request = Request(
             workload=workload,
-            inputs=InputShapes.parse(shapes) if shapes else None,
+            inputs=InputShapes.typed_for(workload, shapes),
             target=target,
             limits=Limits(None, 0),
             ranges=parse_ranges(ranges),

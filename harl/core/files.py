@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+import math
 import os
 import re
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -111,3 +113,8 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def unused_since(days: float) -> float:
+    """The time of last use up to which a cache is pruned. 0 days is all: a clock may be ahead."""
+    return time.time() - days * 86400 if days else math.inf

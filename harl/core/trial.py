@@ -30,6 +30,8 @@ _KILLED = (
 TraceJson = list[Json]
 """`[instructions, decisions]`. An instruction is `[kind, inputs, attributes, outputs]`, and a
 decision is `[the instruction's index, value]`."""
+LOCAL_DEVICE = "local"
+"""What a trial calls the machine that tunes. Any other device is reached over RPC."""
 GENERATED_KEY = "harl.generated"
 """The annotation that is the whole trace of a kernel which HARL writes itself."""
 

@@ -19,7 +19,7 @@ from harl.build.workers import (
     WorkerTimeoutError,
     again_if_killed,
 )
-from harl.core.trial import Failure
+from harl.core.trial import LOCAL_DEVICE, Failure
 from harl.measure import timing
 from harl.measure.answers import Answers
 from harl.measure.settings import CHECK, TIMEOUTS, TIMING
@@ -61,7 +61,7 @@ def _restarted(method: Callable[P, R]) -> Callable[P, R]:
 
 
 class DeviceRunner:
-    name = "local"
+    name = LOCAL_DEVICE
 
     def __init__(self, server: ForkServer, setup: Setup, worker: MakeWorker) -> None:
         self.pace: float | None = None

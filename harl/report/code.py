@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harl.core.profile import KernelTime
-from harl.core.trial import TraceJson
+from harl.core.trial import LOCAL_DEVICE, TraceJson
 from harl.report.reading import RunView, TaskView
 from harl.targets.text import TargetConfig
-
-_LOCAL = "local"
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Stored:
     def of(cls, task: TaskView) -> "Stored | None":
         if not (task.module and task.calls and (best := task.history.ranking.incumbent)):
             return None
-        is_remote = {each.device for each in task.history.trials.values()} - {_LOCAL} != set()
+        is_remote = any(each.device != LOCAL_DEVICE for each in task.history.trials.values())
         known = task.history.task.target, task.latency_s, task.history.timed(), is_remote
         return cls(task.name, task.module, best.trace, *known)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +16,7 @@ from harl.core import units
 from harl.core.dtypes import bits
 from harl.core.hardware import Hardware
 from harl.core.profile import KernelTime
-from harl.core.trial import GENERATED_KEY, TraceJson, decoded
+from harl.core.trial import TraceJson
 from harl.cost_models.cpu.plans import PlanFeatures
 from harl.cost_models.settings import PLAN
 from harl.graph.work import Work
@@ -26,7 +28,7 @@ from harl.measure.arguments import arguments_of
 from harl.measure.profile import beside_roofline
 from harl.results.loops import loops_of
 from harl.runtime.cpu import architecture
-from harl.search_policies.sketches.plans.schedules import read
+from harl.search_policies.sketches.plans.schedules import plan_in, read
 from harl.search_policies.sketches.plans.stored import StoredPlan, plan_of
 from harl.search_policies.sketches.plans.structures import structures_of
 from harl.search_policies.sketches.settings import QUICK
@@ -98,8 +100,7 @@ def is_variant_of(row: KernelTime, subgraph: str) -> bool:
 
 
 def explained(kernel: Kernel) -> str:
-    root = kernel.scheduled and getattr(kernel.scheduled["main"].body, "block", None)
-    plan = decoded(str(root.annotations.get(GENERATED_KEY, "")), StoredPlan) if root else None
+    plan = plan_in(kernel.scheduled) if kernel.scheduled else None
     program, hardware = read(kernel.mod), hardware_of(tvm.target.Target(kernel.target))
     structure = plan.structure(program) if plan and not isinstance(program, str) else None
     lines = [*_speed(kernel), ""]
@@ -162,7 +163,7 @@ def _without_plan(kernel: Kernel, program: Program | str) -> Iterator[str]:
     """TVM's own text of its loops and blocks."""
     text = (kernel.scheduled or kernel.mod).script().replace("    ", "  ").replace("T.", "")
     kept = [x for x in text.splitlines() if x.lstrip().startswith(("for ", "with sblock("))]
-    yield from (line[min(len(x) - len(x.lstrip()) for x in kept) :] for line in kept)
+    yield from textwrap.dedent("\n".join(kept)).splitlines()
     how = "is one of TVM's own schedules" if kernel.scheduled else "keeps its default schedule"
     why = f" The generator has no kernel for it, since {program}." * isinstance(program, str)
     yield f"\nIt {how}, to which no rewrite applies.{why}"
@@ -171,10 +172,12 @@ def _without_plan(kernel: Kernel, program: Program | str) -> Iterator[str]:
 def _rewrites(
     kernel: Kernel, program: Program, plan: StoredPlan, hardware: Hardware
 ) -> Iterator[str]:
+    @functools.cache
     def form(*rewrites: Rewrite) -> object:
         stages = plan.machine.rewritten(program, rewrites).stages
         return [(each.name, len(each.axes), len(list(nodes(each.values)))) for each in stages]
 
+    @functools.cache
     def cycles(rewrites: tuple[Rewrite, ...]) -> float:
         return structures_of(program, hardware, QUICK, [rewrites])[0].cycles
 

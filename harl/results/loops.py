@@ -149,9 +149,8 @@ def _named(axes: Sequence[Var]) -> dict[Expr, str]:
     """No two have one name."""
     names: dict[Expr, str] = {}
     for each in dict.fromkeys(axes):
-        name = "".join(filter(str.isidentifier, str(each.value).removeprefix("v_")[:1])) or "i"
         typed = str(each.value).removeprefix("v_")
-        name = typed if typed.isidentifier() and len(typed) < 8 else name
+        name = next(x for x in (typed, typed[:1], "i") if x.isidentifier() and len(x) < 8)
         names[each] = f"{name}_{len(names)}" if name in names.values() else name
     return names
 
@@ -167,9 +166,8 @@ def _shown(values: Sequence[Expr], names: _Names) -> str:
         if len(text) <= _MOST_LETTERS:
             return text
     read = [names[x] for x in parts if x.op == "result" and x in names]
-    read += [each.value.name for each in parts if each.op == "load"] or [
-        x.value.name for x in loads_in(values)
-    ] * (not read)
+    read += [x.value.name for x in parts if x.op == "load"]
+    read = read or [x.value.name for x in loads_in(values)]
     return f"f({', '.join(dict.fromkeys(read))})"
 
 

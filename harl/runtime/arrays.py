@@ -27,15 +27,15 @@ def is_torch(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def is_tvm(value: object) -> bool:
-    return isinstance(value, _class_in("tvm.runtime", "Tensor")) or _is_old_tvm(value)
+    return isinstance(value, class_in("tvm.runtime", "Tensor")) or _is_old_tvm(value)
 
 
 def _is_old_tvm(value: object) -> bool:
     """An array of TVM 0.19 or older."""
-    return isinstance(value, _class_in("tvm.runtime.ndarray", "NDArray"))
+    return isinstance(value, class_in("tvm.runtime.ndarray", "NDArray"))
 
 
-def _class_in(module: str, name: str) -> type | tuple[()]:
+def class_in(module: str, name: str) -> type | tuple[()]:
     """No class, if the module is not imported, or another thread is still importing it."""
     return getattr(sys.modules.get(module), name, ())
 
@@ -65,7 +65,7 @@ def to_numpy(value: object, name: str) -> Array:
 
 def _is_shared_with_tvm(tensor: object, dtype: str) -> bool:
     """Whether it is TVM's and on a CPU, where NumPy can view elements of that type."""
-    is_tvms = isinstance(tensor, _class_in("tvm.runtime", "Tensor")) and dtype in _SHARED
+    is_tvms = isinstance(tensor, class_in("tvm.runtime", "Tensor")) and dtype in _SHARED
     return is_tvms and cast(Any, tensor).device == sys.modules["tvm"].cpu()
 
 

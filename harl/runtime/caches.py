@@ -1,9 +1,9 @@
 """The key-value caches of `transformers`, which a network takes and gives as flat tuples."""
 
-import sys
 from typing import Any
 
 from harl.core.errors import HarlError
+from harl.runtime.arrays import class_in
 
 _HELD = {
     "DynamicLayer": ("keys", "values"),
@@ -14,7 +14,7 @@ _HELD = {
 
 
 def is_cache(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
+    return isinstance(value, class_in("transformers.cache_utils", "Cache"))
 
 
 def halves_of(cache: Any) -> list[Any]:

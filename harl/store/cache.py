@@ -1,10 +1,8 @@
 """The winners of all of a user's runs, by device and computation. No TVM."""
 
 import contextlib
-import math
 import os
 import sqlite3
-import time
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -18,6 +16,7 @@ from harl.core.files import (
     destination,
     replacing,
     typed_path,
+    unused_since,
 )
 from harl.core.json_lines import json_lines
 from harl.store.winners import Key, Stored, Winner, in_database, in_files, require_known, write
@@ -73,7 +72,7 @@ class Cache:
 
     def prune(self, days: float) -> int:
         """Those that no run has used for so long."""
-        before = time.time() - days * 86400 if days else math.inf  # A server's clock may be ahead.
+        before = unused_since(days)
         with self._using():
             unused = [each for each in self._stored() if each.used_at <= before]
             for each in unused:

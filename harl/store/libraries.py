@@ -6,14 +6,12 @@ Loading a library runs its code, so they lie in the user's own cache, and never 
 import contextlib
 import functools
 import hashlib
-import math
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from harl.core.errors import HarlError
-from harl.core.files import cache_folder
+from harl.core.files import cache_folder, unused_since
 from harl.store import log
 
 
@@ -29,7 +27,7 @@ class StoredLibrary:
 
     def find(self, *, tuned: bool) -> Path | None:
         """Unless it must be `tuned`, one that has had no trial will do."""
-        for has_trials in {True, tuned}:
+        for has_trials in (True,) if tuned else (True, False):
             with contextlib.suppress(OSError):
                 if (path := self._path(has_trials)).exists():
                     path.touch()
@@ -53,7 +51,7 @@ class StoredLibrary:
 
 def prune(days: float) -> None:
     """Remove those that no process has used for so long. 0 is all."""
-    before = time.time() - days * 86400 if days else math.inf
+    before = unused_since(days)
     for path in _folder().glob("*.so"):
         with contextlib.suppress(OSError):
             if path.stat().st_mtime <= before:

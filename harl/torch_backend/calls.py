@@ -80,5 +80,6 @@ class PartCall:
 
 
 def _is_fixed_and_dense(like: object) -> bool:
-    is_fixed = isinstance(like, torch.Tensor) and not like._has_symbolic_sizes_strides
-    return is_fixed and isinstance(like, torch.Tensor) and is_dense(like)
+    if not isinstance(like, torch.Tensor):
+        return False
+    return not like._has_symbolic_sizes_strides and is_dense(like)

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.nn import functional
 
-from harl.graph.importers.pytorch.symbols import memory_order
 from harl.graph.importers.pytorch.translator import decompositions, has_converter
-from harl.torch_backend.layouts import out_of_order
+from harl.torch_backend.layouts import ordered_as
 
 _ATEN = torch.ops.aten
 _TAKEN_APART = (
@@ -41,8 +40,7 @@ def training_decompositions() -> dict[Any, Any]:
 
 def _like(tensor: Tensor, model: Tensor) -> Tensor:
     """With its type, and its order of axes in memory."""
-    order = memory_order(model)
-    return out_of_order(tensor.to(model.dtype).permute(order).contiguous(), order)
+    return ordered_as(tensor.to(model.dtype), model)
 
 
 def _wide(x: Tensor, heads: int) -> Tensor:

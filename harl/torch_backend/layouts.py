@@ -30,11 +30,16 @@ def out_of_order(tensor: torch.Tensor, order: Order) -> torch.Tensor:
     return tensor if order is None else tensor.movedim(tuple(range(len(order))), tuple(order))
 
 
+def ordered_as(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Dense, and with its order of axes in memory."""
+    order = memory_order(like)
+    return out_of_order(in_order(tensor, order).contiguous(), order)
+
+
 def laid_out(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """With the strides that it had in the trace, on which later views count."""
     if like._has_symbolic_sizes_strides:
-        order = memory_order(like)
-        return out_of_order(in_order(tensor, order).contiguous(), order)
+        return ordered_as(tensor, like)
     if tensor.stride() == like.stride() or torch._debug_has_internal_overlap(like) == 1:
         return tensor
     steps = zip(tensor.shape, tensor.stride(), like.stride(), strict=True)

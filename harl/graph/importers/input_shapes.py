@@ -30,3 +30,10 @@ class InputShapes:
             if math.prod(shapes[name.strip()]) >= MAX_ELEMENTS:
                 raise HarlError(f"{text!r} is too large: the limit is {MAX_ELEMENTS:,} elements.")
         return cls(shapes)
+
+    @classmethod
+    def typed_for(cls, workload: str, texts: Sequence[str]) -> InputShapes | None:
+        """From a command's `--shape` options, if it has any."""
+        if texts and not workload.strip().lower().endswith(".onnx"):
+            raise HarlError("--shape is for an ONNX file. A name has its own sizes.")
+        return cls.parse(texts) if texts else None

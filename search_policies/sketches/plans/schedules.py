@@ -124,9 +124,14 @@ def plan_kernel(mod: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule | None:
     return kernel_of(mod, stored) if (stored := plan_of(trace)) else None
 
 
+def plan_in(scheduled: tvm.IRModule) -> StoredPlan | None:
+    """None if the kernel is not a generated one."""
+    root = getattr(scheduled["main"].body, "block", None)
+    return decoded(str(root.annotations.get(GENERATED_KEY, "")), StoredPlan) if root else None
+
+
 def mirrored(func: tirx.PrimFunc, scheduled: tvm.IRModule) -> tvm.IRModule:
     """The same kernel, with each thread's work from last to first. Any other stays as it is."""
-    text = str(scheduled["main"].body.block.annotations.get(GENERATED_KEY, ""))
-    stored = decoded(text, StoredPlan)
+    stored = plan_in(scheduled)
     schedule = stored and kernel_of(tvm.IRModule({"main": func}), stored, backwards=True)
     return schedule.mod if schedule else scheduled

@@ -14,9 +14,13 @@ from harl.graph.importers.pytorch.dynamic_shapes import Arguments, by_name
 from harl.runtime.caches import halves_of, held_by, is_cache, tensors_of
 
 
+def _has_cache(tree: Any) -> bool:
+    return any(map(is_cache, pytree.tree_leaves(tree, is_cache)))
+
+
 def flattened(tree: Any) -> Any:
     """With a tuple of tensors in the place of each cache."""
-    if not any(map(is_cache, pytree.tree_leaves(tree, is_cache))):
+    if not _has_cache(tree):
         return tree
     return pytree.tree_map(lambda x: tensors_of(x) if is_cache(x) else x, tree, is_leaf=is_cache)
 
@@ -64,8 +68,10 @@ def with_flat_shapes(module: torch.nn.Module, arguments: Arguments, dynamic_shap
     """A cache may have one dict of axes for all its tensors, or one for each of its halves."""
 
     def flat(value: object, axes: Any) -> object:
-        if not is_cache(value) or axes is None:
-            return pytree.tree_map(lambda _: None, flattened(value)) if is_cache(value) else axes
+        if not is_cache(value):
+            return axes
+        if axes is None:
+            return (None,) * len(tensors_of(value))
         halves = halves_of(value)
         each = [axes] * len(halves) if isinstance(axes, dict) else axes
         if len(each) != len(halves):
@@ -73,7 +79,7 @@ def with_flat_shapes(module: torch.nn.Module, arguments: Arguments, dynamic_shap
         pairs = zip(halves, each, strict=True)
         return tuple(own if x.dim() else None for half, own in pairs for x in tensors_of(half))
 
-    if not any(map(is_cache, pytree.tree_leaves(arguments, is_cache))):
+    if not _has_cache(arguments):
         return dynamic_shapes
     given = by_name(module, arguments, dynamic_shapes)
     if isinstance(dynamic_shapes, dict):
