@@ -137,8 +137,16 @@ def _bert() -> Case:
     return _First(hf.BertModel(hf.BertConfig()), "input_ids", "attention_mask"), [_tokens(), mask]
 
 
-MODELS = SUITE | {"bert": _bert}
-"""BERT-base is raced only by name."""
+def _narrow() -> Case:
+    """An image filter with too few channels to fill a vector."""
+    layers: list[nn.Module] = []
+    for channels, filters in ((3, 8), (8, 8), (8, 8), (8, 3)):
+        layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.ReLU()]
+    return nn.Sequential(*layers[:-1]), [torch.randn(1, 3, 256, 256)]
+
+
+MODELS = SUITE | {"bert": _bert, "narrow": _narrow}
+"""The last two are raced only by name."""
 
 
 def case_of(name: str) -> Case:

@@ -17,11 +17,18 @@ class TaskWeights:
     calls: Mapping[int, float]
     """How often each is called, outside of the choices. A variant has its share of the calls."""
     choices: Sequence[Sequence[Sequence[int]]] = ()
-    """For each step that can be computed in several ways, the tasks of each way."""
-    favourites: Sequence[int] = ()
-    """For each of those steps, the way to take while none has been timed. By default the first."""
+    """For the steps that can be computed in several ways, the tasks of each way."""
+    favourites: Sequence[int | None] = ()
+    """For each choice, the way to take until that has been timed. By default it is the first.
+    With None, it is the one whose tasks' estimates add up to the least."""
     handovers_s: Sequence[Sequence[float]] = ()
-    """For each way of those steps, what its tasks lose together, and not when each is timed."""
+    """For each way of a choice, what its tasks lose together, and not when each is timed."""
+
+    @property
+    def undecided(self) -> set[int]:
+        """The tasks of the choices that have no favourite."""
+        pairs = zip(self.choices, self.favourites, strict=False)
+        return {task for ways, n in pairs if n is None for way in ways for task in way}
 
     def among(self, kept: Sequence[int]) -> TaskWeights:
         """Only these tasks, numbered anew."""
@@ -35,11 +42,13 @@ class TaskWeights:
         pairs = zip(
             self._costs(latencies_s), self.favourites or [0] * len(self.choices), strict=True
         )
-        return [costs.index(min(costs)) if costs[n] < math.inf else n for costs, n in pairs]
+        return [
+            costs.index(min(costs)) if n is None or costs[n] < math.inf else n for costs, n in pairs
+        ]
 
     def with_handovers(self, choice: int, latencies_s: Sequence[float]) -> list[float]:
         """The latency of each of its ways, from the sum of that way's tasks'."""
-        extras_s = self.handovers_s[choice] if self.handovers_s else [0] * len(latencies_s)
+        extras_s = (self.handovers_s and self.handovers_s[choice]) or [0] * len(latencies_s)
         return [a + b for a, b in zip(latencies_s, extras_s, strict=True)]
 
     def counts(self, picks: Sequence[int]) -> list[float]:

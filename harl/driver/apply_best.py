@@ -56,7 +56,10 @@ def apply_best(
     for index, task in tasks.items():
         known_s[index] = task.ranking.latency_s if index in scheduled else task.proposer.inherited_s
     weights = program.weights
-    picks = [0] * len(weights.choices) if direct else weights.picks(known_s)
+    undecided = {i: tasks[i] for i in weights.undecided if i in tasks and known_s[i] == math.inf}
+    plan_in_parallel(run, list(undecided.values()))
+    expected_s = [undecided[i].expected_s if i in undecided else x for i, x in enumerate(known_s)]
+    picks = [0] * len(weights.choices) if direct else weights.picks(expected_s)
     for number, algorithms in enumerate([] if direct else weights.choices):
         if latencies_s := _algorithm_latencies_s(run, program, algorithms, tasks, scheduled):
             latencies_s = weights.with_handovers(number, latencies_s)

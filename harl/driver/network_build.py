@@ -152,7 +152,7 @@ class NetworkBuilder:
     def _by_kernel(
         self, applied: Applied, inputs: Sequence[Array]
     ) -> tuple[Graph, dict[Tensor, Array]]:
-        results = [step.kernel.result for step in self.program.steps]
+        results = self.program.stored(applied.picks)
         network, made = self._compiled(applied, replace(self.signature, outputs=None), results)
         (outcome,) = self._ran(network, made, [inputs], 0).outcomes
         values = () if isinstance(outcome, str) else outcome

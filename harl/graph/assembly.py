@@ -134,6 +134,11 @@ class Main:
         in_place = bool(func.attrs.get(serial.IN_PLACE_KEY))
         self.plan.steps.append(Step(symbol.name_hint, views + results, in_place))
 
+    def alias(self, t: Tensor, same: Tensor) -> None:
+        """`t` has the same bytes, so no kernel computes it."""
+        self._values[t] = self._values[_source(same)]
+        self._storages[t] = self._storages[_source(same)]
+
     def check(self, t: Tensor, messages: Sequence[str]) -> None:
         flags = self.value(t)
         if self._on_gpu:

@@ -51,6 +51,11 @@ def is_weight(t: Tensor) -> bool:
     return t.value is not None or (isinstance(t.op, Input) and t.op.is_weight)
 
 
+def stored_as(t: Tensor) -> Tensor:
+    """A reshape is only a view of this."""
+    return stored_as(t.operands[0]) if isinstance(t.op, Reshape) else t
+
+
 def rewrite(graph: Graph, rule: Rule) -> Graph:
     uses = graph.uses()
     new: dict[Tensor, Tensor] = {}

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import tvm
 from tvm import relax
@@ -33,6 +33,7 @@ from harl.graph.ops.tensor import Origin, Tensor, made_for, node
 from harl.graph.passes import layout, weights
 from harl.graph.passes.attention import fused_attention
 from harl.graph.passes.fusion import Kernel, kernels_of
+from harl.graph.passes.planes import Cluster, planar_clusters
 from harl.graph.passes.regions import in_regions, with_forms_chosen
 from harl.graph.passes.requantisation import requantised
 from harl.graph.passes.sums import summed_first
@@ -46,16 +47,26 @@ MAX_NAME = 48
 _NOISE = re.compile(r".*[.:]|^_|native_|scaled_dot_product_|_legit.*|_with_indices|constant_|_nd$")
 
 
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """Among the ways of a step, or of several steps that must all take the same."""
+
+    favourite: int | None = 0
+    """The way to take while they have not all been timed. With None, the cost model decides."""
+    handovers_s: Sequence[float] = ()
+    is_winograd: bool = False
+    """Whether the second way is by one of Winograd's algorithms, which round more."""
+    planar: int | None = None
+    """The way whose tensors lie in planes. There, a copy may need no call."""
+
+
 @dataclass(frozen=True)
 class Step:
     """One kernel of the graph. Where it can be computed in several ways, all are tuned."""
 
     kernel: Kernel
     ways: Sequence[Sequence[Call]]
-    favourite: int = 0
-    handovers_s: Sequence[float] = (0,)
-    is_winograd: bool = False
-    """Whether its second way is by one of Winograd's algorithms, which round more."""
+    choice: Choice | None = None
 
 
 @dataclass(frozen=True)
@@ -70,19 +81,24 @@ class Program:
     """Among these, each subgraph runs."""
     constants: dict[Tensor, Weight] = field(default_factory=dict)
 
+    @cached_property
+    def choices(self) -> list[Choice]:
+        """In the order of the picks."""
+        return list(dict.fromkeys(step.choice for step in self.steps if step.choice))
+
     @property
     def weights(self) -> TaskWeights:
-        ways = [
-            [[index for call in way for index in call.routine.subgraphs] for way in step.ways]
-            for step in self.steps
-        ]
-        calls = defaultdict[int, float](int)
-        for index in (index for each in ways if len(each) == 1 for index in each[0]):
-            calls[index] += self.subgraphs[index].share
-        choices = [each for each in ways if len(each) > 1]
-        steps = [step for step in self.steps if len(step.ways) > 1]
-        known = [x.favourite for x in steps], [x.handovers_s for x in steps]
-        return TaskWeights(len(self.subgraphs), dict(calls), choices, *known)
+        calls, choices = defaultdict[int, float](int), dict[Choice, list[list[int]]]()
+        for step in self.steps:
+            ways = [[i for call in way for i in call.routine.subgraphs] for way in step.ways]
+            if step.choice:
+                earlier = choices.get(step.choice, [[]] * len(ways))
+                choices[step.choice] = [a + b for a, b in zip(earlier, ways, strict=True)]
+                continue
+            for index in ways[0]:
+                calls[index] += self.subgraphs[index].share
+        known = [x.favourite for x in choices], [x.handovers_s for x in choices]
+        return TaskWeights(len(self.subgraphs), dict(calls), list(choices.values()), *known)
 
     @property
     def weight_bytes(self) -> int:
@@ -90,24 +106,28 @@ class Program:
         return sum(t.size * bits(t.dtype) // 8 for t in read)
 
     def uses_winograd(self, picks: Sequence[int]) -> bool:
-        choices = (step for step in self.steps if len(step.ways) > 1)
-        return any(step.is_winograd and pick for step, pick in zip(choices, picks, strict=True))
+        return any(x.is_winograd and pick for x, pick in zip(self.choices, picks, strict=True))
+
+    def stored(self, picks: Sequence[int]) -> list[Tensor]:
+        """The steps' results that are sure to lie in memory as the graph has them."""
+        moved = {x for x, pick in zip(self.choices, picks, strict=True) if pick == x.planar}
+        return [step.kernel.result for step in self.steps if step.choice not in moved]
 
     def work(self, picks: Sequence[int]) -> dict[str, Work]:
         """By each kernel's symbol."""
         uses = defaultdict[str, list[tuple[Kernel, Call]]](list)
-        for step, call in self._calls(picks):
-            uses[call.routine.symbol].append((step.kernel, call))
+        for kernel, calls in self._taken(picks):
+            for call in calls:
+                uses[call.routine.symbol].append((kernel, call))
         return {symbol: work_of(each[0][1].routine.name, each) for symbol, each in uses.items()}
 
-    def _calls(self, picks: Sequence[int]) -> Iterator[tuple[Step, Call]]:
-        """Where several steps' ways start with the same call, it is made once."""
-        left, done = iter(picks), set[Tensor]()
+    def _taken(self, picks: Sequence[int]) -> Iterator[tuple[Kernel, Sequence[Call]]]:
+        """Of each step. Where several steps' ways start with the same call, it is made once."""
+        picked, done = dict(zip(self.choices, picks, strict=True)), set[Tensor]()
         for step in self.steps:
-            *firsts, last = step.ways[next(left) if len(step.ways) > 1 else 0]
-            yield from ((step, call) for call in firsts if call.results[0] not in done)
-            yield step, last
-            done.update(call.results[0] for call in firsts)
+            calls = step.ways[picked[step.choice] if step.choice else 0]
+            yield step.kernel, [each for each in calls if each.results[0] not in done]
+            done.update(each.results[0] for each in calls[:-1])
 
     def assemble(
         self,
@@ -122,8 +142,11 @@ class Program:
         known = self.graph.inputs, self.subgraphs, scheduled, self.constants
         main = Main(*known, on_gpu=self.on_gpu)
         with main.builder.function("main", main.parameters, main.attributes):
-            for _, call in self._calls(picks):
-                main.emit(call)
+            for kernel, calls in self._taken(picks):
+                for call in calls:
+                    main.emit(call)
+                if not calls:
+                    main.alias(kernel.result, kernel.parameters[0])
             returned = list(outputs or self.graph.outputs)
             if self.messages and outputs is None:
                 main.check(returned.pop(), self.messages)
@@ -153,7 +176,7 @@ def lower(
 
         def choice(way: Sequence[Recipe], favourite: int, handover_s: float = 0) -> Step:
             ways = plain, list(map(catalogue.call, way))
-            return Step(kernel, ways, favourite, (0, handover_s), is_winograd=not parts)
+            return Step(kernel, ways, Choice(favourite, (0, handover_s), is_winograd=not parts))
 
         if parts:
             return choice([_recipe(each, hardware, coverage.tuned) for each in parts], 0)
@@ -167,8 +190,31 @@ def lower(
     kernels = kernels_of(graph, recomputes=is_function)
     is_whole = is_function and hardware.gpu is None and len(kernels) <= GRAPH.most_kernels
     steps = [step_of(*each) for each in in_regions(kernels, graph, hardware, is_whole=is_whole)]
+    fixed = {step.kernel.result for step in steps if step.choice and step.choice.is_winograd}
+    for cluster in planar_clusters([step.kernel for step in steps], graph, hardware, fixed):
+        steps = _with_planes(steps, cluster, catalogue, hardware)
     on_gpu, steps = hardware.gpu is not None, _alternating(steps)
     return Program(graph, messages, steps, catalogue.subgraphs, on_gpu, catalogue.covering_sizes())
+
+
+def _with_planes(
+    steps: Sequence[Step], cluster: Cluster, catalogue: Catalogue, hardware: Hardware
+) -> list[Step]:
+    """The cluster's steps get one more way, and one choice. Its regions are parted all or none."""
+    count = max(len(step.ways) for step in steps if step.kernel.result in cluster)
+    choice = Choice(None, planar=count)
+
+    def changed(step: Step) -> Step:
+        if (kernel := step.kernel).result not in cluster:
+            return step
+        ways, calls = [*step.ways, *[step.ways[0]] * (count - len(step.ways))], []
+        if planar := cluster[kernel.result]:
+            recipe = replace(_recipe(planar, hardware, {}), name=f"planar_{_name(kernel)}")
+            recipe = replace(recipe, arguments=kernel.parameters, results=[kernel.result])
+            calls = [catalogue.call(recipe)]
+        return Step(kernel, [*ways, calls], choice)
+
+    return list(map(changed, steps))
 
 
 def _handover_s(way: Sequence[Recipe], cores: int) -> float:

@@ -26,6 +26,7 @@ class GraphSettings:
     cached_bytes: int = 2**22  # A larger tensor leaves the second cache of a few cores.
     thin_terms: int = 256  # A product with longer sums gains more from a kernel of its own.
     tiny_elements: int = 1024  # A kernel of no larger tensors takes less time than its call.
+    narrow_share: float = 0.75  # Of a vector. With no more channels, planes are tried too.
     most_kernels: int = 12  # In a region.
     max_waste: float = 1.1  # Of padded 16-bit columns. Beyond it, panels are half a vector.
     recurring_from: int = 4  # Uses of one matrix. Then every other use reads it backwards.

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from harl.core.dtypes import HALVES, bits
 from harl.core.errors import HarlError
 from harl.core.hardware import Hardware
-from harl.graph.graph import Alone, Graph, is_weight, rewrite
+from harl.graph.graph import Alone, Graph, is_weight, rewrite, stored_as
 from harl.graph.kernels import serial
 from harl.graph.ops.primitives import (
     Alternative,
@@ -75,7 +75,9 @@ def in_regions(
     """
     joins = _joins_whole if is_whole else _joins
     regions: list[list[Kernel]] = []
-    readers = defaultdict[Tensor, set[int | None]](set, {_stored(t): {None} for t in graph.results})
+    readers = defaultdict[Tensor, set[int | None]](
+        set, {stored_as(t): {None} for t in graph.results}
+    )
     for kernel in reversed(kernels):
         number, *others = readers[kernel.result] or {None}
         if others or number is None or not joins(kernel, regions[number], hardware):
@@ -83,7 +85,7 @@ def in_regions(
             regions.append([])
         regions[number].append(kernel)
         for each in kernel.parameters:
-            readers[_stored(each)].add(number)
+            readers[stored_as(each)].add(number)
     found = (each[::-1] for each in reversed(regions))
     return [(_merged(each, hardware), each * _may_part(each, hardware)) for each in found]
 
@@ -92,12 +94,6 @@ def _may_part(kernels: Sequence[Kernel], hardware: Hardware) -> bool:
     """Whether they were joined only for the size of their tensors."""
     is_bound = any(isinstance(each.result.op, Dilate | Scan) for each in kernels)
     return len(kernels) > 1 and not is_bound and any(_moves_much(x, hardware) for x in kernels)
-
-
-def _stored(t: Tensor) -> Tensor:
-    while isinstance(t.op, Reshape):
-        (t,) = t.operands
-    return t
 
 
 def _is_large(size_bytes: int, hardware: Hardware) -> bool:
@@ -119,7 +115,7 @@ def _products(kernels: Sequence[Kernel]) -> list[Tensor]:
     return [t for each in kernels for t in each.members if isinstance(t.op, Contract)]
 
 
-def _is_plain(kernel: Kernel) -> bool:
+def is_plain(kernel: Kernel) -> bool:
     """Whether it has fixed sizes, and any product of its is an ordinary one."""
     tensors = *kernel.parameters, *kernel.members
     if any(varies(*t.shape, *t.op.sizes) for t in tensors):
@@ -146,7 +142,7 @@ def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool
         return True
     if kernel.result.dtype == "bfloat16":  # TVM can't compile such a buffer inside a kernel.
         return False
-    if not all(_is_plain(each) and _is_thin(each) for each in (kernel, region[0])):
+    if not all(is_plain(each) and _is_thin(each) for each in (kernel, region[0])):
         return False
     if len(region) >= GRAPH.most_kernels or len(_products([kernel, *region])) > 1:
         return False
@@ -164,15 +160,15 @@ def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool
 
 def _joins_whole(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool:
     """A product of constant weights may take one of Winograd's algorithms, if it stays alone."""
-    is_plain = all(map(_is_plain, (kernel, region[0]))) and kernel.result.dtype != "bfloat16"
+    are_plain = all(map(is_plain, (kernel, region[0]))) and kernel.result.dtype != "bfloat16"
     is_free = all(t.operands[1].value is None for t in _products([kernel, *region]))
-    return (is_plain and is_free) or _joins(kernel, region, hardware)
+    return (are_plain and is_free) or _joins(kernel, region, hardware)
 
 
 def _merged(kernels: Sequence[Kernel], hardware: Hardware) -> Kernel:
     first, *others = kernels
     if not others and not (
-        _is_plain(first) and not _products(kernels) and _moves_much(first, hardware)
+        is_plain(first) and not _products(kernels) and _moves_much(first, hardware)
     ):
         return first
     results = [each.result for each in kernels]
