@@ -219,9 +219,12 @@ class GroupCounts:
         lines, runs, room = footprints(boxes)
         # Each scratch buffer is counted half by its writer and half by a reader.
         shares = np.array([0.5 if each.name in self._scratch else 1 for each in footprints.buffers])
-        self.step_lines += shares @ lines[:, _CALL] * (group.slide is None or group.slides[number])
+        near = group.revisited[number] - self._scratch
+        is_new = np.array([each.name not in near for each in footprints.buffers])
+        is_in_step = group.slide is None or group.slides[number]
+        self.step_lines += (shares * is_new) @ lines[:, _CALL] * is_in_step
         of_tile = np.where(shares[:, None] < 1, lines[:, _CALL] / 2, lines[:, _JOB])
-        self.job_lines += of_tile.sum(axis=0)
+        self.job_lines += is_new @ of_tile
         known = number, footprints, lines * visits, runs, lines, room - lines
         return MemberCounts(*known, cost, events)
 
@@ -334,6 +337,8 @@ class GroupCounts:
         # What another group has written may lie in another core's cache.
         is_handed_on = np.array([each.name in layouts for each in footprints.buffers])[:, None]
         distances = np.vstack([lines[:, :_CALL].sum(axis=0), self.step_lines]) + crowding[:, :_JOB]
+        near = plan.group.revisited[number]
+        is_near = np.array([each.name in near for each in footprints.buffers])[:, None]
         transfers = []
         for size in self._hardware.cache_bytes[:2]:
 
@@ -345,11 +350,12 @@ class GroupCounts:
                 missed(everything / self.threads + own), is_handed_on * (self.threads > 1) / 2
             )
             first = np.maximum(first, footprints.is_cold)
+            first = np.where(is_near, np.minimum(first, missed(self.job_lines)), first)
             reused = (again * missed(distances)).sum(axis=1)
             transfers.append(reused + later * missed(apart) + own * first * is_outer)
         held = everything + footprints.whole_lines * is_handed_on
         beyond = np.clip(held * LINE_BYTES / self._hardware.cache_bytes[2] - 0.5, 0, 1)
-        from_memory = own * is_outer * np.maximum(beyond, footprints.is_cold)
+        from_memory = own * is_outer * ~is_near * np.maximum(beyond, footprints.is_cold)
         totals = [each.sum(axis=0) for each in (*transfers, from_memory)]
         unfetched = self._unfetched(number, footprints.buffers)
         events["unfetched_line"] += (unfetched * transfers[1]).sum(axis=0)
@@ -363,7 +369,7 @@ class GroupCounts:
         events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
         events["evicted_line"] += (transfers[1] * ~is_outer).sum(axis=0)
         events["stored_line"] += transfers[1][0]
-        self._between_cores(counts, follows, own * is_outer, is_handed_on)
+        self._between_cores(counts, follows, own * is_outer * ~is_near, is_handed_on)
         for kind, count in zip(("near_line", "far_line", "memory_line"), totals, strict=True):
             events[kind] += count
         events["run"] += (transfers[1] / np.maximum(runs[:, 1], 1)).sum(axis=0)

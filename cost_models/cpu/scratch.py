@@ -20,7 +20,7 @@ def excess(knobs: Knobs, hardware: Hardware, decisions: Ints) -> Floats:
     """Each plan's need, over what it may have. All that passes between groups is held at once."""
     program = knobs.structure.program
     rows = decisions.reshape(math.prod(decisions.shape[:-1]), decisions.shape[-1])
-    passed = {x for each in knobs.structure.groups for x in each.last.stage.outputs}
+    passed = {x for group in knobs.structure.groups for m in group.kept for x in m.stage.outputs}
     between = sum(
         _counted(math.prod(map(program.typical, each.shape)) * bits(each.dtype) / 8)
         for each in passed - {*program.arguments}
@@ -32,7 +32,9 @@ def excess(knobs: Knobs, hardware: Hardware, decisions: Ints) -> Floats:
 
 def _of_threads(plan: GroupPlan, cores: int) -> Floats:
     group, total = plan.group, np.zeros(len(plan.jobs))
-    for member, own, ring in list(zip(group.members, plan.members, group.rings, strict=True))[:-1]:
+    for member, own, ring in zip(group.members, plan.members, group.rings, strict=True):
+        if member in group.kept:
+            continue
         extents = [each.astype(float) for each in own.held]
         if ring is not None:
             extents[ring] = 2 ** np.ceil(np.log2(extents[ring]))

@@ -188,8 +188,8 @@ def lower(
         return choice(way, 1) if way else Step(kernel, [plain])
 
     kernels = kernels_of(graph, recomputes=is_function)
-    is_whole = is_function and hardware.gpu is None and len(kernels) <= GRAPH.most_kernels
-    steps = [step_of(*each) for each in in_regions(kernels, graph, hardware, is_whole=is_whole)]
+    regions = in_regions(kernels, graph, hardware, is_function=is_function)
+    steps = [step_of(*each) for each in regions]
     fixed = {step.kernel.result for step in steps if step.choice and step.choice.is_winograd}
     for cluster in planar_clusters([step.kernel for step in steps], graph, hardware, fixed):
         steps = _with_planes(steps, cluster, catalogue, hardware)
@@ -268,7 +268,7 @@ def _recipe(kernel: Kernel, hardware: Hardware, tuned: Ranges) -> Recipe:
         write = partial(serial.serial, kernel, extents, on_gpu=on_gpu)
     else:
         write = partial(fused, kernel, extents, on_gpu=on_gpu)
-    results = [t, *serial.scratch_of(t), *extents.carriers]
+    results = [t, *kernel.others, *serial.scratch_of(t), *extents.carriers]
     recipe = Recipe(_name(kernel), kernel.key(), write, kernel.parameters, results)
     multiplies = any(isinstance(each.op, Contract | Recurrence) for each in kernel.members)
     return replace(recipe, extents=extents, multiplies=multiplies) if extents.meanings else recipe

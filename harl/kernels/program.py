@@ -86,6 +86,12 @@ class Program:
                 readers[each.value.name].add(number)
         return readers
 
+    @cached_property
+    def has_several_results(self) -> bool:
+        """Whether more than one stage writes an argument."""
+        names = {each.name for each in self.arguments}
+        return sum(any(x.name in names for x in each.outputs) for each in self.stages) > 1
+
     def typical(self, extent: Expr) -> int:
         """The value of a size, or of any expression of the symbolic sizes."""
         if extent.free:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,8 +60,10 @@ Region = tuple[Reach | None, ...]
 """For each axis of a stage. None stands for all of it."""
 
 
-def regions(stages: Sequence[Stage], blocked: Sequence[Var], *, lockstep: bool) -> list[Region]:
-    """Of a group's stages. Only later ones among these read a stage, unless it is the last.
+def regions(
+    stages: Sequence[Stage], kept: Collection[Stage], blocked: Sequence[Var], *, lockstep: bool
+) -> list[Region]:
+    """Of a group's stages. Between them, the tiles compute all of each stage that is `kept`.
 
     The `blocked` axes of the last stage's reductions count as one more axis of that stage. In
     `lockstep`, that stage is a scan whose tiles all finish each step before the next.
@@ -72,6 +74,8 @@ def regions(stages: Sequence[Stage], blocked: Sequence[Var], *, lockstep: bool) 
         uses = [each for output in stage.outputs for each in needed.get(output.name, [])]
         if stage is stages[-1]:
             uses = [tuple(Reach(((n, 1),)) for n in range(len(stage.axes)))]
+        elif stage in kept:
+            uses.append(_share(stage, stages[-1], uses))
         whole = whole_axes(stage) | set(table_axes(stage))
         whole = set() if lockstep and stage is stages[-1] else whole
         unions = map(_union, zip(*uses, strict=True), (each.extent for each in stage.axes))
@@ -90,6 +94,35 @@ def regions(stages: Sequence[Stage], blocked: Sequence[Var], *, lockstep: bool) 
                 tuple(reach_of(index, known) for index in each.args[1:])
             )
     return found[::-1]
+
+
+def _share(stage: Stage, last: Stage, uses: Sequence[Region]) -> Region:
+    """What falls to a tile, of a stage that is needed whole.
+
+    Each of its axes is cut with the one that its readers follow, or else with that of its number.
+    """
+    free, found = set(range(len(last.axes))), list[Reach]()
+    for number, own in enumerate(each.extent for each in stage.axes):
+        slopes = (uses[0][number] or Reach()).slopes if uses else ((number, 1),)
+        along = slopes[0][0] if slopes and slopes[0][0] in free else None
+        slope = None if along is None else _ratio(own, last.axes[along].extent)
+        if along is None or slope is None:
+            found.append(Reach((), 0, min(int(own.high), LARGEST) - 1))
+        else:
+            found.append(Reach(((along, slope),), 0, max(slope - 1, 0)))
+            free.remove(along)
+    return tuple(found)
+
+
+def _ratio(a: Expr, b: Expr) -> Rational | None:
+    """Of two extents, if one is a multiple of the other."""
+    if a is b:
+        return 1
+    if a.op != "const" or b.op != "const" or not a.value * b.value:
+        return None
+    if a.value % b.value == 0:
+        return a.value // b.value
+    return None if b.value % a.value else Fraction(a.value, b.value)
 
 
 def whole_axes(stage: Stage) -> set[Var]:

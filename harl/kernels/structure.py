@@ -2,6 +2,7 @@
 
 A group is one nest of tiles over its last stage. Each earlier stage is computed for each tile, into
 a scratch buffer. A packed operand is such a stage too: a copy, laid out as its reader wants it.
+An earlier stage may instead be kept: each tile then writes its share of the stage's whole buffer.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from harl.core.dtypes import bits
 from harl.kernels.borders import Interior
 from harl.kernels.expr import INDEX, Buffer, Expr, Reduction, Var, axis, load, nodes, substituted
 from harl.kernels.program import Fold, Program, Stage, loads_in
-from harl.kernels.regions import Region, reads_across, regions, whole_axes
+from harl.kernels.regions import Region, reach_of, reads_across, regions, whole_axes
 from harl.kernels.work import (
     by_work,
     outermost,
@@ -57,6 +58,9 @@ class Style(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     """The operands that are copied first, each with whether one copy serves all tiles."""
     tensor: bool = False
     """On a GPU, whether tensor cores compute its sums of products."""
+    kept: bool = False
+    """On a CPU, whether it joins the group that runs next, and is stored whole all the same. So it
+    may be an output, or be read by later groups."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,9 +148,14 @@ class Group:
         return self.members[-1]
 
     @cached_property
+    def kept(self) -> list[Member]:
+        """Those whose buffers are stored whole."""
+        return [each for each in self.members if each.style.kept or each is self.last]
+
+    @cached_property
     def scratch(self) -> set[str]:
         """The names of the buffers that only this group uses."""
-        return {x.name for each in self.members[:-1] for x in each.stage.outputs}
+        return {x.name for m in self.members if m not in self.kept for x in m.stage.outputs}
 
     @cached_property
     def streams(self) -> list[list[Stream]]:
@@ -170,8 +179,25 @@ class Group:
 
     @cached_property
     def regions(self) -> list[Region]:
-        stages = [each.stage for each in self.members]
-        return regions(stages, self.blocked, lockstep=self.in_lockstep)
+        stages, kept = ([each.stage for each in part] for part in (self.members, self.kept))
+        return regions(stages, kept, self.blocked, lockstep=self.in_lockstep)
+
+    @cached_property
+    def revisited(self) -> list[set[str]]:
+        """For each member of a group with several results, the buffers whose same rows an earlier
+        member has used."""
+        found, used = [], set[tuple[str, object]]()
+        for member, region in zip(self.members, self.regions, strict=True):
+            stage = member.stage
+            known = {a: reach for a, reach in zip(stage.axes, region, strict=True) if reach}
+            own: set[tuple[str, object]] = {
+                (x.value.name, tuple(n for i in x.args[1:2] for n, _ in reach_of(i, known).slopes))
+                for x in (*stage.loads, *map(stage.element, stage.outputs))
+                if self.kept[1:]
+            }
+            found.append({name for name, _ in own & used})
+            used |= own
+        return found
 
     @cached_property
     def in_lockstep(self) -> bool:
@@ -217,7 +243,7 @@ class Group:
             moving = [(n, each) for n, each in enumerate(region) if each and each.slope(self.slide)]
             number, reach = moving[0] if len(moving) == 1 else (None, None)
             keeps = reach and reach.high > reach.low and all(slope > 0 for _, slope in reach.slopes)
-            keeps = keeps and not self.in_lockstep
+            keeps = keeps and not self.in_lockstep and not member.style.kept
             found.append(number if keeps and number != member.layout[-1] else None)
         return found
 
@@ -261,9 +287,16 @@ def is_valid(stage: Stage, style: Style) -> bool:
         return False
     if style.row is not None and (style.row == style.vector or style.row not in row_axes(stage)):
         return False
+    if style.kept and not may_share_tiles(stage):
+        return False
     names = [name for name, _ in style.packs]
     packable = len(set(names)) == len(names) and all(packed_buffer(stage, n) for n in names)
     return packable and (not style.along or folds_along(stage))
+
+
+def may_share_tiles(stage: Stage) -> bool:
+    """Whether each element is stored once and at its own place, so that tiles may overlap."""
+    return stage.scan is None and stage.places is None and not scatter_of(stage)
 
 
 def slide_count(stage: Stage) -> int:
@@ -427,6 +460,8 @@ def _groups(members: Sequence[Member], arguments: set[str]) -> list[Group]:
         users = {number for name in names for number in readers[name]}
         number = users.pop() if len(users) == 1 else None
         may_join = member.style.fused and not names & arguments
+        if member.style.kept and groups:
+            number, may_join = len(groups) - 1, may_share_tiles(groups[-1][0].stage)
         if number is None or not may_join or len(groups[number]) >= MOST_MEMBERS:
             number = len(groups)
             groups.append([])

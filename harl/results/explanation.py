@@ -51,6 +51,7 @@ _REWRITES = {
     ),
     "factor": ("a product in steps", "no sum has three operands, or a window that separates"),
     "split": ("a split reduction", "no long reduction has too few results for the cores"),
+    "rows": ("column sums by blocks of rows", "no sum runs down a tensor's columns"),
     "flatten": ("flattened rows", "no product has several axes of rows to merge"),
     "im2col": ("im2col", "no product reads windows of an image"),
     "recompute": ("recomputing cheap stages", "no further stage is cheap enough to repeat"),

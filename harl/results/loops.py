@@ -136,7 +136,7 @@ def _storage(
     what = "a packed copy, stored" if member.is_pack else "stored"
     if member.stage.name in {each.name for each in program.arguments}:
         return "stored in the output"
-    is_whole = member is group.last
+    is_whole = member in group.kept
     sizes = [program.typical(a.extent) for a in member.stage.axes]
     sizes = sizes if is_whole else [each.item() for each in plan.held]
     size = units.size(math.prod(sizes) * sum(bits(x.dtype) // 8 for x in member.stage.outputs))

@@ -10,6 +10,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
+from harl.runtime import blocks
 from harl.runtime.pool import pool
 
 if TYPE_CHECKING:
@@ -34,6 +35,14 @@ def can_be_read(tensor: torch.Tensor) -> bool:
     return is_plain and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_complex())
 
 
+def _maker(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Of tensors with its shape, strides and type."""
+    shape, strides, dtype = tuple(like.shape), like.stride(), like.dtype
+    if (size := like.numel() * like.element_size()) < blocks.SMALLEST_BYTES:
+        return functools.partial(_empty_strided_cpu, shape, strides, dtype)
+    return lambda: torch.frombuffer(blocks.lent(size), dtype=dtype).as_strided_(shape, strides)
+
+
 class TorchCall:
     """It takes tensors like these examples, which the network has accepted.
 
@@ -51,7 +60,7 @@ class TorchCall:
         borrows: bool,
     ) -> None:
         self._run = executor.on_addresses([each.shape for each in read])
-        self._outputs = [(tuple(each.shape), each.stride(), each.dtype) for each in made]
+        self._makers = list(map(_maker, made))
         layouts: Any = {
             "dynamic_dims_sizes": [list(each.shape) for each in examples],
             "dynamic_dims_strides": [list(each.stride()) for each in examples],
@@ -66,7 +75,7 @@ class TorchCall:
             return None
         if self._tracks and torch.is_grad_enabled():
             return None
-        outputs = [_empty_strided_cpu(*each) for each in self._outputs]
+        outputs = [make() for make in self._makers]
         self._before()
         self._run([*map(_address_of, tensors), *map(_address_of, outputs)])
         return outputs

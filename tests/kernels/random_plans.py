@@ -32,13 +32,16 @@ def random_style(rng, stage):
     packs = tuple((name, bool(rng.random() < 0.3)) for name in names if rng.random() < 0.2)
     slide = pick([None, *range(s.slide_count(stage))])
     style = s.Style(vector, bool(along), row, bool(rng.random() < 0.8), slide, packs)
+    style = replace(style, kept=bool(rng.random() < 0.25) and s.may_share_tiles(stage))
     assert s.is_valid(stage, style)
     return style
 
 
 def random_nest(rng, program, rewrites=()):
     cores = int(rng.choice([1, 2, 3, 8, 64]))
-    usual = (each for each in ("keep", "recompute", "factor", "split") if rng.random() < 0.3)
+    usual = (
+        each for each in ("keep", "recompute", "factor", "split", "rows") if rng.random() < 0.3
+    )
     rewrites = rewrites or list(usual)
     program = rewritten(program, rewrites, cores, vector_bytes := int(rng.choice([16, 32, 64])))
     styles = [random_style(rng, each) for each in program.stages]

@@ -78,8 +78,8 @@ class Writer:
                 self.provide(t, serial.stage(t, list(map(self._stored, t.operands)), self._sizes))
             else:
                 self.provide(t, self.stage(t, t.dtype, "result"))
-        output = self._buffers[result]
-        func = te.create_prim_func([*arguments, output, *map(self.buffer, self._sizes.carriers)])
+        outputs = [self._buffers[t] for t in (result, *self._kernel.others)]
+        func = te.create_prim_func([*arguments, *outputs, *map(self.buffer, self._sizes.carriers)])
         return func.with_attr(self._attributes) if self._attributes else func
 
     def buffer(self, t: Tensor) -> te.Tensor:

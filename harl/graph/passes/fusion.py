@@ -44,6 +44,8 @@ class Kernel:
     parameters: Sequence[Tensor]
     stages: Sequence[Tensor] = ()
     """Of a region, the members that are stages of its program."""
+    others: Sequence[Tensor] = ()
+    """The earlier stages that are results too."""
 
     @property
     def result(self) -> Tensor:
@@ -57,7 +59,7 @@ class Kernel:
             return numbers[t] if t in numbers else (t.dtype, _number(t))
 
         steps = [(t.op, t.shape, t.dtype, *map(name, t.operands)) for t in self.members]
-        return *((t.shape, t.dtype) for t in self.parameters), *steps
+        return *((t.shape, t.dtype) for t in self.parameters), *steps, *map(name, self.others)
 
 
 def _number(literal: Tensor) -> bytes:

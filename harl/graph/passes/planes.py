@@ -57,7 +57,7 @@ def _only_moves(kernel: Kernel) -> bool:
 
 
 def _can_change(kernel: Kernel) -> bool:
-    return is_plain(kernel) and not any(map(serial.is_stage, kernel.members))
+    return is_plain(kernel) and not kernel.others and not any(map(serial.is_stage, kernel.members))
 
 
 def _is_narrow(shape: Shape, dtype: str, hardware: Hardware) -> bool:

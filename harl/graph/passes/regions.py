@@ -36,6 +36,8 @@ from harl.graph.settings import GRAPH
 from harl.kernels.expr import LARGEST
 from harl.sizes.symbolic import varies
 
+_CALLER = -1
+"""It reads the outputs, after all the regions."""
 _COPIES = Permute, Contiguous, View
 _PLAIN = *_COPIES, Map, Pad, Dilate, Concat, Gather, Reduce, Contract
 
@@ -66,28 +68,50 @@ def with_forms_chosen(graph: Graph, hardware: Hardware) -> Graph:
 
 
 def in_regions(
-    kernels: Sequence[Kernel], graph: Graph, hardware: Hardware, *, is_whole: bool = False
+    kernels: Sequence[Kernel], graph: Graph, hardware: Hardware, *, is_function: bool = False
 ) -> list[tuple[Kernel, Sequence[Kernel]]]:
     """From the outputs back, a kernel joins the region that alone reads it.
 
     Each region comes with its kernels, if it may be the faster to call those one by one.
-    If the graph `is_whole`, all plain kernels join, whatever their sizes and their products.
+
+    On a CPU, a function is fused more. If it is short, all its plain kernels join, whatever their
+    sizes and their products. And a kernel may join a region that reads the same data, which then
+    has several results.
     """
-    joins = _joins_whole if is_whole else _joins
+    fuses_more = is_function and hardware.gpu is None
+    joins = _joins_whole if fuses_more and len(kernels) <= GRAPH.most_kernels else _joins
     regions: list[list[Kernel]] = []
-    readers = defaultdict[Tensor, set[int | None]](
-        set, {stored_as(t): {None} for t in graph.results}
-    )
+    readers = defaultdict[Tensor, set[int]](set, {stored_as(t): {_CALLER} for t in graph.results})
     for kernel in reversed(kernels):
-        number, *others = readers[kernel.result] or {None}
-        if others or number is None or not joins(kernel, regions[number], hardware):
-            number = len(regions)
+        number = max(own := readers[kernel.result], default=_CALLER)
+        if own != {number} or number == _CALLER or not joins(kernel, regions[number], hardware):
+            # These run no later than its first reader.
+            in_time = range(max(number, 0), len(regions)) if fuses_more else ()
+            number = next((n for n in in_time if _shares(kernel, regions[n])), len(regions))
+        if number == len(regions):
             regions.append([])
-        regions[number].append(kernel)
+        regions[number].insert(0, kernel)
         for each in kernel.parameters:
             readers[stored_as(each)].add(number)
-    found = (each[::-1] for each in reversed(regions))
-    return [(_merged(each, hardware), each * _may_part(each, hardware)) for each in found]
+
+    def finished(number: int) -> tuple[Kernel, Sequence[Kernel]]:
+        region = regions[number]
+        others = [each.result for each in region[:-1] if readers[each.result] != {number}]
+        return _merged(region, others, hardware), region * _may_part(region, hardware)
+
+    return list(map(finished, reversed(range(len(regions)))))
+
+
+def _shares(kernel: Kernel, region: Sequence[Kernel]) -> bool:
+    """Whether they have no products, and the region reads one of the kernel's largest tensors."""
+    every = kernel, *region
+    if len(region) >= GRAPH.most_kernels or _products(every) or not all(map(is_plain, every)):
+        return False
+    if any(x.result.dtype == "bfloat16" or any(map(serial.is_stage, x.members)) for x in every):
+        return False
+    own = list(map(stored_as, (*kernel.parameters, kernel.result)))
+    read = {stored_as(t) for each in region for t in each.parameters}
+    return any(2 * t.size >= max(x.size for x in own) for t in read.intersection(own))
 
 
 def _may_part(kernels: Sequence[Kernel], hardware: Hardware) -> bool:
@@ -165,9 +189,9 @@ def _joins_whole(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -
     return (are_plain and is_free) or _joins(kernel, region, hardware)
 
 
-def _merged(kernels: Sequence[Kernel], hardware: Hardware) -> Kernel:
-    first, *others = kernels
-    if not others and not (
+def _merged(kernels: Sequence[Kernel], others: Sequence[Tensor], hardware: Hardware) -> Kernel:
+    first = kernels[0]
+    if len(kernels) == 1 and not (
         is_plain(first) and not _products(kernels) and _moves_much(first, hardware)
     ):
         return first
@@ -181,4 +205,4 @@ def _merged(kernels: Sequence[Kernel], hardware: Hardware) -> Kernel:
             members |= dict.fromkeys(chain if chain[0] in results else [])
             parameters |= {} if chain[0] in results else {t: None}
         members |= dict.fromkeys(kernel.members)
-    return Kernel(list(members), list(parameters), results)
+    return Kernel(list(members), list(parameters), results, others)

@@ -58,8 +58,9 @@ def emitted(
     decisions = {slot: np.array([value]) for slot, value in knobs.items()}
     amx = Amx(builder) if "amx" in instructions else None
     for group in structure.groups:
-        for buffer in (each for each in group.last.stage.outputs if each.name not in storages):
-            storages[buffer.name] = _allocated(builder, group.last, buffer, buffer.shape)
+        for member in group.kept:
+            for buffer in (each for each in member.stage.outputs if each.name not in storages):
+                storages[buffer.name] = _allocated(builder, member, buffer, buffer.shape)
         plan = GroupPlan(program, group, decisions, 1)
         _GroupWriter(builder, amx, storages, plan, backwards).write(cores)
     return Nest(arguments, {size.value: value for size, value in sizes.items()}, builder.body)
@@ -159,9 +160,9 @@ class _GroupWriter:
             extents = [n if own else index(1) for n, own in zip(self._tile, varies, strict=False)]
             extents.append(index(1 if all(varies) else 2))
             self._storages[buffer.name] = _allocated(self._builder, group.last, buffer, extents)
-        for member, region, ring in list(
-            zip(group.members, group.regions, group.rings, strict=True)
-        )[:-1]:
+        for member, region, ring in zip(group.members, group.regions, group.rings, strict=True):
+            if member in group.kept:
+                continue
             pairs = zip(region, member.stage.axes, strict=True)
             extents = [
                 index(reach.extent(self._step))
@@ -224,7 +225,7 @@ class _GroupWriter:
             reaches = zip(group.regions[number], member.stage.axes, strict=True)
             needed = [_needed(reach, tile) if reach else _whole(a.extent) for reach, a in reaches]
             spans = list(needed)
-            for buffer in member.stage.outputs if member is not group.last else ():
+            for buffer in member.stage.outputs if member not in group.kept else ():
                 pairs = zip(needed, member.stage.axes, strict=True)
                 self._move(buffer, [0 if a is member.stage.scan else x.start for x, a in pairs])
                 if (wraps := self._storages[buffer.name].ring) and turn is not None:

@@ -78,7 +78,8 @@ def products_of(stage: Stage, style: Style) -> list[TensorProduct]:
 def suits_gpu(stage: Stage, style: Style, capability: int) -> bool:
     """Whether a stored style makes a right kernel. Only reductions and scans are taken in steps."""
     lockstep = stage.axes.index(stage.scan) if reads_across(stage) else None
-    if not is_valid(stage, style) or style.slide not in (None, len(stage.axes), lockstep):
+    slides = None, len(stage.axes), lockstep
+    if not is_valid(stage, style) or style.slide not in slides or style.kept:
         return False
     products = products_of(stage, style) if style.tensor else []
     return bool(products) == style.tensor and all(

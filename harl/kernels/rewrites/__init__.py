@@ -27,7 +27,7 @@ from harl.kernels.rewrites import (
 )
 
 _NAMES = (
-    r"^(keep|recompute|factor|split|online|variance|flatten|im2col|matrices|pairs"
+    r"^(keep|recompute|factor|split|rows|online|variance|flatten|im2col|matrices|pairs"
     r"|winograd[1-5](x[1-5]){0,2})\Z"
 )
 Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
@@ -37,6 +37,7 @@ Rewrite: TypeAlias = Annotated[str, msgspec.Meta(pattern=_NAMES)]
 - `recompute` also inlines cheap stages that are read several times.
 - `factor` multiplies the operands of a long product two at a time, and takes a window by rows.
 - `split` gives each core a part of a reduction that has few results.
+- `rows` takes a sum down a tensor's columns in blocks of rows.
 - `online` takes a softmax's keys in blocks, and `variance` reads a long row only once.
 - `flatten` makes one axis of a product's rows, and `im2col` also copies them into a matrix.
 - `matrices` makes a matrix of each operand of a product, for a GPU's shared memory.
@@ -71,6 +72,8 @@ def rewritten(
         program = products.flattened(program, copies="im2col" in rewrites)
     elif "split" in rewrites:
         program = reductions.split(program, cores)
+    elif "rows" in rewrites:
+        program = reductions.in_row_blocks(program)
     has_pairs = "pairs" in rewrites and not on_gpu
     return products.in_words(program, products.OF_HALVES) if has_pairs else program
 

@@ -29,11 +29,23 @@ from harl.kernels.expr import (
     transformed,
 )
 from harl.kernels.multiplication import Multiplication
-from harl.kernels.program import Fold, Program, Stage, conjuncts, factors_of, folded, stage_of
+from harl.kernels.program import (
+    Fold,
+    Program,
+    Stage,
+    conjuncts,
+    factors_of,
+    folded,
+    loads_in,
+    stage_of,
+)
 from harl.kernels.work import elements, scatter_of, steps, with_loops
 
 _FEW_RESULTS, _MANY_STEPS = 256, 256
 """A reduction is split if it has at most so many results for each core, and so many steps."""
+_FEW_ROWS = 64
+_BLOCK_ROWS = 16, 12, 10, 14, 8, 20, 9, 11, 13, 15, 7, 17, 19
+"""The first that divides a sum's rows is taken. More rows of a few tensors would leave a cache."""
 _MOST_FACTORS = 8
 
 
@@ -77,15 +89,53 @@ def narrowed(program: Program) -> Program:
 
 
 def split(program: Program, cores: int) -> Program:
+    """A reduction with few results gets a few parts for each core."""
+
+    def parts(stage: Stage, node: Expr) -> int:
+        is_few = elements(program, stage) <= _FEW_RESULTS * cores
+        if not is_few or steps(program, [node]) < _MANY_STEPS:
+            return 1
+        return min(4 * cores, program.typical(Reduction.of(node).extents[0]))
+
+    return _in_parts(program, "part", parts)
+
+
+def in_row_blocks(program: Program) -> Program:
+    """A fold down a tensor's columns takes its rows in blocks, and all that needs it comes last.
+
+    A block can then share its tile with the stages that read the same rows, as the gradients of a
+    norm's weights do with that of its input.
+    """
+
+    def parts(stage: Stage, node: Expr) -> int:
+        reduction = Reduction.of(node)
+        first, rows = reduction.axes[0], reduction.extents[0]
+        is_down = any(
+            x.args[1:2] == (first,) and x.free >= {*stage.axes, *reduction.axes}
+            for x in loads_in(reduction.updates)
+        )
+        if not is_down or not stage.axes or rows.op != "const" or rows.value < _FEW_ROWS:
+            return 1
+        return next((rows.value // each for each in _BLOCK_ROWS if rows.value % each == 0), 1)
+
+    new = _in_parts(program, "rows", parts)
+    later = {each.name for each in new.stages} - {each.name for each in program.stages}
+    early, late = list[Stage](), list[Stage]()
+    for stage in new.stages:
+        is_late = any(each.value.name in later for each in stage.loads)
+        (late if is_late else early).append(stage)
+        later.update(each.name for each in stage.outputs if is_late)
+    return replace(new, stages=(*early, *late))
+
+
+def _in_parts(program: Program, suffix: str, parts: Callable[[Stage, Expr], int]) -> Program:
     """A stage of partial results comes first, with an axis for the parts."""
 
     def parted(stage: Stage, node: Expr, fold: Fold, name: str) -> tuple[list[Stage], Expr] | None:
         reduction = Reduction.of(node)
-        first, extent, start = reduction.axes[0], reduction.extents[0], reduction.starts[0]
-        count = min(4 * cores, program.typical(first.extent))
-        is_few = elements(program, stage) <= _FEW_RESULTS * cores
-        if not is_few or steps(program, [node]) < _MANY_STEPS or count < 2:
+        if not reduction.axes or (count := parts(stage, node)) < 2:
             return None
+        first, extent, start = reduction.axes[0], reduction.extents[0], reduction.starts[0]
         length = (extent + count - 1) // count
         part, step, again = axis("part", count), axis(first.value, length), axis("part", count)
         places = {first: part * length + step}
@@ -99,7 +149,7 @@ def split(program: Program, cores: int) -> Program:
         new = stage_of(name, [part, *stage.axes], partial.results()[0])
         return [new], folded(fold.op, [again], load(new.outputs[0], [again, *stage.axes]), start)
 
-    return _with_folds(program, "part", parted)
+    return _with_folds(program, suffix, parted)
 
 
 def factored(program: Program) -> Program:

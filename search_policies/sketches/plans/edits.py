@@ -71,7 +71,10 @@ def identity_of(rewrites: tuple[Rewrite, ...], structure: Structure) -> Hashable
         (
             group.slide,
             *(
-                (x.stage.name, replace(x.style, fused=False, slide=None, packs=()))
+                (
+                    x.stage.name,
+                    replace(x.style, fused=False, slide=None, packs=(), kept=x in group.kept),
+                )
                 for x in group.members
             ),
         )

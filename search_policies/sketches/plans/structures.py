@@ -20,11 +20,19 @@ from harl.cost_models.settings import GPU
 from harl.kernels.expr import Buffer, Var, nodes
 from harl.kernels.machine import Machine
 from harl.kernels.plan import Slot
-from harl.kernels.program import Program
+from harl.kernels.program import Program, Stage
 from harl.kernels.regions import reads_across
 from harl.kernels.rewrites import Rewrite, winograd, winograd_of, winograd_sizes
-from harl.kernels.structure import MOST_MEMBERS, Group, Structure, Style, lane_axes, slide_count
-from harl.kernels.work import by_work
+from harl.kernels.structure import (
+    MOST_MEMBERS,
+    Group,
+    Structure,
+    Style,
+    lane_axes,
+    may_share_tiles,
+    slide_count,
+)
+from harl.kernels.work import by_work, elements, steps, with_loops
 from harl.search_policies.sketches.plans.descent import descended
 from harl.search_policies.sketches.plans.devices import styles_of
 from harl.search_policies.sketches.plans.gpu_styles import GpuStyles
@@ -35,6 +43,7 @@ _ON_GPUS = (
     *(("online",), ("matrices",), (), ("recompute",), ("keep",)),
     *(("factor", "matrices"), ("split",)),
 )
+_DWARFS = 4
 _FAR_AHEAD = 0.6
 """Where Winograd's form leaves no more of the work, other rewrites have little chance."""
 
@@ -93,6 +102,7 @@ def _rewritings(
     tiles = winograd.promising(machine.rewritten(program, ()), machine.vector_bytes)
     names = [winograd_of(sizes) for sizes, _ in tiles[: effort.winograds]]
     names += _REWRITINGS[: None if not names or tiles[0][1] > _FAR_AHEAD else 1]
+    names = ["rows"] * program.has_several_results + names
     has_pairs = hardware.multiplies_bfloat16 and any(
         x.dtype == "bfloat16" for x in program.arguments
     )
@@ -120,7 +130,7 @@ def _surcharge(structure: Structure, hardware: Hardware) -> float:
     def size(buffers: Iterable[Buffer]) -> int:
         return sum(math.prod(map(program.typical, each.shape)) for each in buffers)
 
-    held = size(x for each in structure.groups[:-1] for x in each.last.stage.outputs)
+    held = size(x for each in structure.groups[:-1] for m in each.kept for x in m.stage.outputs)
     memory = STRUCTURES.memory_cost * math.log2(max(held / max(size(program.arguments), 1), 1))
     return (1 + memory) * (1 + GPU.launch_surcharge * bool(hardware.gpu and structure.groups[1:]))
 
@@ -140,6 +150,12 @@ def _varied(ends: Sequence[Found], others: Sequence[Found], most: int) -> list[F
     if all(winograd_sizes(each.rewrites) for each in found):
         found += [each for each in ranked if not winograd_sizes(each.rewrites)][:1]
     return sorted(found, key=lambda each: each.cycles)
+
+
+def _iterations(program: Program, stage: Stage) -> float:
+    """Of its innermost loop."""
+    most = max(steps(program, loops) for _, loops in with_loops(stage.values))
+    return elements(program, stage) * most
 
 
 class _Search:
@@ -174,7 +190,9 @@ class _Search:
         for first in self._styles[heaviest].usual[: 1 if self._is_winograd else None]:
             styles = self._following(heaviest, first)
             if not is_online:
-                yield self._apart(styles, heaviest, first.row)
+                yield (apart := self._apart(styles, heaviest, first.row))
+                if self._program.has_several_results:
+                    yield self._together(apart)
             if reads_across(scan := stages[heaviest]):
                 packs = tuple((name, True) for name, _ in first.packs)
                 styles = [replace(each, fused=False) for each in styles]
@@ -239,6 +257,26 @@ class _Search:
             still |= {each for each, is_moving in zip(regions, moves, strict=True) if not is_moving}
         pairs = zip(styles, self._program.stages, strict=True)
         return tuple(replace(x, fused=x.fused and stage.name not in still) for x, stage in pairs)
+
+    def _together(self, styles: Sequence[Style]) -> tuple[Style, ...]:
+        """From the last stage back, each is fused or else kept, where it then moves with its
+        group's rows and doesn't dwarf that group's last stage."""
+        program, found = self._program, list(styles)
+
+        def suits(stage: Stage) -> bool:
+            for group in Structure(program, found, self._hardware.vector_bytes).groups:
+                for member, region in zip(group.members[:-1], group.regions, strict=False):
+                    if member.stage.name == stage.name:
+                        own, theirs = (_iterations(program, x.stage) for x in (member, group.last))
+                        return own <= _DWARFS * theirs and any(x and x.slope(0) for x in region)
+            return False
+
+        for number, stage in reversed(list(enumerate(program.stages[:-1]))):
+            if not suits(stage) and may_share_tiles(stage):
+                found[number] = replace(styles[number], kept=True)
+                if not suits(stage):
+                    found[number] = replace(styles[number], fused=False)
+        return tuple(found)
 
     def judged(self, styles: tuple[Style, ...], near: Mapping[Slot, int]) -> Found:
         if styles not in self.found:

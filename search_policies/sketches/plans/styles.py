@@ -81,7 +81,9 @@ class Styles:
         return sorted(name for name, count in uses.items() if count >= STRUCTURES.pack_from)
 
     def other_fusion(self, old: Style) -> Iterator[Style]:
-        yield replace(old, fused=not old.fused)
+        yield replace(old, fused=old.kept or not old.fused, kept=False)
+        if self._program.has_several_results and not old.kept:
+            yield replace(old, kept=True)
 
     def other_packs(self, old: Style) -> Iterator[Style]:
         for name in self.reused(old):
