@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
@@ -61,7 +62,12 @@ Region = tuple[Reach | None, ...]
 
 
 def regions(
-    stages: Sequence[Stage], kept: Collection[Stage], blocked: Sequence[Var], *, lockstep: bool
+    stages: Sequence[Stage],
+    kept: Collection[Stage],
+    blocked: Sequence[Var],
+    slide: int | None,
+    *,
+    lockstep: bool,
 ) -> list[Region]:
     """Of a group's stages. Between them, the tiles compute all of each stage that is `kept`.
 
@@ -79,10 +85,10 @@ def regions(
         whole = whole_axes(stage) | set(table_axes(stage))
         whole = set() if lockstep and stage is stages[-1] else whole
         unions = map(_union, zip(*uses, strict=True), (each.extent for each in stage.axes))
-        # Blocks are taken in order from the first, so a scan can keep pace with them.
-        in_step = Reach(((len(stages[-1].axes), 1),)) if len(whole) == 1 else None
+        may_pace = whole == {stage.scan} and stage is not stages[-1] and not lockstep
+        paced = functools.partial(_in_step, stage, slide if may_pace else None, bool(blocked))
         region = tuple(
-            reach if a not in whole or (a is stage.scan and reach == in_step) else None
+            paced(reach) if a in whole else reach
             for a, reach in zip(stage.axes, unions, strict=True)
         )
         found.append(region)
@@ -94,6 +100,20 @@ def regions(
                 tuple(reach_of(index, known) for index in each.args[1:])
             )
     return found[::-1]
+
+
+def _in_step(stage: Stage, slide: int | None, in_blocks: bool, reach: Reach | None) -> Reach | None:
+    """A tile slides in order from its start, so a scan can keep pace with it. It then needs only
+    those earlier steps that it or its readers look back to. In blocks, it holds them all."""
+    if reach is None or slide is None or reach.slopes != ((slide, 1),):
+        return None
+    if in_blocks:
+        return None if reach.low or reach.high else reach
+    place = stage.axes.index(stage.scan)
+    lags = [x.args[1 + place] - stage.axes[place] for x in stage.loads if x.value in stage.outputs]
+    if any(each.op != "const" for each in lags) or reach.denominator > 1:
+        return None
+    return reach._replace(low=min(reach.low, 0) + min(each.value for each in lags))
 
 
 def _share(stage: Stage, last: Stage, uses: Sequence[Region]) -> Region:

@@ -180,7 +180,7 @@ class Group:
     @cached_property
     def regions(self) -> list[Region]:
         stages, kept = ([each.stage for each in part] for part in (self.members, self.kept))
-        return regions(stages, kept, self.blocked, lockstep=self.in_lockstep)
+        return regions(stages, kept, self.blocked, self.last.style.slide, lockstep=self.in_lockstep)
 
     @cached_property
     def revisited(self) -> list[set[str]]:
@@ -226,7 +226,14 @@ class Group:
     @cached_property
     def cut_axes(self) -> list[int]:
         """Those of the last stage along which it may have several tiles."""
-        along = self.slide if self.in_lockstep else None
+        pairs = zip(self.members[:-1], self.regions, strict=False)
+        paces = any(
+            r
+            for x, own in pairs
+            for a, r in zip(x.stage.axes, own, strict=True)
+            if a is x.stage.scan
+        )
+        along = self.last.style.slide if self.in_lockstep or paces else None
         return [n for n, reach in enumerate(self.regions[-1]) if reach and n != along]
 
     @cached_property

@@ -29,9 +29,9 @@ from tests.search_policies.sketches.test_cpu import TARGETS, drawn
 from tests.search_policies.sketches.test_winograd import assert_within_own_terms, hard_images
 
 
-def lowered_for(model, inputs, target=TARGETS[-1]):
+def lowered_for(model, inputs, target=TARGETS[-1], **options):
     device = DeviceSpec(target, vector_maths=True)
-    return lower(model_of(model.eval(), inputs).graph, device.hardware), device
+    return lower(model_of(model.eval(), inputs).graph, device.hardware, **options), device
 
 
 def network_of(lowered, picks, scheduled, device):
@@ -39,9 +39,9 @@ def network_of(lowered, picks, scheduled, device):
     return compiled(*lowered.assemble(picks, scheduled), signature, device).network()._run
 
 
-def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0):
+def assert_each_way_right(model, inputs, target=TARGETS[-1], seed=0, **options):
     """With a random schedule of one of our sketches for each subgraph that has one."""
-    lowered, device = lowered_for(model, inputs, target)
+    lowered, device = lowered_for(model, inputs, target, **options)
     scheduled = {}
     for index, subgraph in enumerate(lowered.subgraphs):
         mod = tvm.IRModule({"main": subgraph.func})

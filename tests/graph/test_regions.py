@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from harl.graph.settings import GRAPH
-from tests.graph.test_lowering import assert_each_way_right, lowered_for
+from tests.graph.test_lowering import assert_each_way_right, lowered_for, names
+from tests.models import Function
 
 
 @pytest.fixture
@@ -62,3 +63,44 @@ def test_many_joined_parts_are_kernels_of_few_parameters():
     parts = tuple(torch.randn(3, 8) for _ in range(3 * GRAPH.most_joined))
     lowered, _ = assert_each_way_right(Model(), parts)
     assert max(len(step.kernel.parameters) for step in lowered.steps) <= GRAPH.most_joined
+
+
+def norm_and_statistics(x, residual):
+    mean = (total := x + residual).mean(-1, keepdim=True)
+    return total, mean, total - mean
+
+
+def gradients_of_a_norm(x, gradient):
+    return gradient - (x * gradient).sum(-1, keepdim=True), (x * gradient).sum(0), gradient.sum(0)
+
+
+@pytest.mark.parametrize("function", [norm_and_statistics, gradients_of_a_norm])
+def test_a_functions_results_that_read_the_same_rows_are_one_right_kernel(function):
+    inputs = torch.randn(80, 40), torch.randn(80, 40)
+    lowered, _ = assert_each_way_right(Function(function), inputs, is_function=True)
+    (step,) = lowered.steps
+    assert len(step.kernel.others) == 2
+
+
+def test_a_kernel_joins_no_region_that_runs_after_one_of_its_readers():
+    def function(x, weight):
+        product = (shares := x.softmax(-1)) @ weight
+        return shares, product, product * x
+
+    inputs = torch.randn(24, 24), torch.randn(24, 24)
+    assert_each_way_right(Function(function), inputs, is_function=True)
+
+
+def test_a_functions_convolutions_keep_their_kernels():
+    model = Function(lambda x, a, b: torch.conv2d(torch.conv2d(x, a).relu(), b))
+    inputs = torch.randn(1, 16, 9, 9), torch.randn(16, 16, 3, 3), torch.randn(16, 16, 3, 3)
+    lowered, _ = lowered_for(model, inputs, is_function=True)
+    counts = [sum("Contract" in str(t.op) for t in s.kernel.members) for s in lowered.steps]
+    assert max(counts) == 1
+
+
+def test_a_squared_distance_takes_no_root_but_a_negative_numbers_stays_nan():
+    x, y = torch.randn(30, 3), torch.randn(30, 3)
+    lowered, _ = assert_each_way_right(Function(lambda x, y: torch.cdist(x, y) ** 2), (x, y))
+    assert not any("sqrt" in name for name in names(lowered))
+    assert_each_way_right(Function(lambda x: (x.sqrt() ** 2).nan_to_num(7)), (x,))

@@ -5,6 +5,7 @@ import math
 from harl.core.dtypes import bits, is_float, is_signed
 from harl.graph.ops import indexing
 from harl.graph.ops.checks import forbid
+from harl.graph.ops.primitives import Map, Reduce, Reshape
 from harl.graph.ops.tensor import Operand, Tensor, broadcast_shape, full, where
 
 
@@ -48,6 +49,9 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     known = exponent.value
     if known is not None and known.size == 1:
         base, number = base.of_rank(max(base.rank, exponent.rank)), float(known.item())
+        root = base.operands[0] if isinstance(base.op, Reshape) else base
+        if number == 2 and root.op == Map("sqrt") and _is_never_negative(root.operands[0]):
+            return root.operands[0].reshape(base.shape)  # As in a squared norm or distance.
         if number in (1, 2, 3, 4):
             return math.prod([base] * int(number - 1), start=base)
         if is_float(base.dtype) and number in (0.5, -0.5, -1, -2):
@@ -64,6 +68,18 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
         return result
     reciprocal = where(base.eq(-1), 1 - 2 * (exponent & 1), base.eq(1).astype(base.dtype))
     return where(exponent < 0, reciprocal, result)
+
+
+def _is_never_negative(x: Tensor) -> bool:
+    """Whether it is a square or is clamped at zero, or is a sum of such."""
+    match x.op:
+        case Map("multiply"):
+            return x.operands[0] is x.operands[1]
+        case Map("maximum"):
+            return any(t.value is not None and bool((t.value >= 0).all()) for t in x.operands)
+        case Reduce("add") | Reshape():
+            return _is_never_negative(x.operands[0])
+    return False
 
 
 def sign(x: Tensor) -> Tensor:

@@ -183,9 +183,14 @@ def _joins(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool
 
 
 def _joins_whole(kernel: Kernel, region: Sequence[Kernel], hardware: Hardware) -> bool:
-    """A product of constant weights may take one of Winograd's algorithms, if it stays alone."""
+    """A product of constant weights may take one of Winograd's algorithms, if it stays alone.
+
+    Convolutions stay apart too, since each then gets its own rewrite and layout.
+    """
     are_plain = all(map(is_plain, (kernel, region[0]))) and kernel.result.dtype != "bfloat16"
-    is_free = all(t.operands[1].value is None for t in _products([kernel, *region]))
+    products = _products([kernel, *region])
+    is_free = all(t.operands[1].value is None for t in products)
+    is_free &= sum(isinstance(t.op, Contract) and t.op.windowed for t in products) < 2
     return (are_plain and is_free) or _joins(kernel, region, hardware)
 
 

@@ -163,16 +163,17 @@ class _GroupWriter:
         for member, region, ring in zip(group.members, group.regions, group.rings, strict=True):
             if member in group.kept:
                 continue
-            pairs = zip(region, member.stage.axes, strict=True)
-            extents = [
-                index(reach.extent(self._step))
-                if reach and a is not member.stage.scan
-                else a.extent
-                for reach, a in pairs
+            axes, wraps = member.stage.axes, None
+            needed = [
+                index(reach.extent(self._step)) if reach else a.extent
+                for reach, a in zip(region, axes, strict=True)
             ]
-            wraps = None
-            if ring is not None and extents[ring].op == "const":
-                wraps = ring, 1 << (extents[ring].value - 1).bit_length()
+            pairs = zip(needed, axes, strict=True)
+            extents = [a.extent if a is member.stage.scan else n for n, a in pairs]
+            if ring is not None and needed[ring].op == "const":
+                # A scan's last step may go over earlier ones again, and look back from those.
+                count = needed[ring].value * (1 + (axes[ring] is member.stage.scan))
+                wraps = ring, 1 << (count - 1).bit_length()
                 extents[ring] = index(wraps[1])
             for buffer in member.stage.outputs:
                 storage = _allocated(self._builder, member, buffer, extents)
