@@ -93,6 +93,8 @@ class Footprints:
         self.page_share: Floats = (np.minimum(pitches / WAY_BYTES, 1) * is_argument)[:, 0]
         """The share of the rows that begin in another page than the row before."""
         self._aliasing = np.gcd(pitches, WAY_BYTES) * is_argument / LINE_BYTES
+        self.set_share: Floats = self._aliasing[:, 0] * LINE_BYTES / WAY_BYTES
+        """The share of the rows that begin in any one set of the first cache that they reach."""
 
     def __call__(self, extents: Floats) -> tuple[Floats, Floats, Floats]:
         """For boxes of these extents [axis, level, plan], each as [access, level, plan]:

@@ -32,6 +32,8 @@ _RESULT_SHARE = 0.1
 """How far a program's result counts as handed on. Most kernels that follow share it out by rows."""
 _ACTIVATION_SHARE = 0.15
 """The same of all that a layer with packed weights reads and writes, but for those weights."""
+_ALIASED_RUNS = 8
+"""A step whose broadcast falls into the same set of a cache as the last costs so many stretches."""
 _AWAKE = 0.25
 """The share of a launch that it takes while the threads still spin after the one before."""
 _LATE_JOB = 0.06
@@ -365,6 +367,10 @@ class GroupCounts:
         late = (transfers[0] * is_stream).sum(axis=0)
         pages = transfers[0] * is_stream / np.maximum(runs[:, 0], 1) * footprints.page_share
         events["near_run"] += pages.sum(axis=0) / 2
+        strided = plan.group.members[number].strided
+        is_strided = np.array([each.name in strided for each in footprints.buffers])[:, None]
+        aliased = transfers[0] * is_strided * footprints.set_share
+        events["near_run"] += _ALIASED_RUNS * aliased.sum(axis=0)
         events["late_line"] += late * (plan.members[number].ahead == 0)
         events["broadcast_line"] += (transfers[0][1:].sum(axis=0) - late) * bool(streams)
         events["evicted_line"] += (transfers[1] * ~is_outer).sum(axis=0)

@@ -34,7 +34,7 @@ from harl.kernels.work import (
 
 MOST_MEMBERS = 16
 """Of a group. It keeps the time to plan a program linear in its stages."""
-_LARGE_TABLE = 8
+_LARGE_TABLE, _LONG_ROW_BYTES = 8, 1024
 Layout = tuple[int, ...]
 """A buffer's dimensions in the order of memory, outermost first."""
 
@@ -106,6 +106,10 @@ class Member:
             and (row is not None or panel_of(x))
             and not loads_in(x.args)
         ]
+
+    @cached_property
+    def strided(self) -> set[str]:
+        return strided_operands(self.stage, self.style) if self.shared_loads else set()
 
     @cached_property
     def batch(self) -> list[int]:
@@ -368,6 +372,19 @@ def packed_buffer(stage: Stage, name: str) -> Buffer | None:
     found = views.pop() if len(views) == 1 else None
     in_panels = any(panel_of(each) for each in stage.loads if each.value == found)
     return found if found and found.shape and found not in stage.outputs and not in_panels else None
+
+
+def strided_operands(stage: Stage, style: Style) -> set[str]:
+    """Those that are broadcast from another long row at each step, as a transposed matrix is."""
+    if style.vector is None or style.row is None:
+        return set()
+    return {
+        x.value.name
+        for x, loops in with_loops(stage.values)
+        if x.op == "load" and len(loops) == 1 and x.args[2:] and x.value.shape[-1].op == "const"
+        if x.args[-1] is stage.axes[style.row] and stage.axes[style.vector] not in x.free
+        if x.value.shape[-1].value * bits(x.dtype) >= 8 * _LONG_ROW_BYTES
+    }
 
 
 def lane_axes(stage: Stage, style: Style) -> frozenset[Var]:

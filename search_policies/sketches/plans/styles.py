@@ -15,6 +15,7 @@ from harl.kernels.structure import (
     packed_buffer,
     row_axes,
     slide_count,
+    strided_operands,
     vector_axes,
 )
 from harl.kernels.work import branched_axes, elements, panels_of, steps, with_loops
@@ -86,7 +87,8 @@ class Styles:
             yield replace(old, kept=True)
 
     def other_packs(self, old: Style) -> Iterator[Style]:
-        for name in self.reused(old):
+        strided = (x for x in strided_operands(self._stage, old) if packed_buffer(self._stage, x))
+        for name in dict.fromkeys([*self.reused(old), *sorted(strided)]):
             others = [each for each in old.packs if each[0] != name]
             for own in ([], [(name, False)], [(name, True)]):
                 yield replace(old, packs=tuple(sorted([*others, *own])))
