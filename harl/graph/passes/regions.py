@@ -90,12 +90,12 @@ def in_regions(
             number = next((n for n in in_time if _shares(kernel, regions[n])), len(regions))
         if number == len(regions):
             regions.append([])
-        regions[number].insert(0, kernel)
+        regions[number].append(kernel)
         for each in kernel.parameters:
             readers[stored_as(each)].add(number)
 
     def finished(number: int) -> tuple[Kernel, Sequence[Kernel]]:
-        region = regions[number]
+        region = regions[number][::-1]
         others = [each.result for each in region[:-1] if readers[each.result] != {number}]
         return _merged(region, others, hardware), region * _may_part(region, hardware)
 
