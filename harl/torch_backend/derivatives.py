@@ -1,5 +1,6 @@
 """Operators of a training step, in terms of those that HARL takes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -32,10 +33,17 @@ def training_decompositions() -> dict[Any, Any]:
     return table | {
         _ATEN._scaled_dot_product_flash_attention_for_cpu.default: _attention,
         _ATEN._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+        _ATEN.split_with_sizes.default: _slices,
         _ATEN.nll_loss_backward.default: _nll_loss_backward,
         _ATEN.convolution_backward.default: _convolution_backward,
         _ATEN.avg_pool2d_backward.default: _average_pool_backward,
     }
+
+
+def _slices(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    """The partitioner would save the parts of a split, where it takes a slice again."""
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [_ATEN.slice(x, dim, start, end) for start, end in ends]
 
 
 def _like(tensor: Tensor, model: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
@@ -54,8 +55,15 @@ class Training:
         if self._is_bare:
             self.run = WithGradients.of(graph, self._forward_alone, self._backward_alone)
 
-    def _partition(self, *arguments: Any, **named: Any) -> Sequence[GraphModule]:
-        self._modules = min_cut_rematerialization_partition(*arguments, **named)
+    def _partition(
+        self, joint: GraphModule, *arguments: Any, **named: Any
+    ) -> Sequence[GraphModule]:
+        """The inputs count as free to save, since they are kept for a higher derivative anyway.
+        A saved view would be copied twice, so its base is saved."""
+        if (key := "static_lifetime_input_indices") in named:
+            named[key] = list(range(len(joint.graph.find_nodes(op="placeholder"))))
+        with config.patch(recompute_views=True):
+            self._modules = min_cut_rematerialization_partition(joint, *arguments, **named)
         return self._modules
 
     def _compile(self, gm: GraphModule, example_inputs: object) -> object:
