@@ -1,14 +1,17 @@
 """Random small graphs against eager PyTorch. They exercise the passes, and the fusion."""
 
 import os
+import random
 from functools import partial
 
+import pytest
 import torch
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from torch.export import Dim
 from torch.nn import functional as F
 
+import harl
 from benchmarks.operators.cases import network_of
 from harl import HarlError
 from tests.graph.support import assert_as_eager
@@ -81,6 +84,35 @@ def test_a_random_graph_computes_what_eager_does(shape, steps, also):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     scale = max(float(each.abs().max()) for each in model(x))
     assert_as_eager(model, [x], atol=1e-4 * max(scale, 1))
+
+
+@pytest.mark.usefixtures("shared_server")
+@pytest.mark.filterwarnings("ignore:.*(holds no trial|allowance for rounding)")
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HARL_RANDOM_GRAPHS", "8"))))
+def test_a_random_function_of_several_results_has_eagers_gradients(seed):
+    draw = random.Random(seed).randrange
+    steps = [(STEPS[draw(len(STEPS))], draw(n + 1), draw(16)) for n in range(2 + draw(5))]
+
+    def function(x, gain):
+        values = [x * gain]
+        for step, earlier, number in steps:
+            values.append(step(values[-1], values[earlier], number))
+        return values[-1], values[-2], values[len(values) // 2].sum(seed % 4)
+
+    def results(call):
+        outputs = call(*inputs)
+        gradients = [weights(*each.shape) for each in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, inputs, gradients)]
+
+    torch.manual_seed(seed)
+    shape = [[1, 2, 3, 5, 8, 20][draw(6)] for _ in range(4)]
+    inputs = [torch.randn(each, requires_grad=True) for each in (shape, shape[-1:])]
+    compiled = harl.jit(function, max_trials=0, work_dir="work", verbose=False)
+    for ours, theirs in zip(results(compiled), results(function), strict=True):
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=3e-4 * (1 + theirs.abs().max().item())
+        )
 
 
 # These keep the first two axes apart, and the second fixed.
