@@ -278,4 +278,4 @@ def _name(kernel: Kernel) -> str:
     """Its operators, such as `linear_gelu`, with that of its product first."""
     members = sorted(kernel.members, key=lambda t: not isinstance(t.op, Contract))
     words = dict.fromkeys(_NOISE.sub("", t.origin.operator) for t in members)
-    return re.sub(r"\W+", "_", "_".join(words), flags=re.ASCII)[:MAX_NAME]
+    return re.sub(r"\W+", "_", "_".join(words), flags=re.ASCII)[:MAX_NAME] or "copy"

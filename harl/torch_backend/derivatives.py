@@ -35,6 +35,7 @@ def training_decompositions() -> dict[Any, Any]:
         _ATEN._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
         _ATEN.split_with_sizes.default: _slices,
         _ATEN.nll_loss_backward.default: _nll_loss_backward,
+        _ATEN._cdist_backward.default: _distances_backward,
         _ATEN.convolution_backward.default: _convolution_backward,
         _ATEN.avg_pool2d_backward.default: _average_pool_backward,
     }
@@ -129,6 +130,21 @@ def _nll_loss_backward(
     classes = torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)
     chosen = classes == target.where(counts, -1).int().unsqueeze(-1)
     return torch.where(chosen, -gradient.unsqueeze(-1), 0).reshape(x.shape)
+
+
+def _distances_backward(
+    gradient: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor
+) -> Tensor:
+    """The gradient of `a`. A difference of zero has none."""
+    gaps, lengths = a.unsqueeze(-2) - b.unsqueeze(-3), distances.unsqueeze(-1)
+    if p == 0:
+        slopes = torch.zeros_like(gaps)
+    elif p == 1 or math.isinf(p):
+        slopes = gaps.sign() if p == 1 else gaps.sign() * (gaps.abs() == lengths)
+    else:
+        ratios = gaps / lengths if p == 2 else gaps.sign() * (gaps.abs() / lengths) ** (p - 1)
+        slopes = torch.where((gaps == 0) | (lengths == 0), 0, ratios)
+    return (gradient.unsqueeze(-1) * slopes).sum(-2)
 
 
 def _convolution_backward(

@@ -128,8 +128,11 @@ WRITTEN_OUT = [
 ]
 
 
-@pytest.mark.parametrize("name", [*WRITTEN_OUT, "cumsum", "index_select", "logsumexp", "atan2"])
-@pytest.mark.slow(after=2)
+@pytest.mark.parametrize(
+    "name",
+    ["fft.fft", "dot", "cdist", *WRITTEN_OUT, "cumsum", "index_select", "logsumexp", "atan2"],
+)
+@pytest.mark.slow(after=4)
 def test_gradients_agree_with_eagers_in_float64(name):
     found = gradients.verdict(name, 0, "work")
     assert found == gradients.RIGHT

@@ -93,7 +93,7 @@ def inner_products(
 def _suits(product: Tensor, op: Contract, hardware: Hardware) -> bool:
     """Whether it is a plain product of rows and of weights in panels, and is large enough."""
     (data, panels), rank = product.operands, product.rank - 1
-    is_plain = op.left == (*op.result[:-1], *op.terms) and op.right == (*op.terms, op.result[-1])
+    is_plain = op.left == (*op.result[:-1], *op.terms) and op.right == (*op.terms, *op.result[-1:])
     if "adders" not in hardware.extensions or data.dtype != "float32" or panels.value is None:
         return False
     if not is_plain or op.panel is None or data.shape != (*product.shape[:-1], *panels.shape[1:-1]):
