@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.nn import functional
 
 from harl.graph.importers.pytorch.translator import decompositions, has_converter
-from harl.torch_backend.layouts import ordered_as
+from harl.torch_backend.image_derivatives import image_derivatives
+from harl.torch_backend.layouts import made_like
 
 _ATEN = torch.ops.aten
 _TAKEN_APART = (
@@ -36,8 +36,7 @@ def training_decompositions() -> dict[Any, Any]:
         _ATEN.split_with_sizes.default: _slices,
         _ATEN.nll_loss_backward.default: _nll_loss_backward,
         _ATEN._cdist_backward.default: _distances_backward,
-        _ATEN.convolution_backward.default: _convolution_backward,
-        _ATEN.avg_pool2d_backward.default: _average_pool_backward,
+        **image_derivatives(),
     }
 
 
@@ -45,11 +44,6 @@ def _slices(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     """The partitioner would save the parts of a split, where it takes a slice again."""
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [_ATEN.slice(x, dim, start, end) for start, end in ends]
-
-
-def _like(tensor: Tensor, model: Tensor) -> Tensor:
-    """With its type, and its order of axes in memory."""
-    return ordered_as(tensor.to(model.dtype), model)
 
 
 def _wide(x: Tensor, heads: int) -> Tensor:
@@ -82,7 +76,7 @@ def _attention(
         return NotImplemented
     q, k, v = (_wide(each, query.shape[1]) for each in (query, key, value))
     shares = _shares(q, k, is_causal, attn_mask, q.shape[-1] ** -0.5 if scale is None else scale)
-    return _like(shares @ v, query), q.new_zeros(q.shape[:-1])
+    return made_like(shares @ v, query), q.new_zeros(q.shape[:-1])
 
 
 def _attention_backward(
@@ -145,68 +139,3 @@ def _distances_backward(
         ratios = gaps / lengths if p == 2 else gaps.sign() * (gaps.abs() / lengths) ** (p - 1)
         slopes = torch.where((gaps == 0) | (lengths == 0), 0, ratios)
     return (gradient.unsqueeze(-1) * slopes).sum(-2)
-
-
-def _convolution_backward(
-    gradient: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    _bias_sizes: object,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    _output_padding: object,
-    groups: int,
-    output_mask: Sequence[bool],
-) -> object:
-    """A transposed convolution is the same product, with its input and its output exchanged."""
-    rank = x.dim() - 2
-    stride, padding, dilation = (list(n) * (rank // len(n)) for n in (stride, padding, dilation))
-    image, outputs = (gradient, x) if transposed else (x, gradient)
-    spans = [step * (size - 1) + 1 for step, size in zip(dilation, weight.shape[2:], strict=True)]
-    found: list[Tensor | None] = [None] * 3
-    if output_mask[0]:
-        sides = zip(image.shape[2:], padding, spans, stride, strict=True)
-        rest = [0 if transposed else (n + 2 * pad - span) % step for n, pad, span, step in sides]
-        window = stride, padding, dilation, not transposed, rest, groups
-        spread = _ATEN.convolution(gradient, weight, None, *window)
-        found[0] = _like(spread[(..., *map(slice, x.shape[2:]))], x)
-    if output_mask[1]:
-        windows = functional.pad(image, [pad for pad in padding[::-1] for _ in range(2)])
-        for axis, (span, step, gap) in enumerate(zip(spans, stride, dilation, strict=True), 2):
-            windows = windows.unfold(axis, span, step).narrow(axis, 0, outputs.shape[axis])
-            windows = windows[..., ::gap]
-        at, taps = "xyz"[:rank], "uvw"[:rank]
-        operands = (torch.unflatten(each, 1, (groups, -1)) for each in (outputs, windows))
-        sums = torch.einsum(f"ngo{at},ngi{at}{taps}->goi{taps}", *operands)
-        found[1] = _like(sums.flatten(0, 1), weight)
-    if output_mask[2]:
-        found[2] = gradient.sum([0, *range(2, x.dim())])
-    return tuple(found)
-
-
-def _average_pool_backward(
-    gradient: Tensor,
-    x: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: int | None,
-) -> Tensor:
-    """Each output's gradient is divided as its sum was, and is spread over its window."""
-    sizes, stride, pads = (
-        list(n) * (2 // len(n)) for n in (kernel_size, stride or kernel_size, padding)
-    )
-    ones, window = x.new_ones(1, *x.shape[-2:]), (sizes, stride, pads, ceil_mode)
-    means = _ATEN.avg_pool2d(ones, *window, count_include_pad, divisor_override)
-    shares = gradient * (means / _ATEN.avg_pool2d(ones, *window, True, 1))
-    planes = shares.reshape(-1, 1, *shares.shape[-2:])
-    spread = functional.conv_transpose2d(planes, x.new_ones(1, 1, *sizes), stride=stride)
-    after = [
-        n + pad - made for n, pad, made in zip(x.shape[-2:], pads, spread.shape[2:], strict=True)
-    ]
-    spread = functional.pad(spread, [-pads[1], after[1], -pads[0], after[0]])
-    return _like(spread.reshape(x.shape), x)

@@ -46,3 +46,8 @@ def laid_out(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if all(size == 1 or ours == theirs for size, ours, theirs in steps):
         return tensor.as_strided(like.shape, like.stride())
     return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
+
+
+def made_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """With its type, and its order of axes in memory."""
+    return ordered_as(tensor.to(model.dtype), model)

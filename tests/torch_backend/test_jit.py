@@ -124,13 +124,31 @@ def test_a_second_process_loads_both_passes_without_tvm():
 
 WRITTEN_OUT = [
     f"nn.functional.{each}"
-    for each in ("conv2d", "cross_entropy", "conv_transpose2d", "avg_pool2d")
+    for each in (
+        "conv2d",
+        "cross_entropy",
+        "conv_transpose2d",
+        "avg_pool2d",
+        "adaptive_avg_pool2d",
+        "adaptive_max_pool2d",
+        "pad.replicate",
+    )
 ]
 
 
 @pytest.mark.parametrize(
     "name",
-    ["fft.fft", "dot", "cdist", *WRITTEN_OUT, "cumsum", "index_select", "logsumexp", "atan2"],
+    [
+        "fft.fft",
+        "dot",
+        "cdist",
+        *WRITTEN_OUT,
+        "cumsum",
+        "index_select",
+        "logsumexp",
+        "atan2",
+        "fft.rfft",
+    ],
 )
 @pytest.mark.slow(after=4)
 def test_gradients_agree_with_eagers_in_float64(name):

@@ -98,6 +98,12 @@ COMPLEX.add_all(
 )
 
 
+@COMPLEX.add("copy", "self")
+def _copy(*, src: Complex | Tensor, call: Call) -> Complex | Tensor:
+    x = Complex.of(src)
+    return _cast(Complex(x.real.expand(call.shape), x.imag.expand(call.shape)), call=call)
+
+
 @COMPLEX.add("_to_copy", "dtype")
 def _cast(x: Complex, *, call: Call) -> Complex | Tensor:
     if call.dtype == "bool":
