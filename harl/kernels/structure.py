@@ -190,6 +190,8 @@ class Group:
     def revisited(self) -> list[set[str]]:
         """For each member of a group with several results, the buffers whose same rows an earlier
         member has used."""
+        if len(self.kept) == 1:
+            return [set() for _ in self.members]
         found, used = [], set[tuple[str, object]]()
         for member, region in zip(self.members, self.regions, strict=True):
             stage = member.stage
@@ -197,7 +199,6 @@ class Group:
             own: set[tuple[str, object]] = {
                 (x.value.name, tuple(n for i in x.args[1:2] for n, _ in reach_of(i, known).slopes))
                 for x in (*stage.loads, *map(stage.element, stage.outputs))
-                if self.kept[1:]
             }
             found.append({name for name, _ in own & used})
             used |= own
@@ -230,13 +231,8 @@ class Group:
     @cached_property
     def cut_axes(self) -> list[int]:
         """Those of the last stage along which it may have several tiles."""
-        pairs = zip(self.members[:-1], self.regions, strict=False)
-        paces = any(
-            r
-            for x, own in pairs
-            for a, r in zip(x.stage.axes, own, strict=True)
-            if a is x.stage.scan
-        )
+        pairs = zip((each.stage for each in self.members[:-1]), self.regions, strict=False)
+        paces = any(own[x.axes.index(x.scan)] for x, own in pairs if x.scan is not None)
         along = self.last.style.slide if self.in_lockstep or paces else None
         return [n for n, reach in enumerate(self.regions[-1]) if reach and n != along]
 

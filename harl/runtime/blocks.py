@@ -35,7 +35,8 @@ def _take_back(address: int, block: Array) -> None:
     if len(block) <= MOST_BYTES:
         _free[address] = block
     excess = sum(map(len, (blocks := _free.copy()).values())) - MOST_BYTES
-    for oldest, each in blocks.items() if excess > 0 else ():
-        if excess > 0:
-            _free.pop(oldest, None)
-            excess -= len(each)
+    for oldest, each in blocks.items():
+        if excess <= 0:
+            break
+        _free.pop(oldest, None)
+        excess -= len(each)
